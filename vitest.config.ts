@@ -1,0 +1,22 @@
+import { fileURLToPath } from "node:url"
+import { defineConfig } from "vitest/config"
+
+const source = fileURLToPath(new URL("src", import.meta.url))
+const needServers = ["test/{driver,pg,mysql2,sql,http,examples}/**/*.test.ts"]
+
+export default defineConfig({
+  resolve: {
+    alias: [
+      { find: /^effect-connection-pool$/, replacement: `${source}/index.ts` },
+      { find: /^effect-connection-pool\/(.+)$/, replacement: `${source}/$1/index.ts` }
+    ]
+  },
+  test: {
+    testTimeout: 60_000,
+    hookTimeout: 120_000,
+    projects: [
+      { extends: true, test: { name: "unit", include: ["test/**/*.test.ts"], exclude: needServers } },
+      { extends: true, test: { name: "servers", include: needServers, globalSetup: "test/support/install.ts" } }
+    ]
+  }
+})
