@@ -1,0 +1,47 @@
+interface Entry {
+  readonly deadline: number
+  heapIndex: number
+}
+
+/** A binary min-heap whose entries know their place, so that any of them can leave early. */
+export class DeadlineHeap<T extends Entry> {
+  private readonly entries: Array<T> = []
+
+  get earliest(): T | undefined {
+    return this.entries[0]
+  }
+
+  add(entry: T): void {
+    this.entries.push(entry)
+    this.settle(entry, this.entries.length - 1)
+  }
+
+  remove(entry: T): void {
+    const last = this.entries.pop()!
+    if (last !== entry) this.settle(last, entry.heapIndex)
+    entry.heapIndex = -1
+  }
+
+  private settle(entry: T, start: number): void {
+    const { entries } = this
+    let index = start
+    while (index > 0 && entries[(index - 1) >> 1]!.deadline > entry.deadline) {
+      index = this.move((index - 1) >> 1, index)
+    }
+    for (let child = 2 * index + 1; child < entries.length; child = 2 * index + 1) {
+      if (child + 1 < entries.length && entries[child + 1]!.deadline < entries[child]!.deadline) child++
+      if (entries[child]!.deadline >= entry.deadline) break
+      index = this.move(child, index)
+    }
+    entries[index] = entry
+    entry.heapIndex = index
+  }
+
+  /** Returns the place that became free. */
+  private move(from: number, to: number): number {
+    const entry = this.entries[from]!
+    this.entries[to] = entry
+    entry.heapIndex = to
+    return from
+  }
+}

@@ -1,0 +1,22 @@
+import type { CloseReason, Limits, Slot } from "./model.js"
+
+const LIFETIME_JITTER = 0.1
+
+/** Connections that were opened together should not all retire together. `random` is in [0, 1). */
+export const drawLifetime = (limits: Limits, random: number): number =>
+  limits.maxLifetime * (1 - LIFETIME_JITTER * random)
+
+/** Why a free connection may not be lent again, if there is a reason. `open` counts this one too. */
+export const retirement = (slot: Slot<unknown>, limits: Limits, open: number, now: number): CloseReason | undefined => {
+  if (slot.doom) return slot.doom
+  if (open > limits.maxSize) return "surplus"
+  if (slot.uses >= limits.maxUses) return "uses"
+  return now >= slot.expiresAt ? "lifetime" : undefined
+}
+
+/** When an idle connection closes if nobody borrows it. */
+export const idleDeadline = (slot: Slot<unknown>, limits: Limits, open: number): number =>
+  open > limits.minSize ? Math.min(slot.expiresAt, slot.idleSince + limits.idleTimeout) : slot.expiresAt
+
+export const needsPing = (slot: Slot<unknown>, limits: Limits, now: number): boolean =>
+  limits.canPing && (slot.suspect || now - slot.verifiedAt >= limits.validateAfter)

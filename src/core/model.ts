@@ -1,0 +1,87 @@
+/** The numbers that the state machine obeys. Times are in milliseconds; `Infinity` turns one off. */
+export interface Limits {
+  maxSize: number
+  minSize: number
+  readonly waitTimeout: number
+  readonly idleTimeout: number
+  readonly maxLifetime: number
+  readonly maxUses: number
+  readonly validateAfter: number
+  readonly canPing: boolean
+}
+
+export const closeReasons = [
+  "idle",
+  "lifetime",
+  "uses",
+  "invalidated",
+  "surplus",
+  "died",
+  "failed-check",
+  "unclean",
+  "shutdown"
+] as const
+export type CloseReason = (typeof closeReasons)[number]
+
+export type Check = "ping" | "reset"
+
+/** What must happen to a returned connection before anyone else may have it. */
+export type Disposition = "keep" | "close" | Check
+
+export type Rejection = "timeout" | "closed" | "unreachable" | "deadlock"
+
+/** One of the `maxSize` places, from the start of a connect to the end of the close. */
+export class Slot<T> {
+  phase: "connecting" | "idle" | "lent" | "checking" | "closing" = "connecting"
+  loan: T | undefined = undefined
+  uses = 0
+  expiresAt = Infinity
+  /** When a borrower last returned it. Pings leave this alone. */
+  idleSince = 0
+  /** When it last proved to be alive. */
+  verifiedAt = 0
+  /** A sibling died, so this one must pass a ping before it is lent again. */
+  suspect = false
+  /** Set when it must close as soon as it is free. */
+  doom: CloseReason | undefined = undefined
+
+  constructor(readonly startedAt: number) {}
+}
+
+/** One borrow, from the request to the release. */
+export class Ticket {
+  phase: "waiting" | "lent" | "over" = "waiting"
+  slot: Slot<this> | undefined = undefined
+  /** When the current phase began. */
+  since = 0
+  /** The later request that this loan's owner is waiting on. */
+  blockedOn: this | undefined = undefined
+
+  // Links of the wait queue.
+  previous: this | undefined = undefined
+  next: this | undefined = undefined
+  arrival = 0
+  heapIndex = -1
+
+  constructor(
+    readonly timeout: number,
+    /** Who asked. */
+    readonly owner: unknown,
+    /** True when nobody but `owner` can end the loan. */
+    readonly endsWithOwner: boolean,
+    /** The innermost loan that `owner`, or whoever started it, held when it asked. */
+    public outer: Ticket | undefined
+  ) {}
+
+  get deadline(): number {
+    return this.since + this.timeout
+  }
+}
+
+/** Work that a transition leaves to its caller, so that no callback runs in the middle of one. */
+export type Action<T> =
+  | { readonly type: "grant"; readonly ticket: T; readonly waited: number }
+  | { readonly type: "reject"; readonly ticket: T; readonly why: Rejection }
+  | { readonly type: "connect"; readonly slot: Slot<T> }
+  | { readonly type: "check"; readonly slot: Slot<T>; readonly check: Check }
+  | { readonly type: "close"; readonly slot: Slot<T>; readonly reason: CloseReason | undefined }

@@ -1,0 +1,28 @@
+import type { Slot, Ticket } from "./model.js"
+
+/** The nearest loan that is still out, starting at `ticket` and going outwards. */
+export const innermostLoan = (ticket: Ticket | undefined): Ticket | undefined => {
+  let loan = ticket
+  while (loan && loan.phase !== "lent") loan = loan.outer
+  // Dropping finished links keeps a run of overlapping loans from growing into a chain.
+  if (loan?.outer) loan.outer = innermostLoan(loan.outer)
+  return loan
+}
+
+/** Notes on each loan that cannot end before `waiter` is served that it is stuck behind it. */
+export const blockOuterLoans = (waiter: Ticket): void => {
+  for (let loan = waiter.outer; loan; loan = loan.outer) {
+    if (loan.endsWithOwner && loan.owner === waiter.owner) loan.blockedOn = waiter
+  }
+}
+
+/** When every slot's holder is itself waiting, the one of those waiters that came last. */
+export const deadlockVictim = <T extends Ticket>(slots: Iterable<Slot<T>>): T | undefined => {
+  let victim: T | undefined
+  for (const slot of slots) {
+    const waiter = slot.loan?.blockedOn
+    if (waiter?.phase !== "waiting") return undefined
+    if (!victim || waiter.arrival > victim.arrival) victim = waiter
+  }
+  return victim
+}
