@@ -1,0 +1,45 @@
+import { type ConfigError, type Context, Effect, Layer, type Scope } from "effect"
+import { layerFromConfig } from "./config/load.js"
+import { badOption } from "./config/rules.js"
+import { checkOptions, readSettings } from "./config/settings.js"
+import type { ConnectionPool } from "./Pool.js"
+import type { ConnectError, PoolConfigError } from "./PoolError.js"
+import type { Configurable, Lifecycle, PoolOptions } from "./PoolOptions.js"
+import { genericDriver } from "./runtime/Driver.js"
+import { expose } from "./runtime/expose.js"
+import { makeHost } from "./runtime/Host.js"
+import { startPool } from "./runtime/startPool.js"
+
+export type { Diagnosis, Holder, LoanReport, Sizing, Verdict } from "./Diagnosis.js"
+export type { ConnectionPool, Observable } from "./Pool.js"
+export type { Configurable, Lifecycle, PoolOptions } from "./PoolOptions.js"
+export type { Stats } from "./Stats.js"
+
+export interface Options<A, E = never, R = never> extends Lifecycle<A, E, R>, PoolOptions {}
+
+/** Makes a pool that lasts until the scope closes. Unless it is lazy, it waits for its first connection. */
+export const make = <A, E = never, R = never>(
+  options: Options<A, E, R>
+): Effect.Effect<ConnectionPool<A>, ConnectError | PoolConfigError, R | Scope.Scope> =>
+  Effect.gen(function* () {
+    const settings = yield* checkOptions(() => readSettings(options))
+    if (!Effect.isEffect(options.acquire)) {
+      return yield* badOption("acquire", "is not an Effect. Set it to Effect.acquireRelease(open, close).")
+    }
+    // The host runs the lifecycle in the present context, which has R.
+    const driver = genericDriver(options as Lifecycle<A, E>)
+    return expose(yield* startPool(settings, driver, yield* makeHost(settings.name)))
+  })
+
+/** Provides a pool under `tag`. */
+export const layer = <I, A, E = never, R = never>(
+  tag: Context.Tag<I, ConnectionPool<A>>,
+  options: Options<A, E, R>
+): Layer.Layer<I, ConnectError | PoolConfigError, Exclude<R, Scope.Scope>> => Layer.scoped(tag, make(options))
+
+/** Like `layer`, where any option may be a `Config`. */
+export const layerConfig = <I, A, E = never, R = never>(
+  tag: Context.Tag<I, ConnectionPool<A>>,
+  options: Lifecycle<A, E, R> & Exclude<Configurable<PoolOptions>, Effect.Effect<unknown, unknown>>
+): Layer.Layer<I, ConnectError | PoolConfigError | ConfigError.ConfigError, Exclude<R, Scope.Scope>> =>
+  layerFromConfig(options as Configurable<Options<A, E, R>>, (loaded) => layer(tag, loaded))

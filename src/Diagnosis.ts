@@ -1,0 +1,65 @@
+/** Why callers are, or are not, being kept waiting. */
+export type Verdict =
+  /** Nobody is kept waiting. */
+  | "healthy"
+  /** Connections are held far longer than their queries take. */
+  | "held-idle"
+  /** The time goes to the database. */
+  | "slow-queries"
+  /** Connections are held for long, and the pool cannot see what they are doing. Generic pools only. */
+  | "held-long"
+  /** Loans are past `leakTimeout` with nothing running. */
+  | "leak"
+  /** Holders, or their child fibers, are waiting for a second connection. */
+  | "nested-acquire"
+  /** Connects are failing, or the server does not answer. */
+  | "unreachable"
+  /** Loans are short and busy, and there are too many. */
+  | "undersized"
+  /** Somebody ran `pool.suspend`. */
+  | "suspended"
+
+/** One borrowed connection. What a generic pool cannot see is `undefined`. */
+export interface LoanReport {
+  /** The name of the span in which it was borrowed. */
+  readonly span: string | undefined
+  readonly heldMillis: number
+  /** The part of `heldMillis` spent in queries. */
+  readonly queryMillis: number | undefined
+  readonly inTransaction: boolean | undefined
+  /** The statement that is running now, with its literals removed. */
+  readonly statement: string | undefined
+  /** The holder, or a fiber that it started, is waiting for another connection. */
+  readonly waitsForAnother: boolean
+}
+
+/** The loans made at one line. The inherited fields describe the oldest of them. */
+export interface Holder extends LoanReport {
+  /** `file:line:column` */
+  readonly site: string
+  readonly count: number
+  /** Oldest first. */
+  readonly loans: ReadonlyArray<LoanReport>
+}
+
+/** How many connections the load of the last five to ten seconds calls for. */
+export interface Sizing {
+  readonly arrivalsPerSecond: number
+  readonly meanHoldMillis: number
+  /** Little's law: arrival rate times hold time. */
+  readonly needed: number
+  /** The same, if connections were held only while their queries run. */
+  readonly neededForQueries: number | undefined
+  /** `databaseCores` x 2 + `databaseDisks`, when they are given. */
+  readonly ceiling: number | undefined
+  readonly advice: string
+}
+
+export interface Diagnosis {
+  readonly verdict: Verdict
+  /** What is wrong, at which line, and what to change. */
+  readonly message: string
+  /** The line most to blame comes first. */
+  readonly holders: ReadonlyArray<Holder>
+  readonly sizing: Sizing
+}

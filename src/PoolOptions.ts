@@ -1,0 +1,68 @@
+import type { Config, Duration, Effect, Scope } from "effect"
+
+/** The options that every pool takes. `Duration.infinity` turns a time off. */
+export interface PoolOptions {
+  /** The label on metrics, logs and errors. Default: `"default"`. */
+  readonly name?: string | undefined
+  /** The most connections, counting those that are opening or closing. Default: 10. */
+  readonly maxSize?: number | undefined
+  /** How many are kept open; 0 connects on first use. Default: `maxSize`. */
+  readonly minSize?: number | undefined
+  /** A caller is refused at once when borrowed + waiting is already `maxSize + maxWait`. Default: no limit. */
+  readonly maxWait?: number | undefined
+  /** One deadline for the whole borrow, across retries and pings. Default: 3 seconds. */
+  readonly waitTimeout?: Duration.DurationInput | undefined
+  /** The deadline of one attempt to connect. Default: 10 seconds. */
+  readonly connectTimeout?: Duration.DurationInput | undefined
+  /** Connections above `minSize` close when they have been idle this long. Default: 10 minutes. */
+  readonly idleTimeout?: Duration.DurationInput | undefined
+  /** Connections retire at this age, less up to 10% jitter, but never while borrowed. Default: 30 minutes. */
+  readonly maxLifetime?: Duration.DurationInput | undefined
+  /** Connections retire after this many loans. Default: no limit. */
+  readonly maxUses?: number | undefined
+  /** A connection that has been idle this long is pinged before it is lent. Default: 500 millis. */
+  readonly validateAfter?: Duration.DurationInput | undefined
+  /** How often idle connections are pinged. Default: 30 seconds. */
+  readonly heartbeatInterval?: Duration.DurationInput | undefined
+  /** Default: 1 second. */
+  readonly pingTimeout?: Duration.DurationInput | undefined
+  /** Default: 2 seconds. */
+  readonly resetTimeout?: Duration.DurationInput | undefined
+  /** A loan held this long is logged, with its line. Default: 20 seconds. */
+  readonly leakTimeout?: Duration.DurationInput | undefined
+  /** How long closing waits for borrowers before it closes their connections. Default: 5 seconds. */
+  readonly closeTimeout?: Duration.DurationInput | undefined
+  /** Record each borrower's file and line. Default: true. */
+  readonly captureSites?: boolean | undefined
+  /** Wait for the first connection at start-up, and fail if it fails. A lazy pool never does. Default: true. */
+  readonly failFast?: boolean | undefined
+  /** The database server's CPU cores, for the sizing advice. */
+  readonly databaseCores?: number | undefined
+  /** The database server's disks, for the sizing advice. Default: 1. */
+  readonly databaseDisks?: number | undefined
+}
+
+/** How to open and look after connections of any kind. All of it runs in the pool's context, never a borrower's. */
+export interface Lifecycle<A, E = never, R = never> {
+  /** Opens one connection. Each gets a `Scope` of its own, which closes when the pool is done with it. */
+  readonly acquire: Effect.Effect<A, E, R | Scope.Scope>
+  /** Fails when the connection is no longer usable. */
+  readonly ping?: ((connection: A) => Effect.Effect<unknown, unknown, R>) | undefined
+  /** Runs after every release, off the borrower's path. If it fails, the connection is replaced. */
+  readonly reset?: ((connection: A) => Effect.Effect<unknown, unknown, R>) | undefined
+  /** Ends when the connection dies. The pool then replaces it at once, even if it is borrowed. */
+  readonly awaitDeath?: ((connection: A) => Effect.Effect<unknown, unknown, R>) | undefined
+  /** True for a failure of `acquire` that waiting will not cure, such as a wrong password. */
+  readonly isPermanent?: ((error: E) => boolean) | undefined
+}
+
+/** Options in which any value may be a `Config`. Sizes and times may also be a `Config.string`. */
+export type Configurable<Options> =
+  | Config.Config<Options>
+  | {
+      readonly [K in keyof Options]:
+        | Options[K]
+        | Config.Config.Wrap<NonNullable<Options[K]>>
+        | Config.Config<Options[K]>
+        | (NonNullable<Options[K]> extends Duration.DurationInput ? Config.Config<string> : never)
+    }

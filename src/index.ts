@@ -1,0 +1,2 @@
+export * as ConnectionPool from "./ConnectionPool.js"
+export * from "./PoolError.js"

@@ -1,0 +1,53 @@
+import { Effect } from "effect"
+import type { Settings } from "../config/settings.js"
+import type { Action, Slot } from "../core/model.js"
+import { PoolState } from "../core/PoolState.js"
+import { Meters } from "../insight/Meters.js"
+import { RecentLoad } from "../insight/RecentLoad.js"
+import type { Driver } from "./Driver.js"
+import type { Host } from "./Host.js"
+import type { Loan } from "./Loan.js"
+
+/** What the parts of a running pool share. Whoever changes `state` calls `flush` before anything else can run. */
+export class Engine<C, A> {
+  readonly state: PoolState<Loan<C, A>>
+  readonly connections = new Map<Slot<Loan<C, A>>, C>()
+  readonly meters: Meters
+  readonly load = new RecentLoad()
+  /** Opened when something falls due before `alarmAt`, the time that the alarm fiber sleeps until. */
+  readonly alarm = Effect.unsafeMakeLatch()
+  alarmAt = Infinity
+  lastTurnedAway = -Infinity
+
+  constructor(
+    readonly settings: Settings,
+    readonly driver: Driver<C, A>,
+    readonly host: Host,
+    private readonly perform: (action: Action<Loan<C, A>>) => void
+  ) {
+    const minSize = settings.minSize ?? settings.maxSize
+    this.state = new PoolState({ ...settings, minSize, canPing: driver.ping !== undefined })
+    this.meters = new Meters(settings.name)
+  }
+
+  flush(): void {
+    const { state } = this
+    const { actions } = state
+    if (actions.length > 0) {
+      state.actions = []
+      for (const action of actions) this.perform(action)
+    }
+    if (state.due < this.alarmAt) {
+      this.alarmAt = state.due
+      this.alarm.unsafeOpen()
+    }
+    this.meters.publishLevels(state)
+  }
+
+  transition(change: (state: PoolState<Loan<C, A>>, now: number) => void): Effect.Effect<void> {
+    return Effect.sync(() => {
+      change(this.state, this.host.now())
+      this.flush()
+    })
+  }
+}

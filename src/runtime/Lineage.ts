@@ -1,0 +1,39 @@
+import { type Effect, type Fiber, FiberRef } from "effect"
+import type { Ticket } from "../core/model.js"
+import { innermostLoan } from "../core/nesting.js"
+
+type AnyFiber = Fiber.RuntimeFiber<unknown, unknown>
+
+interface Cell {
+  readonly owner: AnyFiber | undefined
+  latest: Ticket | undefined
+}
+
+const empty: Cell = { owner: undefined, latest: undefined }
+
+/**
+ * Knows which loan each fiber is inside, its own or that of the fiber that forked it. Setting a `FiberRef` copies all
+ * of a fiber's refs, so each fiber sets it once, to a cell that it then changes in place.
+ */
+export class Lineage {
+  private readonly ref = FiberRef.unsafeMake(empty, {
+    fork: (cell): Cell => {
+      const latest = innermostLoan(cell.latest)
+      return latest ? { owner: undefined, latest } : empty
+    },
+    join: (parent) => parent
+  })
+
+  enclosingLoan(fiber: AnyFiber): Ticket | undefined {
+    return innermostLoan(fiber.getFiberRef(this.ref).latest)
+  }
+
+  /** Returns the effect that is still to be run, if this is the fiber's first loan. */
+  enter(loan: Ticket): Effect.Effect<void> | undefined {
+    const fiber = loan.owner as AnyFiber
+    const cell = fiber.getFiberRef(this.ref)
+    if (cell.owner !== fiber) return FiberRef.set(this.ref, { owner: fiber, latest: loan })
+    cell.latest = loan
+    return undefined
+  }
+}

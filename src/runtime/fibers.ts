@@ -1,0 +1,41 @@
+import { Cause, Effect, ExecutionStrategy, Exit, Fiber, Scope } from "effect"
+import { formatMillis } from "../insight/words.js"
+
+/**
+ * Gives up on `effect` at the deadline even when it cannot be interrupted, as the first half of an
+ * `Effect.acquireRelease` cannot. It is told to stop, and nobody waits to see it do so.
+ */
+export const within = <A, E>(
+  millis: number,
+  what: string,
+  effect: Effect.Effect<A, E>
+): Effect.Effect<Exit.Exit<A, E | Cause.TimeoutException>> =>
+  Effect.acquireUseRelease(
+    Effect.forkDaemon(Effect.exit(Effect.interruptible(effect))),
+    (fiber) =>
+      Effect.timeoutTo(Effect.interruptible(Fiber.await(fiber)), {
+        duration: millis,
+        onSuccess: (exit): Exit.Exit<A, E | Cause.TimeoutException> => Exit.flatten(exit),
+        onTimeout: () => Exit.fail(new Cause.TimeoutException(`${what} got no answer within ${formatMillis(millis)}`))
+      }),
+    Fiber.interruptFork
+  )
+
+/** Repeats `step` until the scope closes. A step that fails is logged, and the next starts a second later. */
+export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<void, never, Scope.Scope> =>
+  step.pipe(
+    Effect.catchAllCause((cause) =>
+      Effect.zipRight(Effect.logError(`The pool's ${name} failed and is restarted.`, cause), Effect.sleep(1_000))
+    ),
+    Effect.forever,
+    Effect.interruptible,
+    Effect.forkScoped,
+    Effect.asVoid
+  )
+
+/** Releases what `effect` acquired as soon as it fails, rather than when the caller's scope closes. */
+export const closeOnError = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R | Scope.Scope> =>
+  Effect.flatMap(
+    Effect.scopeWith((parent) => Scope.fork(parent, ExecutionStrategy.sequential)),
+    (scope) => Effect.onError(Scope.extend(effect, scope), (cause) => Scope.close(scope, Exit.failCause(cause)))
+  )

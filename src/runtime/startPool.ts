@@ -1,0 +1,114 @@
+import { Deferred, Effect, Exit, type Scope } from "effect"
+import type { Settings } from "../config/settings.js"
+import type { Action } from "../core/model.js"
+import type { ConnectError } from "../PoolError.js"
+import { makeAdmission } from "./Admission.js"
+import type { Driver } from "./Driver.js"
+import { Engine } from "./Engine.js"
+import { closeOnError, supervise, within } from "./fibers.js"
+import type { Host } from "./Host.js"
+import { FINALIZER_GRACE, Keepers } from "./Keepers.js"
+import { watchLeaks } from "./leaks.js"
+import { Lender } from "./Lender.js"
+import type { Answer, Loan } from "./Loan.js"
+import { connectError, Rejections } from "./Rejections.js"
+import { traceWait } from "./traceWait.js"
+
+export interface RunningPool<C, A> {
+  readonly engine: Engine<C, A>
+  readonly lender: Lender<C, A>
+  readonly resize: (maxSize: number, minSize: number) => Effect.Effect<void>
+}
+
+/** Sleeps until the earliest deadline of any waiter, idle connection or retry. One timer serves them all. */
+const ringAlarm = <C, A>(engine: Engine<C, A>, rejections: Rejections<C, A>): Effect.Effect<void> =>
+  Effect.suspend(() => {
+    const { state, alarm } = engine
+    const now = engine.host.now()
+    if ((state.waiters.mostUrgent?.deadline ?? Infinity) <= now) rejections.examine(now)
+    state.tick(now)
+    engine.alarmAt = state.due
+    alarm.unsafeClose()
+    engine.flush()
+    return state.due === Infinity ? alarm.await : Effect.ignore(Effect.timeout(alarm.await, Math.ceil(state.due - now)))
+  })
+
+const shutDown = <C, A>(engine: Engine<C, A>, keepers: Keepers<C, A>): Effect.Effect<void> =>
+  Effect.gen(function* () {
+    const close = (force: boolean, patience: number): Effect.Effect<unknown> =>
+      Effect.zipRight(
+        engine.transition((state) => state.shutDown(force)),
+        Effect.suspend(() =>
+          engine.state.slots.size === 0 ? Effect.void : within(patience, "The close", keepers.drained.await)
+        )
+      )
+    yield* close(false, engine.settings.closeTimeout)
+    const { lent } = engine.state
+    if (lent === 0) return
+    yield* Effect.logWarning(`closeTimeout has passed; closing the connections that are still borrowed (${lent}).`)
+    yield* close(true, FINALIZER_GRACE)
+  })
+
+const perform = <C, A>(
+  action: Action<Loan<C, A>>,
+  engine: Engine<C, A>,
+  keepers: Keepers<C, A>,
+  rejections: Rejections<C, A>
+): void => {
+  switch (action.type) {
+    case "grant":
+      engine.meters.waitTime.add(action.waited)
+      action.ticket.answer(Exit.void)
+      return traceWait(engine, action.ticket, action.waited, Exit.void)
+    case "reject": {
+      const answer: Answer = Exit.fail(rejections.errorFor(action.ticket, action.why))
+      action.ticket.answer(answer)
+      return traceWait(engine, action.ticket, engine.host.now() - action.ticket.since, answer)
+    }
+    case "connect":
+      return keepers.connect(action.slot)
+    case "check":
+      return keepers.check(action.slot, action.check)
+    case "close":
+      return keepers.close(action.slot, action.reason)
+  }
+}
+
+export const startPool = <C, A>(
+  settings: Settings,
+  driver: Driver<C, A>,
+  host: Host
+): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> =>
+  Effect.gen(function* () {
+    const engine: Engine<C, A> = new Engine(settings, driver, host, (action) =>
+      perform(action, engine, keepers, rejections)
+    )
+    const keepers: Keepers<C, A> = new Keepers(engine)
+    const rejections: Rejections<C, A> = new Rejections(engine)
+    const admission = makeAdmission(settings.maxSize, settings.maxWait, () => rejections.queueFull())
+
+    if (settings.leakTimeout < Infinity) yield* supervise("leak timer", watchLeaks(engine))
+    if (driver.ping && settings.heartbeatInterval < Infinity) {
+      const beat = engine.transition((state) => state.heartbeat())
+      yield* supervise("heartbeat", Effect.delay(beat, settings.heartbeatInterval))
+    }
+    yield* Effect.addFinalizer(() => shutDown(engine, keepers))
+    yield* engine.transition((state, now) => state.tick(now))
+    yield* supervise("alarm", ringAlarm(engine, rejections))
+    if (settings.failFast && engine.state.limits.minSize > 0) {
+      yield* Effect.mapError(Deferred.await(keepers.firstConnect), (cause) => connectError(settings.name, cause))
+    }
+
+    const resize = (maxSize: number, minSize: number): Effect.Effect<void> =>
+      Effect.uninterruptible(
+        Effect.all(
+          [
+            keepers.permits.resize(maxSize),
+            admission.resize(maxSize),
+            engine.transition((state, now) => state.resize(maxSize, minSize, now))
+          ],
+          { discard: true }
+        )
+      )
+    return { engine, lender: new Lender(engine, admission), resize }
+  }).pipe(Effect.annotateLogs("pool", settings.name), closeOnError)

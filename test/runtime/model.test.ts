@@ -1,0 +1,126 @@
+import { expect, it } from "@effect/vitest"
+import { Effect, Exit, FastCheck as fc, Fiber, Logger, LogLevel, Random, Scope, TestContext } from "effect"
+import { TestDriver } from "effect-connection-pool/testing"
+import { advance, fakePool, settle } from "../support/fakePool.js"
+
+const step = (weight, kind, argument = fc.nat(20)) => ({ weight, arbitrary: fc.tuple(fc.constant(kind), argument) })
+const steps = fc.array(
+  fc.oneof(
+    step(10, "borrow"),
+    step(5, "release"),
+    step(2, "fail"),
+    step(2, "interrupt"),
+    step(1, "kill"),
+    step(1, "killSilently"),
+    step(1, "invalidateAll"),
+    step(1, "suspend"),
+    step(2, "resume"),
+    step(2, "script"),
+    step(2, "resize", fc.integer({ min: 1, max: 5 })),
+    step(3, "wait", fc.constantFrom(1, 100, 600, 3_000))
+  ),
+  { minLength: 20, maxLength: 60 }
+)
+const options = fc.record({
+  maxSize: fc.integer({ min: 1, max: 4 }),
+  minSize: fc.constantFrom(0, 1, undefined),
+  maxWait: fc.constantFrom(undefined, 0, 3),
+  maxUses: fc.constantFrom(undefined, 2),
+  validateAfter: fc.constantFrom(undefined, 0),
+  maxLifetime: fc.constantFrom(undefined, 2_000),
+  idleTimeout: fc.constantFrom(undefined, 500),
+  resets: fc.boolean()
+})
+const faults = ["connect", "ping", "reset"].flatMap((name) =>
+  [TestDriver.fail(), TestDriver.delay(300), TestDriver.crash].map((behaviour) => [name, behaviour])
+)
+
+const play = (options, steps) =>
+  Effect.gen(function* () {
+    const scope = yield* Scope.make()
+    const { pool, driver } = yield* Scope.extend(fakePool(options), scope)
+    const callers = []
+    const violations = []
+    const live = () => callers.filter((caller) => caller.fiber.unsafePoll() === null)
+    const pick = (items, index) => items[index % items.length]
+    let allowed = options.maxSize
+
+    const borrow = (index) =>
+      Effect.gen(function* () {
+        const caller = { ending: Effect.void, gate: Effect.unsafeMakeLatch() }
+        const body = (connection) => {
+          if (!connection.isOpen) violations.push("lent a closed connection")
+          if (callers.some((other) => other.holds === connection)) violations.push("lent twice")
+          caller.holds = caller.got = connection
+          return caller.gate.await.pipe(
+            Effect.andThen(() => caller.ending),
+            Effect.ensuring(Effect.sync(() => (caller.holds = undefined)))
+          )
+        }
+        const waitTimeout = index % 3 === 0 ? 200 * index : undefined
+        const loan = index % 4 === 1 ? Effect.scoped(Effect.flatMap(pool.get, body)) : pool.use(body, { waitTimeout })
+        caller.fiber = yield* Effect.fork(loan)
+        callers.push(caller)
+      })
+    const end = (ending) => (index) => {
+      const caller = pick(
+        live().filter(({ holds }) => holds),
+        index
+      )
+      return caller ? ((caller.ending = ending), caller.gate.open) : Effect.void
+    }
+    const harm = (how) => (index) =>
+      Effect.flatMap(
+        driver.connections,
+        (all) =>
+          pick(
+            all.filter(({ isOpen }) => isOpen),
+            index
+          )?.[how] ?? Effect.void
+      )
+    const actions = {
+      borrow,
+      release: end(Effect.void),
+      fail: end(Effect.fail("failed")),
+      interrupt: (index) => (live().length > 0 ? Fiber.interrupt(pick(live(), index).fiber) : Effect.void),
+      kill: harm("kill"),
+      killSilently: harm("killSilently"),
+      invalidateAll: () => pool.invalidateAll,
+      suspend: () => pool.suspend,
+      resume: () => pool.resume,
+      script: (index) => driver.next(...pick(faults, index)),
+      resize: (maxSize) => pool.resize({ maxSize }),
+      wait: advance
+    }
+
+    for (const [kind, argument] of steps) {
+      yield* Effect.zipRight(actions[kind](argument), settle)
+      const [stats, counts] = [yield* pool.stats, yield* driver.counts]
+      const places = stats.total + stats.connecting + stats.closing
+      // After a resize the surplus may only shrink.
+      expect(places).toBeLessThanOrEqual(Math.max(allowed, stats.maxSize))
+      allowed = places
+      expect(counts.open).toBe(stats.total)
+      const waiting = live().filter(({ got }) => !got)
+      expect(stats.pending).toBe(waiting.length)
+      expect(stats.active).toBe(callers.filter(({ holds }) => holds?.isOpen).length)
+      if (waiting[0]) expect(callers.slice(callers.indexOf(waiting[0])).filter(({ got }) => got)).toEqual([])
+      // An idle connection beside a waiter is one that needs a ping, when enough others are being checked already.
+      if (stats.idle > 0 && !stats.suspended) expect(stats.pending).toBeLessThanOrEqual(stats.checking)
+      expect(violations).toEqual([])
+    }
+
+    yield* Fiber.interruptAll(callers.map(({ fiber }) => fiber))
+    yield* Scope.close(scope, Exit.void)
+    const counts = yield* driver.counts
+    expect(counts.closed).toBe(counts.opened)
+    expect((yield* driver.connections).filter(({ isOpen }) => isOpen)).toEqual([])
+  }).pipe(
+    Effect.withRandom(Random.make("model")),
+    Logger.withMinimumLogLevel(LogLevel.None),
+    Effect.provide(TestContext.TestContext),
+    Effect.runPromise
+  )
+
+it("keeps its invariants under random borrows, releases, interrupts, faults, resizes and clock steps", () =>
+  fc.assert(fc.asyncProperty(options, steps, play), { seed: 20261230, numRuns: 200 }))

@@ -1,0 +1,44 @@
+import { it } from "@effect/vitest"
+import { Deferred, Effect, Fiber, TestClock } from "effect"
+import { ConnectionPool } from "effect-connection-pool"
+import { TestDriver } from "effect-connection-pool/testing"
+import { withLogs } from "./logs.js"
+
+/** A test on `TestClock`, written as a generator that is given the log. */
+export const test = (name, body) => it.scoped(name, () => withLogs((logs) => Effect.gen(() => body(logs))))
+
+/** Lets every fiber run until it has to wait. */
+export const settle = Effect.promise(() => new Promise(setImmediate))
+
+export const advance = (time) => Effect.all([settle, TestClock.adjust(time), settle], { discard: true })
+
+/** A pool of fake connections. It has no `reset` unless `resets` is set. */
+export const fakePool = ({ resets = false, ...options } = {}, behaviours = {}) =>
+  Effect.gen(function* () {
+    const driver = yield* TestDriver.make(behaviours)
+    const reset = resets ? driver.lifecycle.reset : undefined
+    const starting = ConnectionPool.make({ ...driver.lifecycle, reset, ...options })
+    const pool = yield* starting
+    yield* settle
+    return { pool, driver }
+  })
+
+/** Starts a borrower that holds its connection until `release`. */
+export const hold = (pool, options) =>
+  Effect.gen(function* () {
+    const gate = yield* Deferred.make()
+    const holder = { connection: undefined }
+    const fiber = yield* Effect.forkScoped(
+      pool.use((connection) => {
+        holder.connection = connection
+        return Deferred.await(gate)
+      }, options)
+    )
+    yield* settle
+    const release = Effect.all([Deferred.succeed(gate, undefined), Fiber.await(fiber), settle], { discard: true })
+    return Object.assign(holder, { fiber, release })
+  })
+
+export const borrowId = (pool, options) => pool.use((connection) => Effect.succeed(connection.id), options)
+
+export const failureOf = (fiber) => Effect.flip(Fiber.join(fiber))
