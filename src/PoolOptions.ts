@@ -34,7 +34,7 @@ export interface PoolOptions {
   readonly closeTimeout?: Duration.DurationInput | undefined
   /** Record each borrower's file and line. Default: true. */
   readonly captureSites?: boolean | undefined
-  /** Wait for the first connection at start-up, and fail if it fails. A lazy pool never does. Default: true. */
+  /** Wait for the first connection at start-up, and fail if it fails. Default: true, unless `minSize` is 0. */
   readonly failFast?: boolean | undefined
   /** The database server's CPU cores, for the sizing advice. */
   readonly databaseCores?: number | undefined

@@ -1,2 +1,3 @@
 export * as ConnectionPool from "./ConnectionPool.js"
 export * from "./PoolError.js"
+export * from "./QueryError.js"

@@ -81,6 +81,8 @@ const rules = {
 
 export type NumericOption = keyof typeof rules
 
+export const numericOptions: ReadonlyArray<string> = Object.keys(rules)
+
 export const ruleFor = (option: string): Rule | undefined => (rules as Record<string, Rule>)[option]
 
 export const badOption = (option: string, problem: string): PoolConfigError =>

@@ -62,7 +62,7 @@ export const readSettings = (options: PoolOptions): Settings => {
     leakTimeout: readOption(options, "leakTimeout", 20_000),
     closeTimeout: readOption(options, "closeTimeout", 5_000),
     captureSites: readChoice("captureSites", options.captureSites, [true, false]),
-    failFast: readChoice("failFast", options.failFast, [true, false]),
+    failFast: readChoice("failFast", options.failFast ?? options.minSize !== 0, [true, false]),
     sizeCeiling: cores === undefined ? undefined : cores * 2 + disks
   }
 }

@@ -22,7 +22,7 @@ export interface Driver<C, A> {
   readonly isPermanent: (error: unknown) => boolean
   readonly lend: (connection: C) => A
   /** Ends the borrower's access. It runs on the borrower's path, so it only decides. */
-  readonly takeBack: (connection: C, outcome: Outcome) => Disposition
+  readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
   readonly activity: ((connection: C) => Activity) | undefined
 }
 
@@ -39,7 +39,7 @@ export const genericDriver = <A, E>(lifecycle: Lifecycle<A, E>): Driver<A, A> =>
     awaitDeath,
     isPermanent: (error) => lifecycle.isPermanent?.(error as E) ?? false,
     lend: (connection) => connection,
-    takeBack: (_, outcome) => afterOutcome[outcome],
+    takeBack: (_connection, _handle, outcome) => afterOutcome[outcome],
     activity: undefined
   }
 }

@@ -122,11 +122,11 @@ export class Lender<C, A> {
     if (held) {
       const activity = driver.activity?.(held.connection)
       const heldMillis = now - loan.since
-      leftOpen = outcome === "success" && activity?.inTransaction() === true
+      leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
       engine.load.returned(heldMillis, activity?.queryMillis(now) ?? 0, now)
       engine.meters.useTime.add(heldMillis)
       if (loan.reportedAsLeak) logLeakReturned(engine, loan, heldMillis)
-      disposition = driver.takeBack(held.connection, outcome)
+      disposition = driver.takeBack(held.connection, held.handle, outcome)
       loan.held = undefined
     }
     engine.state.release(loan, disposition, now)

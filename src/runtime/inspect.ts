@@ -56,7 +56,10 @@ export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
   const now = engine.host.now()
   const blocked = new Set<Ticket>()
   for (const waiter of state.waiters) {
-    for (let loan = waiter.outer; loan; loan = loan.outer) blocked.add(loan)
+    for (let loan = waiter.outer; loan; loan = loan.outer) {
+      // A loan that was a leak before the wait began is not held up by it.
+      if (waiter.since - loan.since < settings.leakTimeout) blocked.add(loan)
+    }
   }
   const full = state.lent + state.checking >= state.limits.maxSize
   return diagnose({

@@ -17,6 +17,8 @@ import { traceWait } from "./traceWait.js"
 export interface RunningPool<C, A> {
   readonly engine: Engine<C, A>
   readonly lender: Lender<C, A>
+  /** The result of the first attempt to connect. */
+  readonly firstConnect: Effect.Effect<void, unknown>
   readonly resize: (maxSize: number, minSize: number) => Effect.Effect<void>
 }
 
@@ -93,11 +95,15 @@ export const startPool = <C, A>(
       yield* supervise("heartbeat", Effect.delay(beat, settings.heartbeatInterval))
     }
     yield* Effect.addFinalizer(() => shutDown(engine, keepers))
-    yield* engine.transition((state, now) => state.tick(now))
-    yield* supervise("alarm", ringAlarm(engine, rejections))
-    if (settings.failFast && engine.state.limits.minSize > 0) {
+    const { maxSize, minSize } = engine.state.limits
+    const keepOpen = (count: number): Effect.Effect<void> =>
+      engine.transition((state, now) => state.resize(maxSize, count, now))
+    if (settings.failFast) {
+      yield* keepOpen(1)
       yield* Effect.mapError(Deferred.await(keepers.firstConnect), (cause) => connectError(settings.name, cause))
     }
+    yield* keepOpen(minSize)
+    yield* supervise("alarm", ringAlarm(engine, rejections))
 
     const resize = (maxSize: number, minSize: number): Effect.Effect<void> =>
       Effect.uninterruptible(
@@ -110,5 +116,5 @@ export const startPool = <C, A>(
           { discard: true }
         )
       )
-    return { engine, lender: new Lender(engine, admission), resize }
+    return { engine, lender: new Lender(engine, admission), firstConnect: keepers.firstConnect, resize }
   }).pipe(Effect.annotateLogs("pool", settings.name), closeOnError)

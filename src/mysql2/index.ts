@@ -1,0 +1,2 @@
+export { QueryError } from "../QueryError.js"
+export * as MysqlPool from "./MysqlPool.js"

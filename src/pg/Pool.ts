@@ -1,0 +1,219 @@
+import { Cause, Effect, Exit, Scope } from "effect"
+import pg from "pg"
+import { badOption } from "../config/rules.js"
+import { setUpSession } from "../driver/Lease.js"
+import type { Session } from "../driver/Session.js"
+import { captureSite, type Site } from "../insight/site.js"
+import type { Observable } from "../Pool.js"
+import { ConnectError } from "../PoolError.js"
+import { within } from "../runtime/fibers.js"
+import type { PgPool } from "./PgPool.js"
+import type { PgResult, PgWire } from "./PgWire.js"
+import { type OwnedPool, type PoolConfig, startOwnedPool } from "./poolConfig.js"
+import { type PgLease, runningPools, type RunningPg } from "./start.js"
+
+type PgSession = Session<pg.Client, PgResult>
+type Release = (error?: Error | boolean) => void
+type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
+
+const shared = Symbol("shared")
+type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
+
+/** Enough to reach the user's line from inside a query builder. */
+const SITE_DEPTH = 24
+
+const realError = (cause: Cause.Cause<unknown>): unknown => {
+  const error = Cause.originalError(Cause.squash(cause))
+  return error instanceof ConnectError ? error.cause : error
+}
+
+const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> =>
+  Exit.getOrElse(await Effect.runPromiseExit(effect), (cause) => {
+    throw realError(cause)
+  })
+
+/** Hands a result to the callback if there is one, outside the promise so that what it throws is not swallowed. */
+const answer = <A>(promise: Promise<A>, callback: unknown, extra?: (value?: A) => unknown): any => {
+  if (typeof callback !== "function") return promise
+  promise.then(
+    (value) => process.nextTick(callback, undefined, value, extra?.(value)),
+    (error) => process.nextTick(callback, error, undefined, extra?.())
+  )
+}
+
+/** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
+export class Pool extends pg.Pool {
+  readonly #running: RunningPg
+  readonly #owned: OwnedPool | undefined
+  readonly #config: PoolConfig
+  readonly #introduced = new WeakSet<PgSession>()
+  readonly #loans = new Map<PgSession, () => void>()
+  readonly #connecting = new Set<Promise<unknown>>()
+  /** The pool's own timers do not hold the process open, so this one does while there is work. */
+  readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref()
+  #work = 0
+  /** The pool's `stats` and `diagnose`. */
+  readonly observable: Observable
+
+  /** Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open. */
+  static from(pool: PgPool): Pool {
+    const running = runningPools.get(pool)
+    if (!running) throw badOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql.")
+    return new Pool({ max: running.engine.settings.maxSize, [shared]: running } as PoolConfig)
+  }
+
+  /** Connects on first use. Throws `PoolConfigError` for a bad option. */
+  constructor(config: PoolConfig = {}) {
+    const { [shared]: running, connectionString: _, url: __, password: ___, ...visible } = config as SharedConfig
+    super(visible as pg.PoolConfig)
+    this.#config = config
+    this.#owned = running ? undefined : startOwnedPool(config)
+    this.#running = running ?? this.#owned!.running
+    this.observable = this.#running.pool
+    const { state } = this.#running.engine
+    Object.defineProperties(this, {
+      totalCount: { get: () => state.open + state.connecting },
+      idleCount: { get: () => state.idle.length + state.checking },
+      waitingCount: { get: () => state.waiters.size },
+      expiredCount: {
+        get: () => state.loans.filter((loan) => loan.slot!.expiresAt <= this.#running.engine.host.now()).length
+      }
+    })
+  }
+
+  override connect(): Promise<pg.PoolClient>
+  override connect(callback: ConnectCallback): void
+  override connect(callback?: ConnectCallback): Promise<pg.PoolClient> | void {
+    // oxlint-disable-next-line typescript/unbound-method -- it only marks the top of the stack
+    const borrowing = this.#borrow(this.#site(Pool.prototype.connect))
+    // oxlint-disable-next-line typescript/unbound-method -- release is a closure
+    return answer(borrowing, callback, (client) => client?.release ?? (() => {}))
+  }
+
+  override query(...args: Array<any>): any {
+    const callback: unknown = typeof args.at(-1) === "function" ? args.pop() : undefined
+    // oxlint-disable-next-line typescript/unbound-method -- it only marks the top of the stack
+    const result = this.#borrow(this.#site(Pool.prototype.query)).then(async (client) => {
+      try {
+        return await client.query(...(args as [string]))
+      } finally {
+        client.release()
+      }
+    })
+    return answer(result, callback)
+  }
+
+  override end(): Promise<void>
+  override end(callback: () => void): void
+  override end(callback?: () => void): Promise<void> | void {
+    if (this.ending) return answer(Promise.reject(new Error("Called end on pool more than once")), callback)
+    Object.assign(this, { ending: true })
+    this.#addWork(1)
+    // Calls made before `end` still get their turn.
+    const ending = Promise.allSettled(this.#connecting).then(async () => {
+      await run(this.#owned?.close ?? Effect.void)
+      clearInterval(this.#keepAlive)
+      Object.assign(this, { ended: true })
+    })
+    return answer(ending, callback)
+  }
+
+  #site(entryPoint: (...args: Array<never>) => unknown): Site | undefined {
+    return this.#running.engine.settings.captureSites ? captureSite(entryPoint, SITE_DEPTH) : undefined
+  }
+
+  #addWork(amount: number): void {
+    this.#work += amount
+    if (this.#work > 0) this.#keepAlive.ref()
+    else this.#keepAlive.unref()
+  }
+
+  async #borrow(site: Site | undefined): Promise<pg.PoolClient> {
+    if (this.ending) throw new Error("Cannot use a pool after calling end on the pool")
+    this.#addWork(1)
+    const borrowing = run(
+      Effect.gen(this, function* () {
+        const scope = yield* Scope.make()
+        yield* Scope.addFinalizer(
+          scope,
+          Effect.sync(() => this.#addWork(-1))
+        )
+        return yield* (this.#owned?.wake ?? Effect.void).pipe(
+          Effect.zipRight(Scope.extend(this.#running.lender.get(site), scope)),
+          Effect.tap((lease) => this.#introduce(lease)),
+          Effect.map((lease) => this.#lend(lease, scope)),
+          Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
+        )
+      })
+    )
+    this.#connecting.add(borrowing)
+    try {
+      return await borrowing
+    } finally {
+      this.#connecting.delete(borrowing)
+    }
+  }
+
+  #lend(lease: PgLease, scope: Scope.CloseableScope): pg.PoolClient {
+    const { session } = lease
+    let released = false
+    const giveBack = (): void => {
+      if (this.#loans.get(session) === giveBack) this.#loans.delete(session)
+      Effect.runFork(Scope.close(scope, Exit.void))
+    }
+    const release: Release = (error) => {
+      if (released) throw new Error("Release called on client which has already been released to the pool.")
+      released = true
+      lease.revoke()
+      if (error) session.spoil()
+      // As with pg.Pool, statements that were sent before the release still run to their end.
+      if (error || (session.wire as PgWire).hasCursor) giveBack()
+      else session.whenIdle(giveBack)
+      this.emit("release", error, client)
+    }
+    const client = Object.assign(lease.client, { release })
+    this.#loans.set(session, giveBack)
+    this.emit("acquire", client)
+    return client
+  }
+
+  /** The first time that a connection is lent here, it meets the hooks and listeners, whose statements are recorded. */
+  #introduce(lease: PgLease): Effect.Effect<void, unknown> {
+    const { session } = lease
+    if (this.#introduced.has(session)) return Effect.void
+    this.#introduced.add(session)
+    const { host, settings } = this.#running.engine
+    const { onConnect, verify } = this.#config
+    let known = lease.client
+    host.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
+    if (!onConnect && !verify && this.listenerCount("connect") === 0) return Effect.void
+
+    const setUp = async ({ client }: PgLease): Promise<void> => {
+      known = client
+      await onConnect?.(client)
+      await Promise.all(
+        this.rawListeners("connect").map((listener): unknown => Reflect.apply(listener, this, [client]))
+      )
+      if (verify)
+        await new Promise<void>((resolve, reject) => verify(client, (error) => (error ? reject(error) : resolve())))
+      // A listener may chain statements without returning its promise.
+      do await new Promise((resolve) => session.whenIdle(() => setImmediate(resolve)))
+      while (session.busy && !session.failure)
+    }
+    const recorded = setUpSession(session, (lease) =>
+      Effect.tryPromise({ try: () => setUp(lease), catch: (error) => error })
+    )
+    return Effect.onError(Effect.flatten(within(settings.connectTimeout, "The connect listener", recorded)), () =>
+      Effect.sync(() => session.spoil())
+    )
+  }
+
+  #lost(session: PgSession, client: pg.Client): void {
+    const giveBack = this.#loans.get(session)
+    giveBack?.()
+    // An error event that nobody listens to would end the process.
+    if (!giveBack && !session.retired && this.listenerCount("error") > 0)
+      this.emit("error", session.failure?.cause, client)
+    this.emit("remove", client)
+  }
+}

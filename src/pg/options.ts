@@ -1,0 +1,89 @@
+import type { Effect } from "effect"
+import type pg from "pg"
+import { readOption } from "../config/rules.js"
+import { driverFields, type DriverOptions } from "../driver/options.js"
+import type { Plan } from "../driver/startDriver.js"
+import { readTarget, readTls } from "../driver/target.js"
+import { parseUrl } from "../driver/url.js"
+import type { QueryError } from "../QueryError.js"
+import { pgDialect } from "./dialect.js"
+import type { PgResult } from "./PgWire.js"
+
+/** A borrowed connection. Both members refuse work once the loan has ended. */
+export interface PgConnection {
+  /** Interrupting it cancels the statement on the server. Of several statements, it gives the last one's result. */
+  readonly query: <Row extends pg.QueryResultRow = any>(
+    text: string,
+    values?: ReadonlyArray<unknown>
+  ) => Effect.Effect<pg.QueryResult<Row>, QueryError>
+  /** pg's own client, for libraries that need it. */
+  readonly client: pg.Client
+}
+
+/** pg's fields, less those that a pool option replaces. */
+type ClientFields = Omit<
+  pg.ClientConfig,
+  "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
+>
+
+export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {}
+
+/** What the integrations add. */
+export interface PgExtras {
+  readonly maxPreparedStatements?: number | undefined
+  readonly Client?: typeof pg.Client | undefined
+}
+
+export interface PgPlan extends Plan<pg.Client, PgResult> {
+  readonly config: pg.ClientConfig
+}
+
+/** Those of a URL's parameters that pg acts on. Others, such as Prisma's `schema`, are ignored, as pg ignores them. */
+const passedParams = new Set(
+  `application_name fallback_application_name options client_encoding sslnegotiation
+  statement_timeout lock_timeout idle_in_transaction_session_timeout`.split(/\s+/)
+)
+
+const sslParamModes: Record<string, string> = { true: "require", 1: "require", false: "disable", 0: "disable" }
+
+/** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
+export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
+  const { env } = process
+  const url = options.url === undefined ? undefined : parseUrl(options.url, /postgres|^pg$/, "postgres")
+  const params = url?.params ?? {}
+  const fromEnv = (name: string): string | undefined => (options.ssl === false ? undefined : env[name] || undefined)
+  const sslrootcert = params.sslrootcert ?? fromEnv("PGSSLROOTCERT")
+  let sslmode = params.sslmode ?? sslParamModes[params.ssl ?? ""] ?? params.ssl
+  sslmode ??= options.ssl ? undefined : fromEnv("PGSSLMODE")
+  if (params.uselibpqcompat === "true" && (sslmode === "require" || sslmode === "prefer")) {
+    sslmode = sslrootcert ? "verify-ca" : "no-verify"
+  }
+  const tls = {
+    sslmode,
+    sslrootcert,
+    sslcert: params.sslcert ?? fromEnv("PGSSLCERT"),
+    sslkey: params.sslkey ?? fromEnv("PGSSLKEY")
+  }
+  const config = {
+    keepAlive: true,
+    keepAliveInitialDelayMillis: 10_000,
+    ...driverFields(options),
+    ...Object.fromEntries(Object.entries(params).filter(([name]) => passedParams.has(name))),
+    ...(params.channel_binding === "require" && { enableChannelBinding: true }),
+    user: params.user || url?.user || options.user,
+    database: params.dbname || url?.database || options.database,
+    ssl: readTls(tls, options.ssl),
+    connectionString: undefined,
+    pipeline: false
+  }
+  return {
+    config,
+    dialect: pgDialect(config, readOption(options, "maxPreparedStatements", 0), options.Client),
+    urlPassword: params.password || url?.password || undefined,
+    target: readTarget(url, {
+      host: options.host || env.PGHOST || "localhost",
+      port: options.port ?? (env.PGPORT || 5432),
+      role: options.targetSessionAttrs ?? (env.PGTARGETSESSIONATTRS || undefined)
+    })
+  }
+}

@@ -1,0 +1,3 @@
+import { install } from "./programs.js"
+
+export const setup = () => install()

@@ -1,0 +1,48 @@
+import { afterAll, beforeAll, it } from "@effect/vitest"
+import { Effect, Schedule } from "effect"
+import { withLogs } from "./logs.js"
+import { startProxy } from "./proxy.js"
+
+const run = (body) => () => Effect.runPromise(withLogs((logs) => Effect.gen(() => body(logs))))
+
+/** A test on the real clock, written as a generator that is given the log. */
+export const test = (name, body) => it(name, run(body))
+test.concurrent = (name, body) => it.concurrent(name, run(body))
+
+/** A server that lasts for the enclosing suite. `sql` runs statements as its administrator. */
+export const useServer = (start, ...schema) => {
+  const server = {
+    sql: (...statements) =>
+      Effect.promise(async () => {
+        let rows
+        for (const statement of statements.flat()) rows = await server.admin(statement)
+        return rows
+      }),
+    /** Runs `statements` now, and `undo` when the test ends. */
+    during: (statements, undo) => Effect.acquireRelease(server.sql(statements), () => server.sql(undo)),
+    urlAt: (...ports) => server.url.replace(/127\.0\.0\.1:\d+/, ports.map((port) => `127.0.0.1:${port}`).join(","))
+  }
+  beforeAll(async () => {
+    Object.assign(server, await start())
+    for (const statement of schema) await server.admin(statement)
+  })
+  afterAll(() => server.remove?.())
+  return server
+}
+
+export const proxyTo = (server) =>
+  Effect.acquireRelease(
+    Effect.promise(() => startProxy(server.port)),
+    (proxy) => Effect.sync(proxy.close)
+  )
+
+/** Repeats `effect` until `check` stops throwing. */
+export const eventually = (effect, check) =>
+  effect.pipe(
+    Effect.tap((value) => Effect.try({ try: () => void check(value), catch: (error) => error })),
+    Effect.retry(Schedule.upTo(Schedule.spaced(20), "20 seconds"))
+  )
+
+export const valueOf = (connection, sql, values) =>
+  Effect.map(connection.query(sql, values), ({ rows }) => rows[0]?.value)
+export const ask = (pool, sql, values) => pool.use((connection) => valueOf(connection, sql, values))

@@ -1,0 +1,91 @@
+import { join } from "node:path"
+import pg from "pg"
+import { freePort, makeCertificate, makeWorkshop } from "./daemon.js"
+
+export const PASSWORD = "s3cret-pass-w0rd"
+
+const queryOnce = async (config: pg.ClientConfig, sql: string) => {
+  const client = new pg.Client({ ssl: false, ...config }).on("error", () => {})
+  await client.connect()
+  try {
+    return [await client.query(sql)].flat().at(-1)!.rows
+  } finally {
+    await client.end()
+  }
+}
+
+/** A throwaway server with the user and database `app`; with `primary`, a streaming replica of that one. */
+export const startPostgres = async ({
+  primary,
+  settings = []
+}: { primary?: { port: number }; settings?: Array<string> } = {}) => {
+  const workshop = makeWorkshop()
+  const { dir } = workshop
+  const port = await freePort()
+  const data = join(dir, "data")
+  const tls = await makeCertificate(workshop, "server")
+  if (primary) {
+    await workshop.run(
+      "pg_basebackup",
+      `-h 127.0.0.1 -p ${primary.port} -U postgres -D ${data} -R -c fast -N`.split(" ")
+    )
+  } else {
+    await workshop.run("initdb", `-D ${data} -U postgres -A trust -E UTF8 --locale C --no-sync`.split(" "))
+  }
+  const access = ["local all postgres trust", "host all,replication postgres 127.0.0.1/32 trust"]
+  const logins = ["local all all scram-sha-256", "host all all 127.0.0.1/32 scram-sha-256"]
+  const allSettings = [
+    `port=${port}`,
+    "listen_addresses=127.0.0.1",
+    `unix_socket_directories=${dir}`,
+    `hba_file=${workshop.write("hba.conf", [...access, ...logins].join("\n"))}`,
+    "fsync=off",
+    "ssl=on",
+    `ssl_cert_file=${tls.cert}`,
+    `ssl_key_file=${tls.key}`,
+    ...settings
+  ]
+  const asAdmin = (database: string, sql: string) => queryOnce({ host: dir, port, user: "postgres", database }, sql)
+  const start = () =>
+    workshop.serve("postgres", ["-D", data, ...allSettings.flatMap((s) => ["-c", s])], () =>
+      asAdmin("postgres", "SELECT 1")
+    )
+  await start()
+  if (!primary) {
+    await asAdmin("postgres", `CREATE USER app PASSWORD '${PASSWORD}'`)
+    await asAdmin("postgres", "CREATE DATABASE app OWNER app")
+  }
+  return {
+    port,
+    workshop,
+    socket: dir,
+    caFile: tls.cert,
+    url: `postgres://app:${PASSWORD}@127.0.0.1:${port}/app`,
+    admin: (sql: string) => asAdmin("app", sql),
+    start,
+    stop: () => workshop.stop("SIGINT"),
+    remove: () => workshop.remove("SIGQUIT")
+  }
+}
+
+/** PgBouncer in transaction mode, with `size` server connections. */
+export const startPgBouncer = async (server: { port: number }, size: number) => {
+  const workshop = makeWorkshop()
+  const port = await freePort()
+  const config = `[databases]
+app = host=127.0.0.1 port=${server.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = ${port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = ${workshop.write("users.txt", `"app" "${PASSWORD}"\n`)}
+pool_mode = transaction
+default_pool_size = ${size}
+`
+  const url = `postgres://app:${PASSWORD}@127.0.0.1:${port}/app`
+  await workshop.serve("pgbouncer", [workshop.write("pgbouncer.ini", config)], () =>
+    queryOnce({ connectionString: url }, "SELECT 1")
+  )
+  return { url, remove: () => workshop.remove("SIGKILL") }
+}

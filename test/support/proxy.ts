@@ -1,0 +1,68 @@
+import { once } from "node:events"
+import { type AddressInfo, connect, createServer, type Socket } from "node:net"
+
+interface Link {
+  readonly client: Socket
+  readonly server: Socket | undefined
+  stalled: boolean
+}
+
+/** A loopback proxy that can stall, cut and delay. */
+export const startProxy = async (targetPort: number) => {
+  const links = new Set<Link>()
+  const controls = {
+    targetPort,
+    /** New sockets are accepted and never answered. */
+    silent: false,
+    /** Milliseconds by which the bytes of new sockets are held up, each way. */
+    delay: 0,
+    accepted: 0,
+    /** Everything that clients have sent, when it is set to a string. */
+    sent: undefined as string | undefined
+  }
+
+  const listener = createServer({ noDelay: true }, (client) => {
+    const { delay } = controls
+    const server = controls.silent
+      ? undefined
+      : connect({ port: controls.targetPort, host: "127.0.0.1", noDelay: true })
+    const link: Link = { client, server, stalled: !server }
+    controls.accepted++
+    links.add(link)
+    const later = (act: () => unknown) => link.stalled || (delay ? setTimeout(act, delay) : act())
+    const forward = (from: Socket | undefined, to: Socket | undefined) => {
+      from?.on("error", () => {})
+      from?.on("close", () => later(() => to?.end()))
+      from?.on("data", (data) => {
+        if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
+        later(() => to?.writable && to.write(data))
+        if (to?.writableNeedDrain) {
+          from.pause()
+          to.once("drain", () => from.resume())
+        }
+      })
+      from?.on("close", () => client.destroyed && (server?.destroyed ?? true) && links.delete(link))
+      to?.on("close", () => from?.resume())
+    }
+    forward(client, server)
+    forward(server, client)
+  })
+  await once(listener.listen(0, "127.0.0.1"), "listening")
+
+  const cut = () => {
+    for (const { client, server } of links) for (const socket of [client, server]) socket?.destroy()
+  }
+  return Object.assign(controls, {
+    port: (listener.address() as AddressInfo).port,
+    /** Open sockets, or the first `count` of them, pass nothing more either way, not even a close. */
+    stall: (count = Infinity) => {
+      for (const link of [...links].filter(({ stalled }) => !stalled).slice(0, count)) link.stalled = true
+    },
+    cut,
+    openSockets: () => [...links].filter(({ client }) => !client.destroyed).length,
+    close: () => {
+      cut()
+      listener.close()
+    }
+  })
+}

@@ -1,0 +1,30 @@
+import { MysqlClient } from "@effect/sql-mysql2"
+import { PgClient } from "@effect/sql-pg"
+import { SqlClient } from "@effect/sql"
+import { Context, Effect, Layer, Redacted } from "effect"
+import { MysqlSql } from "effect-connection-pool/sql-mysql2"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import { mariadb, postgres } from "./databases.js"
+
+export const pgSql = {
+  ...postgres,
+  ours: PgSql,
+  stock: PgClient,
+  serial: "serial",
+  series: (count) => `SELECT generate_series(1, ${count}) AS row_number`
+}
+export const mysqlSql = {
+  ...mariadb,
+  ours: MysqlSql,
+  stock: MysqlClient,
+  serial: "int AUTO_INCREMENT",
+  series: (count) => `SELECT seq AS \`row_number\` FROM seq_1_to_${count}`
+}
+
+/** Builds a client for the length of the test. `provide` gives an effect all of the layer's services. */
+export const connect = (module, url, options) =>
+  Effect.map(Layer.build(module.layer({ url: Redacted.make(url), ...options })), (context) => ({
+    context,
+    sql: Context.get(context, SqlClient.SqlClient),
+    provide: Effect.provide(context)
+  }))
