@@ -1,0 +1,40 @@
+import { Effect, Redacted, type Scope } from "effect"
+import { checkOptions } from "../config/settings.js"
+import type { Secret } from "../driver/options.js"
+import { type PgExtras, type PgOptions, type PgPlan, planPg } from "../pg/options.js"
+import { type RunningPg, startPg } from "../pg/start.js"
+import type { ConnectError, PoolConfigError } from "../PoolError.js"
+
+/** A URL, or driver options. What it leaves out is as for the primary. */
+export type Replica<R> = Secret | (PgOptions<R> & { readonly username?: string | undefined })
+
+/** How long start-up waits for a replica, so that the first reads need not go to the primary. */
+const START_UP_PATIENCE = 1_000
+
+export const startReplica = <R>(
+  replica: Replica<R>,
+  index: number,
+  primary: PgOptions<R> & PgExtras,
+  plan: PgPlan
+): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
+  Effect.gen(function* () {
+    const own = typeof replica === "string" || Redacted.isRedacted(replica) ? { url: replica } : replica
+    const { urlPassword } = yield* checkOptions(() => planPg({ url: own.url }))
+    const minSize = own.minSize ?? primary.minSize
+    const running = yield* startPg<R>({
+      ...primary,
+      ...plan.config,
+      ...plan.target.endpoints[0],
+      url: undefined,
+      password: urlPassword ?? primary.password ?? plan.urlPassword,
+      name: `${primary.name ?? "default"}-replica-${index + 1}`,
+      targetSessionAttrs: "any",
+      ...(own.username && { user: own.username }),
+      ...own,
+      // The connection that it keeps open is how the router knows that it is up.
+      minSize: minSize === undefined ? undefined : Math.min(minSize || 1, own.maxSize ?? Infinity),
+      failFast: false
+    })
+    yield* Effect.ignore(Effect.timeout(Effect.interruptible(running.firstConnect), START_UP_PATIENCE))
+    return running
+  })

@@ -1,0 +1,47 @@
+import type { EventEmitter } from "node:events"
+import type { SqlError } from "@effect/sql/SqlError"
+import type { Effect, Fiber, Scope, Stream } from "effect"
+import type { Lease } from "../driver/Lease.js"
+import type { DatabasePool } from "../driver/startDriver.js"
+import type { Statement } from "../driver/Wire.js"
+import type { Site } from "../insight/site.js"
+import type { ConnectionPoolError } from "../PoolError.js"
+import type { QueryError } from "../QueryError.js"
+
+export type AnyFiber = Fiber.RuntimeFiber<unknown, unknown>
+
+/** Where statements go, and on what terms. */
+export interface Route<Client extends EventEmitter, Result> {
+  readonly use: <A, E, R>(
+    site: Site | undefined,
+    f: (lease: Lease<Client, Result>) => Effect.Effect<A, E, R>
+  ) => Effect.Effect<A, E | ConnectionPoolError | SqlError, R>
+  readonly get: (
+    site: Site | undefined
+  ) => Effect.Effect<Lease<Client, Result>, ConnectionPoolError | SqlError, Scope.Scope>
+  readonly begin: (lease: Lease<Client, Result>) => Effect.Effect<unknown, QueryError>
+  readonly run: (lease: Lease<Client, Result>, statement: Statement) => Effect.Effect<Result, QueryError>
+}
+
+/** What an `@effect/sql` client needs from one family of servers. */
+export interface Backend<Client extends EventEmitter, Result> {
+  readonly captureSites: boolean
+  readonly spanAttributes: ReadonlyArray<readonly [string, unknown]>
+  readonly routeFor: (fiber: AnyFiber) => Route<Client, Result>
+  readonly rows: (result: Result) => ReadonlyArray<any>
+  readonly raw: (result: Result) => unknown
+  readonly stream: (
+    lease: Lease<Client, Result>,
+    statement: Statement,
+    route: Route<Client, Result>
+  ) => Stream.Stream<any, QueryError>
+}
+
+export const directRoute = <Client extends EventEmitter, Result>({
+  lender
+}: DatabasePool<Client, Result>): Route<Client, Result> => ({
+  use: (site, f) => lender.use(site, f),
+  get: (site) => lender.get(site),
+  begin: (lease) => lease.run({ text: "BEGIN" }),
+  run: (lease, statement) => lease.run(statement)
+})

@@ -1,0 +1,75 @@
+import type { EventEmitter } from "node:events"
+import type { Connection } from "@effect/sql/SqlConnection"
+import type { SqlError } from "@effect/sql/SqlError"
+import { Chunk, Effect, Exit, Stream } from "effect"
+import type { Lease } from "../driver/Lease.js"
+import type { Statement } from "../driver/Wire.js"
+import type { Site } from "../insight/site.js"
+import type { Backend, Route } from "./Backend.js"
+import { toSqlError } from "./errors.js"
+
+type Values = ReadonlyArray<unknown>
+type Transform = Parameters<Connection["execute"]>[2]
+type Rows = Effect.Effect<ReadonlyArray<any>, SqlError>
+
+/** Runs statements on the given lease or, when there is none, borrows for each. */
+export class RoutedConnection<Client extends EventEmitter, Result> implements Connection {
+  readonly #backend: Backend<Client, Result>
+  readonly #route: Route<Client, Result>
+  readonly #site: Site | undefined
+  readonly #lease: Lease<Client, Result> | undefined
+
+  constructor(
+    backend: Backend<Client, Result>,
+    route: Route<Client, Result>,
+    site: Site | undefined,
+    lease: Lease<Client, Result> | undefined
+  ) {
+    this.#backend = backend
+    this.#route = route
+    this.#site = site
+    this.#lease = lease
+  }
+
+  execute(text: string, values: Values, transform: Transform): Rows {
+    return this.#rows({ text, values, prepare: true }, transform)
+  }
+
+  executeUnprepared(text: string, values: Values, transform: Transform): Rows {
+    return this.#rows({ text, values }, transform)
+  }
+
+  executeValues(text: string, values: Values): Rows {
+    return this.#rows({ text, values, prepare: true, rowsAsArrays: true }, undefined)
+  }
+
+  executeRaw(text: string, values: Values): Effect.Effect<unknown, SqlError> {
+    return this.#run({ text, values, prepare: true }, this.#backend.raw)
+  }
+
+  executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, SqlError> {
+    const lease = this.#lease ? Effect.succeed(this.#lease) : this.#route.get(this.#site)
+    const rows = Stream.unwrapScoped(
+      Effect.map(lease, (lease) => this.#backend.stream(lease, { text, values }, this.#route))
+    )
+    return Stream.mapError(
+      transform
+        ? Stream.mapChunks(rows, (chunk) => Chunk.unsafeFromArray(transform(Chunk.toReadonlyArray(chunk))))
+        : rows,
+      toSqlError
+    )
+  }
+
+  #rows(statement: Statement, transform: Transform): Rows {
+    const { rows } = this.#backend
+    return this.#run(statement, transform ? (result) => transform(rows(result)) : rows)
+  }
+
+  #run<A>(statement: Statement, present: (result: Result) => A): Effect.Effect<A, SqlError> {
+    const route = this.#route
+    return Effect.matchEffect(
+      this.#lease ? route.run(this.#lease, statement) : route.use(this.#site, (lease) => route.run(lease, statement)),
+      { onFailure: (error) => Exit.fail(toSqlError(error)), onSuccess: (result) => Exit.succeed(present(result)) }
+    )
+  }
+}

@@ -1,0 +1,34 @@
+import { type Duration, Redacted } from "effect"
+import { readOption } from "../config/rules.js"
+import type { DriverOptions, Secret } from "../driver/options.js"
+import type { PoolOptions } from "../PoolOptions.js"
+
+/** The options that both stock clients have, and the pool does not. */
+export interface StockOptions {
+  readonly username?: string | undefined
+  /** The stock name of `maxSize`. */
+  readonly maxConnections?: number | undefined
+  readonly connectionTTL?: Duration.DurationInput | undefined
+  readonly spanAttributes?: Record<string, unknown> | undefined
+  readonly transformResultNames?: ((name: string) => string) | undefined
+  readonly transformQueryNames?: ((name: string) => string) | undefined
+}
+
+/** The stock clients check the server at start-up, and with an idle timeout let the pool run empty. */
+export const stockSizes = (
+  options: PoolOptions & StockOptions & { readonly minConnections?: number | undefined },
+  idleTimeout: Duration.DurationInput | undefined
+): PoolOptions => ({
+  maxSize: options.maxSize ?? readOption(options, "maxConnections", undefined),
+  minSize: options.minSize ?? readOption(options, "minConnections", idleTimeout === undefined ? undefined : 0),
+  failFast: options.failFast ?? options.minSize !== 0,
+  idleTimeout
+})
+
+/** For the client's `config`, from which the migrators build their dump commands. */
+export const redacted = (secret: DriverOptions<never, unknown>["password"]): Redacted.Redacted | undefined =>
+  typeof secret === "string"
+    ? Redacted.make(secret)
+    : Redacted.isRedacted(secret)
+      ? (secret as Exclude<Secret, string>)
+      : undefined

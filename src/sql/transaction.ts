@@ -1,0 +1,83 @@
+import type { EventEmitter } from "node:events"
+import type { SqlError } from "@effect/sql/SqlError"
+import { Cause, Clock, Context, Effect, Exit, FiberRef, Tracer } from "effect"
+import type { Lease } from "../driver/Lease.js"
+import type { Site } from "../insight/site.js"
+import type { QueryError } from "../QueryError.js"
+import type { AnyFiber, Backend } from "./Backend.js"
+import { toSqlError } from "./errors.js"
+import { addTransaction, findTransaction } from "./transactionContext.js"
+
+interface Transaction<Client extends EventEmitter, Result> {
+  readonly lease: Lease<Client, Result>
+  readonly depth: number
+  /** Transactions nested side by side take turns: rolling one back would undo the other's work too. */
+  turns?: Effect.Semaphore
+}
+
+export const transactionOf = <Client extends EventEmitter, Result>(
+  backend: Backend<Client, Result>,
+  fiber: AnyFiber
+): Transaction<Client, Result> | undefined =>
+  findTransaction(fiber.currentContext, backend) as Transaction<Client, Result> | undefined
+
+const failAsSqlError = (error: QueryError): Exit.Exit<never, SqlError> => Exit.fail(toSqlError(error))
+
+/** Runs `effect` in a transaction, or under a savepoint when this client already has one. */
+export const transact = <Client extends EventEmitter, Result, A, E, R>(
+  backend: Backend<Client, Result>,
+  site: Site | undefined,
+  effect: Effect.Effect<A, E, R>
+): Effect.Effect<A, E | SqlError, R> =>
+  Effect.useSpan("sql.transaction", { kind: "client", captureStackTrace: false }, (span) =>
+    Effect.withFiberRuntime<A, E | SqlError, R>((fiber) => {
+      for (const [key, value] of backend.spanAttributes) span.attribute(key, value)
+      const clock = Context.get(fiber.currentDefaultServices, Clock.Clock)
+      const route = backend.routeFor(fiber)
+
+      const enter = (lease: Lease<Client, Result>, depth: number): Effect.Effect<A, E | SqlError, R> => {
+        const savepoint = `SAVEPOINT effect_sql_${depth}`
+        const context = addTransaction(fiber.currentContext, backend, { lease, depth })
+        const body = Effect.locally(effect, FiberRef.currentContext, Context.add(context, Tracer.ParentSpan, span))
+
+        const commit = (value: A): Effect.Effect<A, SqlError> => {
+          span.event(depth > 0 ? "db.transaction.savepoint" : "db.transaction.commit", clock.unsafeCurrentTimeNanos())
+          if (depth > 0) return Exit.succeed(value)
+          return Effect.matchEffect(lease.run({ text: "COMMIT" }), {
+            onFailure: failAsSqlError,
+            onSuccess: () => Exit.succeed(value)
+          })
+        }
+        const rollBack = (cause: Cause.Cause<E>): Effect.Effect<never, E | SqlError> => {
+          span.event("db.transaction.rollback", clock.unsafeCurrentTimeNanos())
+          // An interrupted caller returns at once: the pool rolls back before it lends the connection again.
+          if (depth === 0 && Cause.isInterruptedOnly(cause)) return Exit.failCause(cause)
+          return Effect.matchEffect(lease.run({ text: depth > 0 ? `ROLLBACK TO ${savepoint}` : "ROLLBACK" }), {
+            onFailure: (error) => Exit.failCause(Cause.sequential(cause, Cause.fail(toSqlError(error)))),
+            onSuccess: () => Exit.failCause(cause)
+          })
+        }
+        return Effect.uninterruptibleMask((restore) =>
+          Effect.matchEffect(depth > 0 ? lease.run({ text: savepoint }) : restore(route.begin(lease)), {
+            onFailure: failAsSqlError,
+            onSuccess: () => Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
+          })
+        )
+      }
+
+      const outer = transactionOf(backend, fiber)
+      if (outer) {
+        outer.turns ??= Effect.unsafeMakeSemaphore(1)
+        return outer.turns.withPermits(1)(enter(outer.lease, outer.depth + 1))
+      }
+      // A pool error from the body is the user's own, and passes through as it is.
+      let borrowed = false
+      const loan = route.use(site, (lease) => {
+        borrowed = true
+        return enter(lease, 0)
+      })
+      return Effect.catchAllCause(loan, (cause) =>
+        Exit.failCause(borrowed ? cause : Cause.map(cause, (error) => toSqlError(error as SqlError)))
+      ) as Effect.Effect<A, E | SqlError, R>
+    })
+  )

@@ -1,0 +1,72 @@
+import { describe, expect } from "@effect/vitest"
+import { Effect, Fiber, Stream } from "effect"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import { eventually, proxyTo, test, useServer } from "../support/live.js"
+import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
+
+describe("listen and notify", () => {
+  const server = useServer(startPostgres)
+  const record = (stream) =>
+    Effect.gen(function* () {
+      const seen = []
+      const fiber = yield* Effect.forkScoped(
+        Stream.runForEach(stream, (event) => Effect.sync(() => seen.push(event.payload ?? event._tag ?? event)))
+      )
+      return { fiber, until: (...expected) => eventually(Effect.void, () => expect(seen).toEqual(expected)) }
+    })
+  const sessions = Effect.map(server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'app'"), (rows) => rows.length)
+
+  test("channels share one connection outside the pool, which closes with the last listener", function* () {
+    const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1 })
+    const listen = (channel) => record(Stream.provideContext(PgSql.notifications(channel), context))
+    const [a, twin, b] = [yield* listen("a"), yield* listen("a"), yield* listen('b"; --')]
+    yield* Effect.forEach([a, twin, b], (listener) => listener.until("Listening"))
+    yield* Fiber.interrupt(twin.fiber)
+    yield* Effect.ignore(sql.withTransaction(Effect.zipRight(sql.notify("a", "undone"), Effect.fail("no"))))
+    yield* Effect.all([
+      sql.notify("a", "it's"),
+      sql.notify('b"; --', ""),
+      a.until("Listening", "it's"),
+      b.until("Listening", "")
+    ])
+    expect(yield* sessions).toBe(2)
+    yield* Fiber.interruptAll([a.fiber, b.fiber])
+    yield* eventually(sessions, (count) => expect(count).toBe(1))
+  })
+
+  test("it reconnects after a restart, and tells of the gap", function* (logs) {
+    const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 200 })
+    const plain = yield* record(sql.listen("news"))
+    const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
+    yield* events.until("Listening")
+    yield* Effect.all([
+      Effect.promise(server.stop),
+      Effect.sleep(500),
+      Effect.promise(server.start),
+      events.until("Listening", "Gap")
+    ])
+    yield* Effect.all([
+      server.sql("NOTIFY news, 'back'"),
+      events.until("Listening", "Gap", "back"),
+      plain.until("back")
+    ])
+    expect(logs).toContainEqual(expect.stringContaining("may have been missed"))
+  })
+
+  test("it notices a silent socket", function* () {
+    const proxy = yield* proxyTo(server)
+    const { context } = yield* connect(PgSql, server.urlAt(proxy.port), { maxSize: 1, heartbeatInterval: 200 })
+    const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
+    yield* events.until("Listening")
+    proxy.stall()
+    yield* events.until("Listening", "Gap")
+  })
+
+  test("a listen that cannot start fails", function* () {
+    const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })
+    expect((yield* Effect.flip(Stream.runDrain(sql.listen("")))).cause.code).toBe("42601")
+    const lazy = yield* connect(PgSql, server.url, { minSize: 0, password: "wrong" })
+    expect((yield* Effect.flip(Stream.runDrain(lazy.sql.listen("news")))).cause._tag).toBe("ConnectError")
+  })
+})
