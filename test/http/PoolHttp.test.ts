@@ -1,0 +1,123 @@
+import {
+  HttpApi,
+  HttpApiBuilder,
+  HttpApiEndpoint,
+  HttpApiError,
+  HttpApiGroup,
+  HttpRouter,
+  HttpServer
+} from "@effect/platform"
+import { describe, expect } from "@effect/vitest"
+import { Context, Effect, Layer, Schema } from "effect"
+import { PoolHttp } from "effect-connection-pool/http"
+import { PgPool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import { chromium } from "playwright-core"
+import { get, listen } from "../support/http.js"
+import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
+import { startPostgres } from "../support/postgres.js"
+import { pathOf } from "../support/programs.js"
+import { connect } from "../support/sqlClients.js"
+
+describe("PoolHttp", () => {
+  const server = useServer(startPostgres)
+  const fullPool = (url = server.url) =>
+    Effect.gen(function* () {
+      const { sql, context } = yield* connect(PgSql, url, { maxSize: 1, waitTimeout: 20 })
+      const pool = Context.get(context, PgPool.PgPool)
+      yield* pool.get
+      return { sql, pool }
+    })
+  const serve = (routes, wrap = (app) => app) =>
+    listen(
+      HttpServer.serve(
+        wrap(
+          HttpRouter.fromIterable(Object.entries(routes).map(([path, app]) => HttpRouter.makeRoute("GET", path, app)))
+        )
+      )
+    )
+
+  test("middleware gives a bare 503 for any pool error, and leaves other errors alone", function* () {
+    const { sql, pool } = yield* fullPool()
+    const closed = yield* Effect.scoped(PgPool.make({ url: server.url, minSize: 0 }))
+    const busy = {
+      "/pool": pool.get,
+      "/sql": sql`SELECT 1`,
+      "/defect": Effect.orDie(sql`SELECT 1`),
+      "/closed": closed.get
+    }
+    const url = yield* serve({ ...busy, "/other": Effect.fail("broken") }, PoolHttp.middleware)
+    for (const path of Object.keys(busy))
+      expect(yield* get(url + path)).toEqual({ status: 503, retryAfter: "1", body: "Service Unavailable" })
+    expect([(yield* get(`${url}/other`)).status, (yield* get(`${url}/missing`)).status]).toEqual([500, 404])
+  })
+
+  test("orUnavailable does the same for HttpApi", function* () {
+    const { sql } = yield* fullPool()
+    const group = HttpApiGroup.make("users").add(HttpApiEndpoint.get("list", "/users").addSuccess(Schema.Unknown))
+    const api = HttpApi.make("api").add(group).addError(HttpApiError.ServiceUnavailable)
+    const handlers = HttpApiBuilder.group(api, "users", (all) =>
+      all.handle("list", () => PoolHttp.orUnavailable(sql`SELECT 1`))
+    )
+    const url = yield* listen(Layer.provide(HttpApiBuilder.serve(), Layer.provide(HttpApiBuilder.api(api), handlers)))
+    expect(yield* get(`${url}/users`)).toEqual({ status: 503, retryAfter: "1", body: "" })
+  })
+
+  test("readiness passes on a full pool and fails without a server; stats are JSON", function* () {
+    const proxy = yield* proxyTo(server)
+    const { pool } = yield* fullPool(server.urlAt(proxy.port))
+    const url = yield* serve({ "/ready": PoolHttp.readiness([pool]), "/stats": PoolHttp.stats(pool) })
+    yield* Effect.forkScoped(pool.use(() => Effect.void, { waitTimeout: "1 minute" }))
+    expect((yield* get(`${url}/ready`)).status).toBe(200)
+    expect(JSON.parse((yield* get(`${url}/stats`)).body)).toMatchObject({ active: 1, pending: 1, borrows: 1 })
+    proxy.close()
+    yield* eventually(get(`${url}/ready`), ({ status }) => expect(status).toBe(503))
+  })
+
+  test("the diagnosis and the page need authorisation", function* () {
+    const { pool } = yield* fullPool()
+    for (const route of [PoolHttp.diagnosis, PoolHttp.statusPage]) {
+      expect(() => route(pool)).toThrow("authorize")
+      const url = yield* serve({
+        "/": route(pool, { authorize: (request) => Effect.succeed(request.headers["x-key"] === "open") }),
+        "/promise": route(pool, { authorize: async () => false })
+      })
+      for (const path of ["/", "/promise"])
+        expect(yield* get(url + path, { accept: "application/json" })).toMatchObject({ status: 403, body: "" })
+      expect((yield* get(url, { "x-key": "open", accept: "application/json" })).body).toContain("PoolHttp.test.ts")
+    }
+  })
+
+  test("in Chromium, the page is live, shows markup as text, and loads nothing else", function* () {
+    const name = '</script><img src=x onerror="document.title=1">'
+    const pools = yield* Effect.forEach([name, "quiet"], (name) =>
+      PgPool.make({ url: server.url, name, maxSize: 1, waitTimeout: "1 minute" })
+    )
+    const url = yield* serve({
+      "/status": PoolHttp.statusPage(pools, { authorize: (request) => request.url.endsWith("?key=open") })
+    })
+    const browser = yield* Effect.acquireRelease(
+      Effect.promise(() => chromium.launch({ executablePath: pathOf("chromium") })),
+      (browser) => Effect.promise(() => browser.close())
+    )
+    const page = yield* Effect.promise(() => browser.newPage())
+    const [requests, problems] = [new Set(), []]
+    page.on("request", (request) => requests.add(request.url()))
+    page.on("console", (message) => problems.push(message.text())).on("pageerror", (error) => problems.push(error))
+    const texts = (selector) => Effect.promise(() => page.locator(selector).allTextContents())
+    yield* Effect.promise(() => page.goto(`${url}/status?key=open`))
+    yield* eventually(texts("h2"), (titles) => expect(titles).toEqual([`${name}healthy`, "quiethealthy"]))
+
+    const statement = `SELECT pg_sleep(30), 'secret' AS "<b>bold</b>"`
+    yield* Effect.forEach([1, 2, 3], () => Effect.forkScoped(ask(pools[0], statement)))
+    yield* eventually(texts(".verdict"), (verdicts) => expect(verdicts).toEqual(["slow-queries", "healthy"]))
+    expect((yield* texts("td")).at(-1)).toBe('SELECT pg_sleep(?), ? AS "<b>bold</b>"')
+    expect(yield* texts("figcaption span")).toEqual(expect.arrayContaining(["active 1", "pending 2"]))
+    expect([
+      (yield* texts("polyline")).length,
+      yield* texts("img, b"),
+      yield* Effect.promise(() => page.title())
+    ]).toEqual([10, [], "Connection pools"])
+    expect([[...requests], problems]).toEqual([[`${url}/status?key=open`], []])
+  })
+})
