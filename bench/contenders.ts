@@ -1,0 +1,103 @@
+import { SqlClient } from "@effect/sql"
+import { MysqlClient } from "@effect/sql-mysql2"
+import { PgClient } from "@effect/sql-pg"
+import { Context, Effect, Layer, Pool as EffectPool, Redacted, type Scope } from "effect"
+import { ConnectionPool } from "effect-connection-pool"
+import { PgPool } from "effect-connection-pool/pg"
+import { MysqlSql } from "effect-connection-pool/sql-mysql2"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import genericPool from "generic-pool"
+import { createPool as createLightningPool } from "lightning-pool"
+import pg from "pg"
+import postgres from "postgres"
+import type { Operation } from "./measure.js"
+
+export interface Work {
+  readonly callers: number
+  readonly hold?: boolean
+  readonly transaction?: boolean
+  readonly url?: string
+}
+
+type Contender = (work: Work) => Effect.Effect<Operation, unknown, Scope.Scope>
+
+const SIZE = 10
+const WAIT = 3_000
+export const ROWS = 10_000
+
+const oneTurn = Effect.async<void>((resume) => void setImmediate(resume, Effect.void))
+const holder = ({ hold }: Work, served: () => void) => () => (served(), hold ? oneTurn : Effect.void)
+const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
+const READ = "SELECT id, name FROM users WHERE id = $1"
+
+const ours =
+  (captureSites: boolean): Contender =>
+  (work) =>
+    Effect.map(
+      ConnectionPool.make({ acquire: Effect.sync(() => ({})), captureSites }),
+      (pool) => (served) => pool.use(holder(work, served))
+    )
+
+const promisePool =
+  (make: () => { acquire(): Promise<object>; release(resource: object): unknown }): Contender =>
+  (work) =>
+    Effect.map(
+      Effect.sync(make),
+      (pool) => (served) =>
+        Effect.acquireUseRelease(
+          Effect.tryPromise(() => pool.acquire()),
+          holder(work, served),
+          (resource) => Effect.sync(() => pool.release(resource))
+        )
+    )
+
+/** Other pools do not show when a read's wait ends, so for reads the whole latency is reported. */
+const reading =
+  (read: () => Effect.Effect<unknown, unknown>): Operation =>
+  (served) =>
+    Effect.map(read(), served)
+
+const sqlClient =
+  (layer: (options: { url: Redacted.Redacted; maxConnections: number }) => Layer.Layer<SqlClient.SqlClient, unknown>): Contender =>
+  ({ url, transaction }) =>
+    Effect.map(Layer.build(layer({ url: Redacted.make(url!), maxConnections: SIZE })), (context) => {
+      const sql = Context.get(context, SqlClient.SqlClient)
+      const read = () => sql`SELECT id, name FROM users WHERE id = ${anyId()}`
+      return reading(transaction ? () => sql.withTransaction(read()) : read)
+    })
+
+const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
+
+export const contenders = {
+  ours: ours(true),
+  "ours, no sites": ours(false),
+  "generic-pool": promisePool(() => genericPool.createPool({ create: async () => ({}), destroy: async () => {} }, limits)),
+  "lightning-pool": promisePool(() =>
+    createLightningPool({ create: () => ({}), destroy: () => {} }, { ...limits, maxQueue: 1_000_000, validation: false })
+  ),
+  "Effect Pool": (work) =>
+    Effect.map(
+      EffectPool.make({ acquire: Effect.sync(() => ({})), size: SIZE }),
+      (pool) => (served) => Effect.scoped(Effect.flatMap(pool.get, holder(work, served)))
+    ),
+  "no pool": (work) => Effect.succeed((served) => Effect.acquireUseRelease(Effect.void, holder(work, served), () => Effect.void)),
+
+  PgPool: ({ url }) => Effect.map(PgPool.make({ url }), (pool) => reading(() => pool.use((connection) => connection.query(READ, [anyId()])))),
+  "pg.Pool": ({ url }) =>
+    Effect.sync(() => {
+      const pool = new pg.Pool({ connectionString: url, max: SIZE, connectionTimeoutMillis: WAIT, idleTimeoutMillis: 600_000 })
+      return reading(() => Effect.tryPromise(() => pool.query(READ, [anyId()])))
+    }),
+  PgSql: sqlClient(PgSql.layer),
+  "PgSql, unprepared": sqlClient((options) => PgSql.layer({ ...options, maxPreparedStatements: 0 })),
+  "@effect/sql-pg": sqlClient((options) => PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })),
+  "postgres.js": ({ url }) =>
+    Effect.sync(() => {
+      const sql = postgres(url!, { max: SIZE })
+      return reading(() => Effect.tryPromise(() => sql`SELECT id, name FROM users WHERE id = ${anyId()}`))
+    }),
+  MysqlSql: sqlClient(MysqlSql.layer),
+  "@effect/sql-mysql2": sqlClient(MysqlClient.layer)
+} satisfies Record<string, Contender>
+
+export type ContenderName = keyof typeof contenders

@@ -1,0 +1,74 @@
+// npm run bench [-- borrow postgres mysql scale overload size]
+import { execFileSync } from "node:child_process"
+import { cpus } from "node:os"
+import { fileURLToPath } from "node:url"
+import { startMariadb } from "../test/support/mariadb.js"
+import { startPostgres } from "../test/support/postgres.js"
+import { ROWS } from "./contenders.js"
+import { runOverload } from "./overload.js"
+import { runPoolSize } from "./poolSize.js"
+import { type Race, runRace } from "./race.js"
+
+const crowds = [
+  { title: "1 caller, no hold", callers: 1 },
+  { title: "100 callers", callers: 100, hold: true },
+  { title: "5,000 callers", callers: 5_000, hold: true }
+]
+
+const races = async (list: ReadonlyArray<Race>): Promise<void> => {
+  for (const race of list) await runRace(race)
+}
+
+const onServer = (start: typeof startMariadb, ids: string, run: (url: string) => Promise<void>) => async () => {
+  const server = await start()
+  try {
+    await server.admin(`CREATE TABLE users (id int PRIMARY KEY, name text);
+      INSERT INTO users SELECT seq, concat('user ', seq) FROM ${ids}; GRANT ALL ON users TO app`)
+    await run(server.url)
+  } finally {
+    await server.remove()
+  }
+}
+const onPostgres = (run: (url: string) => Promise<void>) => onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
+
+const sections: Record<string, () => unknown> = {
+  borrow: () =>
+    races([
+      ...crowds.map((crowd): Race => ({
+        ...crowd,
+        title: `captureSites off, ${crowd.title}`,
+        subject: "ours, no sites",
+        peers: ["generic-pool", "lightning-pool"],
+        others: ["no pool"],
+        target: 1.2
+      })),
+      ...crowds.slice(0, 2).map((crowd): Race => ({
+        ...crowd,
+        title: `All defaults, ${crowd.title}`,
+        subject: "ours",
+        peers: ["Effect Pool"],
+        target: 3
+      }))
+    ]),
+  postgres: onPostgres((url) => {
+    const work = { url, callers: 100 }
+    const sql = { ...work, subject: "PgSql", peers: ["@effect/sql-pg"] } as const
+    return races([
+      { ...work, title: "Reads through PgPool", subject: "PgPool", peers: ["pg.Pool"], target: 1 },
+      { ...sql, title: "Reads through PgSql", others: ["PgSql, unprepared", "postgres.js"], target: 1.3 },
+      { ...sql, title: "Each read in a transaction", transaction: true, target: 1.1 }
+    ])
+  }),
+  mysql: onServer(startMariadb, `seq_1_to_${ROWS}`, (url) =>
+    runRace({ url, callers: 100, title: "Reads through MysqlSql", subject: "MysqlSql", peers: ["@effect/sql-mysql2"] })
+  ),
+  scale: () => execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], { stdio: "inherit" }),
+  overload: onPostgres(runOverload),
+  size: onPostgres(runPoolSize)
+}
+
+const chosen = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(sections)
+const unknown = chosen.find((name) => !(name in sections))
+if (unknown) throw new Error(`There is no section "${unknown}". Choose from: ${Object.keys(sections).join(", ")}.`)
+console.log(`Node ${process.version}, ${cpus().length} cores, ${process.arch}`)
+for (const name of chosen) await sections[name]!()

@@ -1,0 +1,44 @@
+import { Effect } from "effect"
+
+/** One unit of work, built afresh each time as a program would. It calls `served` when its wait is over. */
+export type Operation = (served: () => void) => Effect.Effect<unknown, unknown>
+
+export interface Round {
+  readonly perSecond: number
+  readonly p50: number
+  readonly p99: number
+}
+
+export const quantile = (values: ReadonlyArray<number>, q: number): number =>
+  values.toSorted((a, b) => a - b)[Math.min(values.length - 1, Math.floor(values.length * q))] ?? NaN
+
+const SAMPLE_EVERY = 7
+const unsampled = (): void => {}
+
+/** Has `callers` fibers repeat the operation for `millis`, and counts what finishes after the first fifth. */
+export const closedLoop = (operation: Operation, callers: number, millis: number): Effect.Effect<Round, unknown> =>
+  Effect.gen(function* () {
+    const waits: Array<number> = []
+    const begin = performance.now()
+    let [started, finished, running] = [0, 0, true]
+    let first: { at: number; finished: number } | undefined
+    let perSecond = 0
+
+    // The clock is read here, because a caller that never waits would keep a timer from firing.
+    const sampled = (): Effect.Effect<unknown, unknown> => {
+      const at = performance.now()
+      if (!first && at - begin > millis / 5) first = { at, finished }
+      else if (first && at - begin > millis) {
+        running = false
+        perSecond = ((finished - first.finished) * 1_000) / (at - first.at)
+      }
+      return operation(first ? () => void waits.push(performance.now() - at) : unsampled)
+    }
+    const caller = Effect.whileLoop({
+      while: () => running,
+      body: () => (started++ % SAMPLE_EVERY === 0 ? sampled() : operation(unsampled)),
+      step: () => finished++
+    })
+    yield* Effect.all(Array<typeof caller>(callers).fill(caller), { concurrency: "unbounded", discard: true })
+    return { perSecond, p50: quantile(waits, 0.5), p99: quantile(waits, 0.99) }
+  })

@@ -1,0 +1,64 @@
+import { type ChildProcess, fork } from "node:child_process"
+import { once } from "node:events"
+import type { ContenderName, Work } from "./contenders.js"
+import { quantile, type Round } from "./measure.js"
+
+export interface Race extends Work {
+  readonly title: string
+  readonly subject: ContenderName
+  /** The ratio is to whichever of these is fastest. */
+  readonly peers: ReadonlyArray<ContenderName>
+  readonly target?: number
+  /** Shown with a ratio, but not part of the target. */
+  readonly others?: ReadonlyArray<ContenderName>
+}
+
+const ROUNDS = Number(process.env.ROUNDS ?? 9)
+const ROUND_MILLIS = 1_000
+const WARM_UP_MILLIS = 2_000
+
+const reply = (worker: ChildProcess): Promise<Round> =>
+  new Promise((resolve, reject) => {
+    worker.once("exit", reject).once("message", (round) => {
+      worker.off("exit", reject)
+      resolve(round as Round)
+    })
+  })
+
+const time = (millis: number): string => `${Number(millis.toPrecision(2))} ms`
+
+export const runRace = async (race: Race): Promise<void> => {
+  const names = [race.subject, ...race.peers, ...(race.others ?? [])]
+  const entrants = []
+  for (const name of names) {
+    const worker = fork(new URL("worker.js", import.meta.url), [JSON.stringify([name, race])])
+    await reply(worker)
+    worker.send(WARM_UP_MILLIS)
+    await reply(worker)
+    entrants.push({ name, worker, rounds: [] as Array<Round> })
+  }
+  for (let round = 0; round < ROUNDS; round++) {
+    for (const { worker, rounds } of round % 2 ? entrants.toReversed() : entrants) {
+      worker.send(ROUND_MILLIS)
+      rounds.push(await reply(worker))
+    }
+  }
+  for (const { worker } of entrants) {
+    worker.disconnect()
+    await once(worker, "exit")
+  }
+
+  const subject = entrants[0]!.rounds
+  const results = entrants.map(({ name, rounds }) => {
+    const median = (field: keyof Round): number => quantile(rounds.map((round) => round[field]), 0.5)
+    const ratios = rounds.map((round, index) => subject[index]!.perSecond / round.perSecond)
+    const [ratio, low, high] = [0.5, 0, 1].map((q) => quantile(ratios, q).toFixed(2))
+    const comparison = name === race.subject ? "" : `${ratio}x (${low} to ${high})`
+    const cells = [name, Math.round(median("perSecond")).toLocaleString("en"), time(median("p50")), time(median("p99")), comparison]
+    return { name, ratio: Number(ratio), line: `| ${cells.join(" | ")} |` }
+  })
+  const closest = Math.min(...results.filter(({ name }) => race.peers.includes(name)).map(({ ratio }) => ratio))
+  const outcome = race.target ? `: ${closest}x, target ${race.target}x, ${closest >= race.target ? "met" : "MISSED"}` : ""
+  console.log(`\n${race.title}${outcome}\n\n| | a second | p50 | p99 | ours is (spread) |\n| --- | --- | --- | --- | --- |`)
+  console.log(results.map(({ line }) => line).join("\n"))
+}
