@@ -26,7 +26,9 @@ const WAIT = 3_000
 export const ROWS = 10_000
 
 const oneTurn = Effect.async<void>((resume) => void setImmediate(resume, Effect.void))
-const holder = ({ hold }: Work, served: () => void) => () => (served(), hold ? oneTurn : Effect.void)
+const holder =
+  ({ hold }: Work, served: () => void) =>
+  () => (served(), hold ? oneTurn : Effect.void)
 const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
 const READ = "SELECT id, name FROM users WHERE id = $1"
 
@@ -58,7 +60,9 @@ const reading =
     Effect.map(read(), served)
 
 const sqlClient =
-  (layer: (options: { url: Redacted.Redacted; maxConnections: number }) => Layer.Layer<SqlClient.SqlClient, unknown>): Contender =>
+  (
+    layer: (options: { url: Redacted.Redacted; maxConnections: number }) => Layer.Layer<SqlClient.SqlClient, unknown>
+  ): Contender =>
   ({ url, transaction }) =>
     Effect.map(Layer.build(layer({ url: Redacted.make(url!), maxConnections: SIZE })), (context) => {
       const sql = Context.get(context, SqlClient.SqlClient)
@@ -71,26 +75,42 @@ const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
 export const contenders = {
   ours: ours(true),
   "ours, no sites": ours(false),
-  "generic-pool": promisePool(() => genericPool.createPool({ create: async () => ({}), destroy: async () => {} }, limits)),
+  "generic-pool": promisePool(() =>
+    genericPool.createPool({ create: async () => ({}), destroy: async () => {} }, limits)
+  ),
   "lightning-pool": promisePool(() =>
-    createLightningPool({ create: () => ({}), destroy: () => {} }, { ...limits, maxQueue: 1_000_000, validation: false })
+    createLightningPool(
+      { create: () => ({}), destroy: () => {} },
+      { ...limits, maxQueue: 1_000_000, validation: false }
+    )
   ),
   "Effect Pool": (work) =>
     Effect.map(
       EffectPool.make({ acquire: Effect.sync(() => ({})), size: SIZE }),
       (pool) => (served) => Effect.scoped(Effect.flatMap(pool.get, holder(work, served)))
     ),
-  "no pool": (work) => Effect.succeed((served) => Effect.acquireUseRelease(Effect.void, holder(work, served), () => Effect.void)),
+  "no pool": (work) =>
+    Effect.succeed((served) => Effect.acquireUseRelease(Effect.void, holder(work, served), () => Effect.void)),
 
-  PgPool: ({ url }) => Effect.map(PgPool.make({ url }), (pool) => reading(() => pool.use((connection) => connection.query(READ, [anyId()])))),
+  PgPool: ({ url }) =>
+    Effect.map(PgPool.make({ url }), (pool) =>
+      reading(() => pool.use((connection) => connection.query(READ, [anyId()])))
+    ),
   "pg.Pool": ({ url }) =>
     Effect.sync(() => {
-      const pool = new pg.Pool({ connectionString: url, max: SIZE, connectionTimeoutMillis: WAIT, idleTimeoutMillis: 600_000 })
+      const pool = new pg.Pool({
+        connectionString: url,
+        max: SIZE,
+        connectionTimeoutMillis: WAIT,
+        idleTimeoutMillis: 600_000
+      })
       return reading(() => Effect.tryPromise(() => pool.query(READ, [anyId()])))
     }),
   PgSql: sqlClient(PgSql.layer),
   "PgSql, unprepared": sqlClient((options) => PgSql.layer({ ...options, maxPreparedStatements: 0 })),
-  "@effect/sql-pg": sqlClient((options) => PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })),
+  "@effect/sql-pg": sqlClient((options) =>
+    PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })
+  ),
   "postgres.js": ({ url }) =>
     Effect.sync(() => {
       const sql = postgres(url!, { max: SIZE })

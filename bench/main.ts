@@ -29,7 +29,8 @@ const onServer = (start: typeof startMariadb, ids: string, run: (url: string) =>
     await server.remove()
   }
 }
-const onPostgres = (run: (url: string) => Promise<void>) => onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
+const onPostgres = (run: (url: string) => Promise<void>) =>
+  onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
 
 const sections: Record<string, () => unknown> = {
   borrow: () =>
@@ -62,7 +63,10 @@ const sections: Record<string, () => unknown> = {
   mysql: onServer(startMariadb, `seq_1_to_${ROWS}`, (url) =>
     runRace({ url, callers: 100, title: "Reads through MysqlSql", subject: "MysqlSql", peers: ["@effect/sql-mysql2"] })
   ),
-  scale: () => execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], { stdio: "inherit" }),
+  scale: () =>
+    execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {
+      stdio: "inherit"
+    }),
   overload: onPostgres(runOverload),
   size: onPostgres(runPoolSize)
 }

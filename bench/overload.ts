@@ -31,7 +31,12 @@ export const runOverload = (url: string): Promise<void> =>
     })
     const rounds = (yield* Effect.replicateEffect(round, 6)).slice(1)
     const [peak, offered, completed, percent] = (["peak", "offered", "completed", "percent"] as const).map((field) =>
-      Math.round(quantile(rounds.map((each) => each[field]), 0.5)).toLocaleString("en")
+      Math.round(
+        quantile(
+          rounds.map((each) => each[field]),
+          0.5
+        )
+      ).toLocaleString("en")
     )
     console.log(`\nOverload, with 5 ms queries and maxWait 20: the peak is ${peak} a second.`)
     console.log(`Offered ${offered} a second, it completes ${completed}: ${percent}% of the peak, target 90%.`)

@@ -39,24 +39,43 @@ export const runPoolSize = async (url: string): Promise<void> => {
     Effect.gen(function* () {
       const pool = yield* PgPool.make({ url, maxSize })
       const read = (served: () => void) =>
-        Effect.map(pool.use((connection) => connection.query(QUERY, [Math.floor(Math.random() * (ROWS - 2000))])), served)
+        Effect.map(
+          pool.use((connection) => connection.query(QUERY, [Math.floor(Math.random() * (ROWS - 2000))])),
+          served
+        )
       yield* Effect.repeat(Effect.delay(pool.stats, 20), { until: ({ idle }) => idle === maxSize })
       return yield* closedLoop(read, CALLERS, 3_000)
     }).pipe(Effect.scoped)
   const passes = await Effect.runPromise(Effect.replicateEffect(Effect.forEach(SIZES, measure), 3))
   const [rates, p50, p99] = (["perSecond", "p50", "p99"] as Array<keyof Round>).map((field) =>
-    SIZES.map((_, index) => Math.round(quantile(passes.map((pass) => pass[index]![field]), 0.5)))
+    SIZES.map((_, index) =>
+      Math.round(
+        quantile(
+          passes.map((pass) => pass[index]![field]),
+          0.5
+        )
+      )
+    )
   ) as [Array<number>, Array<number>, Array<number>]
 
   console.log(`\nPool size, plotted in ${PLOT}\n`)
-  const rows = [["maxSize", ...SIZES], Array(SIZES.length + 1).fill("---"), ["a second", ...rates], ["p50, ms", ...p50], ["p99, ms", ...p99]]
+  const rows = [
+    ["maxSize", ...SIZES],
+    Array(SIZES.length + 1).fill("---"),
+    ["a second", ...rates],
+    ["p50, ms", ...p50],
+    ["p99, ms", ...p99]
+  ]
   for (const row of rows) console.log(`| ${row.join(" | ")} |`)
   writeFileSync(
     PLOT,
     `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 290" font-family="sans-serif" font-size="13" fill="#333">
 <rect width="820" height="290" fill="#fff"/>
 ${panel(0, "Queries a second", [["", "#2f6fde", rates]])}
-${panel(410, "Latency with the wait, in ms", [["p99", "#d9480f", p99], ["p50", "#1c9a63", p50]])}
+${panel(410, "Latency with the wait, in ms", [
+  ["p99", "#d9480f", p99],
+  ["p50", "#1c9a63", p50]
+])}
 </svg>
 `
   )

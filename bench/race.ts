@@ -50,15 +50,29 @@ export const runRace = async (race: Race): Promise<void> => {
 
   const subject = entrants[0]!.rounds
   const results = entrants.map(({ name, rounds }) => {
-    const median = (field: keyof Round): number => quantile(rounds.map((round) => round[field]), 0.5)
+    const median = (field: keyof Round): number =>
+      quantile(
+        rounds.map((round) => round[field]),
+        0.5
+      )
     const ratios = rounds.map((round, index) => subject[index]!.perSecond / round.perSecond)
     const [ratio, low, high] = [0.5, 0, 1].map((q) => quantile(ratios, q).toFixed(2))
     const comparison = name === race.subject ? "" : `${ratio}x (${low} to ${high})`
-    const cells = [name, Math.round(median("perSecond")).toLocaleString("en"), time(median("p50")), time(median("p99")), comparison]
+    const cells = [
+      name,
+      Math.round(median("perSecond")).toLocaleString("en"),
+      time(median("p50")),
+      time(median("p99")),
+      comparison
+    ]
     return { name, ratio: Number(ratio), line: `| ${cells.join(" | ")} |` }
   })
   const closest = Math.min(...results.filter(({ name }) => race.peers.includes(name)).map(({ ratio }) => ratio))
-  const outcome = race.target ? `: ${closest}x, target ${race.target}x, ${closest >= race.target ? "met" : "MISSED"}` : ""
-  console.log(`\n${race.title}${outcome}\n\n| | a second | p50 | p99 | ours is (spread) |\n| --- | --- | --- | --- | --- |`)
+  const outcome = race.target
+    ? `: ${closest}x, target ${race.target}x, ${closest >= race.target ? "met" : "MISSED"}`
+    : ""
+  console.log(
+    `\n${race.title}${outcome}\n\n| | a second | p50 | p99 | ours is (spread) |\n| --- | --- | --- | --- | --- |`
+  )
   console.log(results.map(({ line }) => line).join("\n"))
 }

@@ -26,14 +26,29 @@ const queue = (count: number, wait: () => Effect.Effect<unknown, unknown>, open:
 
 await Effect.gen(function* () {
   const pool = yield* ConnectionPool.make({ acquire: Effect.sync(() => ({})), waitTimeout: "1 minute" })
-  const onPool = (count: number) => Effect.zipRight(pool.suspend, queue(count, () => pool.use(() => Effect.void), pool.resume))
+  const onPool = (count: number) =>
+    Effect.zipRight(
+      pool.suspend,
+      queue(count, () => pool.use(() => Effect.void), pool.resume)
+    )
+  // A fiber that waits and then does the same work, with no pool.
   const onNothing = (count: number) => {
     const resumes: Array<(effect: Effect.Effect<void>) => void> = []
     const open = Effect.sync(() => resumes.splice(0).forEach((resume) => resume(Effect.void)))
-    return queue(count, () => Effect.async<void>((resume) => void resumes.push(resume)), open)
+    return queue(
+      count,
+      () =>
+        Effect.flatMap(
+          Effect.async<void>((resume) => void resumes.push(resume)),
+          () => Effect.void
+        ),
+      open
+    )
   }
   yield* onPool(10_000)
-  console.log("\nA long queue, with all defaults\n\n| callers | time for each | the same with no pool | the pool adds to each | heap afterwards |\n| --- | --- | --- | --- | --- |")
+  console.log(
+    "\nA long queue, with all defaults\n\n| callers | time for each | the same with no pool | the pool adds to each | heap afterwards |\n| --- | --- | --- | --- | --- |"
+  )
   for (const count of [10_000, 100_000]) {
     const runs = yield* Effect.forEach(Array(5), () => Effect.all({ bare: onNothing(count), pooled: onPool(count) }))
     const median = (pick: (run: (typeof runs)[number]) => number): number => quantile(runs.map(pick), 0.5)

@@ -4,7 +4,9 @@ import { type ContenderName, contenders, type Work } from "./contenders.js"
 import { closedLoop } from "./measure.js"
 
 const [name, work] = JSON.parse(process.argv[2]!) as [ContenderName, Work]
-const nextRequest = Effect.async<number>((resume) => void process.once("message", (millis) => resume(Effect.succeed(millis as number))))
+const nextRequest = Effect.async<number>(
+  (resume) => void process.once("message", (millis) => resume(Effect.succeed(millis as number)))
+)
 process.once("disconnect", () => process.exit())
 
 await Effect.gen(function* () {

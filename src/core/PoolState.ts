@@ -18,7 +18,7 @@ export class PoolState<T extends Ticket> {
   readonly idle: Array<Slot<T>> = []
   readonly waiters: WaitQueue<T>
   readonly backoff = new Backoff()
-  actions: Array<Action<T>> = []
+  readonly actions: Array<Action<T>> = []
   /** `tick` has nothing to do before this time. */
   due = Infinity
   connecting = 0
@@ -42,20 +42,22 @@ export class PoolState<T extends Ticket> {
     return [...this.slots].flatMap((slot) => slot.loan ?? [])
   }
 
-  /** Lends at once, which leaves no action for the ticket, or queues it. */
-  request(ticket: T, now: number): void {
+  /** Returns true when it has lent at once. Otherwise the ticket is queued, and an action will answer it. */
+  request(ticket: T, now: number): boolean {
+    ticket.phase = "waiting"
     ticket.since = now
     const slot = this.waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
     if (slot) {
       this.lend(slot, ticket, now)
     } else {
       this.waiters.add(ticket)
-      if (this.closed) return this.reject(ticket, "closed")
+      if (this.closed) this.reject(ticket, "closed")
       this.wakeBy(ticket.deadline)
       blockOuterLoans(ticket)
     }
     this.balance(now)
     if (ticket.outer) this.breakDeadlock()
+    return slot !== undefined
   }
 
   /** Ends a ticket in any phase. Doing so twice is harmless. */
@@ -210,7 +212,7 @@ export class PoolState<T extends Ticket> {
     if (slot.phase === "lent") {
       this.lent--
       slot.loan!.phase = "over"
-      slot.loan = undefined
+      slot.loan = slot.blockedOn = undefined
     } else if (slot.phase === "idle") {
       if (this.idle[this.idle.length - 1] === slot) this.idle.pop()
       else this.idle.splice(this.idle.indexOf(slot), 1)

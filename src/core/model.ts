@@ -34,6 +34,8 @@ export type Rejection = "timeout" | "closed" | "unreachable" | "deadlock"
 export class Slot<T> {
   phase: "connecting" | "idle" | "lent" | "checking" | "closing" = "connecting"
   loan: T | undefined = undefined
+  /** The later request that the loan's owner is waiting on. */
+  blockedOn: T | undefined = undefined
   uses = 0
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
@@ -50,12 +52,10 @@ export class Slot<T> {
 
 /** One borrow, from the request to the release. */
 export class Ticket {
-  phase: "waiting" | "lent" | "over" = "waiting"
+  phase: "new" | "waiting" | "lent" | "over" = "new"
   slot: Slot<this> | undefined = undefined
   /** When the current phase began. */
   since = 0
-  /** The later request that this loan's owner is waiting on. */
-  blockedOn: this | undefined = undefined
 
   // Links of the wait queue.
   previous: this | undefined = undefined

@@ -12,7 +12,7 @@ export const innermostLoan = (ticket: Ticket | undefined): Ticket | undefined =>
 /** Notes on each loan that cannot end before `waiter` is served that it is stuck behind it. */
 export const blockOuterLoans = (waiter: Ticket): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
-    if (loan.endsWithOwner && loan.owner === waiter.owner) loan.blockedOn = waiter
+    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner) loan.slot!.blockedOn = waiter
   }
 }
 
@@ -20,7 +20,7 @@ export const blockOuterLoans = (waiter: Ticket): void => {
 export const deadlockVictim = <T extends Ticket>(slots: Iterable<Slot<T>>): T | undefined => {
   let victim: T | undefined
   for (const slot of slots) {
-    const waiter = slot.loan?.blockedOn
+    const waiter = slot.blockedOn
     if (waiter?.phase !== "waiting") return undefined
     if (!victim || waiter.arrival > victim.arrival) victim = waiter
   }

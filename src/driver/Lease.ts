@@ -30,7 +30,9 @@ export class Lease<Client extends EventEmitter, Result> {
   }
 
   get query(): (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError> {
-    return (text, values) => Effect.map(this.run({ text, values }), this.#session.context.dialect.present)
+    const { preparesQueries: prepare, present } = this.#session.context.dialect
+    // Once the borrower has the raw client, its statements could come between a stale one and its second try.
+    return (text, values) => Effect.map(this.run({ text, values, prepare: prepare && !this.#guard }), present)
   }
 
   /** Interrupting it cancels the statement on the server. */

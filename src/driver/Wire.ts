@@ -92,6 +92,8 @@ export interface Dialect<Client extends EventEmitter, Result> {
   /** One value: `working`, `resting` (waiting for its client), `gone`, or `unknown` when another server answers. */
   statusSql(identity: TextRow): string
   stopSql(id: number, what: "statement" | "session"): string
+  /** Whether `query` may use prepared statements: only where they mean exactly what the plain ones do. */
+  readonly preparesQueries: boolean
   /** The driver's result as `query` gives it. */
   readonly present: (result: Result) => unknown
   isPermanent(error: unknown): boolean

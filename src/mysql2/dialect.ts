@@ -62,6 +62,7 @@ export const mysqlDialect = (config: mysql.ConnectionOptions): Dialect<mysql.Con
       FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone'))`
   },
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
+  preparesQueries: false,
   present,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",

@@ -18,6 +18,8 @@ const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
 /** Errors from waiting, or from the operator. Running the statement unprepared would not cure them. */
 const notFromPreparing = /^(08|40|53|55|57)/
 
+const openers = new Set(["BEGIN", "BEGIN READ ONLY"])
+
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
 
 const rolledBack = (): Error =>
@@ -34,6 +36,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private bound = false
   /** The statement under way came through `send`. */
   private sending = false
+  /** The last statement, if it began a transaction. */
+  private opener: string | undefined = undefined
   private onReady: (() => void) | undefined = undefined
   private lastError: unknown = undefined
   private readonly raw: Array<QueryLike> = []
@@ -102,19 +106,22 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   send(statement: Statement, done: Done, preparableAt?: number): void {
-    // Inside a transaction, a prepared statement that has gone stale would abort it, and could not be tried again.
-    if (preparableAt === undefined || this.status !== "I") return this.query(statement, undefined, done)
-    const { socket } = this
+    const { status, opener, socket } = this
+    this.opener = status === "I" && openers.has(statement.text) ? statement.text : undefined
+    // A prepared statement that has gone stale aborts its transaction, which can be begun again only if it was empty.
+    if (preparableAt === undefined || (status !== "I" && !opener)) return this.query(statement, undefined, done)
     socket.cork()
     const name = this.prepared.nameFor(statement.text, preparableAt)
+    const unprepared = (error?: unknown): void => (error ? done(error) : this.query(statement, undefined, done))
     this.bound = false
     this.query(statement, name, (error, result) => {
       if (!error || name === undefined || this.bound) return done(error, result)
       this.prepared.forget(statement.text)
-      const retry =
-        error instanceof pg.DatabaseError && !notFromPreparing.test(error.code ?? "") && this.raw.length === 0
-      if (retry) this.query(statement, undefined, done)
-      else done(error)
+      const curable = error instanceof pg.DatabaseError && !notFromPreparing.test(error.code ?? "")
+      // A raw statement that was queued behind this one has gone ahead, and the order must not change.
+      if (!curable || this.raw.length > 0) done(error)
+      else if (status === "I") unprepared()
+      else this.query({ text: `ROLLBACK; ${opener}` }, undefined, unprepared)
     })
     socket.uncork()
   }
@@ -132,6 +139,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (method !== "query") return result
     const query = (typeof args[0] === "string" ? { text: args[0] } : args[0]) as QueryLike
     const { text, values = Array.isArray(args[1]) ? args[1] : undefined } = cursorOf(query)
+    this.opener = undefined
     this.raw.push(query)
     this.events.rawStarted(typeof text === "string" ? { text, values } : undefined)
     return result

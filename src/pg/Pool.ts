@@ -3,7 +3,7 @@ import pg from "pg"
 import { badOption } from "../config/rules.js"
 import { setUpSession } from "../driver/Lease.js"
 import type { Session } from "../driver/Session.js"
-import { captureSite, type Site } from "../insight/site.js"
+import { Site } from "../insight/site.js"
 import type { Observable } from "../Pool.js"
 import { ConnectError } from "../PoolError.js"
 import { within } from "../runtime/fibers.js"
@@ -84,16 +84,14 @@ export class Pool extends pg.Pool {
   override connect(): Promise<pg.PoolClient>
   override connect(callback: ConnectCallback): void
   override connect(callback?: ConnectCallback): Promise<pg.PoolClient> | void {
-    // oxlint-disable-next-line typescript/unbound-method -- it only marks the top of the stack
-    const borrowing = this.#borrow(this.#site(Pool.prototype.connect))
+    const borrowing = this.#borrow(this.#captureSites ? new Site(SITE_DEPTH) : undefined)
     // oxlint-disable-next-line typescript/unbound-method -- release is a closure
     return answer(borrowing, callback, (client) => client?.release ?? (() => {}))
   }
 
   override query(...args: Array<any>): any {
     const callback: unknown = typeof args.at(-1) === "function" ? args.pop() : undefined
-    // oxlint-disable-next-line typescript/unbound-method -- it only marks the top of the stack
-    const result = this.#borrow(this.#site(Pool.prototype.query)).then(async (client) => {
+    const result = this.#borrow(this.#captureSites ? new Site(SITE_DEPTH) : undefined).then(async (client) => {
       try {
         return await client.query(...(args as [string]))
       } finally {
@@ -118,8 +116,8 @@ export class Pool extends pg.Pool {
     return answer(ending, callback)
   }
 
-  #site(entryPoint: (...args: Array<never>) => unknown): Site | undefined {
-    return this.#running.engine.settings.captureSites ? captureSite(entryPoint, SITE_DEPTH) : undefined
+  get #captureSites(): boolean {
+    return this.#running.engine.settings.captureSites
   }
 
   #addWork(amount: number): void {

@@ -48,6 +48,7 @@ export const pgDialect = (
       ELSE 'unknown' END`
   },
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
+  preparesQueries: true,
   present: lastResult,
   isPermanent: (error) =>
     permanentCodes.test(String(property(error, "code"))) || permanentMessages.test(String(property(error, "message"))),

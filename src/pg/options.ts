@@ -26,11 +26,13 @@ type ClientFields = Omit<
   "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
 >
 
-export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {}
-
-/** What the integrations add. */
-export interface PgExtras {
+export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {
+  /** The most statements that one connection keeps prepared; 0 turns preparing off. Default: 100. */
   readonly maxPreparedStatements?: number | undefined
+}
+
+/** What `Pool` adds. */
+export interface PgExtras {
   readonly Client?: typeof pg.Client | undefined
 }
 
@@ -78,7 +80,7 @@ export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
   }
   return {
     config,
-    dialect: pgDialect(config, readOption(options, "maxPreparedStatements", 0), options.Client),
+    dialect: pgDialect(config, readOption(options, "maxPreparedStatements", 100), options.Client),
     urlPassword: params.password || url?.password || undefined,
     target: readTarget(url, {
       host: options.host || env.PGHOST || "localhost",

@@ -1,9 +1,12 @@
-import type { Effect, Scope } from "effect"
+import { Cause, type Effect, type Scope } from "effect"
 import type { Disposition } from "../core/model.js"
 import type { Lifecycle } from "../PoolOptions.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
 export type Outcome = "success" | "failure" | "cut-short"
+
+export const outcomeOf = (cause: Cause.Cause<unknown>): Outcome =>
+  Cause.isInterrupted(cause) || Cause.isDie(cause) ? "cut-short" : "failure"
 
 /** What a driver can see of the current loan. */
 export interface Activity {

@@ -32,11 +32,9 @@ export class Engine<C, A> {
 
   flush(): void {
     const { state } = this
-    const { actions } = state
-    if (actions.length > 0) {
-      state.actions = []
-      for (const action of actions) this.perform(action)
-    }
+    for (const action of state.actions) this.perform(action)
+    // Unlike setting its length, this leaves the array its storage for the next hand-off.
+    while (state.actions.length > 0) state.actions.pop()
     if (state.due < this.alarmAt) {
       this.alarmAt = state.due
       this.alarm.unsafeOpen()

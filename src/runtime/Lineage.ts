@@ -1,8 +1,7 @@
-import { type Effect, type Fiber, FiberRef } from "effect"
+import { type Effect, FiberRef } from "effect"
 import type { Ticket } from "../core/model.js"
 import { innermostLoan } from "../core/nesting.js"
-
-type AnyFiber = Fiber.RuntimeFiber<unknown, unknown>
+import type { AnyFiber } from "./Loan.js"
 
 interface Cell {
   readonly owner: AnyFiber | undefined
@@ -29,8 +28,7 @@ export class Lineage {
   }
 
   /** Returns the effect that is still to be run, if this is the fiber's first loan. */
-  enter(loan: Ticket): Effect.Effect<void> | undefined {
-    const fiber = loan.owner as AnyFiber
+  enter(fiber: AnyFiber, loan: Ticket): Effect.Effect<void> | undefined {
     const cell = fiber.getFiberRef(this.ref)
     if (cell.owner !== fiber) return FiberRef.set(this.ref, { owner: fiber, latest: loan })
     cell.latest = loan

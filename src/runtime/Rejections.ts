@@ -99,7 +99,7 @@ export class Rejections<C, A> {
 
   private deadlocked(loan: Loan<C, A>): DeadlockError {
     const pool = this.engine.settings.name
-    const heldAt = describeSite(this.engine.state.loans.find((holder) => holder.blockedOn === loan)?.site)
+    const heldAt = describeSite(this.engine.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
     const askedAt = describeSite(loan.site)
     return new DeadlockError({
       pool,

@@ -1,7 +1,7 @@
 import { Effect } from "effect"
 import { readOption } from "../config/rules.js"
 import { checkOptions, readSizes } from "../config/settings.js"
-import { captureSite } from "../insight/site.js"
+import { Site } from "../insight/site.js"
 import type { ConnectionPool } from "../Pool.js"
 import { readDiagnosis, readStats } from "./inspect.js"
 import type { RunningPool } from "./startPool.js"
@@ -12,12 +12,12 @@ export const expose = <C, A>({ engine, lender, resize }: RunningPool<C, A>): Con
   let chosenMinSize = engine.settings.minSize
 
   const use: ConnectionPool<A>["use"] = (f, options) => {
-    const site = captureSites ? captureSite(use) : undefined
+    const site = captureSites ? new Site(1) : undefined
     return options === undefined
       ? lender.use(site, f)
       : Effect.suspend(() => lender.use(site, f, readOption(options, "waitTimeout", waitTimeout)))
   }
-  const get = (): ConnectionPool<A>["get"] => lender.get(captureSites ? captureSite(get) : undefined)
+  const get = (): ConnectionPool<A>["get"] => lender.get(captureSites ? new Site(1) : undefined)
 
   const members: Omit<ConnectionPool<A>, "get"> = {
     use,

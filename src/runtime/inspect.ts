@@ -42,7 +42,7 @@ export const reportLoan = <C, A>(
   const activity = loan.held && engine.driver.activity?.(loan.held.connection)
   return {
     site: describeSite(loan.site),
-    span: loan.span?._tag === "Span" ? loan.span.name : undefined,
+    span: loan.held?.span?._tag === "Span" ? loan.held.span.name : undefined,
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),

@@ -14,7 +14,7 @@ export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
   Effect.gen(function* () {
     const { leakTimeout, name } = engine.settings
     const now = engine.host.now()
-    const unreported = engine.state.loans.filter((loan) => !loan.reportedAsLeak)
+    const unreported = engine.state.loans.filter((loan) => !loan.held?.reportedAsLeak)
     const warnings: Array<string> = []
     let next = now + leakTimeout
     for (const loan of unreported) {
@@ -22,7 +22,7 @@ export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
         next = Math.min(next, loan.since + leakTimeout)
         continue
       }
-      loan.reportedAsLeak = true
+      if (loan.held) loan.held.reportedAsLeak = true
       engine.meters.leaks.add()
       const report = reportLoan(engine, loan, false, now)
       warnings.push(

@@ -60,11 +60,11 @@ const perform = <C, A>(
   switch (action.type) {
     case "grant":
       engine.meters.waitTime.add(action.waited)
-      action.ticket.answer(Exit.void)
+      action.ticket.waiter?.answer(Exit.void)
       return traceWait(engine, action.ticket, action.waited, Exit.void)
     case "reject": {
       const answer: Answer = Exit.fail(rejections.errorFor(action.ticket, action.why))
-      action.ticket.answer(answer)
+      action.ticket.waiter?.answer(answer)
       return traceWait(engine, action.ticket, engine.host.now() - action.ticket.since, answer)
     }
     case "connect":

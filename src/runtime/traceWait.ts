@@ -1,14 +1,15 @@
-import { Context, Exit, type Fiber, FiberRef, Option } from "effect"
+import { Context, Exit, FiberRef, Option } from "effect"
 import type { Engine } from "./Engine.js"
 import type { Answer, Loan } from "./Loan.js"
 
 /** Adds a wait to the caller's trace once it is over, so that a waiter carries no span of its own. */
 export const traceWait = <C, A>(engine: Engine<C, A>, loan: Loan<C, A>, waited: number, answer: Answer): void => {
-  const fiber = loan.owner as Fiber.RuntimeFiber<unknown, unknown>
-  if (!loan.span || !fiber.getFiberRef(FiberRef.currentTracerEnabled)) return
+  const fiber = loan.owner
+  const parent = fiber.currentSpan
+  if (!parent || !fiber.getFiberRef(FiberRef.currentTracerEnabled)) return
   const end = engine.host.clock.unsafeCurrentTimeNanos()
   const start = end - BigInt(Math.round(waited * 1e6))
-  const span = fiber.currentTracer.span("pool.wait", Option.some(loan.span), Context.empty(), [], start, "internal")
+  const span = fiber.currentTracer.span("pool.wait", Option.some(parent), Context.empty(), [], start, "internal")
   span.attribute("db.client.connection.pool.name", engine.settings.name)
   span.end(end, Exit.asVoid(answer))
 }

@@ -1,6 +1,6 @@
 import type { PgClientConfig } from "@effect/sql-pg/PgClient"
 import { readOption } from "../config/rules.js"
-import type { PgExtras, PgOptions, PgPlan } from "../pg/options.js"
+import type { PgOptions, PgPlan } from "../pg/options.js"
 import { redacted, type StockOptions, stockSizes } from "../sql/stockOptions.js"
 import type { Replica } from "./replicas.js"
 
@@ -12,18 +12,15 @@ export interface PgSqlOptions<R = never>
     Pick<PgClientConfig, "path" | "minConnections" | "applicationName" | "transformJson"> {
   /** Each gets a pool of its own. `readOnly` routes to them. */
   readonly replicas?: ReadonlyArray<Replica<R>> | undefined
-  /** The most statements that one connection keeps prepared; 0 turns preparing off. Default: 100. */
-  readonly maxPreparedStatements?: number | undefined
 }
 
-export const toPoolOptions = <R>({ replicas: _, ...options }: PgSqlOptions<R>): PgOptions<R> & PgExtras => ({
+export const toPoolOptions = <R>({ replicas: _, ...options }: PgSqlOptions<R>): PgOptions<R> => ({
   ...options,
   ...stockSizes(options, options.idleTimeout),
   user: options.user ?? options.username,
   application_name: options.application_name ?? options.applicationName,
   fallback_application_name: options.fallback_application_name ?? "@effect/sql-pg",
-  maxLifetime: options.maxLifetime ?? readOption(options, "connectionTTL", undefined),
-  maxPreparedStatements: options.maxPreparedStatements ?? 100
+  maxLifetime: options.maxLifetime ?? readOption(options, "connectionTTL", undefined)
 })
 
 export const toClientConfig = <R>({ replicas: _, ...options }: PgSqlOptions<R>, plan: PgPlan): PgClientConfig =>

@@ -1,7 +1,7 @@
 import { Effect, Redacted, type Scope } from "effect"
 import { checkOptions } from "../config/settings.js"
 import type { Secret } from "../driver/options.js"
-import { type PgExtras, type PgOptions, type PgPlan, planPg } from "../pg/options.js"
+import { type PgOptions, type PgPlan, planPg } from "../pg/options.js"
 import { type RunningPg, startPg } from "../pg/start.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
 
@@ -14,7 +14,7 @@ const START_UP_PATIENCE = 1_000
 export const startReplica = <R>(
   replica: Replica<R>,
   index: number,
-  primary: PgOptions<R> & PgExtras,
+  primary: PgOptions<R>,
   plan: PgPlan
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {

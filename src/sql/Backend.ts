@@ -1,14 +1,13 @@
 import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
-import type { Effect, Fiber, Scope, Stream } from "effect"
+import type { Effect, Scope, Stream } from "effect"
 import type { Lease } from "../driver/Lease.js"
 import type { DatabasePool } from "../driver/startDriver.js"
 import type { Statement } from "../driver/Wire.js"
 import type { Site } from "../insight/site.js"
 import type { ConnectionPoolError } from "../PoolError.js"
 import type { QueryError } from "../QueryError.js"
-
-export type AnyFiber = Fiber.RuntimeFiber<unknown, unknown>
+import type { AnyFiber } from "../runtime/Loan.js"
 
 /** Where statements go, and on what terms. */
 export interface Route<Client extends EventEmitter, Result> {

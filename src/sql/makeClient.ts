@@ -5,16 +5,23 @@ import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
 import { Effect, Exit, type Scope } from "effect"
-import { captureSite, type Site } from "../insight/site.js"
+import { Site } from "../insight/site.js"
+import type { AnyFiber } from "../runtime/Loan.js"
 import type { Backend } from "./Backend.js"
+import { commitWithoutScope, type Execute } from "./commit.js"
 import { toSqlError } from "./errors.js"
 import { RoutedConnection } from "./RoutedConnection.js"
 import { transact, transactionOf } from "./transaction.js"
 
 type Transform = SqlClient.SqlClient.MakeOptions["transformRows"]
 
+interface Template {
+  readonly make: Statement.Constructor
+  readonly commit: unknown
+}
+
 /** Enough to see past `pipe`. */
-const SITE_DEPTH = 4
+const SITE_DEPTH = 3
 
 /** An `@effect/sql` client that has the stock statements and helpers, and borrows and transacts through `backend`. */
 export const makeClient = <Client extends EventEmitter, Result, Extras extends object>(
@@ -24,18 +31,16 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
   extras: Extras
 ): Effect.Effect<SqlClient.SqlClient & Extras> =>
   Effect.gen(function* () {
-    const { spanAttributes } = backend
-    const siteOf = (entryPoint: (...args: Array<any>) => unknown): Site | undefined =>
-      backend.captureSites ? captureSite(entryPoint, SITE_DEPTH) : undefined
+    const { spanAttributes, captureSites } = backend
 
+    const connectionFor = (fiber: AnyFiber, site: Site | undefined): Connection =>
+      new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lease)
     const acquirerAt = (site: Site | undefined): Connection.Acquirer =>
-      Effect.withFiberRuntime((fiber) =>
-        Exit.succeed(new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lease))
-      )
+      Effect.withFiberRuntime((fiber) => Exit.succeed(connectionFor(fiber, site)))
     const withTransaction: SqlClient.SqlClient["withTransaction"] = (effect) =>
-      transact(backend, siteOf(withTransaction), effect)
+      transact(backend, captureSites ? new Site(SITE_DEPTH) : undefined, effect)
     const reserve = (): Connection.Acquirer => {
-      const site = siteOf(reserve)
+      const site = captureSites ? new Site(SITE_DEPTH) : undefined
       return Effect.withFiberRuntime<Connection, SqlError, Scope.Scope>((fiber) => {
         const route = backend.routeFor(fiber)
         return Effect.mapBoth(route.get(site), {
@@ -47,18 +52,22 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
     const stock = yield* SqlClient.make({ acquirer: acquirerAt(undefined), compiler, spanAttributes })
 
     const build = (compiler: Statement.Compiler, transform: Transform): SqlClient.SqlClient & Extras => {
-      const statementsAt = (site: Site | undefined): Statement.Constructor =>
-        Statement.make(acquirerAt(site), compiler, spanAttributes, transform)
+      const statementsAt = (site: Site | undefined): Template => {
+        const make = Statement.make(acquirerAt(site), compiler, spanAttributes, transform)
+        const execute: Execute = (fiber, text, values) => connectionFor(fiber, site).execute(text, values, transform)
+        return { make, commit: commitWithoutScope(spanAttributes, execute) }
+      }
       // A template's strings are one object for each place in the source, so its line is captured only once.
-      const byTemplate = new WeakMap<TemplateStringsArray, Statement.Constructor>()
+      const templates = new WeakMap<TemplateStringsArray, Template>()
       const sql = (strings: TemplateStringsArray | string, ...values: Array<unknown>): unknown => {
         if (typeof strings === "string") return stock(strings)
-        let statements = byTemplate.get(strings)
-        if (!statements) byTemplate.set(strings, (statements = statementsAt(siteOf(sql))))
-        return statements(strings, ...values)
+        let template = templates.get(strings)
+        if (!template)
+          templates.set(strings, (template = statementsAt(captureSites ? new Site(SITE_DEPTH) : undefined)))
+        return Object.assign(template.make(strings, ...values), { commit: template.commit })
       }
       const unsafe: Statement.Constructor["unsafe"] = (text, values) =>
-        statementsAt(siteOf(unsafe)).unsafe(text, values)
+        statementsAt(captureSites ? new Site(SITE_DEPTH) : undefined).make.unsafe(text, values)
       const withoutTransforms = (): unknown => (transform ? untransformed : sql)
       Object.assign(sql, stock, extras, { unsafe, withTransaction, withoutTransforms, safe: sql })
       return Object.defineProperty(sql, "reserve", { get: reserve }) as unknown as SqlClient.SqlClient & Extras

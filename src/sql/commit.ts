@@ -1,0 +1,31 @@
+import type { SqlError } from "@effect/sql/SqlError"
+import * as Statement from "@effect/sql/Statement"
+import { Effect, type Effectable, Option } from "effect"
+import type { AnyFiber } from "../runtime/Loan.js"
+
+type Rows = Effect.Effect<ReadonlyArray<unknown>, SqlError>
+type Runnable = Statement.Statement<unknown> & Effectable.Class<ReadonlyArray<unknown>, SqlError>
+
+export type Execute = (fiber: AnyFiber, text: string, values: ReadonlyArray<unknown>) => Rows
+
+const spanOptions = { kind: "client", captureStackTrace: false } as const
+
+/**
+ * What a statement does when it is run. The stock one opens a `Scope` for each, which our connections do not need
+ * and which costs about a fifth of a one-row read. A statement transformer still takes the stock path.
+ */
+export const commitWithoutScope = (spanAttributes: ReadonlyArray<readonly [string, unknown]>, execute: Execute) =>
+  function (this: Runnable): Rows {
+    return Effect.withFiberRuntime((fiber) => {
+      if (Option.isSome(fiber.getFiberRef(Statement.currentTransformer))) {
+        return (Object.getPrototypeOf(this) as Runnable).commit.call(this)
+      }
+      const [text, values] = this.compile()
+      return Effect.useSpan("sql.execute", spanOptions, (span) => {
+        for (const [key, value] of spanAttributes) span.attribute(key, value)
+        span.attribute("db.operation.name", "execute")
+        span.attribute("db.query.text", text)
+        return execute(fiber, text, values)
+      })
+    })
+  }
