@@ -64,5 +64,6 @@ export type Configurable<Options> =
         | Options[K]
         | Config.Config.Wrap<NonNullable<Options[K]>>
         | Config.Config<Options[K]>
+        | (NonNullable<Options[K]> extends ReadonlyArray<infer Item> ? ReadonlyArray<Item | Configurable<Item>> : never)
         | (NonNullable<Options[K]> extends Duration.DurationInput ? Config.Config<string> : never)
     }

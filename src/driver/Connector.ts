@@ -1,13 +1,13 @@
 import type { EventEmitter } from "node:events"
-import { Effect, type Scope } from "effect"
+import { Effect, Exit, type Scope } from "effect"
 import { closeOnError, within } from "../runtime/fibers.js"
 import { firstHost, fitsRole } from "./failover.js"
 import { Session, type SessionContext } from "./Session.js"
 import type { ServerRole, Target } from "./target.js"
 import { type Endpoint, property, type TextRow } from "./Wire.js"
 
-/** How long closing waits for the server to answer a cancel or a goodbye. */
-const PARTING_TIMEOUT = 1_000
+const GOODBYE_TIMEOUT = 1_000
+const EVICTION_TIMEOUT = 3_000
 
 export const isCertificateError = (error: unknown): boolean =>
   /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
@@ -62,15 +62,21 @@ export class Connector<Client extends EventEmitter, Result> {
   }
 
   /** Stops the session's running statement, without a connection from the pool. */
-  cancel({ wire, identity, endpoint }: Session<Client, Result>): Effect.Effect<void, unknown> {
+  cancel(session: Session<Client, Result>): Effect.Effect<void, unknown> {
+    return session.wire.requestCancel ?? this.stop(session, "statement")
+  }
+
+  private stop(
+    { identity, endpoint }: Session<Client, Result>,
+    what: "statement" | "session"
+  ): Effect.Effect<void, unknown> {
     const { dialect } = this.context
-    if (wire.requestCancel) return wire.requestCancel
     if (!identity) return Effect.fail("the session cannot be found on the server")
     // After a restart or behind a load balancer, the same id may be somebody else's.
     return this.aside(endpoint, (side) =>
       Effect.flatMap(side.ask(dialect.statusSql(identity)), ([status]): Effect.Effect<void, unknown> =>
         status === "working" || status === "resting"
-          ? Effect.asVoid(side.ask(dialect.stopSql(Number(identity[0]), "statement")))
+          ? Effect.asVoid(side.ask(dialect.stopSql(Number(identity[0]), what)))
           : Effect.fail("the session is not on the server that answered")
       )
     )
@@ -115,7 +121,7 @@ export class Connector<Client extends EventEmitter, Result> {
   }
 
   private close(session: Session<Client, Result>, connected: boolean): Effect.Effect<void> {
-    return Effect.suspend(() => {
+    return Effect.gen(this, function* () {
       const { wire } = session
       const healthy = connected && !session.failure && !session.busy
       const closed = new Error("the pool closed it")
@@ -125,12 +131,20 @@ export class Connector<Client extends EventEmitter, Result> {
         wire.socket.once("close", () => resume(Effect.void))
         wire.end()
       })
-      // Closing the socket does not stop a statement: it would run on, and commit.
-      const parting = session.failure?.leftRunning ? this.cancel(session) : healthy ? goodbye : undefined
-      if (!healthy) wire.socket.cork()
-      return Effect.map(parting ? within(PARTING_TIMEOUT, "The close", parting) : Effect.void, () =>
-        wire.destroy(closed)
-      )
+      const parted = healthy && Exit.isSuccess(yield* within(GOODBYE_TIMEOUT, "The close", goodbye))
+      // Closing the socket is not enough. A statement would run on and commit, and a server that never hears of the
+      // close would keep the session's locks.
+      const leftRunning = session.failure?.leftRunning
+      if (!parted && (leftRunning || session.dirty || wire.transaction !== "none")) {
+        wire.socket.cork()
+        const cancel = (leftRunning && wire.requestCancel) || Effect.void
+        yield* within(
+          EVICTION_TIMEOUT,
+          "The close",
+          Effect.orElse(this.stop(session, "session"), () => cancel)
+        )
+      }
+      wire.destroy(closed)
     })
   }
 }

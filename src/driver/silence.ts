@@ -37,11 +37,7 @@ export const watchSilence = <Client extends EventEmitter, Result>(
         const [status] = yield* side.ask(dialect.statusSql(session.identity!))
         if (status !== "resting" && status !== "gone") return
         yield* Effect.sleep(REPLY_GRACE)
-        if (!isStuck(session)) return
-        session.kill("the server is no longer working on the statement, and its reply never came")
-        // The server may never learn that the client has gone, and would keep the session's locks.
-        if (status === "resting")
-          yield* Effect.ignore(side.ask(dialect.stopSql(Number(session.identity![0]), "session")))
+        if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
       })
 
     for (const endpoint of new Set(stuck.map((session) => session.endpoint))) {

@@ -3,6 +3,7 @@ import pg from "pg"
 import { badOption } from "../config/rules.js"
 import { setUpSession } from "../driver/Lease.js"
 import type { Session } from "../driver/Session.js"
+import { reveal } from "../driver/url.js"
 import { Site } from "../insight/site.js"
 import type { Observable } from "../Pool.js"
 import { ConnectError } from "../PoolError.js"
@@ -64,8 +65,13 @@ export class Pool extends pg.Pool {
 
   /** Connects on first use. Throws `PoolConfigError` for a bad option. */
   constructor(config: PoolConfig = {}) {
-    const { [shared]: running, connectionString: _, url: __, password: ___, ...visible } = config as SharedConfig
+    const { [shared]: running, connectionString, url, password, ...visible } = config as SharedConfig
     super(visible as pg.PoolConfig)
+    // Libraries open clients of their own from `options`. Not enumerable, the secrets stay out of logs.
+    Object.defineProperties(this.options, {
+      connectionString: { value: url ? reveal(url) : connectionString },
+      password: { value: password }
+    })
     this.#config = config
     this.#owned = running ? undefined : startOwnedPool(config)
     this.#running = running ?? this.#owned!.running

@@ -52,7 +52,7 @@ export class Rejections<C, A> {
     meters.refusals.add()
     episode.queueFull ??= new WaitQueueFullError({
       pool: settings.name,
-      message: this.explain(`is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`, episode, now)
+      message: this.explain(`is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`, episode)
     })
     return episode.queueFull
   }
@@ -80,7 +80,7 @@ export class Rejections<C, A> {
       const failure = currentFailure(this.engine, now)
       error = new WaitTimeoutError({
         pool: settings.name,
-        message: this.explain(`had no connection to lend within ${formatMillis(timeout)}`, episode, now),
+        message: this.explain(`had no connection to lend within ${formatMillis(timeout)}`, episode),
         diagnosis: episode.diagnosis,
         ...(failure && { cause: failure.cause })
       })
@@ -105,19 +105,24 @@ export class Rejections<C, A> {
       pool,
       heldAt,
       askedAt,
-      message:
+      message: this.logged(
         `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
-        `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
-        "Pass the first connection down instead of borrowing again."
+          `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
+          "Pass the first connection down instead of borrowing again."
+      )
     })
   }
 
-  /** Also logs: an HTTP handler turns the error into a bare 503, and the engineer on call must still see it. */
-  private explain(what: string, { diagnosis }: Episode, now: number): string {
-    const message = `Pool "${this.engine.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`
-    if (now - this.loggedAt >= LOG_INTERVAL) {
-      this.loggedAt = now
-      this.engine.host.fork(Effect.logWarning(message))
+  private explain(what: string, { diagnosis }: Episode): string {
+    return this.logged(`Pool "${this.engine.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`)
+  }
+
+  /** An HTTP handler turns the error into a bare 503, and the engineer on call must still see it. */
+  private logged(message: string): string {
+    const { host } = this.engine
+    if (host.now() - this.loggedAt >= LOG_INTERVAL) {
+      this.loggedAt = host.now()
+      host.fork(Effect.logWarning(message))
     }
     return message
   }

@@ -184,7 +184,18 @@ describe.each([postgres, mariadb])("faults on $name", (db) => {
       yield* ask(pool, "INSERT INTO items VALUES (2)")
     })
 
-    test.concurrent("so does a raw query", function* () {
+    test.concurrent("a transaction given up on a silent socket has its locks freed too", function* () {
+      const { proxy, pool } = yield* stallable({ maxSize: 1 })
+      const insert = "INSERT INTO items VALUES (3)"
+      yield* Effect.flip(
+        pool.use(({ query }) =>
+          Effect.all([query("BEGIN"), query(insert), Effect.sync(proxy.stall), Effect.fail("no")])
+        )
+      )
+      yield* pool.use(({ query }) => query(insert), { waitTimeout: "30 seconds" })
+    })
+
+    test.concurrent("a raw query on a silent socket fails", function* () {
       const { proxy, pool } = yield* stallable({ maxSize: 1 })
       const doomed = pool.use(({ client }) => Effect.tryPromise(() => (proxy.stall(), db.rawQuery(client, "SELECT 1"))))
       expect((yield* Effect.flip(Effect.timeout(doomed, "30 seconds"))).cause.message).toContain("never came")

@@ -51,6 +51,10 @@ describe.each([
     await expect(pool.end()).rejects.toThrow("more than once")
   })
 
+  it("has options from which a library can open a client of its own", () => {
+    expect(new pg.Client(open({}, Class).options)).toMatchObject({ port: server.port, password: PASSWORD })
+  })
+
   it("takes callbacks", async () => {
     const pool = open({}, Class)
     const viaQuery = await new Promise((resolve) => pool.query("SELECT $1::int AS n", [1], (...args) => resolve(args)))

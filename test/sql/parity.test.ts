@@ -3,7 +3,7 @@ import { mkdtempSync, readFileSync, rmSync } from "node:fs"
 import { tmpdir } from "node:os"
 import { join } from "node:path"
 import { NodeContext } from "@effect/platform-node"
-import { Migrator, Model, SqlClient, SqlResolver, SqlSchema } from "@effect/sql"
+import { Migrator, Model, SqlClient, SqlResolver, SqlSchema, Statement } from "@effect/sql"
 import { MysqlMigrator } from "@effect/sql-mysql2"
 import { PgMigrator } from "@effect/sql-pg"
 import { describe, expect } from "@effect/vitest"
@@ -105,6 +105,12 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
       expect([...(yield* sql.withTransaction(uncommitted))]).toEqual([{ id: 1 }])
       expect([...(yield* Stream.runCollect(sql`DELETE FROM people RETURNING id`.stream))]).toEqual([{ id: 1 }])
       expect((yield* Effect.flip(Stream.runDrain(sql`SELECT nonsense`.stream)))._tag).toBe("SqlError")
+    })
+
+    test("a statement transformer", function* () {
+      const { sql } = yield* people()
+      const wrap = (statement, sql) => Effect.succeed(sql`SELECT n + 1 AS n FROM (${statement}) AS inside`)
+      expect(yield* Statement.withTransformer(sql`SELECT 1 AS n`, wrap)).toEqual([{ n: 2 }])
     })
 
     test("spans", function* () {

@@ -46,10 +46,12 @@ describe("prepared statements", () => {
       ["ALTER TABLE things ALTER id TYPE text USING 'one'", "one", { id: "one" }]
     ]
     let id = 1
-    for (const [change, nextId, row] of changes) {
+    for (const [index, [change, nextId, row]] of changes.entries()) {
       yield* Effect.zipRight(thrice(find(id)), server.sql(change))
       id = nextId
-      expect([yield* sql.withTransaction(find(id)), yield* find(id)]).toEqual([[row], [row]])
+      const later = sql.withTransaction(Effect.zipRight(sql`SELECT 1`, find(id)))
+      const first = sql.withTransaction(Effect.zipLeft(find(id), sql`SAVEPOINT still_in_a_transaction`))
+      expect([yield* later, yield* index % 2 ? first : find(id)]).toEqual([[row], [row]])
     }
     const midway = Effect.all([thrice(find(id)), sql`ALTER TABLE things ADD more int`, find(id)])
     expect((yield* sql.withTransaction(midway))[2]).toEqual([{ id, more: null }])

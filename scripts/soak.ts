@@ -1,0 +1,163 @@
+// npm run soak [-- seconds [postgres|mariadb]]: moves money between accounts while everything that can break does.
+import { SqlClient } from "@effect/sql"
+import { Array as Arr, Cause, Context, Effect, Exit, Fiber, Layer, Logger, LogLevel, Random } from "effect"
+import { MysqlSql } from "effect-connection-pool/sql-mysql2"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import type { ConnectionPool } from "effect-connection-pool"
+import { mariadb, postgres } from "../test/support/databases.js"
+import { startProxy } from "../test/support/proxy.js"
+
+const FIBERS = 200
+const ACCOUNTS = 1_000
+const BALANCE = 1_000
+const MOST_TRANSFERS = 20_000_000
+/** The longest that a call may take. It can queue for the locks of several stalled transactions in turn. */
+const HANG = 45_000
+const HEAP_GROWTH_ALLOWED = 5 * 2 ** 20
+
+const [length = "60", which = "postgres"] = process.argv.slice(2)
+const seconds = Number(length)
+if (!(seconds >= 10 && seconds <= 3_600) || !["postgres", "mariadb"].includes(which)) {
+  throw new Error("Usage: npm run soak -- [seconds, from 10 to 3600] [postgres|mariadb]")
+}
+const db = which === "postgres" ? postgres : mariadb
+
+// Source maps are parsed when a stack is first printed, which would look like growth.
+process.setSourceMapsEnabled(false)
+const heapAfterCollection = Effect.sync(() => (globalThis.gc!(), process.memoryUsage().heapUsed))
+
+const soak = Effect.gen(function* () {
+  const server = yield* Effect.acquireRelease(Effect.promise(db.start), (server) => Effect.promise(server.remove))
+  const proxy = yield* Effect.acquireRelease(
+    Effect.promise(() => startProxy(server.port)),
+    (proxy) => Effect.sync(proxy.close)
+  )
+  const admin = (sql: string) => Effect.tryPromise(() => server.admin(sql))
+  const url = server.url.replace(`:${server.port}/`, `:${proxy.port}/`)
+  const layer: Layer.Layer<SqlClient.SqlClient, unknown> =
+    db === postgres ? PgSql.layer({ url }) : MysqlSql.layer({ url })
+  const context = yield* Layer.build(layer)
+  const sql = Context.get(context, SqlClient.SqlClient)
+  const pool = Context.unsafeGet(context, db.tag as Context.Tag<any, any>) as ConnectionPool.Observable
+
+  yield* sql`CREATE TABLE accounts (id int PRIMARY KEY, balance int)`
+  yield* sql`CREATE TABLE transfers (id int PRIMARY KEY, payer int, payee int, amount int)`
+  yield* sql`INSERT INTO accounts ${sql.insert(Arr.makeBy(ACCOUNTS, (id) => ({ id, balance: BALANCE })))}`
+
+  // A typed array lies outside the heap, so that the record does not look like a leak.
+  const acknowledged = new Uint8Array(MOST_TRANSFERS)
+  const counts = {
+    started: 0,
+    acknowledged: 0,
+    failed: 0,
+    interrupted: 0,
+    defects: 0,
+    kills: 0,
+    stalls: 0,
+    restarts: 0
+  }
+  let longestCall = 0
+  let running = true
+
+  const transfer = Effect.gen(function* () {
+    const id = counts.started++
+    const [payer, payee] = yield* Effect.replicateEffect(Random.nextIntBetween(0, ACCOUNTS), 2)
+    const amount = yield* Random.nextIntBetween(1, 50)
+    const changes = [
+      [payer!, -amount],
+      [payee!, amount]
+    ].sort(([a], [b]) => a! - b!)
+    const work = Effect.all([
+      ...changes.map(
+        ([account, change]) => sql`UPDATE accounts SET balance = balance + ${change} WHERE id = ${account}`
+      ),
+      sql`INSERT INTO transfers VALUES (${id}, ${payer}, ${payee}, ${amount})`
+    ])
+    const impatient = (yield* Random.next) < 0.1
+    const start = performance.now()
+    const call = sql.withTransaction(work)
+    const exit = yield* Effect.exit(impatient ? Effect.timeout(call, yield* Random.nextIntBetween(1, 300)) : call)
+    longestCall = Math.max(longestCall, performance.now() - start)
+    if (Exit.isSuccess(exit)) acknowledged[id] = 1
+    if (Exit.isSuccess(exit)) counts.acknowledged++
+    else if (Cause.isDie(exit.cause)) counts.defects++
+    else if (Cause.isTimeoutException(Cause.squash(exit.cause))) counts.interrupted++
+    else counts.failed++
+  })
+  const worker = Effect.repeat(transfer, { while: () => running && counts.started < MOST_TRANSFERS })
+
+  const kill = Effect.gen(function* () {
+    const victim = yield* Random.choice(yield* admin(db.sessions))
+    yield* admin(db.kill(victim.id))
+    counts.kills++
+  }).pipe(Effect.ignore)
+  const stall = Effect.sync(() => (proxy.stall(1), counts.stalls++))
+  const restart = Effect.promise(async () => {
+    await server.stop()
+    await server.start()
+    counts.restarts++
+  }).pipe(Effect.uninterruptible)
+  const every = (millis: number, fault: Effect.Effect<unknown>) =>
+    Effect.forkScoped(Effect.forever(Effect.delay(fault, millis)))
+
+  const workers = yield* Effect.replicateEffect(Effect.forkScoped(worker), FIBERS)
+  const faults = yield* Effect.all([
+    every(700, kill),
+    every(4_000, stall),
+    every(Math.min(25_000, seconds * 400), restart)
+  ])
+  const heaps = yield* Effect.replicateEffect(Effect.delay(heapAfterCollection, seconds * 100), 10)
+  yield* Fiber.interruptAll(faults)
+  running = false
+  const allReturned = yield* Effect.isSuccess(Effect.timeout(Fiber.joinAll(workers), HANG))
+  const stats = yield* Effect.repeat(Effect.delay(pool.stats, 100), {
+    until: ({ idle }) => idle === 10,
+    times: 300
+  }).pipe(Effect.zipRight(pool.stats))
+
+  const accounts = yield* admin("SELECT id, balance FROM accounts")
+  const transfers = yield* admin("SELECT * FROM transfers")
+  const expected = Array<number>(ACCOUNTS).fill(BALANCE)
+  for (const { payer, payee, amount } of transfers) {
+    expected[payer]! -= amount
+    expected[payee]! += amount
+  }
+  // The first samples are taken while the code is still being compiled.
+  const [early, late] = [Math.min(...heaps.slice(2, 5)), Math.min(...heaps.slice(7))]
+  const checks = {
+    "the total is unchanged": accounts.reduce((sum, { balance }) => sum + balance, 0) === ACCOUNTS * BALANCE,
+    "every balance matches the stored transfers": accounts.every(({ id, balance }) => balance === expected[id]),
+    "every acknowledged transfer is stored":
+      transfers.filter(({ id }) => acknowledged[id]).length === counts.acknowledged,
+    "every failure is typed": counts.defects === 0,
+    "no caller hung": allReturned && longestCall < HANG,
+    "the pool is back at full strength": stats.idle === 10,
+    "the heap is flat": late - early < HEAP_GROWTH_ALLOWED,
+    "there was work, and every kind of fault": [
+      counts.acknowledged,
+      counts.interrupted,
+      counts.kills,
+      counts.stalls,
+      counts.restarts
+    ].every(Boolean)
+  }
+
+  const megabytes = (bytes: number): string => `${(bytes / 2 ** 20).toFixed(1)} MB`
+  console.log(
+    `${db.name}, ${seconds} s: ${Object.entries(counts)
+      .map(([name, count]) => `${count} ${name}`)
+      .join(", ")}`
+  )
+  console.log(
+    `Longest call ${(longestCall / 1_000).toFixed(1)} s; ${stats.opened} connections opened; heap ${megabytes(early)}, then ${megabytes(late)}`
+  )
+  for (const [check, passed] of Object.entries(checks)) console.log(`${passed ? "ok    " : "FAILED"} ${check}`)
+  if (!Object.values(checks).every(Boolean)) process.exitCode = 1
+})
+
+await soak.pipe(
+  Effect.scoped,
+  Effect.withRandom(Random.make("soak")),
+  Logger.withMinimumLogLevel(LogLevel.Error),
+  Effect.runPromise
+)
