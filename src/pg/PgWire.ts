@@ -5,7 +5,16 @@ import { type Ask, property, type ServerState, type Statement } from "../driver/
 import type { TextRow, Wire, WireEvents } from "../driver/Wire.js"
 import type { QueryError } from "../QueryError.js"
 import { requestCancel } from "./cancel.js"
-import { cursorOf, internalsOf, isCursor, isReading, makeQuery, type Protocol, type QueryLike } from "./internals.js"
+import {
+  cursorOf,
+  internalsOf,
+  isCursor,
+  isReading,
+  makeQuery,
+  type Protocol,
+  type QueryLike,
+  serialize
+} from "./internals.js"
 import { PreparedStatements } from "./PreparedStatements.js"
 
 /** A text with several statements has several results. */
@@ -105,7 +114,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return requestCancel(this.client, this.config)
   }
 
-  send(statement: Statement, done: Done, preparableAt?: number): void {
+  send(given: Statement, done: Done, preparableAt?: number): void {
+    const statement = { ...given, values: serialize(given.values) }
     const { status, opener, socket } = this
     this.opener = status === "I" && openers.has(statement.text) ? statement.text : undefined
     // A prepared statement that has gone stale aborts its transaction, which can be begun again only if it was empty.
@@ -167,11 +177,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   private query(statement: Statement, name: string | undefined, done: Done): void {
     const { text, internal } = statement
-    let answered = false
     const callback = (error: unknown, result: PgResult): void => {
-      // When a value cannot be serialized, pg calls back twice.
-      if (answered) return
-      answered = true
       // pg reports an error before the server has said what state it leaves the session in.
       if (error) this.onReady = () => done(error)
       else if (property(result, "command") === "ROLLBACK" && /^\s*(commit|end)/i.test(text)) done(rolledBack())

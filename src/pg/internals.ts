@@ -2,6 +2,8 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
 import pg from "pg"
+// @ts-expect-error it has no types
+import utils from "pg/lib/utils.js"
 
 /** pg's protocol layer. It emits each message from the server under the message's name. */
 export interface Protocol extends EventEmitter {
@@ -52,3 +54,7 @@ export const makeQuery = (config: unknown, values: unknown, name: string | undef
   query.name = name
   return query
 }
+
+/** Turns objects into text as pg would. A value that throws while pg is writing it can leave the connection stuck. */
+export const serialize = (values: ReadonlyArray<unknown> | undefined): ReadonlyArray<unknown> | undefined =>
+  values?.map((value): unknown => (typeof value === "object" ? utils.prepareValue(value) : value))

@@ -76,9 +76,10 @@ export const makeReadRoutes = (
         if (!replica) return borrow(primary, () => Effect.void)
         let admitted = false
         const admit = (lease: PgLease): Effect.Effect<void, Behind> =>
-          Effect.flatMap(positions.hasReplayed(lease, position), (caughtUp) =>
-            (admitted = caughtUp) ? Exit.void : Exit.fail(new Behind())
-          )
+          Effect.flatMap(positions.hasReplayed(lease, position), (caughtUp) => {
+            admitted = caughtUp
+            return caughtUp ? Exit.void : Exit.fail(new Behind())
+          })
         // A replica that is merely full turns callers away, rather than passing its load to the primary.
         const movesOn = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
         return Effect.catchIf(borrow(replica, admit), movesOn, () => attempt(position))

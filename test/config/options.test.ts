@@ -49,14 +49,15 @@ describe("options from the environment", () => {
       }
       for (const text of ["", " ", "0", "ten", "1,000", "3 seconds"]) {
         const error = yield* Effect.flip(fromEnv({ maxSize: config }, { DB_SIZE: text }))
-        expect(String(error)).toMatch(/DB_SIZE.*whole number of 1 or more/)
+        expect(Cause.pretty(Cause.fail(error))).toMatch(/DB_SIZE.*whole number of 1 or more/)
       }
     }
   })
 
   test("an empty variable is not zero, and takes the default", function* () {
     const maxWait = Config.nested(Config.integer("WAIT"), "DB")
-    expect(String(yield* Effect.flip(fromEnv({ maxWait }, { DB_WAIT: "" })))).toMatch(/DB.WAIT.*empty/)
+    const error = yield* Effect.flip(fromEnv({ maxWait }, { DB_WAIT: "" }))
+    expect(Cause.pretty(Cause.fail(error))).toMatch(/DB.WAIT.*empty/)
     const pool = yield* fromEnv({ maxSize: Config.withDefault(Config.integer("SIZE"), 4) }, { SIZE: "" })
     expect((yield* pool.stats).maxSize).toBe(4)
   })
@@ -80,7 +81,7 @@ describe("options from the environment", () => {
     for (const read of [Config.string, Config.duration]) {
       for (const text of ["3000", "10", "", "-1", "soon"]) {
         const error = yield* Effect.flip(fromEnv({ waitTimeout: read("DB_WAIT") }, { DB_WAIT: text }))
-        expect(String(error)).toMatch(/DB_WAIT.*"3 seconds"/)
+        expect(Cause.pretty(Cause.fail(error))).toMatch(/DB_WAIT.*"3 seconds"/)
       }
     }
   })

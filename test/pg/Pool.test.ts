@@ -40,7 +40,7 @@ describe.each([
     const client = await pool.connect()
     const waiting = pool.query({ text: "SELECT $1::int", values: [1], rowMode: "array" })
     expect([pool.totalCount, pool.idleCount, pool.waitingCount]).toEqual([1, 0, 1])
-    const { release } = client
+    const release = client.release.bind(client)
     release()
     expect(release).toThrow("already been released")
     expect((await waiting).rows).toEqual([[1]])
@@ -198,7 +198,8 @@ describe("where Pool goes further", () => {
   it("a borrowed client that dies gives its slot back, and crashes nothing", async () => {
     const pool = open({ max: 1, maxWait: 0 })
     const client = await pool.connect()
-    await Promise.all([once(pool, "remove"), server.admin(postgres.kill(await value(client, postgres.sessionId)))])
+    const id = await value(client, postgres.sessionId)
+    await Promise.all([once(pool, "remove"), server.admin(postgres.kill(id))])
     expect(await value(pool, "SELECT 1 AS value")).toBe(1)
     client.release()
   })

@@ -58,7 +58,7 @@ export const makeWorkshop = () => {
       child.stderr!.on("data", (data) => (log = (log + data).slice(-4_000)))
       for (let attempt = 0; ; attempt++) {
         try {
-          return void (await probe())
+          return await probe()
         } catch (cause) {
           if (!isRunning() || attempt > 1_200) throw new Error(`${program} did not start:\n${log}`, { cause })
           await sleep(50)
