@@ -73,7 +73,8 @@ export class PoolState<T extends Ticket> {
 
   connected(slot: Slot<T>, random: number, now: number): void {
     if (slot.phase !== "connecting") return
-    this.backoff.succeeded()
+    // While connections die as soon as they are open, one more that opens proves nothing.
+    if (this.infantDeaths <= this.limits.maxSize) this.backoff.succeeded()
     slot.idleSince = slot.verifiedAt = now
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)

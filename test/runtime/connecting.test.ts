@@ -106,9 +106,13 @@ describe("connecting", () => {
   })
 
   test("connections that die as soon as they open do not cause a busy loop", function* () {
-    const { driver } = yield* fakePool({ maxSize: 2, awaitDeath: () => Effect.void })
-    yield* advanceBy(100, 10)
-    expect((yield* driver.counts).opened).toBeLessThan(50)
+    for (const maxSize of [1, 2, 5]) {
+      // They stop dying in the end, so that a busy loop fails the test rather than hanging it.
+      const awaitDeath = ({ id }) => (id < 500 ? Effect.void : TestDriver.hang)
+      const { driver } = yield* fakePool({ maxSize, awaitDeath })
+      yield* advanceBy(100, 10)
+      expect((yield* driver.counts).opened).toBeLessThan(20)
+    }
   })
 })
 
