@@ -2,16 +2,12 @@ import type { EventEmitter } from "node:events"
 import { Effect, Exit, type Fiber, FiberId } from "effect"
 import type { QueryError } from "../QueryError.js"
 import type { Activity } from "../runtime/Driver.js"
-import { within } from "../runtime/fibers.js"
 import type { Host } from "../runtime/Host.js"
+import { cancelUntilStopped } from "./cancel.js"
 import { type Traits, unknownTraits } from "./classify.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./queryErrors.js"
 import { redact } from "./tokens.js"
 import type { Ask, Dialect, Endpoint, ServerState, Statement, TextRow, Wire, WireEvents } from "./Wire.js"
-
-const CANCEL_TIMEOUT = 5_000
-/** A cancel can overtake its statement and do nothing, so it is repeated after these pauses. */
-const CANCEL_PAUSES = [100, 200, 400, 800, 1_600]
 
 /** What the sessions of one pool share. */
 export interface SessionContext<Client extends EventEmitter, Result> {
@@ -59,12 +55,13 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   private current: Job<Result> | undefined = undefined
   private readonly queue: Array<Job<Result>> = []
   private readonly raw: Array<Statement | undefined> = []
-  private cancelling = false
+  /** Cancels that the server has not yet acted on. */
+  private cancels = 0
   private cancelledTurn = -1
   private timer: Fiber.RuntimeFiber<void> | undefined = undefined
   private runningSince = 0
   private spentMillis = 0
-  private idleWaiters: Array<() => void> = []
+  private readonly idleWaiters: Array<() => void> = []
 
   constructor(
     readonly context: SessionContext<Client, Result>,
@@ -80,7 +77,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   }
 
   get busy(): boolean {
-    return this.running || this.cancelling
+    return this.running || this.cancels > 0
   }
 
   get rawStatements(): number {
@@ -129,8 +126,8 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   /** Fails the statements of fibers that have outlived the loan. */
   endLoan(): void {
-    if (this.queue.length > 0) for (const job of this.queue.splice(0)) this.answer(job, Exit.fail(released()))
     if (this.current?.done) this.answer(this.current, Exit.fail(released()))
+    if (this.queue.length > 0) for (const job of this.queue.splice(0)) this.answer(job, Exit.fail(released()))
     if (this.current) this.cancelRunning()
   }
 
@@ -148,29 +145,22 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     if (this.cancelledTurn === turn || this.current?.statement.internal) return
     this.cancelledTurn = turn
     this.setPaused(false)
-    const stillRunning = (): boolean => this.turn === turn && !this.failure
-    // Corked, the socket lets out no later statement, even a raw one, until the server has acted on the cancel.
-    const attempt = Effect.suspend(() => {
-      if (!stillRunning()) return Effect.void
-      this.cancelling = true
-      wire.socket.cork()
-      return Effect.map(within(CANCEL_TIMEOUT, "The cancel", context.cancel(this)), (exit) => {
-        if (Exit.isFailure(exit)) return this.kill("an interrupted statement could not be cancelled")
-        this.cancelling = false
+    const stopping = cancelUntilStopped({
+      cancel: Effect.suspend(() => context.cancel(this)),
+      stillRunning: () => this.turn === turn && !this.failure,
+      // Corked, the socket lets out no later statement, even a raw one.
+      hold: () => {
+        this.cancels++
+        wire.socket.cork()
+      },
+      letGo: () => {
+        this.cancels--
         wire.socket.uncork()
         this.startNext()
-      })
+      },
+      giveUp: (why) => this.kill(why)
     })
-    context.host.fork(
-      Effect.gen(this, function* () {
-        for (const pause of CANCEL_PAUSES) {
-          yield* attempt
-          if (!stillRunning()) return
-          yield* Effect.sleep(pause)
-        }
-        if (stillRunning()) this.kill("an interrupted statement did not stop")
-      })
-    )
+    context.host.fork(stopping)
   }
 
   kill(why: string): void {

@@ -65,7 +65,10 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
     client,
     revoke: () => {
       revoked = true
-      if (!isSetUp) removeListeners()
+      if (isSetUp) return
+      removeListeners()
+      // A later borrower may add the same function, and this one must not be able to remove it.
+      listeners.length = 0
     }
   }
 }

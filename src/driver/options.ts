@@ -7,7 +7,7 @@ export type Secret = string | Redacted.Redacted
 
 /** The options that `PgPool` and `MysqlPool` share. */
 export interface DriverOptions<Connection, R = never> extends PoolOptions {
-  /** What it states overrides the driver's own fields, except that `password` and `ssl` override it. */
+  /** What it states overrides the driver's own fields, except `password`, and what `ssl` adds to its TLS settings. */
   readonly url?: Secret | undefined
   /** An Effect is run for each connect. */
   readonly password?: Secret | Effect.Effect<Secret, unknown, R> | undefined

@@ -3,7 +3,7 @@ import type pg from "pg"
 import { readOption } from "../config/rules.js"
 import { driverFields, type DriverOptions } from "../driver/options.js"
 import type { Plan } from "../driver/startDriver.js"
-import { readTarget, readTls } from "../driver/target.js"
+import { readTarget, readTls, type TlsParams } from "../driver/target.js"
 import { parseUrl } from "../driver/url.js"
 import type { QueryError } from "../QueryError.js"
 import { pgDialect } from "./dialect.js"
@@ -48,24 +48,24 @@ const passedParams = new Set(
 
 const sslParamModes: Record<string, string> = { true: "require", 1: "require", false: "disable", 0: "disable" }
 
+const tlsParams = (params: Readonly<Record<string, string>>, option: unknown): TlsParams => {
+  const { env } = process
+  const stated = params.sslmode ?? sslParamModes[params.ssl ?? ""] ?? params.ssl
+  const mode = stated ?? (option === undefined ? env.PGSSLMODE || undefined : undefined)
+  // Files named in the environment may be meant for another server, so they do not turn TLS on.
+  const file = (name: string): string | undefined =>
+    params[name] ?? (mode || option ? env[`PG${name.toUpperCase()}`] : undefined)
+  const sslrootcert = file("sslrootcert")
+  const asLibpq = params.uselibpqcompat === "true" && (mode === "require" || mode === "prefer")
+  const sslmode = asLibpq ? (sslrootcert ? "verify-ca" : "no-verify") : mode
+  return { sslmode, sslrootcert, sslcert: file("sslcert"), sslkey: file("sslkey") }
+}
+
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
 export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
   const { env } = process
   const url = options.url === undefined ? undefined : parseUrl(options.url, /postgres|^pg$/, "postgres")
   const params = url?.params ?? {}
-  const fromEnv = (name: string): string | undefined => (options.ssl === false ? undefined : env[name] || undefined)
-  const sslrootcert = params.sslrootcert ?? fromEnv("PGSSLROOTCERT")
-  let sslmode = params.sslmode ?? sslParamModes[params.ssl ?? ""] ?? params.ssl
-  sslmode ??= options.ssl ? undefined : fromEnv("PGSSLMODE")
-  if (params.uselibpqcompat === "true" && (sslmode === "require" || sslmode === "prefer")) {
-    sslmode = sslrootcert ? "verify-ca" : "no-verify"
-  }
-  const tls = {
-    sslmode,
-    sslrootcert,
-    sslcert: params.sslcert ?? fromEnv("PGSSLCERT"),
-    sslkey: params.sslkey ?? fromEnv("PGSSLKEY")
-  }
   const config = {
     keepAlive: true,
     keepAliveInitialDelayMillis: 10_000,
@@ -74,7 +74,7 @@ export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
     ...(params.channel_binding === "require" && { enableChannelBinding: true }),
     user: params.user || url?.user || options.user,
     database: params.dbname || url?.database || options.database,
-    ssl: readTls(tls, options.ssl),
+    ssl: readTls(tlsParams(params, options.ssl), options.ssl),
     connectionString: undefined,
     pipeline: false
   }

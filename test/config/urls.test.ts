@@ -59,6 +59,11 @@ describe("PostgreSQL URLs", () => {
     expect(() => planPg({ url: "postgres://db.example/d?sslrootcert=missing.pem" })).toThrow(/sslrootcert.*missing.pem/)
   })
 
+  it("does not turn TLS on for a certificate in the environment alone", () => {
+    vi.stubEnv("PGSSLROOTCERT", "missing.pem")
+    expect(planPg({}).config.ssl).toBe(false)
+  })
+
   it("takes the URL first, then the fields, then the PG variables", () => {
     for (const [name, value] of Object.entries({ PGHOST: "a.example,b.example", PGPORT: "1", PGSSLMODE: "no-verify" }))
       vi.stubEnv(name, value)

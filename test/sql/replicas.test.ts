@@ -106,6 +106,14 @@ describe("read replicas", () => {
     expect((yield* read()).n).toBe(3)
   })
 
+  test("a read on the primary that outlives its loan fails rather than hangs", function* () {
+    const { sql } = yield* client({ replicas: [], down: true })
+    const start = Effect.flatMap(PgSql.readOnly(sql.reserve), (connection) =>
+      Effect.tap(Effect.forkDaemon(connection.executeRaw("SELECT pg_sleep(30)", [])), Effect.sleep(100))
+    )
+    expect((yield* Effect.flip(yield* Effect.scoped(start))).cause.reason).toBe("released")
+  })
+
   test("the least busy replica is chosen", function* () {
     const { sql, read } = yield* client({ replicas: [{ port: replica.port }, second.url] })
     const ports = Effect.map(
