@@ -31,5 +31,6 @@ if (id !== 1) throw new Error(`borrowed connection ${id}`)
 TS
   "$repo/node_modules/.bin/tsc" --strict --module nodenext --target es2022 --lib esnext,dom main.ts
   node main.js
+  node -e 'if (!require("effect-connection-pool").ConnectionPool.make) process.exit(1)' --input-type=commonjs
   echo "The root entry point works, with types, from ${source##*/}"
 done

@@ -1,6 +1,6 @@
 import { inspect } from "node:util"
 import { describe, expect } from "@effect/vitest"
-import { Cause, Config, ConfigProvider, Effect, Fiber } from "effect"
+import { Cause, Config, ConfigProvider, Effect, Fiber, TestContext, TestServices } from "effect"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
 import { here } from "../support/logs.js"
@@ -71,6 +71,20 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
     const provider = ConfigProvider.fromJson({ URL: ` ${server.url}\n`, SIZE: "2" })
     const [value, stats] = yield* Effect.withConfigProvider(Effect.provide(program, layer), provider)
     expect([value, stats.maxSize]).toEqual(["é'✓", 2])
+  })
+
+  test("it works on TestClock, where no timer ever fires", function* () {
+    const program = Effect.gen(function* () {
+      const pool = yield* single()
+      yield* ask(pool, db.setVariable("left"))
+      const slow = yield* Effect.fork(ask(pool, db.sleep(30)))
+      yield* TestServices.provideLive(
+        eventually(server.sql(db.sessions), (rows) => expect(rows.map((row) => row.running)).toContain(db.sleep(30)))
+      )
+      yield* Fiber.interrupt(slow)
+      return yield* ask(pool, db.getVariable)
+    })
+    expect(yield* Effect.provide(Effect.scoped(program), TestContext.TestContext)).toBeNull()
   })
 
   test("a use that succeeds with its transaction open dies naming its line, and is rolled back", function* () {

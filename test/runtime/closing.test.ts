@@ -42,6 +42,19 @@ describe("closing", () => {
     expect(logs).toEqual([])
   })
 
+  test("drains just the same when the program is interrupted", function* () {
+    let made
+    const program = yield* Effect.fork(
+      Effect.scoped(Effect.flatMap(fakePool(), (it) => ((made = it), TestDriver.hang)))
+    )
+    yield* Effect.repeatN(settle, 2)
+    const holder = yield* hold(made.pool)
+    yield* Effect.zipRight(Fiber.interruptFork(program), advance("4 seconds"))
+    expect([holder.connection.isOpen, program.unsafePoll()]).toEqual([true, null])
+    yield* Effect.zipRight(holder.release, Fiber.await(program))
+    expect((yield* made.driver.counts).open).toBe(0)
+  })
+
   test("does not wait past closeTimeout for a finalizer", function* () {
     const { close } = yield* closablePool({ closeTimeout: "2 seconds" }, { close: TestDriver.hang })
     const closing = yield* close

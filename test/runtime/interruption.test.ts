@@ -1,5 +1,5 @@
 import { describe, expect } from "@effect/vitest"
-import { Effect, Fiber, FiberId, Scheduler } from "effect"
+import { Effect, Fiber, FiberId, Request, RequestResolver, Scheduler } from "effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { borrowId, fakePool, hold, settle, test } from "../support/fakePool.js"
 
@@ -63,6 +63,14 @@ describe("interrupting a borrower at every step loses no connection and no permi
       })
     }
   }
+})
+
+test("a loan survives request batching, which moves it to another fiber", function* () {
+  const { pool } = yield* fakePool({ maxSize: 3 })
+  const double = RequestResolver.fromFunctionBatched((requests) => requests.map(({ n }) => n * 2))
+  const work = (n) => pool.use(() => Effect.request(Request.of()({ n }), double))
+  expect(yield* Effect.forEach([1, 2, 3], work, { batching: true })).toEqual([2, 4, 6])
+  expect(yield* pool.stats).toMatchObject({ idle: 3, active: 0, closed: 0 })
 })
 
 describe("after a loan that ended badly", () => {

@@ -2,7 +2,7 @@ import { describe, expect } from "@effect/vitest"
 import { Effect, Stream } from "effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
-import { eventually, proxyTo, test, useServer } from "../support/live.js"
+import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -152,5 +152,16 @@ describe("read replicas", () => {
     proxy.stall()
     yield* Effect.sleep(600)
     expect([(yield* read()).port, (yield* read()).port]).toEqual([primary.port, primary.port])
+  })
+
+  // Last, because it ends the primary.
+  test("a pool that lists both follows a promotion", function* () {
+    const pool = yield* PgPool.make({ url: primary.urlAt(replica.port, primary.port), waitTimeout: "30 seconds" })
+    const write = ask(pool, "UPDATE counter SET n = n RETURNING current_setting('port')::int AS value")
+    expect(yield* write).toBe(primary.port)
+    yield* Effect.promise(primary.stop)
+    const waiting = yield* Effect.fork(write)
+    yield* replica.sql("SELECT pg_promote()")
+    expect(yield* waiting).toBe(replica.port)
   })
 })
