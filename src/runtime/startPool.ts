@@ -3,15 +3,17 @@ import type { Settings } from "../config/settings.js"
 import type { Action } from "../core/model.js"
 import type { ConnectError } from "../PoolError.js"
 import { makeAdmission } from "./Admission.js"
+import { ringAlarm } from "./alarm.js"
 import type { Driver } from "./Driver.js"
 import { Engine } from "./Engine.js"
-import { closeOnError, supervise, within } from "./fibers.js"
+import { closeOnError, supervise } from "./fibers.js"
 import type { Host } from "./Host.js"
-import { FINALIZER_GRACE, Keepers } from "./Keepers.js"
+import { Keepers } from "./Keepers.js"
 import { watchLeaks } from "./leaks.js"
 import { Lender } from "./Lender.js"
 import type { Answer, Loan } from "./Loan.js"
 import { connectError, Rejections } from "./Rejections.js"
+import { shutDown } from "./shutDown.js"
 import { traceWait } from "./traceWait.js"
 
 export interface RunningPool<C, A> {
@@ -21,35 +23,6 @@ export interface RunningPool<C, A> {
   readonly firstConnect: Effect.Effect<void, unknown>
   readonly resize: (maxSize: number, minSize: number) => Effect.Effect<void>
 }
-
-/** Sleeps until the earliest deadline of any waiter, idle connection or retry. One timer serves them all. */
-const ringAlarm = <C, A>(engine: Engine<C, A>, rejections: Rejections<C, A>): Effect.Effect<void> =>
-  Effect.suspend(() => {
-    const { state, alarm } = engine
-    const now = engine.host.now()
-    if ((state.waiters.mostUrgent?.deadline ?? Infinity) <= now) rejections.examine(now)
-    state.tick(now)
-    engine.alarmAt = state.due
-    alarm.unsafeClose()
-    engine.flush()
-    return state.due === Infinity ? alarm.await : Effect.ignore(Effect.timeout(alarm.await, Math.ceil(state.due - now)))
-  })
-
-const shutDown = <C, A>(engine: Engine<C, A>, keepers: Keepers<C, A>): Effect.Effect<void> =>
-  Effect.gen(function* () {
-    const close = (force: boolean, patience: number): Effect.Effect<unknown> =>
-      Effect.zipRight(
-        engine.transition((state) => state.shutDown(force)),
-        Effect.suspend(() =>
-          engine.state.slots.size === 0 ? Effect.void : within(patience, "The close", keepers.drained.await)
-        )
-      )
-    yield* close(false, engine.settings.closeTimeout)
-    const { lent } = engine.state
-    if (lent === 0) return
-    yield* Effect.logWarning(`closeTimeout has passed; closing the connections that are still borrowed (${lent}).`)
-    yield* close(true, FINALIZER_GRACE)
-  })
 
 const perform = <C, A>(
   action: Action<Loan<C, A>>,

@@ -55,6 +55,14 @@ describe("closing", () => {
     expect((yield* made.driver.counts).open).toBe(0)
   })
 
+  test("an interruption in the middle does not cut the close short", function* () {
+    const { pool, driver, close } = yield* closablePool()
+    yield* hold(pool)
+    const closing = yield* close
+    yield* Effect.all([Fiber.interruptFork(closing), advance("5 seconds"), Fiber.await(closing)])
+    expect((yield* driver.counts).open).toBe(0)
+  })
+
   test("does not wait past closeTimeout for a finalizer", function* () {
     const { close } = yield* closablePool({ closeTimeout: "2 seconds" }, { close: TestDriver.hang })
     const closing = yield* close
