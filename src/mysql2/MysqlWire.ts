@@ -134,7 +134,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { client, events } = this
     const callback = args.at(-1)
     if (spoilers.has(method)) events.spoil()
-    const isStatement = method === "query" || method === "execute" || method in controlTexts
+    const isStatement = method === "query" || method === "execute" || Object.hasOwn(controlTexts, method)
     if (isStatement && typeof callback === "function") {
       args[args.length - 1] = (error: unknown, ...results: Array<unknown>): unknown => {
         if (error) this.noteError(error)

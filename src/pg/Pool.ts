@@ -1,19 +1,16 @@
 import { Cause, Effect, Exit, Scope } from "effect"
 import pg from "pg"
 import { badOption } from "../config/rules.js"
-import { setUpSession } from "../driver/Lease.js"
-import type { Session } from "../driver/Session.js"
 import { reveal } from "../driver/url.js"
 import { Site } from "../insight/site.js"
 import type { Observable } from "../Pool.js"
 import { ConnectError } from "../PoolError.js"
-import { within } from "../runtime/fibers.js"
+import { connectHooks, runConnectHooks } from "./connectHooks.js"
 import type { PgPool } from "./PgPool.js"
-import type { PgResult, PgWire } from "./PgWire.js"
+import type { PgWire } from "./PgWire.js"
 import { type OwnedPool, type PoolConfig, startOwnedPool } from "./poolConfig.js"
-import { type PgLease, runningPools, type RunningPg } from "./start.js"
+import { type PgLease, type PgSession, runningPools, type RunningPg } from "./start.js"
 
-type PgSession = Session<pg.Client, PgResult>
 type Release = (error?: Error | boolean) => void
 type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
 
@@ -187,29 +184,11 @@ export class Pool extends pg.Pool {
     if (this.#introduced.has(session)) return Effect.void
     this.#introduced.add(session)
     const { host, settings } = this.#running.engine
-    const { onConnect, verify } = this.#config
     let known = lease.client
     host.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
-    if (!onConnect && !verify && this.listenerCount("connect") === 0) return Effect.void
-
-    const setUp = async ({ client }: PgLease): Promise<void> => {
-      known = client
-      await onConnect?.(client)
-      await Promise.all(
-        this.rawListeners("connect").map((listener): unknown => Reflect.apply(listener, this, [client]))
-      )
-      if (verify)
-        await new Promise<void>((resolve, reject) => verify(client, (error) => (error ? reject(error) : resolve())))
-      // A listener may chain statements without returning its promise.
-      do await new Promise((resolve) => session.whenIdle(() => setImmediate(resolve)))
-      while (session.busy && !session.failure)
-    }
-    const recorded = setUpSession(session, (lease) =>
-      Effect.tryPromise({ try: () => setUp(lease), catch: (error) => error })
-    )
-    return Effect.onError(Effect.flatten(within(settings.connectTimeout, "The connect listener", recorded)), () =>
-      Effect.sync(() => session.spoil())
-    )
+    const hooks = connectHooks(this, this.#config)
+    if (hooks.length === 0) return Effect.void
+    return runConnectHooks(session, [(client) => (known = client), ...hooks], settings.connectTimeout)
   }
 
   #lost(session: PgSession, client: pg.Client): void {

@@ -7,6 +7,7 @@ import { type PgExtras, type PgOptions, planPg } from "./options.js"
 import type { PgResult } from "./PgWire.js"
 
 export type PgLease = Lease<pg.Client, PgResult>
+export type PgSession = PgLease["session"]
 export type RunningPg = DatabasePool<pg.Client, PgResult>
 
 /** Leads from a public pool back to its inner parts. */

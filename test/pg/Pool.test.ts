@@ -101,6 +101,15 @@ describe.each([
     expect(await stored()).toEqual([1, 2])
   })
 
+  it("rejects when verify does, and drops that client", async () => {
+    const errors = [new Error("unfit")]
+    const pool = open({ max: 1, verify: (_, done) => done(errors.pop()) }, Class)
+    let connects = 0
+    pool.on("connect", () => connects++)
+    await expect(pool.connect()).rejects.toThrow("unfit")
+    expect([await value(pool, "SELECT 1 AS value"), connects]).toEqual([1, 2])
+  })
+
   it("tells an error listener of an idle client that died", async () => {
     const pool = open({}, Class)
     const heard = new Promise((resolve) => pool.on("error", resolve))
