@@ -18,7 +18,7 @@ export const currentFailure = <C, A>({ state }: Engine<C, A>, now: number): Conn
   return failure && (state.connecting > 0 || now - failure.at < FAILURE_MEMORY) ? failure : undefined
 }
 
-const findOutage = <C, A>(engine: Engine<C, A>, now: number): string | undefined => {
+const findOutage = <C, A>(engine: Engine<C, A>, now: number, turningAway: boolean): string | undefined => {
   const { state } = engine
   const failure = currentFailure(engine, now)
   if (failure) return `Connects are failing: ${describeError(failure.cause)}`
@@ -27,7 +27,7 @@ const findOutage = <C, A>(engine: Engine<C, A>, now: number): string | undefined
     return `A connect has had no answer for ${formatMillis(now - connect.startedAt)}`
   }
   const waited = now - (state.waiters.oldest?.since ?? now)
-  if (state.lent === 0 && (waited >= OVERDUE || (state.waiters.mostUrgent?.deadline ?? Infinity) <= now)) {
+  if (state.lent === 0 && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
     return `No connection is borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow`
   }
   return undefined
@@ -71,7 +71,7 @@ export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
     seesQueries: engine.driver.activity !== undefined,
     suspended: state.suspended,
     starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - engine.lastTurnedAway < FAILURE_MEMORY)),
-    outage: findOutage(engine, now)
+    outage: findOutage(engine, now, now - engine.lastTurnedAway < OVERDUE)
   })
 }
 
@@ -89,7 +89,7 @@ export const readStats = <C, A>(engine: Engine<C, A>): Stats => {
     maxSize: state.limits.maxSize,
     minSize: state.limits.minSize,
     suspended: state.suspended,
-    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(engine, engine.host.now())),
+    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(engine, engine.host.now(), false)),
     borrows: meters.waitTime.count,
     releases: meters.useTime.count,
     timeouts: meters.timeouts.count,

@@ -1,5 +1,6 @@
 import { describe, expect } from "@effect/vitest"
 import { Effect, Tracer } from "effect"
+import { TestDriver } from "effect-connection-pool/testing"
 import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
 
 describe("a generic pool", () => {
@@ -16,6 +17,13 @@ describe("a generic pool", () => {
     })
     yield* holder.release
     expect(yield* pool.diagnose).toMatchObject({ verdict: "healthy", holders: [] })
+  })
+
+  test("is not called healthy while it turns callers away for a slow connect", function* () {
+    const { pool } = yield* fakePool({ maxSize: 1, minSize: 0, maxWait: 0 }, { connect: TestDriver.delay(500) })
+    yield* hold(pool)
+    expect((yield* Effect.flip(borrowId(pool))).message).toMatch(/unreachable.*connects, pings or resets are slow/)
+    expect((yield* pool.stats).ready).toBe(true)
   })
 
   test("sizes by Little's law, and forgets old load", function* () {
