@@ -1,6 +1,13 @@
 import { Cause, Effect, ExecutionStrategy, Exit, Fiber, Scope } from "effect"
 import { formatMillis } from "../insight/words.js"
 
+/** Runs `effect` on a fiber that is nobody's child, and tells it to stop when `f` ends. */
+const detached = <A, E, B>(
+  effect: Effect.Effect<A, E>,
+  f: (fiber: Fiber.RuntimeFiber<Exit.Exit<A, E>>) => Effect.Effect<B>
+): Effect.Effect<B> =>
+  Effect.acquireUseRelease(Effect.forkDaemon(Effect.exit(Effect.interruptible(effect))), f, Fiber.interruptFork)
+
 /**
  * Gives up on `effect` at the deadline even when it cannot be interrupted, as the first half of an
  * `Effect.acquireRelease` cannot. It is told to stop, and nobody waits to see it do so.
@@ -10,15 +17,16 @@ export const within = <A, E>(
   what: string,
   effect: Effect.Effect<A, E>
 ): Effect.Effect<Exit.Exit<A, E | Cause.TimeoutException>> =>
-  Effect.acquireUseRelease(
-    Effect.forkDaemon(Effect.exit(Effect.interruptible(effect))),
-    (fiber) =>
-      Effect.timeoutTo(Effect.interruptible(Fiber.await(fiber)), {
+  // The timeout is detached too: as a child of a finalizer's fiber, an interruption of that fiber would end it early.
+  detached(effect, (work) =>
+    detached(
+      Effect.timeoutTo(Fiber.await(work), {
         duration: millis,
         onSuccess: (exit): Exit.Exit<A, E | Cause.TimeoutException> => Exit.flatten(exit),
         onTimeout: () => Exit.fail(new Cause.TimeoutException(`${what} got no answer within ${formatMillis(millis)}`))
       }),
-    Fiber.interruptFork
+      (timer) => Effect.map(Fiber.await(timer), (exit) => Exit.flatten(Exit.flatten(exit)))
+    )
   )
 
 /** Repeats `step` until the scope closes. A step that fails is logged, and the next starts a second later. */

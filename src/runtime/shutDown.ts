@@ -1,4 +1,4 @@
-import { Effect, Fiber } from "effect"
+import { Effect } from "effect"
 import type { Engine } from "./Engine.js"
 import { within } from "./fibers.js"
 import { FINALIZER_GRACE, type Keepers } from "./Keepers.js"
@@ -18,9 +18,4 @@ export const shutDown = <C, A>(engine: Engine<C, A>, keepers: Keepers<C, A>): Ef
     if (lent === 0) return
     yield* Effect.logWarning(`closeTimeout has passed; closing the connections that are still borrowed (${lent}).`)
     yield* close(true, FINALIZER_GRACE)
-  }).pipe(
-    // On a fiber of its own, because interrupting the one that closes the scope would end these waits early.
-    Effect.forkDaemon,
-    Effect.flatMap(Fiber.await),
-    Effect.flatten
-  )
+  })
