@@ -20,3 +20,16 @@ export const makeHost = (poolName: string): Effect.Effect<Host> =>
       fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
     }
   })
+
+const LOG_INTERVAL = 10_000
+
+/** A log for one kind of warning that can come in storms. It drops those that follow another too closely. */
+export const throttledWarnings = (host: Host): ((message: string) => void) => {
+  let loggedAt = -Infinity
+  return (message) => {
+    const now = host.now()
+    if (now - loggedAt < LOG_INTERVAL) return
+    loggedAt = now
+    host.fork(Effect.logWarning(message))
+  }
+}

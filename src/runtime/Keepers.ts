@@ -3,11 +3,11 @@ import type { Check, CloseReason, Slot } from "../core/model.js"
 import { describeError } from "../insight/words.js"
 import type { Engine } from "./Engine.js"
 import { within } from "./fibers.js"
+import { throttledWarnings } from "./Host.js"
 import type { Loan } from "./Loan.js"
 
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 export const FINALIZER_GRACE = 1_000
-const LOG_INTERVAL = 10_000
 
 interface Keeper {
   readonly fiber: Fiber.RuntimeFiber<void>
@@ -22,10 +22,11 @@ export class Keepers<C, A> {
   /** Opens when the pool is closed and its last slot is gone. */
   readonly drained = Effect.unsafeMakeLatch()
   private readonly keepers = new Map<Slot<Loan<C, A>>, Keeper>()
-  private failureLoggedAt = -Infinity
+  private readonly warn: (message: string) => void
 
   constructor(private readonly engine: Engine<C, A>) {
     this.permits = Effect.unsafeMakeSemaphore(engine.settings.maxSize)
+    this.warn = throttledWarnings(engine.host)
   }
 
   connect(slot: Slot<Loan<C, A>>): void {
@@ -98,13 +99,10 @@ export class Keepers<C, A> {
       // A predicate that throws must not cost the slot.
       const permanent = judgeable && Option.contains(Option.liftThrowable(engine.driver.isPermanent)(cause), true)
       const random = yield* Random.next
-      const at = engine.host.now()
-      if (at - this.failureLoggedAt >= LOG_INTERVAL) {
-        this.failureLoggedAt = at
-        const { open, limits } = engine.state
-        const warning = `Pool "${engine.settings.name}" could not connect, and has ${open} of ${limits.maxSize} connections: ${describeError(cause)}.`
-        engine.host.fork(Effect.logWarning(warning))
-      }
+      const { open, limits } = engine.state
+      this.warn(
+        `Pool "${engine.settings.name}" could not connect, and has ${open} of ${limits.maxSize} connections: ${describeError(cause)}.`
+      )
       engine.meters.connectFailures.add()
       // The transition interrupts this fiber, so it comes last.
       yield* Deferred.fail(this.firstConnect, cause)

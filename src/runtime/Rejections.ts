@@ -1,4 +1,3 @@
-import { Effect } from "effect"
 import type { Rejection } from "../core/model.js"
 import type { Diagnosis } from "../Diagnosis.js"
 import { describeSite } from "../insight/site.js"
@@ -6,11 +5,11 @@ import { describeError, formatMillis } from "../insight/words.js"
 import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "../PoolError.js"
 import { WaitQueueFullError, WaitTimeoutError } from "../PoolError.js"
 import type { Engine } from "./Engine.js"
+import { throttledWarnings } from "./Host.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
 import type { Loan } from "./Loan.js"
 
 const DIAGNOSIS_LIFETIME = 1_000
-const LOG_INTERVAL = 10_000
 
 /** One diagnosis, with the errors made from it. */
 interface Episode {
@@ -30,9 +29,11 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
 /** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */
 export class Rejections<C, A> {
   private episode: Episode | undefined = undefined
-  private loggedAt = -Infinity
+  private readonly warn: (message: string) => void
 
-  constructor(private readonly engine: Engine<C, A>) {}
+  constructor(private readonly engine: Engine<C, A>) {
+    this.warn = throttledWarnings(engine.host)
+  }
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
   examine(now: number): Episode {
@@ -119,11 +120,7 @@ export class Rejections<C, A> {
 
   /** An HTTP handler turns the error into a bare 503, and the engineer on call must still see it. */
   private logged(message: string): string {
-    const { host } = this.engine
-    if (host.now() - this.loggedAt >= LOG_INTERVAL) {
-      this.loggedAt = host.now()
-      host.fork(Effect.logWarning(message))
-    }
+    this.warn(message)
     return message
   }
 }
