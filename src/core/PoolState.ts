@@ -126,7 +126,9 @@ export class PoolState<T extends Ticket> {
     this.limits.maxSize = maxSize
     this.limits.minSize = minSize
     while (this.open > maxSize && this.idle[0]) this.close(this.idle[0], "surplus")
-    this.tick(now)
+    // The new sizes move the idle deadlines, which the next tick works out.
+    this.wakeBy(now)
+    this.balance(now)
     this.breakDeadlock()
   }
 
