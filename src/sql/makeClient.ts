@@ -66,8 +66,10 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
           templates.set(strings, (template = statementsAt(captureSites ? new Site(SITE_DEPTH) : undefined)))
         return Object.assign(template.make(strings, ...values), { commit: template.commit })
       }
-      const unsafe: Statement.Constructor["unsafe"] = (text, values) =>
-        statementsAt(captureSites ? new Site(SITE_DEPTH) : undefined).make.unsafe(text, values)
+      const unsafe: Statement.Constructor["unsafe"] = (text, values) => {
+        const { make, commit } = statementsAt(captureSites ? new Site(SITE_DEPTH) : undefined)
+        return Object.assign(make.unsafe<any>(text, values), { commit })
+      }
       const withoutTransforms = (): unknown => (transform ? untransformed : sql)
       Object.assign(sql, stock, extras, { unsafe, withTransaction, withoutTransforms, safe: sql })
       return Object.defineProperty(sql, "reserve", { get: reserve }) as unknown as SqlClient.SqlClient & Extras
