@@ -47,12 +47,11 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
 
 export const startDriver = <Client extends EventEmitter, Result, R>(
   options: DriverOptions<Lease<Client, Result>, R>,
-  plan: () => Plan<Client, Result>
+  { dialect, target, urlPassword }: Plan<Client, Result>
 ): Effect.Effect<DatabasePool<Client, Result>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     type OurSession = Session<Client, Result>
-    const { dialect, target, urlPassword, settings, ...own } = yield* checkOptions(() => ({
-      ...plan(),
+    const { settings, ...own } = yield* checkOptions(() => ({
       settings: readSettings(options),
       resetAlways: readChoice("reset", options.reset, ["auto", "always"]) === "always",
       queryTimeout: readOption(options, "queryTimeout", Infinity),

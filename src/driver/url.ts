@@ -6,7 +6,7 @@ export interface DatabaseUrl {
   /** Each with or without a port. Empty when the URL names none. */
   readonly hosts: ReadonlyArray<{ readonly host: string; readonly port: string }>
   readonly user: string
-  readonly password: string
+  readonly password: string | undefined
   readonly database: string
   readonly params: Readonly<Record<string, string>>
 }
@@ -33,8 +33,8 @@ export const parseUrl = (secret: string | Redacted.Redacted, schemes: RegExp, ex
   if (!url || !schemes.test(scheme) || cutShort || hosts.includes(null)) throw refusal
   return {
     hosts: hosts.map((host) => ({ host: unescape(host!.hostname).replace(/^\[|\]$/g, ""), port: host!.port })),
-    user: unescape(url.username),
-    password: unescape(url.password),
+    user: url.searchParams.get("user") || unescape(url.username),
+    password: url.searchParams.get("password") || unescape(url.password) || undefined,
     database: unescape(url.pathname.slice(1)),
     params: Object.fromEntries(url.searchParams)
   }

@@ -1,6 +1,7 @@
 import { type ConfigError, Context, Effect, Layer, type Scope } from "effect"
 import type mysql from "mysql2"
 import { layerFromConfig } from "../config/load.js"
+import { checkOptions } from "../config/settings.js"
 import { startDriver } from "../driver/startDriver.js"
 import type { ConnectionPool } from "../Pool.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
@@ -20,9 +21,9 @@ export const MysqlPool: Context.Tag<MysqlPool, MysqlPool> = Context.GenericTag("
 export const make = <R = never>(
   options: MysqlOptions<R>
 ): Effect.Effect<MysqlPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.map(
-    startDriver<mysql.Connection, MysqlResult, R>(options, () => planMysql(options)),
-    ({ pool }) => pool as ConnectionPool<any>
+  checkOptions(() => planMysql(options)).pipe(
+    Effect.flatMap((plan) => startDriver<mysql.Connection, MysqlResult, R>(options, plan)),
+    Effect.map(({ pool }) => pool as ConnectionPool<any>)
   )
 
 export const layer = <R = never>(

@@ -73,7 +73,7 @@ export const planMysql = (options: MysqlOptions<unknown>): MysqlPlan => {
     keepAliveInitialDelay: 10_000,
     ...driverFields(options),
     uri: `mysql://localhost/?${new URLSearchParams(rest).toString()}`,
-    user: params.user || url?.user || options.user,
+    user: url?.user || options.user,
     database: url?.database || options.database,
     ssl: typeof ssl === "object" ? { verifyIdentity: sslmode === "verify-full", ...ssl } : ssl,
     maxPreparedStatements: readOption(options, "maxPreparedStatements", 0) || 500,
@@ -86,7 +86,7 @@ export const planMysql = (options: MysqlOptions<unknown>): MysqlPlan => {
   return {
     config: defined,
     dialect: mysqlDialect(defined),
-    urlPassword: params.password || url?.password || undefined,
+    urlPassword: url?.password,
     target: readTarget(url && socket ? { ...url, hosts: [] } : url, {
       host: socket ?? options.host ?? "localhost",
       port: options.port ?? 3306,

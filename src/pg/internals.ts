@@ -22,7 +22,6 @@ interface ClientInternals {
   readonly connection: Protocol
   readonly processID: number
   readonly secretKey: number
-  readonly readyForQuery: boolean
   readonly ssl: unknown
   readonly sslNegotiation?: string
 }

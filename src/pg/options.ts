@@ -1,10 +1,10 @@
 import type { Effect } from "effect"
 import type pg from "pg"
 import { readOption } from "../config/rules.js"
-import { driverFields, type DriverOptions } from "../driver/options.js"
+import { driverFields, type DriverOptions, type Secret } from "../driver/options.js"
 import type { Plan } from "../driver/startDriver.js"
 import { readTarget, readTls, type TlsParams } from "../driver/target.js"
-import { parseUrl } from "../driver/url.js"
+import { type DatabaseUrl, parseUrl } from "../driver/url.js"
 import type { QueryError } from "../QueryError.js"
 import { pgDialect } from "./dialect.js"
 import type { PgResult } from "./PgWire.js"
@@ -61,10 +61,13 @@ const tlsParams = (params: Readonly<Record<string, string>>, option: unknown): T
   return { sslmode, sslrootcert, sslcert: file("sslcert"), sslkey: file("sslkey") }
 }
 
+export const parsePgUrl = (url: Secret | undefined): DatabaseUrl | undefined =>
+  url === undefined ? undefined : parseUrl(url, /postgres|^pg$/, "postgres")
+
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
 export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
   const { env } = process
-  const url = options.url === undefined ? undefined : parseUrl(options.url, /postgres|^pg$/, "postgres")
+  const url = parsePgUrl(options.url)
   const params = url?.params ?? {}
   const config = {
     keepAlive: true,
@@ -72,7 +75,7 @@ export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
     ...driverFields(options),
     ...Object.fromEntries(Object.entries(params).filter(([name]) => passedParams.has(name))),
     ...(params.channel_binding === "require" && { enableChannelBinding: true }),
-    user: params.user || url?.user || options.user,
+    user: url?.user || options.user,
     database: params.dbname || url?.database || options.database,
     ssl: readTls(tlsParams(params, options.ssl), options.ssl),
     connectionString: undefined,
@@ -81,7 +84,7 @@ export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
   return {
     config,
     dialect: pgDialect(config, readOption(options, "maxPreparedStatements", 100), options.Client),
-    urlPassword: params.password || url?.password || undefined,
+    urlPassword: url?.password,
     target: readTarget(url, {
       host: options.host || env.PGHOST || "localhost",
       port: options.port ?? (env.PGPORT || 5432),

@@ -1,14 +1,18 @@
 import { Effect, type Scope } from "effect"
 import type pg from "pg"
+import { checkOptions } from "../config/settings.js"
 import type { Lease } from "../driver/Lease.js"
 import { type DatabasePool, startDriver } from "../driver/startDriver.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
-import { type PgExtras, type PgOptions, planPg } from "./options.js"
+import { type PgExtras, type PgOptions, type PgPlan, planPg } from "./options.js"
 import type { PgResult } from "./PgWire.js"
 
 export type PgLease = Lease<pg.Client, PgResult>
 export type PgSession = PgLease["session"]
-export type RunningPg = DatabasePool<pg.Client, PgResult>
+
+export interface RunningPg extends DatabasePool<pg.Client, PgResult> {
+  readonly plan: PgPlan
+}
 
 /** Leads from a public pool back to its inner parts. */
 export const runningPools = new WeakMap<object, RunningPg>()
@@ -16,7 +20,9 @@ export const runningPools = new WeakMap<object, RunningPg>()
 export const startPg = <R>(
   options: PgOptions<R> & PgExtras
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.tap(
-    startDriver<pg.Client, PgResult, R>(options, () => planPg(options)),
-    (running) => void runningPools.set(running.pool, running)
-  )
+  Effect.gen(function* () {
+    const plan = yield* checkOptions(() => planPg(options))
+    const running = { ...(yield* startDriver<pg.Client, PgResult, R>(options, plan)), plan }
+    runningPools.set(running.pool, running)
+    return running
+  })

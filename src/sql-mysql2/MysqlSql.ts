@@ -55,7 +55,7 @@ const make = <R>(options: Options<R>): Effect.Effect<Context.Context<Services>, 
   Effect.gen(function* () {
     const poolOptions = yield* checkOptions(() => toPoolOptions(options))
     const plan = yield* checkOptions(() => planMysql(poolOptions))
-    const running = yield* startDriver<mysql.Connection, MysqlResult, R>(poolOptions, () => plan)
+    const running = yield* startDriver<mysql.Connection, MysqlResult, R>(poolOptions, plan)
     const route = directRoute(running)
     const { host, port } = plan.target.endpoints[0]
     const { database, user } = plan.config

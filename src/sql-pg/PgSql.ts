@@ -6,7 +6,6 @@ import { type ConfigError, Context, Effect, Function, Layer, Option, type Scope,
 import type pg from "pg"
 import { layerFromConfig } from "../config/load.js"
 import { checkOptions } from "../config/settings.js"
-import { planPg } from "../pg/options.js"
 import { PgPool } from "../pg/PgPool.js"
 import type { PgResult } from "../pg/PgWire.js"
 import { startPg } from "../pg/start.js"
@@ -57,18 +56,17 @@ const payloadsOf = (
 const make = <R>(options: PgSqlOptions<R>): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const poolOptions = yield* checkOptions(() => toPoolOptions(options))
-    const plan = yield* checkOptions(() => planPg(poolOptions))
     const primary = yield* startPg(poolOptions)
     const replicas = yield* Effect.forEach(
       options.replicas ?? [],
-      (replica, index) => startReplica(replica, index, poolOptions, plan),
+      (replica, index) => startReplica(replica, index, poolOptions, primary.plan),
       { concurrency: "unbounded" }
     )
     const positions = new WalPositions(primary)
     const notifications = yield* makeNotifications(poolOptions)
     const writeRoute = directRoute(primary)
     const readRoute = makeReadRoutes(primary, replicas, positions)
-    const config = toClientConfig(options, plan)
+    const config = toClientConfig(options, primary.plan)
 
     const backend: Backend<pg.Client, PgResult> = {
       captureSites: primary.engine.settings.captureSites,

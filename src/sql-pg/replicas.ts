@@ -1,7 +1,7 @@
 import { Effect, Redacted, type Scope } from "effect"
 import { checkOptions } from "../config/settings.js"
 import type { Secret } from "../driver/options.js"
-import { type PgOptions, type PgPlan, planPg } from "../pg/options.js"
+import { parsePgUrl, type PgOptions, type PgPlan } from "../pg/options.js"
 import { type RunningPg, startPg } from "../pg/start.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
 
@@ -19,14 +19,14 @@ export const startReplica = <R>(
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const own = typeof replica === "string" || Redacted.isRedacted(replica) ? { url: replica } : replica
-    const { urlPassword } = yield* checkOptions(() => planPg({ url: own.url }))
+    const url = yield* checkOptions(() => parsePgUrl(own.url))
     const minSize = own.minSize ?? primary.minSize
     const running = yield* startPg<R>({
       ...primary,
       ...plan.config,
       ...plan.target.endpoints[0],
       url: undefined,
-      password: urlPassword ?? primary.password ?? plan.urlPassword,
+      password: url?.password ?? primary.password ?? plan.urlPassword,
       name: `${primary.name ?? "default"}-replica-${index + 1}`,
       targetSessionAttrs: "any",
       ...(own.username && { user: own.username }),
