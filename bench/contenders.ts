@@ -3,11 +3,13 @@ import { MysqlClient } from "@effect/sql-mysql2"
 import { PgClient } from "@effect/sql-pg"
 import { Context, Effect, Layer, Pool as EffectPool, Redacted, type Scope } from "effect"
 import { ConnectionPool } from "effect-connection-pool"
-import { PgPool } from "effect-connection-pool/pg"
+import { MysqlPool } from "effect-connection-pool/mysql2"
+import { PgPool, Pool } from "effect-connection-pool/pg"
 import { MysqlSql } from "effect-connection-pool/sql-mysql2"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import genericPool from "generic-pool"
 import { createPool as createLightningPool } from "lightning-pool"
+import mysql from "mysql2/promise"
 import pg from "pg"
 import postgres from "postgres"
 import type { Operation } from "./measure.js"
@@ -31,6 +33,7 @@ const holder =
   () => (served(), hold ? oneTurn : Effect.void)
 const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
 const READ = "SELECT id, name FROM users WHERE id = $1"
+const MYSQL_READ = READ.replace("$1", "?")
 
 const ours =
   (captureSites: boolean): Contender =>
@@ -70,6 +73,15 @@ const sqlClient =
       return reading(transaction ? () => sql.withTransaction(read()) : read)
     })
 
+const pgPool =
+  (Class: new (config: { connectionString: string }) => pg.Pool): Contender =>
+  ({ url }) =>
+    Effect.sync(() => {
+      const options = { connectionString: url!, max: SIZE, connectionTimeoutMillis: WAIT, idleTimeoutMillis: 600_000 }
+      const pool = new Class(options)
+      return reading(() => Effect.tryPromise(() => pool.query(READ, [anyId()])))
+    })
+
 const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
 
 export const contenders = {
@@ -96,18 +108,9 @@ export const contenders = {
     Effect.map(PgPool.make({ url }), (pool) =>
       reading(() => pool.use((connection) => connection.query(READ, [anyId()])))
     ),
-  "pg.Pool": ({ url }) =>
-    Effect.sync(() => {
-      const pool = new pg.Pool({
-        connectionString: url,
-        max: SIZE,
-        connectionTimeoutMillis: WAIT,
-        idleTimeoutMillis: 600_000
-      })
-      return reading(() => Effect.tryPromise(() => pool.query(READ, [anyId()])))
-    }),
+  "pg.Pool": pgPool(pg.Pool),
+  Pool: pgPool(Pool),
   PgSql: sqlClient(PgSql.layer),
-  "PgSql, unprepared": sqlClient((options) => PgSql.layer({ ...options, maxPreparedStatements: 0 })),
   "@effect/sql-pg": sqlClient((options) =>
     PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })
   ),
@@ -115,6 +118,15 @@ export const contenders = {
     Effect.sync(() => {
       const sql = postgres(url!, { max: SIZE })
       return reading(() => Effect.tryPromise(() => sql`SELECT id, name FROM users WHERE id = ${anyId()}`))
+    }),
+  MysqlPool: ({ url }) =>
+    Effect.map(MysqlPool.make({ url }), (pool) =>
+      reading(() => pool.use((connection) => connection.query(MYSQL_READ, [anyId()])))
+    ),
+  "mysql2's pool": ({ url }) =>
+    Effect.sync(() => {
+      const pool = mysql.createPool({ uri: url!, connectionLimit: SIZE })
+      return reading(() => Effect.tryPromise(() => pool.query(MYSQL_READ, [anyId()])))
     }),
   MysqlSql: sqlClient(MysqlSql.layer),
   "@effect/sql-mysql2": sqlClient(MysqlClient.layer)

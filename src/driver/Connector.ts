@@ -2,9 +2,11 @@ import type { EventEmitter } from "node:events"
 import { Effect, Exit, type Scope } from "effect"
 import { closeOnError, within } from "../runtime/fibers.js"
 import { firstHost, fitsRole } from "./failover.js"
+import { probeLink } from "./link.js"
 import { Session, type SessionContext } from "./Session.js"
+import { SideSessions } from "./SideSessions.js"
 import type { ServerRole, Target } from "./target.js"
-import { type Endpoint, property, type TextRow } from "./Wire.js"
+import { type Endpoint, type Link, property, type TextRow } from "./Wire.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
@@ -18,16 +20,25 @@ const explainTls = (error: unknown): void => {
   }
 }
 
-/** Opens and closes sessions: the pool's own, and short-lived ones on the side for asking about those. */
+export const addressOf = ({ host, port, address }: Endpoint): string => `${address ?? host} ${port}`
+
+/** Runs `f` on some session of the pool. */
+export type Borrow<S> = (f: (session: S) => Effect.Effect<void, unknown>) => Effect.Effect<void, unknown>
+
+/** Opens and closes sessions: the pool's own, and those on the side for asking about them. */
 export class Connector<Client extends EventEmitter, Result> {
+  readonly sides: SideSessions<Session<Client, Result>>
   private lastGood: Endpoint
+  private readonly links = new Map<Endpoint, Link>()
 
   constructor(
     private readonly context: SessionContext<Client, Result>,
     private readonly target: Target,
-    private readonly password: Effect.Effect<string | undefined, unknown>
+    private readonly password: Effect.Effect<string | undefined, unknown>,
+    private readonly borrow: Borrow<Session<Client, Result>>
   ) {
     this.lastGood = target.endpoints[0]
+    this.sides = new SideSessions(context.host)
   }
 
   /** A session on a host that has the wanted role. */
@@ -44,42 +55,55 @@ export class Connector<Client extends EventEmitter, Result> {
         (error) => error.reason === "rejected",
         () => Effect.succeed<TextRow>([])
       )
-      if (identity[0] === session.wire.sessionId && !identity.includes(null)) session.identity = identity
+      session.identify(identity)
+      yield* session.wire.adopt(session.runOwn, yield* this.linkOf(session, password), [])
       return session
     })
   }
 
-  aside<A>(
-    endpoint: Endpoint,
-    f: (side: Session<Client, Result>) => Effect.Effect<A, unknown>
-  ): Effect.Effect<A, unknown> {
-    return Effect.scoped(
-      this.password.pipe(
-        Effect.flatMap((password) => this.dial(endpoint, password)),
-        Effect.flatMap(f)
-      )
-    )
+  aside<A>(peer: Endpoint, f: (side: Session<Client, Result>) => Effect.Effect<A, unknown>): Effect.Effect<A, unknown> {
+    const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password))
+    return this.sides.use(addressOf(peer), dial, f)
   }
 
-  /** Stops the session's running statement, without a connection from the pool. */
-  cancel(session: Session<Client, Result>): Effect.Effect<void, unknown> {
-    return session.wire.requestCancel ?? this.stop(session, "statement")
-  }
-
-  private stop(
-    { identity, endpoint }: Session<Client, Result>,
-    what: "statement" | "session"
+  /** Stops the session, or its running statement, from another session. */
+  stop(
+    { identity, peer, wire }: Session<Client, Result>,
+    what: "statement" | "session",
+    stillNeeded: () => boolean = () => true
   ): Effect.Effect<void, unknown> {
     const { dialect } = this.context
     if (!identity) return Effect.fail("the session cannot be found on the server")
     // After a restart or behind a load balancer, the same id may be somebody else's.
-    return this.aside(endpoint, (side) =>
-      Effect.flatMap(side.ask(dialect.statusSql(identity)), ([status]): Effect.Effect<void, unknown> =>
-        status === "working" || status === "resting"
-          ? Effect.asVoid(side.ask(dialect.stopSql(Number(identity[0]), what)))
+    const stopFrom = (other: Session<Client, Result>): Effect.Effect<void, unknown> =>
+      Effect.flatMap(other.ask(dialect.statusSql(identity)), ([status]): Effect.Effect<void, unknown> => {
+        if (!stillNeeded()) return Effect.void
+        return status === "working" || status === "resting"
+          ? Effect.asVoid(other.ask(dialect.stopSql(Number(identity[0]), what)))
           : Effect.fail("the session is not on the server that answered")
-      )
+      })
+    // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.
+    let loggedIn = false
+    return Effect.catchIf(
+      this.aside(peer, (side) => ((loggedIn = true), stopFrom(side))),
+      () => !loggedIn && !wire.requestCancel && stillNeeded(),
+      (error) => Effect.orElseFail(this.borrow(stopFrom), () => error)
     )
+  }
+
+  private linkOf(session: Session<Client, Result>, password: string | undefined): Effect.Effect<Link> {
+    const { endpoint } = session
+    const { sessionMarkSql } = this.context.dialect
+    if (session.identity) return Effect.succeed("direct")
+    const known = this.links.get(endpoint)
+    if (known || !sessionMarkSql || this.context.reset === "never") return Effect.succeed(known ?? "proxied")
+    const probe = probeLink(sessionMarkSql, session.ask, (f) =>
+      Effect.scoped(Effect.flatMap(this.dial(session.peer, password), (second) => f(second.ask)))
+    )
+    return Effect.map(probe, (link) => {
+      if (link) this.links.set(endpoint, link)
+      return link ?? "proxied"
+    })
   }
 
   private choose(
@@ -91,8 +115,9 @@ export class Connector<Client extends EventEmitter, Result> {
       const attempt = (endpoint: Endpoint): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> =>
         Effect.gen(this, function* () {
           const session = yield* this.dial(endpoint, password)
-          session.baseline = yield* session.wire.readState(session.ask)
-          if (!fitsRole(session.baseline, role)) return yield* Effect.fail(new Error(`the server is not ${role}`))
+          const state = yield* session.wire.readState(session.ask)
+          if (!fitsRole(state, role)) return yield* Effect.fail(new Error(`the server is not ${role}`))
+          session.standing.accept(state)
           fitting.push(session)
           return session
         }).pipe(closeOnError)
@@ -125,19 +150,18 @@ export class Connector<Client extends EventEmitter, Result> {
       const { wire } = session
       const healthy = connected && !session.failure && !session.busy
       const closed = new Error("the pool closed it")
-      session.retired = !session.failure
-      session.died(closed)
+      session.retire(closed)
       const goodbye = Effect.async<void>((resume) => {
         wire.socket.once("close", () => resume(Effect.void))
         wire.end()
       })
-      const parted = healthy && Exit.isSuccess(yield* within(GOODBYE_TIMEOUT, "The close", goodbye))
+      const parted = healthy && Exit.isSuccess(yield* within(GOODBYE_TIMEOUT, "The close", goodbye)) && !wire.cleaning
       // Closing the socket is not enough. A statement would run on and commit, and a server that never hears of the
       // close would keep the session's locks.
       const leftRunning = session.failure?.leftRunning
-      if (!parted && (leftRunning || session.dirty || wire.transaction !== "none")) {
+      if (!parted && (leftRunning || wire.dirty || wire.transaction !== "none")) {
         wire.socket.cork()
-        const cancel = (leftRunning && wire.requestCancel) || Effect.void
+        const cancel = (leftRunning && wire.requestCancel?.(session.peer)) || Effect.void
         yield* within(
           EVICTION_TIMEOUT,
           "The close",

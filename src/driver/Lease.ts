@@ -2,6 +2,7 @@ import type { EventEmitter } from "node:events"
 import { Effect } from "effect"
 import type { QueryError } from "../QueryError.js"
 import { type Guard, guardClient } from "./guardClient.js"
+import { refused } from "./queryErrors.js"
 import type { Session } from "./Session.js"
 import type { Statement } from "./Wire.js"
 
@@ -30,47 +31,28 @@ export class Lease<Client extends EventEmitter, Result> {
   }
 
   get query(): (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError> {
-    const { preparesQueries: prepare, present } = this.#session.context.dialect
-    // Once the borrower has the raw client, its statements could come between a stale one and its second try.
-    return (text, values) => Effect.map(this.run({ text, values, prepare: prepare && !this.#guard }), present)
+    const { present } = this.#session.context.dialect
+    return (text, values) => Effect.map(this.run({ text, values }), present)
   }
 
   /** Interrupting it cancels the statement on the server. */
   run(statement: Statement): Effect.Effect<Result, QueryError> {
-    return this.#session.run(statement, this)
+    return typeof statement.text === "string"
+      ? this.#session.run(statement, this)
+      : Effect.fail(refused("The statement is not a string. Call query(text, values), or use client for other forms."))
+  }
+
+  /** Opens a transaction. Where the protocol allows, its BEGIN travels with the first statement. */
+  begin(readOnly: boolean): Effect.Effect<unknown, QueryError> {
+    const { wire } = this.#session
+    if (!wire.beginLater) return this.run({ text: readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
+    return Effect.sync(() => this.#lent && wire.beginLater!(readOnly))
   }
 
   revoke(): void {
+    if (!this.#lent) return
     this.#lent = false
     this.#guard?.revoke()
-    this.#session.endLoan()
+    this.#session.revoke()
   }
 }
-
-/** Lends the session for its set-up. The statements that run are recorded, to be run again after each wipe. */
-export const setUpSession = <Client extends EventEmitter, Result, E, R>(
-  session: Session<Client, Result>,
-  setUp: (lease: Lease<Client, Result>) => Effect.Effect<unknown, E, R>
-): Effect.Effect<void, E | Error, R> =>
-  Effect.acquireUseRelease(
-    Effect.sync(() => {
-      session.recording = true
-      return new Lease(session)
-    }),
-    (lease) => Effect.zipRight(setUp(lease), session.idle),
-    (lease) =>
-      Effect.sync(() => {
-        session.recording = false
-        lease.revoke()
-      })
-  ).pipe(
-    Effect.filterOrFail(
-      () => !session.inTransaction(),
-      () => new Error("the set-up of a new connection left a transaction open")
-    ),
-    Effect.zipRight(session.wire.readState(session.ask)),
-    Effect.map((state) => {
-      session.baseline = state
-      session.dirty = false
-    })
-  )

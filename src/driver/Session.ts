@@ -3,132 +3,95 @@ import { Effect, Exit, type Fiber, FiberId } from "effect"
 import type { QueryError } from "../QueryError.js"
 import type { Activity } from "../runtime/Driver.js"
 import type { Host } from "../runtime/Host.js"
-import { cancelUntilStopped } from "./cancel.js"
-import { type Traits, unknownTraits } from "./classify.js"
+import { redact } from "../sqltext/redact.js"
+import { Cancellation } from "./Cancellation.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./queryErrors.js"
-import { redact } from "./tokens.js"
-import type { Ask, Dialect, Endpoint, ServerState, Statement, TextRow, Wire, WireEvents } from "./Wire.js"
+import { Standing } from "./Standing.js"
+import { Job, StatementQueue } from "./StatementQueue.js"
+import type { Ask, Dialect, Endpoint, Run, Statement, TextRow, Wire, WireContext, WireEvents } from "./Wire.js"
 
 /** What the sessions of one pool share. */
-export interface SessionContext<Client extends EventEmitter, Result> {
+export interface SessionContext<Client extends EventEmitter, Result> extends WireContext {
   readonly dialect: Dialect<Client, Result>
   readonly host: Host
   readonly queryTimeout: number
-  readonly classify: (sql: string) => Traits
-  readonly cancel: (session: Session<Client, Result>) => Effect.Effect<void, unknown>
-  /** Goes up whenever a write may have been committed. */
-  writes: number
+  /** Stops the session's running statement from another session. */
+  readonly stop: (session: Session<Client, Result>, stillRunning: () => boolean) => Effect.Effect<void, unknown>
+  /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
+  readonly seen: { writes: number; promotions: number; sawWritable: boolean }
 }
 
-type Done<Result> = (exit: Exit.Exit<Result, QueryError>) => void
-
-interface Job<Result> {
-  statement: Statement
-  /** Gone once the caller has its answer, or no longer wants it. */
-  done: Done<Result> | undefined
+export interface Failure {
+  readonly cause: unknown
+  readonly leftRunning: boolean
+  /** The pool, rather than a fault, has ended it. */
+  readonly retired: boolean
 }
 
-/**
- * A connection that runs one statement at a time and knows what state they leave it in. The pool's own queue holds
- * back the next statement, so the one that is running is always known, and a cancel can be aimed at it alone.
- */
+/** Takes a connection's statements from its borrowers to its wire, and their answers back. */
 export class Session<Client extends EventEmitter, Result> implements WireEvents, Activity {
   readonly wire: Wire<Client, Result>
+  readonly standing: Standing
   readonly death = Effect.unsafeMakeLatch()
-  failure: { readonly cause: unknown; readonly leftRunning: boolean } | undefined = undefined
-  /** From `Dialect.identitySql`. Unknown behind a pooler, where the server's session is not ours. */
-  identity: TextRow | undefined = undefined
-  /** The state in which it is lent. Unknown until it has connected. */
-  baseline: ServerState | undefined = undefined
-  readonly openedAt: number
-  /** Replayed after each wipe. */
-  readonly setUp: Array<Statement> = []
-  recording = false
-  /** Counts the statements that have ended. */
-  turn = 0
-  /** The pool, rather than a fault, has ended it. */
-  retired = false
-  dirty = false
-  spoiled = false
-  writeRefused = false
-  private wrote = false
-  private current: Job<Result> | undefined = undefined
-  private readonly queue: Array<Job<Result>> = []
-  private readonly raw: Array<Statement | undefined> = []
-  /** Cancels that the server has not yet acted on. */
-  private cancels = 0
-  private cancelledTurn = -1
+  private readonly queue: StatementQueue<Result>
+  #failure: Failure | undefined = undefined
+  #identity: TextRow | undefined = undefined
+  #peer: Endpoint
+  #spoiled = false
+  #record: Array<Statement> | undefined = undefined
+  private written = false
+  private lastIsNext = false
+  private cancellation: Cancellation | undefined = undefined
   private timer: Fiber.RuntimeFiber<void> | undefined = undefined
-  private runningSince = 0
-  private spentMillis = 0
-  private readonly idleWaiters: Array<() => void> = []
+  private cleaningScheduled = false
 
   constructor(
     readonly context: SessionContext<Client, Result>,
     readonly endpoint: Endpoint,
     password: string | undefined
   ) {
-    this.wire = context.dialect.createWire(endpoint, password, this)
-    this.openedAt = context.host.now()
+    this.#peer = endpoint
+    this.queue = new StatementQueue((job) => this.start(job), context.now)
+    this.standing = new Standing(context.seen, context.now())
+    this.wire = context.dialect.createWire(endpoint, password, this, context)
   }
 
-  get running(): boolean {
-    return this.current !== undefined || this.raw.length > 0
+  get failure(): Failure | undefined {
+    return this.#failure
+  }
+
+  /** From `Dialect.identitySql`. Unknown behind a proxy, where the server's session may not be ours. */
+  get identity(): TextRow | undefined {
+    return this.#identity
+  }
+
+  /** The very server that it reached. Its name may lead elsewhere by now. */
+  get peer(): Endpoint {
+    return this.#peer
+  }
+
+  get spoiled(): boolean {
+    return this.#spoiled
+  }
+
+  get settingUp(): boolean {
+    return this.#record !== undefined
+  }
+
+  get cancelling(): boolean {
+    return this.cancellation !== undefined
+  }
+
+  get running(): Statement | undefined {
+    return this.queue.current?.statement
   }
 
   get busy(): boolean {
-    return this.running || this.cancels > 0
+    return this.queue.busy
   }
 
-  get rawStatements(): number {
-    return this.raw.length
-  }
-
-  /** Interrupting it cancels the statement on the server. */
-  run(statement: Statement, lease?: { readonly lent: boolean }): Effect.Effect<Result, QueryError> {
-    return Effect.suspend(() => {
-      const job: Job<Result> = { statement, done: undefined }
-      return Effect.onError(
-        Effect.async<Result, QueryError>((resume) => {
-          if (lease && !lease.lent) return resume(Exit.fail(released()))
-          job.done = resume
-          this.submit(job)
-        }),
-        () => Effect.sync(() => this.abandon(job))
-      )
-    })
-  }
-
-  readonly ask: Ask = (text) => Effect.map(this.run({ text, internal: true }), (result) => this.wire.firstRow(result))
-
-  private submit(job: Job<Result>): void {
-    if (this.failure) return this.answer(job, Exit.fail(connectionLost(this.failure.cause, false)))
-    if (!this.busy) return this.start(job)
-    this.queue.push(job)
-    this.setPaused(false)
-  }
-
-  /** Drops a job that is queued, and cancels one that is running. */
-  private abandon(job: Job<Result>): void {
-    job.done = undefined
-    if (job === this.current) this.cancelRunning()
-    else if (this.queue.includes(job)) this.queue.splice(this.queue.indexOf(job), 1)
-  }
-
-  /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */
-  setPaused(paused: boolean): void {
-    if (this.current?.statement.onRow) this.wire.setPaused?.(paused && this.queue.length === 0)
-  }
-
-  beginLoan(): void {
-    this.spentMillis = 0
-  }
-
-  /** Fails the statements of fibers that have outlived the loan. */
-  endLoan(): void {
-    if (this.current?.done) this.answer(this.current, Exit.fail(released()))
-    if (this.queue.length > 0) for (const job of this.queue.splice(0)) this.answer(job, Exit.fail(released()))
-    if (this.current) this.cancelRunning()
+  get hasWaiting(): boolean {
+    return this.queue.hasWaiting
   }
 
   get idle(): Effect.Effect<void> {
@@ -136,31 +99,88 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   }
 
   whenIdle(callback: () => void): void {
-    if (this.busy && !this.failure) this.idleWaiters.push(callback)
-    else callback()
+    if (this.#failure) callback()
+    else this.queue.whenIdle(callback)
+  }
+
+  identify(identity: TextRow): void {
+    this.#peer = { ...this.endpoint, address: this.wire.socket.remoteAddress }
+    if (identity[0] === this.wire.sessionId && !identity.includes(null)) this.#identity = identity
+  }
+
+  /** Interrupting it cancels the statement on the server. */
+  run(statement: Statement, lease?: { readonly lent: boolean }): Effect.Effect<Result, QueryError> {
+    return Effect.suspend(() => {
+      let job: Job<Result> | undefined
+      return Effect.onError(
+        Effect.async<Result, QueryError>((resume) => {
+          if (lease && !lease.lent) return resume(Exit.fail(released()))
+          job = new Job(statement, (error, result) => resume(error ? Exit.fail(error) : Exit.succeed(result!)))
+          this.submit(job)
+        }),
+        () => Effect.sync(() => job && this.abandon(job))
+      )
+    })
+  }
+
+  readonly runOwn: Run = (statement) =>
+    Effect.map(this.run({ ...statement, internal: true }), (result) => this.wire.textRows(result))
+
+  readonly ask: Ask = (text) => Effect.map(this.runOwn({ text }), (rows) => rows[0] ?? [])
+
+  enqueueRaw(statement: Statement): void {
+    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined))
+  }
+
+  /** The next raw statement is the only one of this loan. */
+  expectLast(): void {
+    this.lastIsNext = true
+  }
+
+  /** Adds each statement that succeeds to `record`, until it is called without one. */
+  recordInto(record: Array<Statement> | undefined): void {
+    this.#record = record
+  }
+
+  /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */
+  setPaused(paused: boolean): void {
+    if (this.running?.onRow) this.wire.setPaused?.(paused && !this.queue.hasWaiting)
+  }
+
+  beginLoan(): void {
+    this.queue.restartClock()
+    this.lastIsNext = false
+  }
+
+  /** Fails the statements of fibers that have outlived the loan. Raw calls that were made in time still run. */
+  revoke(): void {
+    const { current } = this.queue
+    if (!this.queue.busy) return
+    for (const job of this.queue.remove(({ statement }) => !statement.raw)) job.answer(released())
+    if (!current || current.statement.raw) return
+    if (current.wanted) current.answer(released())
+    this.cancelRunning()
+  }
+
+  /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
+  cleanSoon(): void {
+    if (this.cleaningScheduled || !this.wire.dirty) return
+    this.cleaningScheduled = true
+    setImmediate(this.cleanIfIdle)
   }
 
   cancelRunning(): void {
-    const { turn, context, wire } = this
-    if (this.cancelledTurn === turn || this.current?.statement.internal) return
-    this.cancelledTurn = turn
+    const { running, queue, context, wire } = this
+    if (this.cancellation || !running || running.internal) return
     this.setPaused(false)
-    const stopping = cancelUntilStopped({
-      cancel: Effect.suspend(() => context.cancel(this)),
-      stillRunning: () => this.turn === turn && !this.failure,
-      // Corked, the socket lets out no later statement, even a raw one.
-      hold: () => {
-        this.cancels++
-        wire.socket.cork()
-      },
-      letGo: () => {
-        this.cancels--
-        wire.socket.uncork()
-        this.startNext()
-      },
+    this.cancellation = new Cancellation({
+      stop: (stillRunning) => context.stop(this, stillRunning),
+      request: wire.requestCancel?.(this.#peer),
+      hold: () => queue.hold(),
+      letGo: () => queue.letGo(),
       giveUp: (why) => this.kill(why)
     })
-    context.host.fork(stopping)
+    context.host.fork(this.cancellation.run)
   }
 
   kill(why: string): void {
@@ -169,140 +189,117 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     this.wire.destroy(error)
   }
 
-  died(cause: unknown): void {
-    if (this.failure) return
-    const { current } = this
-    this.failure = { cause, leftRunning: this.running && !current?.statement.internal }
-    this.timer?.unsafeInterruptAsFork(FiberId.none)
-    if (this.wrote) this.context.writes++
-    if (current) {
-      scrub(cause, current.statement, this.context.dialect.syntax, false)
-      this.answer(current, Exit.fail(connectionLost(cause, true)))
-    }
-    for (const job of this.queue.splice(0)) this.answer(job, Exit.fail(connectionLost(cause, false)))
-    for (const callback of this.idleWaiters.splice(0)) callback()
-    this.death.unsafeOpen()
+  retire(cause: Error): void {
+    this.end(cause, true, true)
   }
 
-  rawStarted(statement: Statement | undefined): void {
-    if (!this.running) this.beginTurn()
-    this.raw.push(statement)
-    this.note(statement)
-    if (this.recording && statement) this.setUp.push(statement)
-    else if (this.recording) this.spoil()
-  }
-
-  rawEnded(): void {
-    this.raw.shift()
-    if (!this.current) this.endTurn()
+  died(cause: unknown, sent = true): void {
+    this.end(cause, sent, false)
   }
 
   spoil(): void {
-    this.spoiled = true
+    this.#spoiled = true
+  }
+
+  wrote(): void {
+    this.written = true
   }
 
   refusedWrite(): void {
-    this.writeRefused = true
+    this.standing.refusedWrite()
+  }
+
+  promoted(): void {
+    this.context.seen.promotions++
   }
 
   queryMillis(now: number): number {
-    return this.spentMillis + (this.running ? now - this.runningSince : 0)
+    return this.queue.queryMillis(now)
   }
 
   runningStatement(): string | undefined {
-    if (!this.running) return undefined
-    const statement = this.current?.statement ?? this.raw[0]
-    return statement ? redact(statement.text, this.context.dialect.syntax) : "(unknown)"
+    const { running } = this
+    return running && (redact(running.text, this.context.dialect.syntax) || "(unknown)")
   }
 
   inTransaction(): boolean {
-    return !this.failure && this.wire.transaction === "open"
+    return !this.#failure && this.wire.transaction === "open"
   }
 
-  private startAround(job: Job<Result>, [before, after]: readonly [string, string]): void {
-    const { done } = job
-    let outcome: Exit.Exit<Result, QueryError> | undefined
-    const own = (text: string, done: Done<Result>): Job<Result> => ({ statement: { text, internal: true }, done })
-    job.statement = { ...job.statement, around: undefined }
-    job.done = (exit) => (outcome ??= exit)
-    this.queue.unshift(
-      job,
-      own(after, () => outcome && done?.(outcome))
-    )
-    this.start(
-      own(before, (exit) => {
-        if (Exit.isSuccess(exit)) return
-        outcome = exit
-        this.abandon(job)
-      })
-    )
+  private submit(job: Job<Result>): void {
+    if (this.#failure) return this.turnAway(job)
+    this.queue.add(job)
+    if (job !== this.queue.current) this.setPaused(false)
   }
 
-  private note(statement: Statement | undefined): Traits {
-    const traits = statement ? (statement.traits ?? this.context.classify(statement.text)) : unknownTraits
-    this.dirty ||= !traits.plain
-    this.wrote ||= traits.writes
-    return traits
+  private turnAway(job: Job<Result>): void {
+    const error = connectionLost(this.#failure!.cause, false)
+    job.statement.raw?.refuse(error)
+    job.answer(error)
+  }
+
+  private abandon(job: Job<Result>): void {
+    job.abandon()
+    if (job === this.queue.current) this.cancelRunning()
   }
 
   private start(job: Job<Result>): void {
     const { statement } = job
+    const { host, queryTimeout, classify, dialect } = this.context
+    if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
+      const expire = (): void => {
+        if (job !== this.queue.current) return
+        job.answer(timedOut(queryTimeout, statement, dialect.syntax))
+        this.cancelRunning()
+      }
+      this.timer = host.fork(Effect.map(Effect.sleep(queryTimeout), expire))
+    }
+    this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
+  }
+
+  private finish(job: Job<Result>, error: unknown, result: Result | undefined): void {
+    if (job !== this.queue.current) return
+    const { statement } = job
     const { dialect } = this.context
-    const around = statement.around?.()
-    if (around) return this.startAround(job, around)
-    this.current = job
-    this.beginTurn()
-    const traits = statement.internal ? unknownTraits : this.note(statement)
-    const preparable = statement.prepare && traits.plain && traits.single && this.identity
-    const finish = (error: unknown, result?: Result): void => {
-      if (this.failure) return
-      this.current = undefined
-      if (error) scrub(error, statement, dialect.syntax, dialect.quotesData(error))
-      else if (this.recording && !statement.internal) this.setUp.push(statement)
-      this.answer(job, error ? Exit.fail(rejected(error, statement, dialect.syntax)) : Exit.succeed(result!))
-      this.endTurn()
-    }
-    try {
-      this.wire.send(statement, finish, preparable ? this.runningSince : undefined)
-    } catch (error) {
-      finish(error)
-    }
+    const isSafe = this.settle(dialect.isCancelled(error))
+    if (!error && !statement.internal) this.#record?.push(statement)
+    if (!error || statement.raw) job.answer(undefined, result)
+    else if (job.wanted) job.answer(rejected(scrub(error, statement, dialect), statement, dialect.syntax))
+    if (!isSafe) this.queue.hold()
+    this.queue.next()
+    if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way")
   }
 
-  private answer(job: Job<Result>, exit: Exit.Exit<Result, QueryError>): void {
-    const { done } = job
-    job.done = undefined
-    done?.(exit)
-  }
-
-  private beginTurn(): void {
-    const { host, queryTimeout, dialect } = this.context
-    const { current, turn } = this
-    this.runningSince = host.now()
-    if (queryTimeout === Infinity || current?.statement.internal || current?.statement.onRow) return
-    const expire = (): void => {
-      if (this.turn !== turn) return
-      if (current) this.answer(current, Exit.fail(timedOut(queryTimeout, current.statement, dialect.syntax)))
-      this.cancelRunning()
-    }
-    this.timer = host.fork(Effect.map(Effect.sleep(queryTimeout), expire))
-  }
-
-  private endTurn(): void {
-    this.turn++
-    this.spentMillis += this.context.host.now() - this.runningSince
-    if (this.wrote) this.context.writes++
-    this.wrote &&= this.running || this.wire.transaction !== "none"
+  /** Ends what went with the running statement. False when its cancel could yet hit another. */
+  private settle(byCancel: boolean): boolean {
+    const { cancellation } = this
     this.timer?.unsafeInterruptAsFork(FiberId.none)
-    this.timer = undefined
-    if (this.running) this.beginTurn()
-    else this.startNext()
+    this.timer = this.cancellation = undefined
+    if (this.written) this.context.seen.writes++
+    this.written &&= this.wire.transaction !== "none"
+    return cancellation?.statementEnded(byCancel) ?? true
   }
 
-  private startNext(): void {
-    if (this.busy) return
-    const job = this.queue.shift()
-    if (job) this.start(job)
-    else if (this.idleWaiters.length > 0) for (const callback of this.idleWaiters.splice(0)) callback()
+  private end(cause: unknown, sent: boolean, retired: boolean): void {
+    if (this.#failure) return
+    const { current } = this.queue
+    const leftRunning = sent && current !== undefined && !current.statement.internal
+    this.#failure = { cause, leftRunning, retired }
+    this.written ||= leftRunning
+    this.settle(false)
+    const waiting = this.queue.close()
+    if (current) {
+      const { raw } = current.statement
+      const error = connectionLost(raw ? cause : scrub(cause, current.statement, this.context.dialect), sent)
+      raw?.refuse(error)
+      current.answer(error)
+    }
+    for (const job of waiting) this.turnAway(job)
+    this.death.unsafeOpen()
+  }
+
+  private readonly cleanIfIdle = (): void => {
+    this.cleaningScheduled = false
+    if (!this.#failure && !this.queue.busy) this.wire.cleanUnwatched()
   }
 }

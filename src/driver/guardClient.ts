@@ -18,7 +18,7 @@ export interface Guard<Client> {
  * the loan; those added during set-up stay with the connection.
  */
 export const guardClient = <Client extends EventEmitter, Result>(session: Session<Client, Result>): Guard<Client> => {
-  const { wire, recording: isSetUp } = session
+  const { wire, settingUp: isSetUp } = session
   const real = wire.client
   const listeners: Array<readonly [string, Listener]> = []
   let revoked = false

@@ -11,13 +11,16 @@ export interface DriverOptions<Connection, R = never> extends PoolOptions {
   readonly url?: Secret | undefined
   /** An Effect is run for each connect. */
   readonly password?: Secret | Effect.Effect<Secret, unknown, R> | undefined
-  /** Runs once, before a connection is first lent. Its statements are run again after each reset. */
+  /** Runs once, before a connection is first lent. What it leaves in the session is there for every loan. */
   readonly onConnect?: ((connection: Connection) => Effect.Effect<unknown, unknown, R>) | undefined
   /** Which host to use. Default: `"read-write"` when there are several, otherwise `"any"`. */
   readonly targetSessionAttrs?: ServerRole | undefined
-  /** `"always"` also covers triggers and views that change the session. Default: `"auto"`. */
-  readonly reset?: "auto" | "always" | undefined
-  /** Functions that leave nothing behind in the session, so that calling them costs no reset. */
+  /**
+   * `"auto"`, the default, cleans the session after every loan. `"always"` does the same without the short cuts that
+   * the server shows to be safe. `"never"` only rolls back, so each borrower inherits what the last one set.
+   */
+  readonly reset?: "auto" | "always" | "never" | undefined
+  /** Functions that leave nothing in the session, so that a loan need not keep a pooler's session after calling them. */
   readonly harmlessFunctions?: ReadonlyArray<string> | undefined
   /** Cancels a statement that runs longer than this. Default: off. */
   readonly queryTimeout?: Duration.DurationInput | undefined
@@ -31,6 +34,9 @@ const ownOptions = new Set([
   ...numericOptions,
   ..."name captureSites failFast url password onConnect targetSessionAttrs reset harmlessFunctions".split(" ")
 ])
+
+export const definedFields = <A extends object>(record: A): A =>
+  Object.fromEntries(Object.entries(record).filter(([, value]) => value !== undefined)) as A
 
 /** The fields that are meant for the driver library. */
 export const driverFields = (options: object): Record<string, unknown> =>

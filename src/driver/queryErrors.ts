@@ -1,42 +1,28 @@
-import { RegExp as Re } from "effect"
 import { describeError, formatMillis } from "../insight/words.js"
 import { QueryError } from "../QueryError.js"
-import { redact, type Syntax, tokenize } from "./tokens.js"
+import { type Quoting, redact, redactMessage } from "../sqltext/redact.js"
+import type { Syntax } from "../sqltext/tokens.js"
 import { property, type Statement } from "./Wire.js"
 
 /** Fields in which servers and drivers repeat rows or the statement. They stay readable, but are never printed. */
 const fieldsWithData = ["detail", "hint", "where", "internalQuery", "sql"]
-const quotedData = /(?<!column )(["']).*\1(?= for (?:key|column) )|(?<!column )(["']).*\2/s
-
-function* textsIn(value: unknown, seen = new Set<unknown>()): Generator<string> {
-  if (typeof value === "string" || typeof value === "number" || typeof value === "bigint") {
-    yield String(value)
-  } else if (typeof value === "object" && value !== null && !seen.has(value) && !ArrayBuffer.isView(value)) {
-    seen.add(value)
-    for (const part of Object.values(value)) yield* textsIn(part, seen)
-  }
-}
 
 /** Takes the statement's values and literals out of a driver's error, in place. */
-export const scrub = (error: unknown, statement: Statement, syntax: Syntax, quotesData: boolean): void => {
-  if (!(error instanceof Error)) return
+export const scrub = (
+  error: unknown,
+  statement: Statement,
+  dialect: { readonly syntax: Syntax; quoting(error: unknown): Quoting }
+): unknown => {
+  if (!(error instanceof Error)) return error
   const original = error.message
-  const literals = [...tokenize(statement.text, syntax)].flatMap(({ kind, text }) =>
-    kind === "literal" ? text.replace(/^(['"]|\$\w*\$)(.*)\1$/s, "$2") : []
-  )
-  const secrets = [...textsIn([statement.values, literals])].filter((text) => text && original.includes(text))
-  let message = quotesData ? original.replace(quotedData, "?") : original
-  for (const secret of new Set(secrets.sort((a, b) => b.length - a.length))) {
-    // A short value is common inside other words, where it gives nothing away.
-    const pattern = secret.length < 6 ? new RegExp(`(?<!\\w)${Re.escape(secret)}(?!\\w)`, "g") : secret
-    message = message.replaceAll(pattern, "?")
-  }
+  const message = redactMessage(original, statement, dialect.syntax, dialect.quoting(error))
   if (error.stack) error.stack = error.stack.replace(original, () => message)
   error.message = message
   if ("sqlMessage" in error) error.sqlMessage = message
   for (const field of fieldsWithData) {
     if (Object.hasOwn(error, field)) Object.defineProperty(error, field, { enumerable: false })
   }
+  return error
 }
 
 const codeOf = (error: unknown): string | undefined => {
@@ -75,3 +61,7 @@ export const released = (): QueryError =>
     reason: "released",
     message: "This connection has gone back to the pool. Finish all work on it inside the loan, or borrow again."
   })
+
+/** For a statement that the pool does not send. */
+export const refused = (message: string): QueryError =>
+  new QueryError({ reason: "rejected", message, cause: new Error(message) })

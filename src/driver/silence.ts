@@ -1,7 +1,7 @@
 import type { EventEmitter } from "node:events"
-import { Effect } from "effect"
+import { Array as Arr, Effect } from "effect"
 import { within } from "../runtime/fibers.js"
-import type { Connector } from "./Connector.js"
+import { addressOf, type Connector } from "./Connector.js"
 import type { Session } from "./Session.js"
 
 /** Time for a reply that was already on its way when the server said that it had finished. */
@@ -10,9 +10,9 @@ const PROBE_TIMEOUT = 10_000
 
 /** Changes whenever the session gets anywhere. `undefined` while no reply is due. */
 const progressOf = <Client extends EventEmitter, Result>(session: Session<Client, Result>): string | undefined => {
-  const { socket, paused } = session.wire
-  const awaitsReply = session.running && !session.failure && !paused && socket.writableLength === 0
-  return awaitsReply ? `${session.turn} ${socket.bytesRead} ${socket.bytesWritten}` : undefined
+  const { socket, paused, cleaning } = session.wire
+  const awaitsReply = (session.running || cleaning) && !session.failure && !paused && socket.writableLength === 0
+  return awaitsReply ? `${socket.bytesRead} ${socket.bytesWritten}` : undefined
 }
 
 /**
@@ -40,9 +40,8 @@ export const watchSilence = <Client extends EventEmitter, Result>(
         if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
       })
 
-    for (const endpoint of new Set(stuck.map((session) => session.endpoint))) {
-      const onHost = stuck.filter((session) => session.endpoint === endpoint)
-      const probe = connector.aside(endpoint, (side) =>
+    for (const onHost of Object.values(Arr.groupBy(stuck, ({ peer }) => addressOf(peer)))) {
+      const probe = connector.aside(onHost[0].peer, (side) =>
         Effect.forEach(onHost, (session) => examine(session, side), { concurrency: "unbounded" })
       )
       yield* within(PROBE_TIMEOUT, "The probe", probe)

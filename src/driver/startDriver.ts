@@ -4,27 +4,31 @@ import { readOption } from "../config/rules.js"
 import { checkOptions, readChoice, readSettings } from "../config/settings.js"
 import type { ConnectionPool } from "../Pool.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
+import type { PoolOptions } from "../PoolOptions.js"
 import type { Driver } from "../runtime/Driver.js"
 import { expose } from "../runtime/expose.js"
 import { supervise } from "../runtime/fibers.js"
-import { makeHost } from "../runtime/Host.js"
+import { makeHost, warningsOnce } from "../runtime/Host.js"
 import { type RunningPool, startPool } from "../runtime/startPool.js"
-import { makeClassifier } from "./classify.js"
+import { makeClassifier } from "../sqltext/classify.js"
 import { Connector, isCertificateError } from "./Connector.js"
-import { Lease, setUpSession } from "./Lease.js"
-import type { DriverOptions } from "./options.js"
+import { Lease } from "./Lease.js"
+import { definedFields, type DriverOptions } from "./options.js"
 import type { Session, SessionContext } from "./Session.js"
+import { setUpSession } from "./setUp.js"
 import { watchSilence } from "./silence.js"
 import type { Target } from "./target.js"
-import { Upkeep } from "./Upkeep.js"
+import { ping, reset, takeBack } from "./upkeep.js"
 import { reveal } from "./url.js"
-import type { Dialect, TextRow } from "./Wire.js"
+import { type Dialect, resetModes, type TextRow } from "./Wire.js"
 
 /** What a driver makes of its options. */
 export interface Plan<Client extends EventEmitter, Result> {
   readonly dialect: Dialect<Client, Result>
   readonly target: Target
   readonly urlPassword: string | undefined
+  /** The pool's options that the URL states. */
+  readonly urlOptions: PoolOptions & Pick<DriverOptions<unknown>, "queryTimeout">
 }
 
 /** A database pool, with the parts that the integrations build on. */
@@ -34,6 +38,7 @@ export interface DatabasePool<Client extends EventEmitter, Result> extends Runni
 > {
   readonly pool: ConnectionPool<Lease<Client, Result>>
   readonly context: SessionContext<Client, Result>
+  readonly connector: Connector<Client, Result>
 }
 
 const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): Effect.Effect<void> => {
@@ -46,14 +51,16 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
 }
 
 export const startDriver = <Client extends EventEmitter, Result, R>(
-  options: DriverOptions<Lease<Client, Result>, R>,
-  { dialect, target, urlPassword }: Plan<Client, Result>
+  given: DriverOptions<Lease<Client, Result>, R>,
+  { dialect, target, urlPassword, urlOptions }: Plan<Client, Result>,
+  watchesWrites = false
 ): Effect.Effect<DatabasePool<Client, Result>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     type OurSession = Session<Client, Result>
+    const options: typeof given = { ...urlOptions, ...definedFields(given) }
     const { settings, ...own } = yield* checkOptions(() => ({
       settings: readSettings(options),
-      resetAlways: readChoice("reset", options.reset, ["auto", "always"]) === "always",
+      reset: readChoice("reset", options.reset, resetModes),
       queryTimeout: readOption(options, "queryTimeout", Infinity),
       silenceCheckInterval: readOption(options, "silenceCheckInterval", 5_000),
       instances: readOption(options, "instances", undefined)
@@ -61,23 +68,27 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
     // The host runs these two in the present context, which has R.
     const { password = urlPassword, onConnect } = options as DriverOptions<Lease<Client, Result>>
     const host = yield* makeHost(settings.name)
-    const classify = makeClassifier(dialect.syntax, options.harmlessFunctions ?? [])
     const context: SessionContext<Client, Result> = {
       dialect,
       host,
+      watchesWrites,
+      now: host.now,
+      reset: own.reset,
       queryTimeout: own.queryTimeout,
-      // Where texts are not trusted to show what changes the session, they do not show what writes either.
-      classify: own.resetAlways ? (sql) => ({ ...classify(sql), plain: false, writes: true }) : classify,
-      cancel: (session) => connector.cancel(session),
-      writes: 0
+      classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
+      warnOnce: warningsOnce(host),
+      stop: (session, stillRunning) => connector.stop(session, "statement", stillRunning),
+      seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const secret = Effect.isEffect(password) ? password : Effect.succeed(password)
-    const connector = new Connector(
+    let started: RunningPool<OurSession, Lease<Client, Result>> | undefined
+    const connector: Connector<Client, Result> = new Connector(
       context,
       target,
-      Effect.map(secret, (value) => value && reveal(value))
+      Effect.map(secret, (value) => value && reveal(value)),
+      (f) => started?.lender.use(undefined, ({ session }) => f(session)) ?? Effect.fail("the pool has not started")
     )
-    const upkeep = new Upkeep<Client, Result>()
+    yield* Effect.addFinalizer(() => connector.sides.close)
     let uncheckedInstances = own.instances
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
@@ -88,14 +99,13 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       acquire: Effect.gen(function* () {
         const session = yield* connector.open
         if (onConnect) yield* setUpSession(session, onConnect)
-        upkeep.opened(session)
         if (uncheckedInstances && session.identity)
           yield* warnIfCrowded(uncheckedInstances, settings.maxSize, session.identity)
         uncheckedInstances = undefined
         return session
       }),
-      ping: (session) => upkeep.ping(session),
-      reset: (session) => upkeep.reset(session),
+      ping,
+      reset,
       awaitDeath: (session) => session.death.await,
       isPermanent,
       lend: (session) => {
@@ -104,14 +114,14 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       },
       takeBack: (session, lease, outcome) => {
         lease.revoke()
-        return upkeep.assess(session, outcome)
+        return takeBack(session, outcome)
       },
       activity: (session) => session
     }
-    const running = yield* startPool(settings, driver, host)
+    const running = (started = yield* startPool(settings, driver, host))
     if (own.silenceCheckInterval < Infinity) {
       const sessions = (): Iterable<OurSession> => running.engine.connections.values()
       yield* supervise("silence watch", watchSilence(sessions, connector, own.silenceCheckInterval))
     }
-    return { ...running, context, pool: expose(running) }
+    return { ...running, context, connector, pool: expose(running) }
   })

@@ -3,6 +3,7 @@ import * as HttpApp from "@effect/platform/HttpApp"
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import { Cause, Chunk, Effect, Predicate } from "effect"
 import { type ConnectionPoolError, isConnectionPoolError } from "../PoolError.js"
+import { beginBody } from "./streamedBody.js"
 
 const RETRY_AFTER = { "retry-after": "1" }
 /** Query builders wrap the driver's error in their own, and the chain of causes could be a cycle. */
@@ -17,12 +18,15 @@ const onPoolError = <A, E, R, B, E2>(
   self: Effect.Effect<A, E, R>,
   recover: Effect.Effect<B, E2>
 ): Effect.Effect<A | B, Exclude<E, ConnectionPoolError> | E2, R> =>
-  Effect.catchAllCause(self, (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2> => {
-    const errors = Chunk.appendAll(Cause.failures(cause), Cause.defects(cause))
-    return Chunk.some(errors, (error) => comesFromPool(error))
-      ? recover
-      : Effect.failCause(cause as Cause.Cause<Exclude<E, ConnectionPoolError>>)
-  })
+  Effect.catchAllCause(
+    Effect.flatMap(self, beginBody),
+    (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2> => {
+      const errors = Chunk.appendAll(Cause.failures(cause), Cause.defects(cause))
+      return Chunk.some(errors, (error) => comesFromPool(error))
+        ? recover
+        : Effect.failCause(cause as Cause.Cause<Exclude<E, ConnectionPoolError>>)
+    }
+  )
 
 export const unavailable: HttpServerResponse.HttpServerResponse = HttpServerResponse.text("Service Unavailable", {
   status: 503,

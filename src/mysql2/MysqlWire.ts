@@ -1,11 +1,15 @@
-import { EventEmitter } from "node:events"
-import type { Socket } from "node:net"
+import { connect, type Socket } from "node:net"
 import { Effect } from "effect"
 import mysql from "mysql2"
-import { type Ask, property, type ServerState, type Statement } from "../driver/Wire.js"
-import type { TextRow, Wire, WireEvents } from "../driver/Wire.js"
+import { type Ask, type Done, type Endpoint, type Link, property, type Run, type ServerState } from "../driver/Wire.js"
+import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../driver/Wire.js"
 import type { QueryError } from "../QueryError.js"
-import { type Command, socketOf } from "./internals.js"
+import type { Traits } from "../sqltext/classify.js"
+import { Cleaner, type Habits } from "./Cleaner.js"
+import { Conductor } from "./Conductor.js"
+import { EndedTransaction } from "./EndedTransaction.js"
+import { collectCommands, type Command, internalsOf, nameHostForTls } from "./internals.js"
+import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
 
 /** The two results of mysql2's callback. */
 export interface MysqlResult {
@@ -13,116 +17,148 @@ export interface MysqlResult {
   readonly fields: unknown
 }
 
-type Done = (error: unknown, result?: MysqlResult) => void
+interface RawStatement extends Statement {
+  readonly commands: ReadonlyArray<Command>
+}
 
-const IN_TRANSACTION = 1
-const AUTOCOMMIT = 2
 /** ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE */
 const readOnlyErrors = new Set<unknown>([1290, 1792, 1836])
 const asText = {
   rowsAsArray: true,
   nestTables: false,
+  namedPlaceholders: false,
   typeCast: (field: mysql.TypeCastField): string | null => field.string("utf8")
 }
 const controlTexts: Record<string, string> = {
   beginTransaction: "START TRANSACTION",
   commit: "COMMIT",
-  rollback: "ROLLBACK",
-  ping: "SELECT 1"
+  rollback: "ROLLBACK"
 }
-const endsTransaction = /^\s*(commit|rollback(?!\s+(work\s+)?to)|begin|start)\b/i
-const abortedError = (): Error =>
-  new Error("the server ended this transaction after an earlier error; send ROLLBACK and start it again")
 /** These hand out a way round the guard, or undo the connection's set-up. */
 const spoilers = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])
+const enders = new Set(["end", "destroy", "close"])
+/** Client and server both keep the text of a prepared statement, so a longer one is closed after use. */
+const LONGEST_KEPT = 10_000
 
-/** A reset returns these to the server's defaults, not to what the handshake or `init_connect` chose. */
-const handshakeSettings = [
-  "character_set_client",
-  "character_set_results",
-  "collation_connection",
-  "sql_mode",
-  "time_zone"
-]
-const stateSql = `SELECT @@global.read_only, @@innodb_read_only, ${handshakeSettings.map((name) => `@@${name}`).join(", ")},
-  DATABASE() /*!80000 , CURRENT_ROLE() */ /*M! , CURRENT_ROLE() */`
+const stateSql =
+  "SELECT @@global.read_only, @@innodb_read_only, DATABASE() /*!80000 , CURRENT_ROLE() */ /*M! , CURRENT_ROLE() */"
 
+/** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
+const failCommand = (command: Command, error: unknown): void => {
+  if (command.onResult) command.onResult(error)
+  else command.emit("error", error)
+}
+
+/** A mysql2 connection, with the pool's commands slipped in between it and its socket. */
 export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   readonly client: mysql.Connection
-  /** From the last OK packet. Result sets and errors carry none that mysql2 shows. */
-  private status = AUTOCOMMIT
-  private statusIsCurrent = false
-  /** An error, such as a deadlock, has ended the transaction. What follows would commit piece by piece. */
-  private aborted = false
-  private restoreSql: string | undefined = undefined
-  private readonly commands = new Set<Command>()
+  #link: Link = "proxied"
+  private readonly line: Line
+  private cleaner: Cleaner | undefined = undefined
+  private conductor: Conductor | undefined = undefined
+  private ended: EndedTransaction | undefined = undefined
+  /** The command that mysql2 has been given, until it ends. */
+  private running: Command | undefined = undefined
+  /** The open transaction has had a statement other than a read. */
+  private hasWritten = false
 
   constructor(
     config: mysql.ConnectionOptions,
-    private readonly events: WireEvents
+    { host, port, address }: Endpoint,
+    private readonly events: WireEvents,
+    private readonly context: WireContext,
+    private readonly habits: Habits
   ) {
-    this.client = mysql.createConnection(config)
+    const stream = config.stream ?? (address && ((): Socket => connect({ host: address, port, noDelay: true })))
+    const place = host.startsWith("/") ? { socketPath: host } : { host, port }
+    this.client = mysql.createConnection({ ...config, ...place, ...(stream && { stream }) })
+    if (config.ssl) nameHostForTls(this.client, host)
+    this.line = new Line(this.client, () => this.cleaner?.noteChange())
     this.client.on("error", (error) => this.died(error))
     this.client.on("end", () => this.died(new Error("the server closed the connection")))
   }
 
   get socket(): Socket {
-    return socketOf(this.client)
+    return internalsOf(this.client).stream
   }
 
   get sessionId(): string {
     return String(this.client.threadId)
   }
 
+  get link(): Link {
+    return this.#link
+  }
+
   get transaction(): "none" | "open" | "unknown" {
-    if (this.statusIsCurrent && !this.aborted) return this.status & IN_TRANSACTION ? "open" : "none"
-    return "unknown"
+    const { status } = this.line
+    if (!(status & IN_TRANSACTION)) return this.ended ? "unknown" : "none"
+    // With autocommit off, a mere read opens a transaction.
+    return status & AUTOCOMMIT || this.hasWritten ? "open" : "unknown"
   }
 
   get paused(): boolean {
     return this.socket.isPaused()
   }
 
+  get dirty(): boolean {
+    return this.cleaner?.dirty ?? false
+  }
+
+  get cleaning(): boolean {
+    return !this.line.idle
+  }
+
   get connect(): Effect.Effect<void, unknown> {
     return Effect.async<void, unknown>((resume) => {
-      const finish = (error: unknown): void => resume(error ? Effect.fail(error) : Effect.void)
-      this.client.connect((error) => (error ? finish(error) : this.refreshStatus(finish)))
+      this.client.connect((error) => resume(error ? Effect.fail(error) : Effect.void))
     })
   }
 
-  send(statement: Statement, done: Done): void {
-    const { text: sql, onRow, internal } = statement
-    const values = (statement.values ?? []) as Array<never>
-    const options = { sql, ...(internal ? asText : statement.rowsAsArrays && { rowsAsArray: true }) }
-    if (this.aborted) {
-      this.aborted = !endsTransaction.test(sql)
-      if (this.aborted || /^\s*commit/i.test(sql)) return process.nextTick(done, abortedError())
+  send(statement: Statement, traits: Traits, done: Done<MysqlResult>): void {
+    let failure: unknown
+    let result: MysqlResult | undefined
+    let commands: ReadonlyArray<Command>
+    const refusal = statement.internal ? undefined : this.ended?.refusal(traits)
+    if (traits.transaction !== "same") this.ended = undefined
+    try {
+      if (refusal) throw refusal
+      commands =
+        (statement as Partial<RawStatement>).commands ??
+        this.commandsFor(statement, (error, value, fields) => (result = error ? undefined : { result: value, fields }))
+    } catch (error) {
+      statement.raw?.refuse(error)
+      return process.nextTick(done, error)
     }
-    const wasOpen = this.transaction === "open"
-    const finish = (error: unknown, result?: unknown, fields?: unknown): void => {
-      if (!error) return done(undefined, { result, fields })
-      if (!this.noteError(error)) return
-      // An error says neither whether the transaction survived nor whether the connection did.
-      this.refreshStatus((lost) => {
-        if (lost) return this.died(error)
-        this.aborted = wasOpen && !(this.status & IN_TRANSACTION) && !endsTransaction.test(sql)
-        done(error)
+    statement.raw?.start()
+    const last = commands.at(-1)!
+    const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
+    this.hasWritten &&= wasOpen
+    for (const command of commands) this.watch(command, statement.onRow, (error) => (failure ??= error))
+
+    const finish = (): void => {
+      this.running = undefined
+      if (statement.prepare && statement.text.length > LONGEST_KEPT)
+        this.client.unprepare(optionsOf(statement) as never)
+      if (!failure) return done(undefined, result ?? { result: undefined, fields: undefined })
+      this.afterError(failure, () => {
+        const lost = wasOpen && !(this.line.status & IN_TRANSACTION) && traits.transaction === "same"
+        if (lost) this.ended = new EndedTransaction(traits)
+        done(lost && !statement.raw ? this.ended!.explain(failure) : failure)
       })
     }
-    if (onRow) {
-      let failure: unknown
-      const command = this.watch(this.client.query(options, values), internal, onRow)
-      command.on("error", (error) => (failure = error)).on("end", () => process.nextTick(finish, failure))
-    } else {
-      this.watch(
-        statement.prepare ? this.client.execute(options, values, finish) : this.client.query(options, values, finish),
-        internal
-      )
-    }
+    // mysql2 calls back on the tick after a command ends, and is in the middle of a packet until then.
+    const trip = { statement, traits, commands, done: () => process.nextTick(finish) }
+    this.running = last
+    this.line.whenFree(() => {
+      if (this.conductor) return this.conductor.send(trip)
+      last.once("end", trip.done)
+      for (const command of commands) internalsOf(this.client).addCommand(command)
+    })
   }
 
-  firstRow({ result }: MysqlResult): TextRow {
-    return (Array.isArray(result) && (result[0] as TextRow | undefined)) || []
+  textRows({ result }: MysqlResult): ReadonlyArray<TextRow> {
+    return Array.isArray(result) ? (result as Array<TextRow>) : []
   }
 
   setPaused(paused: boolean): void {
@@ -132,47 +168,74 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   call(method: string, args: Array<unknown>, guard: mysql.Connection): unknown {
     const { client, events } = this
-    const callback = args.at(-1)
     if (spoilers.has(method)) events.spoil()
-    const isStatement = method === "query" || method === "execute" || Object.hasOwn(controlTexts, method)
-    if (isStatement && typeof callback === "function") {
-      args[args.length - 1] = (error: unknown, ...results: Array<unknown>): unknown => {
-        if (error) this.noteError(error)
-        return Reflect.apply(callback, undefined, [error, ...results])
-      }
-    }
     // The promise wrapper keeps its `this`, which must be the guard.
-    const result: unknown = Reflect.apply(
-      Reflect.get(client, method) as () => unknown,
-      method === "promise" ? guard : client,
-      args
-    )
-    if (method === "end" || method === "destroy" || method === "close")
-      events.died(new Error("the borrower ended the connection"))
-    if (!isStatement || !(result instanceof EventEmitter)) return result
+    const call = (): unknown =>
+      Reflect.apply(Reflect.get(client, method) as () => unknown, method === "promise" ? guard : client, args)
+    if (enders.has(method) || method === "unprepare" || method === "resume") {
+      const returned = call()
+      if (enders.has(method)) events.died(new Error("the borrower ended the connection"))
+      return returned
+    }
+    const [returned, commands] = collectCommands(client, call)
+    if (commands.length === 0) return returned
     const text = controlTexts[method] ?? (typeof args[0] === "string" ? args[0] : property(args[0], "sql"))
     const values = (typeof args[1] === "function" ? undefined : args[1]) ?? property(args[0], "values")
-    events.rawStarted(typeof text === "string" ? { text, values: values as Array<unknown> | undefined } : undefined)
-    this.commands.add(result)
-    return this.watch(result, false)
-      .on("error", (error) => this.noteError(error))
-      .once("end", () => this.commands.delete(result) && events.rawEnded())
+    let started = false
+    const statement: RawStatement = {
+      commands,
+      text: typeof text === "string" ? text : "",
+      values: values as Array<unknown> | undefined,
+      raw: {
+        start: () => (started = true),
+        refuse: (error) => started || ((started = true), process.nextTick(failCommand, commands.at(-1), error))
+      }
+    }
+    events.enqueueRaw(statement)
+    return returned
   }
 
   readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
     return Effect.map(ask(stateSql), (row) => {
-      const settings = handshakeSettings.map((name, index) => `${name} = ${mysql.escape(row[index + 2])}`)
-      this.restoreSql ??= `SET SESSION ${settings.join(", ")}`
       const readOnly = row.slice(0, 2).some((flag) => flag !== "0" && flag !== "OFF")
-      return { readOnly, standby: readOnly, fingerprint: JSON.stringify(row.slice(2 + settings.length)) }
+      return { readOnly, standby: readOnly, fingerprint: JSON.stringify(row.slice(2)) }
     })
   }
 
-  wipe(ask: Ask): Effect.Effect<void, unknown> {
-    const reset = Effect.async<void, unknown>((resume) => {
-      this.client.reset((error) => resume(error ? Effect.fail(error) : Effect.void))
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
+    return Effect.gen(this, function* () {
+      const { client, line } = this
+      this.#link = link
+      if (this.context.reset === "never") return
+      const pipelines = link === "direct" && !internalsOf(client).config.compress
+      const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, this.habits))
+      yield* cleaner.adopt(run, setUp, pipelines)
+      this.conductor ??= new Conductor(client, line, cleaner, pipelines, (error) => {
+        this.events.died(error, false)
+        this.destroy(error)
+      })
     })
-    return Effect.asVoid(Effect.zipRight(reset, ask(this.restoreSql!)))
+  }
+
+  endLoan(): boolean {
+    const { cleaner } = this
+    this.ended = undefined
+    cleaner?.endLoan()
+    return this.transaction === "none" && (!cleaner?.owed || (cleaner.isQuick && this.conductor!.pipelines))
+  }
+
+  cleanUnwatched(): void {
+    this.conductor?.cleanUnwatched()
+  }
+
+  clean(run: Run): Effect.Effect<boolean, unknown> {
+    return Effect.suspend(() => {
+      const { cleaner } = this
+      if (!cleaner) return Effect.as(run({ text: "ROLLBACK" }), false)
+      // A reset rolls back, too.
+      if (this.transaction !== "none") cleaner.noteChange()
+      return cleaner.clean(run, this.conductor!.pipelines)
+    })
   }
 
   end(): void {
@@ -185,35 +248,59 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.died(error)
   }
 
-  private watch(command: Command, internal: boolean | undefined, onRow?: (row: unknown) => void): Command {
-    // With autocommit off, a mere read opens a transaction.
-    if (!internal && !(this.status & (AUTOCOMMIT | IN_TRANSACTION))) this.statusIsCurrent = false
+  private commandsFor(statement: Statement, callback: NonNullable<Command["onResult"]>): Array<Command> {
+    const { client } = this
+    const options = optionsOf(statement)
+    const values = (statement.values ?? []) as Array<never>
+    return collectCommands(client, () => {
+      if (statement.onRow) client.query(options, values)
+      else if (statement.prepare) client.execute(options, values, callback)
+      else client.query(options, values, callback)
+    })[1]
+  }
+
+  /** Follows a command's status flags and errors, in whichever way it reports them. */
+  private watch(command: Command, onRow: Statement["onRow"], onError: (error: unknown) => void): void {
+    const { onResult } = command
     let isOkPacket = false
     command.on("fields", (fields) => (isOkPacket = fields === undefined))
-    return command.on("result", (packet: mysql.ResultSetHeader) => {
+    command.on("result", (packet: mysql.ResultSetHeader) => {
       if (!isOkPacket) return onRow?.(packet)
-      this.status = packet.serverStatus
-      this.statusIsCurrent = true
+      this.line.noteStatus(packet.serverStatus)
+      this.hasWritten = true
     })
+    const note = (error: unknown): void => {
+      onError(error)
+      if (!property(error, "fatal")) return
+      this.running = undefined
+      this.died(error)
+    }
+    if (!onResult) return void command.on("error", note)
+    let answered = false
+    command.onResult = (error, ...results) => {
+      if (answered) return
+      answered = true
+      if (error) note(error)
+      onResult(error, ...results)
+    }
   }
 
-  private refreshStatus(done: (error: unknown) => void): void {
-    this.watch(this.client.query("DO 0", done), true)
-  }
-
-  /** Returns false when the error has ended the connection. */
-  private noteError(error: unknown): boolean {
-    this.statusIsCurrent = false
+  /** An error says neither whether the transaction survived, nor whether the connection did, nor what it changed. */
+  private afterError(error: unknown, next: () => void): void {
     if (readOnlyErrors.has(property(error, "errno"))) this.events.refusedWrite()
-    if (property(error, "fatal")) this.died(error)
-    return !property(error, "fatal")
+    this.cleaner?.noteChange()
+    this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
   }
 
   private died(error: unknown): void {
+    const { running } = this
+    this.running = undefined
     this.events.died(error)
-    // mysql2 tells only callbacks of a lost connection, so a borrower's stream would wait for ever.
-    const orphans = [...this.commands].filter((command) => !command.onResult)
-    this.commands.clear()
-    for (const command of orphans) command.emit("error", error)
+    if (running) failCommand(running, error)
   }
 }
+
+const optionsOf = ({ text, internal, rowsAsArrays }: Statement): mysql.QueryOptions => ({
+  sql: text,
+  ...(internal ? asText : rowsAsArrays && { rowsAsArray: true })
+})

@@ -1,23 +1,7 @@
 import mysql from "mysql2"
-import { words } from "../driver/classify.js"
-import { makeLexer, quoted, type Syntax } from "../driver/tokens.js"
 import { type Dialect, property } from "../driver/Wire.js"
+import type { Habits } from "./Cleaner.js"
 import { type MysqlResult, MysqlWire } from "./MysqlWire.js"
-
-export const mysqlSyntax: Syntax = {
-  lexer: makeLexer({
-    // The server runs what is inside /*! and /*M! comments, so those are left as unsure.
-    gap: String.raw`(?:--(?=\s)|#)[^\n]*|/\*(?!M?!)[^]*?\*/`,
-    // Under ANSI_QUOTES a double-quoted string is a name, and a bracket after it makes a call.
-    literal: String.raw`${quoted("'")}|${quoted('"')}(?!\s*\()`,
-    quotedName: "`[^`]*`",
-    unsure: "`"
-  }),
-  plainVerbs: words(
-    "select with values table insert update delete replace show begin start commit rollback savepoint release"
-  ),
-  variableMark: "@"
-}
 
 /** What `query` gives. Of several results, as from a CALL, `rows` are those of the last that has any. */
 export interface QueryResult<Row> {
@@ -47,26 +31,35 @@ const quotingErrors = new Set<unknown>([1062, 1064, 1105, 1366, 1411, 1525, 1586
 
 const server = "CONCAT(@@hostname, ':', @@port)"
 
-export const mysqlDialect = (config: mysql.ConnectionOptions): Dialect<mysql.Connection, MysqlResult> => ({
-  syntax: mysqlSyntax,
-  createWire: ({ host, port }, password, events) =>
-    new MysqlWire(
-      { ...config, ...(host.startsWith("/") ? { socketPath: host } : { host, port }), ...(password && { password }) },
-      events
-    ),
-  identitySql: `SELECT ID, @@max_connections, HOST, ${server} FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID()`,
+/** Ids start again after a restart, and over a Unix socket or a proxy a stranger's address can be the same as ours. */
+const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
+  FROM /*M! information_schema.GLOBAL_STATUS */ /*!50706 performance_schema.global_status */ WHERE VARIABLE_NAME = 'Uptime')`
+
+export const mysqlDialect = (
+  config: mysql.ConnectionOptions,
+  habits: Habits = { readsSequences: false }
+): Dialect<mysql.Connection, MysqlResult> => ({
+  syntax: "mysql",
+  createWire: (endpoint, password, events, context) =>
+    new MysqlWire({ ...config, ...(password && { password }) }, endpoint, events, context, habits),
+  identitySql: `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}
+    FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID()`,
   statusSql: (identity) => {
-    const [id, , clientAddress, ourServer] = identity.map((value) => mysql.escape(value))
-    return `SELECT IF(${server} <> ${ourServer}, 'unknown', COALESCE((
-      SELECT IF(COMMAND = 'Sleep' OR STATE IN ('Writing to net', 'Sending to client'), 'resting', 'working')
-      FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone'))`
+    const [id, , clientAddress, ourServer, ourStart] = identity.map((value) => mysql.escape(value))
+    return `SELECT CASE WHEN ${server} <> ${ourServer} THEN 'unknown' WHEN ABS(${serverStart} - ${ourStart}) >= 1 THEN 'gone'
+      ELSE COALESCE((
+        SELECT IF(COMMAND = 'Sleep' OR STATE IN ('Writing to net', 'Sending to client'), 'resting', 'working')
+        FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone')
+      END`
   },
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
-  preparesQueries: false,
   present,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
-  quotesData: (error) =>
-    quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22"),
+  isCancelled: (error) => property(error, "errno") === 1317,
+  quoting: (error) =>
+    quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")
+      ? "data"
+      : undefined,
   promiseMethods: []
 })

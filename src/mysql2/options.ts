@@ -1,13 +1,15 @@
 import type { ConnectionOptions } from "node:tls"
-import type { Effect } from "effect"
+import { type Effect, Option } from "effect"
 import type mysql from "mysql2"
-import { readOption } from "../config/rules.js"
-import { driverFields, type DriverOptions } from "../driver/options.js"
+import { badOption, readOption } from "../config/rules.js"
+import { definedFields, driverFields, type DriverOptions } from "../driver/options.js"
 import type { Plan } from "../driver/startDriver.js"
-import { readTarget, readTls } from "../driver/target.js"
-import { parseUrl } from "../driver/url.js"
+import { readTarget } from "../driver/target.js"
+import { isTlsParam, mergeTls, readTlsParams } from "../driver/tls.js"
+import { type DatabaseUrl, parseUrl, urlLimit } from "../driver/url.js"
 import type { QueryError } from "../QueryError.js"
 import { mysqlDialect, type QueryResult } from "./dialect.js"
+import { tlsProfile } from "./internals.js"
 import type { MysqlResult } from "./MysqlWire.js"
 
 /** A borrowed connection. Both members refuse work once the loan has ended. */
@@ -39,54 +41,78 @@ export interface MysqlPlan extends Plan<mysql.Connection, MysqlResult> {
   readonly config: mysql.ConnectionOptions
 }
 
-/** The spellings of the MySQL client, Connector/J and Prisma, in libpq's terms. */
-const sslModes: Record<string, string> = {
-  disabled: "disable",
-  preferred: "prefer",
-  required: "require",
-  verify_ca: "verify-ca",
-  verify_identity: "verify-full",
-  strict: "verify-full",
-  accept_invalid_certs: "no-verify",
-  true: "require",
-  false: "disable"
+/** The parameters that are the pool's business. The rest are mysql2's fields. */
+const ownParams =
+  /^(host|port|socket|socketPath|user|password|database|uri|target_session_attrs|connectionLimit|queueLimit|idleTimeout)$/
+
+/** As mysql2 reads a parameter. */
+const fieldValue = (text: string): unknown => Option.getOrElse(Option.liftThrowable(JSON.parse)(text), () => text)
+
+const readSsl = (params: Readonly<Record<string, string>>, option: unknown): mysql.SslOptions | false => {
+  // Beside a mode, `ssl` can be an object or the name of one of mysql2's built-in profiles.
+  const expand = (ssl: unknown): unknown => (typeof ssl === "string" ? tlsProfile(ssl) : ssl)
+  const inUrl = params.ssl === undefined ? undefined : expand(fieldValue(params.ssl))
+  const given = expand(option)
+  if (typeof option === "string" && !given)
+    throw badOption("ssl", "is not one of mysql2's profiles. Set it to an object.")
+  const isObject = typeof inUrl === "object"
+  const { mode, fields } = readTlsParams({ ...params, ...(isObject && { ssl: undefined }) })
+  const merged = (isObject ? { ...inUrl, ...(given as object) } : given) as
+    (ConnectionOptions & mysql.SslOptions) | undefined
+  if (fields.crl) throw badOption("sslcrl", "is a TLS setting that not every mysql2 honours. Give it as ssl.crl.")
+  // Without a key, sslcert is the server's certificate, as Prisma means it.
+  const isServers = fields.cert && !fields.key && !merged?.key && !fields.ca
+  const tls = mergeTls({ mode, fields: isServers ? { ...fields, ca: fields.cert, cert: undefined } : fields }, merged)
+  return tls
+    ? ({ ...tls.options, verifyIdentity: tls.checksHost || merged?.verifyIdentity === true } as mysql.SslOptions)
+    : false
 }
-/** The parameters that are read here. mysql2 reads the rest. */
-const ownParams = /^(ssl.+|host|port|socket|socketPath|user|password|target_session_attrs)$/
+
+/** mysql2's `uri` differs from `url` in that the fields beside it win. */
+const readUrl = (options: MysqlOptions<unknown> & { readonly uri?: string }): DatabaseUrl | undefined => {
+  const text = options.url ?? options.uri
+  const url = text === undefined ? undefined : parseUrl(text, /mysql|mariadb/, "mysql")
+  if (!url || options.url !== undefined) return url
+  const fields = definedFields(options)
+  return {
+    ...url,
+    hosts: options.socketPath
+      ? []
+      : url.hosts.map(({ host, port }) => ({ host: options.host ?? host, port: String(options.port ?? port) })),
+    user: options.user ?? url.user,
+    database: options.database ?? url.database,
+    params: Object.fromEntries(Object.entries(url.params).filter(([name]) => !(name in fields)))
+  }
+}
 
 export const planMysql = (options: MysqlOptions<unknown>): MysqlPlan => {
-  const url = options.url === undefined ? undefined : parseUrl(options.url, /mysql|mariadb/, "mysql")
+  const url = readUrl(options)
   const params = url?.params ?? {}
-  const spelled = params["ssl-mode"] ?? params.sslmode ?? params.sslMode ?? params.sslaccept
-  const mode = (spelled ?? (params.ssl && params.ssl in sslModes ? params.ssl : undefined))?.toLowerCase()
-  const sslmode = mode && (sslModes[mode] ?? mode)
-  const tls = {
-    sslmode,
-    sslrootcert: params["ssl-ca"] ?? params.sslrootcert,
-    sslcert: params["ssl-cert"],
-    sslkey: params["ssl-key"]
-  }
-  // A string names one of mysql2's built-in profiles.
-  const ssl = typeof options.ssl === "string" ? options.ssl : readTls(tls, options.ssl as ConnectionOptions | undefined)
-  const rest = Object.entries(params).filter(([name]) => !ownParams.test(name) && !(name === "ssl" && sslmode))
-  const config = {
+  const stated = Object.entries(params).filter(([name]) => !ownParams.test(name) && !isTlsParam(name))
+  const config = definedFields<object>({
     keepAliveInitialDelay: 10_000,
     ...driverFields(options),
-    uri: `mysql://localhost/?${new URLSearchParams(rest).toString()}`,
+    maxPreparedStatements: readOption(options, "maxPreparedStatements", 0) || 500,
+    ...Object.fromEntries(stated.map(([name, text]) => [name, fieldValue(text)])),
     user: url?.user || options.user,
     database: url?.database || options.database,
-    ssl: typeof ssl === "object" ? { verifyIdentity: sslmode === "verify-full", ...ssl } : ssl,
-    maxPreparedStatements: readOption(options, "maxPreparedStatements", 0) || 500,
+    ssl: readSsl(params, options.ssl),
+    uri: undefined,
     socketPath: undefined,
     connectTimeout: 0,
     pipelining: undefined
-  }
+  }) as mysql.ConnectionOptions
   const socket = params.socket ?? params.socketPath ?? (url?.hosts.length ? undefined : options.socketPath)
-  const defined = Object.fromEntries(Object.entries(config).filter(([, value]) => value !== undefined))
   return {
-    config: defined,
-    dialect: mysqlDialect(defined),
+    config,
+    dialect: mysqlDialect(config),
     urlPassword: url?.password,
+    urlOptions: {
+      maxSize: urlLimit(params.connectionLimit),
+      maxWait: urlLimit(params.queueLimit),
+      connectTimeout: urlLimit(params.connectTimeout),
+      idleTimeout: urlLimit(params.idleTimeout)
+    },
     target: readTarget(url && socket ? { ...url, hosts: [] } : url, {
       host: socket ?? options.host ?? "localhost",
       port: options.port ?? 3306,

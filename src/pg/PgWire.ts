@@ -1,33 +1,33 @@
 import type { Socket } from "node:net"
+import { TLSSocket } from "node:tls"
 import { Effect } from "effect"
 import pg from "pg"
-import { type Ask, property, type ServerState, type Statement } from "../driver/Wire.js"
-import type { TextRow, Wire, WireEvents } from "../driver/Wire.js"
+import type { Ask, Done, Endpoint, Link, Run, ServerState, Statement, TextRow } from "../driver/Wire.js"
+import type { Wire, WireContext, WireEvents } from "../driver/Wire.js"
 import type { QueryError } from "../QueryError.js"
+import type { Traits } from "../sqltext/classify.js"
+import { keepGiven, keepSetUp } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
-import {
-  cursorOf,
-  internalsOf,
-  isCursor,
-  isReading,
-  makeQuery,
-  type Protocol,
-  type QueryLike,
-  serialize
-} from "./internals.js"
-import { PreparedStatements } from "./PreparedStatements.js"
+import type { Catalog } from "./Catalog.js"
+import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
+import { Cleaner } from "./Cleaner.js"
+import { Conductor } from "./Conductor.js"
+import { configFor } from "./dial.js"
+import { Handover } from "./Handover.js"
+import { internalsOf, isCursor, isReading, makeQuery, type Protocol, type QueryLike } from "./internals.js"
+import { Packets } from "./Packets.js"
+import { holdQuery, type RawQuery } from "./rawQuery.js"
 
 /** A text with several statements has several results. */
 export type PgResult = pg.QueryResult | Array<pg.QueryResult>
 
-type Done = (error: unknown, result?: PgResult) => void
+export interface PgConfig extends pg.ClientConfig {
+  readonly requireChannelBinding?: boolean
+  readonly Client?: typeof pg.Client | undefined
+}
 
 const READ_ONLY_TRANSACTION = "25006"
 const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
-/** Errors from waiting, or from the operator. Running the statement unprepared would not cure them. */
-const notFromPreparing = /^(08|40|53|55|57)/
-
-const openers = new Set(["BEGIN", "BEGIN READ ONLY"])
 
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
 
@@ -36,50 +36,34 @@ const rolledBack = (): Error =>
     code: "25P02"
   })
 
+/** A pg client, with the pool's packets slipped in between it and its socket. */
 export class PgWire implements Wire<pg.Client, PgResult> {
   readonly client: pg.Client
   private readonly protocol: Protocol
-  private readonly prepared: PreparedStatements
-  private status = "I"
-  /** The statement has its values, so from here on it may have had an effect. */
-  private bound = false
-  /** The statement under way came through `send`. */
-  private sending = false
-  /** The last statement, if it began a transaction. */
-  private opener: string | undefined = undefined
-  private onReady: (() => void) | undefined = undefined
+  private readonly packets: Packets
+  private readonly conductor: Conductor
+  private readonly handover: Handover
+  private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
+  private cleaner: Cleaner | undefined = undefined
+  private channels: ReadonlyArray<string> = []
+  private cursor: QueryLike | undefined = undefined
   private lastError: unknown = undefined
-  private readonly raw: Array<QueryLike> = []
+  private standby = false
+  private pid: string | undefined = undefined
 
   constructor(
-    private readonly config: pg.ClientConfig,
+    private readonly config: PgConfig,
+    endpoint: Endpoint,
     private readonly events: WireEvents,
-    cacheSize: number,
-    Client: typeof pg.Client = pg.Client
+    private readonly context: WireContext,
+    private readonly catalog: Catalog
   ) {
-    const client = (this.client = new Client(config))
-    const protocol = (this.protocol = internalsOf(client).connection)
-    this.prepared = new PreparedStatements(protocol, cacheSize)
-    // These come before pg's own listeners, which it adds on connecting.
-    protocol.on("bindComplete", () => (this.bound = true))
-    protocol.on("errorMessage", (error: pg.DatabaseError) => {
-      this.lastError = error
-      if (error.code === READ_ONLY_TRANSACTION) events.refusedWrite()
-    })
-    protocol.on("readyForQuery", ({ status }: { status: string }) => {
-      this.status = status
-      this.lastError = undefined
-      const wasRaw = !this.sending && this.raw.length > 0
-      this.sending = false
-      if (wasRaw) this.endRaw()
-      else this.ready()
-    })
-    // A statement that pg refuses to send ends without a word from the server.
-    client.on("drain", () => {
-      this.sending = false
-      for (let left = this.raw.length; left > 0; left--) this.endRaw()
-      this.ready()
-    })
+    const client = (this.client = new (config.Client ?? pg.Client)(configFor(config, endpoint)))
+    this.protocol = internalsOf(client).connection
+    this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
+    this.handover = new Handover(client, this.packets)
+    this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
+    if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
     // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => events.died(this.lastError ?? error))
     client.on("end", () => events.died(new Error("the connection has ended")))
@@ -93,65 +77,85 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return String(internalsOf(this.client).processID)
   }
 
+  get link(): Link {
+    return this.conductor.link
+  }
+
   get transaction(): "none" | "open" {
-    return this.status === "I" ? "none" : "open"
+    return this.conductor.transaction === "none" ? "none" : "open"
   }
 
   get paused(): boolean {
-    const query = this.raw[0]
-    return query !== undefined && isCursor(query) && !isReading(query)
+    return this.cursor !== undefined && !isReading(this.cursor)
   }
 
   get hasCursor(): boolean {
-    return this.raw.some(isCursor)
+    return this.cursor !== undefined
+  }
+
+  get dirty(): boolean {
+    return this.cleaner?.dirty ?? false
+  }
+
+  get cleaning(): boolean {
+    return !this.packets.idle
   }
 
   get connect(): Effect.Effect<void, unknown> {
     return Effect.asVoid(Effect.tryPromise({ try: () => this.client.connect(), catch: (error) => error }))
   }
 
-  get requestCancel(): Effect.Effect<void, unknown> {
-    return requestCancel(this.client, this.config)
+  requestCancel(peer: Endpoint): Effect.Effect<void, unknown> {
+    return requestCancel(this.client, configFor(this.config, peer))
   }
 
-  send(given: Statement, done: Done, preparableAt?: number): void {
-    const statement = { ...given, values: serialize(given.values) }
-    const { status, opener, socket } = this
-    this.opener = status === "I" && openers.has(statement.text) ? statement.text : undefined
-    // A prepared statement that has gone stale aborts its transaction, which can be begun again only if it was empty.
-    if (preparableAt === undefined || (status !== "I" && !opener)) return this.query(statement, undefined, done)
-    socket.cork()
-    const name = this.prepared.nameFor(statement.text, preparableAt)
-    const unprepared = (error?: unknown): void => (error ? done(error) : this.query(statement, undefined, done))
-    this.bound = false
-    this.query(statement, name, (error, result) => {
-      if (!error || name === undefined || this.bound) return done(error, result)
-      this.prepared.forget(statement.text)
-      const curable = error instanceof pg.DatabaseError && !notFromPreparing.test(error.code ?? "")
-      // A raw statement that was queued behind this one has gone ahead, and the order must not change.
-      if (!curable || this.raw.length > 0) done(error)
-      else if (status === "I") unprepared()
-      else this.query({ text: `ROLLBACK; ${opener}` }, undefined, unprepared)
-    })
-    socket.uncork()
+  send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
+    const { raw } = statement
+    const doomed = traits.commits && this.conductor.transaction === "failed"
+    let outcome: { readonly error: unknown; readonly result: PgResult } | undefined
+    const finish = (error: Error | undefined, told: boolean): void => {
+      const failure = error ?? (doomed ? rolledBack() : undefined)
+      this.cursor = undefined
+      this.handover.end(error && told ? undefined : failure)
+      done(outcome?.error ?? failure, outcome?.result)
+    }
+    if (raw?.streams) {
+      const { query } = statement as RawQuery
+      if (isCursor(query)) this.cursor = query
+      return this.conductor.send({ statement, traits, start: () => raw.start(), done: finish })
+    }
+    this.handover.begin(
+      () => (raw ? raw.start() : this.query(statement, (error, result) => (outcome ??= { error, result }))),
+      (messages) =>
+        this.conductor.send({
+          statement,
+          traits,
+          messages: (discarded) => (discarded ? this.handover.withParse(messages, statement) : messages),
+          done: finish
+        }),
+      (thrown) => {
+        const error = thrown ?? outcome?.error ?? new Error("pg did not send the statement")
+        raw?.refuse(error)
+        done(error)
+      }
+    )
   }
 
-  firstRow(result: PgResult): TextRow {
-    return (lastResult(result).rows[0] as TextRow | undefined) ?? []
+  beginLater(readOnly: boolean): void {
+    this.conductor.beginLater(readOnly)
+  }
+
+  textRows(result: PgResult): ReadonlyArray<TextRow> {
+    return lastResult(result).rows as Array<TextRow>
   }
 
   call(method: string, args: Array<unknown>): unknown {
-    const { client } = this
+    const { client, events } = this
+    if (method === "query") return holdQuery(client, args, (statement) => events.enqueueRaw(statement))
     // What a set-up does to the client is meant to last.
-    if (method === "setTypeParser" && !this.events.recording) this.events.spoil()
+    if (method === "setTypeParser" && !events.settingUp) events.spoil()
     const result: unknown = Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
-    if (method === "end") this.events.died(new Error("the borrower ended the connection"))
-    if (method !== "query") return result
-    const query = (typeof args[0] === "string" ? { text: args[0] } : args[0]) as QueryLike
-    const { text, values = Array.isArray(args[1]) ? args[1] : undefined } = cursorOf(query)
-    this.opener = undefined
-    this.raw.push(query)
-    this.events.rawStarted(typeof text === "string" ? { text, values } : undefined)
+    if (method === "end") events.died(new Error("the borrower ended the connection"))
     return result
   }
 
@@ -162,8 +166,43 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     )
   }
 
-  wipe(ask: Ask): Effect.Effect<void, unknown> {
-    return Effect.map(ask("DISCARD ALL"), () => this.prepared.discarded())
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
+    return Effect.gen(this, function* () {
+      if (this.context.reset === "never") return this.conductor.use(link, undefined)
+      if (this.cleaner) {
+        this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context.classify)
+      } else {
+        const cleaner = new Cleaner(this.context, this.catalog, {
+          deallocated: () => (this.protocol.parsedStatements = {}),
+          ranIn: (pid) => this.ranIn(pid)
+        })
+        yield* keepGiven(run, cleaner)
+        this.conductor.use(link, (this.cleaner = cleaner))
+      }
+      // A server that cannot be cleaned shows it now, before anybody depends on it.
+      this.conductor.endLoan()
+      this.cleaner.owe()
+      yield* this.clean()
+    })
+  }
+
+  endLoan(): boolean {
+    return this.conductor.endLoan()
+  }
+
+  cleanUnwatched(): void {
+    if (this.cleaner?.owed && this.packets.idle) this.conductor.clean((error) => error && this.fail(error))
+  }
+
+  clean(): Effect.Effect<boolean, unknown> {
+    return Effect.async((resume) => {
+      const closed = (): void => resume(Effect.fail(this.lastError ?? new Error("the connection has ended")))
+      this.socket.once("close", closed)
+      this.conductor.clean((error) => {
+        this.socket.off("close", closed)
+        resume(error ? Effect.fail(error) : Effect.succeed(false))
+      })
+    })
   }
 
   end(): void {
@@ -175,31 +214,53 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.socket.on("error", () => {}).destroy(error)
   }
 
-  private query(statement: Statement, name: string | undefined, done: Done): void {
+  private query(statement: Statement, callback: (error: unknown, result: PgResult) => void): void {
     const { text, internal } = statement
-    const callback = (error: unknown, result: PgResult): void => {
-      // pg reports an error before the server has said what state it leaves the session in.
-      if (error) this.onReady = () => done(error)
-      else if (property(result, "command") === "ROLLBACK" && /^\s*(commit|end)/i.test(text)) done(rolledBack())
-      else done(undefined, result)
-    }
     const config = internal
       ? { text, rowMode: "array", types: asText }
       : statement.rowsAsArrays
         ? { text, rowMode: "array" }
         : text
-    this.client.query(makeQuery(config, statement.values, name, callback))
-    this.sending = true
+    this.client.query(makeQuery(config, statement.values, callback))
   }
 
-  private ready(): void {
-    const { onReady } = this
-    this.onReady = undefined
-    onReady?.()
+  /** Ends the connection before the running statement has reached the server's session. */
+  private fail(error: Error): void {
+    this.events.died(error, false)
+    this.destroy(error)
   }
 
-  private endRaw(): void {
-    this.raw.shift()
-    this.events.rawEnded()
+  /** A proxy that moves us to another session is a transaction pooler, whatever it seemed at first. */
+  private ranIn(pid: string): void {
+    if (pid !== (this.pid ??= pid) && this.link === "proxied") this.conductor.use("shared", this.cleaner)
+  }
+
+  private watch(event: string, message: any, isPgs: boolean): boolean {
+    if (this.lacksBinding?.(event, message)) {
+      this.destroy(new Error(UNBOUND))
+      return true
+    }
+    switch (event) {
+      case "commandComplete":
+        if (isPgs) this.cleaner?.noteTag(message.text)
+        return false
+      case "errorMessage":
+        this.lastError = message
+        if (message.code === READ_ONLY_TRANSACTION) this.events.refusedWrite()
+        return false
+      case "readyForQuery":
+        this.lastError = undefined
+        return false
+      case "parameterStatus":
+        if (message.parameterName !== "in_hot_standby") return false
+        if (this.standby && message.parameterValue === "off") this.events.promoted()
+        this.standby = message.parameterValue === "on"
+        return false
+      case "notification":
+        // It is for the last borrower, whose LISTEN is about to be undone.
+        return this.cleaner?.owed === true && !this.channels.includes(message.channel)
+      default:
+        return false
+    }
   }
 }

@@ -1,7 +1,9 @@
 import { Cause, Effect, Exit, Scope } from "effect"
 import pg from "pg"
 import { badOption } from "../config/rules.js"
+import { checkStandalone, type Remedies } from "../driver/standalone.js"
 import { reveal } from "../driver/url.js"
+import { property } from "../driver/Wire.js"
 import { Site } from "../insight/site.js"
 import type { Observable } from "../Pool.js"
 import { ConnectError } from "../PoolError.js"
@@ -19,6 +21,11 @@ type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
 
 /** Enough to reach the user's line from inside a query builder. */
 const SITE_DEPTH = 24
+
+const remedies: Remedies = {
+  transaction: "a client from pool.connect() for the whole transaction",
+  session: "a client from pool.connect(), kept for as long as it is needed"
+}
 
 const realError = (cause: Cause.Cause<unknown>): unknown => {
   const error = Cause.originalError(Cause.squash(cause))
@@ -94,7 +101,11 @@ export class Pool extends pg.Pool {
 
   override query(...args: Array<any>): any {
     const callback: unknown = typeof args.at(-1) === "function" ? args.pop() : undefined
-    const result = this.#borrow(this.#captureSites ? new Site(SITE_DEPTH) : undefined).then(async (client) => {
+    const site = this.#captureSites ? new Site(SITE_DEPTH) : undefined
+    const text: unknown = typeof args[0] === "string" ? args[0] : property(args[0], "text")
+    const refusal = typeof text === "string" && checkStandalone(this.#running.context, text, site, remedies)
+    if (refusal) return answer(Promise.reject(refusal), callback)
+    const result = this.#borrow(site, true).then(async (client) => {
       try {
         return await client.query(...(args as [string]))
       } finally {
@@ -129,7 +140,7 @@ export class Pool extends pg.Pool {
     else this.#keepAlive.unref()
   }
 
-  async #borrow(site: Site | undefined): Promise<pg.PoolClient> {
+  async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
     if (this.ending) throw new Error("Cannot use a pool after calling end on the pool")
     this.#addWork(1)
     const borrowing = run(
@@ -142,7 +153,11 @@ export class Pool extends pg.Pool {
         return yield* (this.#owned?.wake ?? Effect.void).pipe(
           Effect.zipRight(Scope.extend(this.#running.lender.get(site), scope)),
           Effect.tap((lease) => this.#introduce(lease)),
-          Effect.map((lease) => this.#lend(lease, scope)),
+          Effect.map((lease) => {
+            const client = this.#lend(lease, scope)
+            if (forOneStatement) lease.session.expectLast()
+            return client
+          }),
           Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
         )
       })
@@ -160,7 +175,7 @@ export class Pool extends pg.Pool {
     let released = false
     const giveBack = (): void => {
       if (this.#loans.get(session) === giveBack) this.#loans.delete(session)
-      Effect.runFork(Scope.close(scope, Exit.void))
+      this.#running.engine.host.run(Scope.close(scope, Exit.void))
     }
     const release: Release = (error) => {
       if (released) throw new Error("Release called on client which has already been released to the pool.")
@@ -195,7 +210,7 @@ export class Pool extends pg.Pool {
     const giveBack = this.#loans.get(session)
     giveBack?.()
     // An error event that nobody listens to would end the process.
-    if (!giveBack && !session.retired && this.listenerCount("error") > 0)
+    if (!giveBack && !session.failure?.retired && this.listenerCount("error") > 0)
       this.emit("error", session.failure?.cause, client)
     this.emit("remove", client)
   }

@@ -3,8 +3,8 @@ import pg from "pg"
 import { internalsOf } from "./internals.js"
 
 /**
- * Sends a CancelRequest, which needs no login and so works on a full server. The server closes the socket once it has
- * signalled the session; until then the request could still hit a later statement.
+ * Sends a CancelRequest, which needs no login and so works on a full server. The socket closes when the request has
+ * been read, but a proxy may pass it on later still.
  */
 export const requestCancel = (target: pg.Client, config: pg.ClientConfig): Effect.Effect<void, unknown> =>
   Effect.acquireUseRelease(

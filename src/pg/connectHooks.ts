@@ -2,7 +2,7 @@ import type { EventEmitter } from "node:events"
 import { promisify } from "node:util"
 import { Effect } from "effect"
 import type pg from "pg"
-import { setUpSession } from "../driver/Lease.js"
+import { setUpSession } from "../driver/setUp.js"
 import { within } from "../runtime/fibers.js"
 import type { PoolConfig } from "./poolConfig.js"
 import type { PgSession } from "./start.js"
@@ -16,7 +16,7 @@ export const connectHooks = (pool: EventEmitter, { onConnect, verify }: PoolConf
   ...(verify ? [promisify(verify)] : [])
 ]
 
-/** Records the hooks' statements, so that resets repeat them. If one fails, the connection is not lent again. */
+/** What the hooks leave in the session is there for every loan. If one fails, the connection is not lent again. */
 export const runConnectHooks = (
   session: PgSession,
   hooks: ReadonlyArray<Hook>,

@@ -1,20 +1,9 @@
 import pg from "pg"
-import { words } from "../driver/classify.js"
-import { makeLexer, quoted, type Syntax } from "../driver/tokens.js"
 import { type Dialect, property } from "../driver/Wire.js"
-import { lastResult, type PgResult, PgWire } from "./PgWire.js"
-
-export const pgSyntax: Syntax = {
-  lexer: makeLexer({
-    // Comments nest. One that may have another inside it is left as unsure.
-    gap: String.raw`--[^\r\n]*|/\*(?:(?!/\*)[^])*?\*/`,
-    literal: String.raw`${quoted("'")}|(?<tag>\$(?:[A-Za-z_\u0080-\uffff][\w\u0080-\uffff]*)?\$)[^]*?\k<tag>`,
-    quotedName: `"[^"]*"`,
-    unsure: String.raw`\$(?!\d)`
-  }),
-  plainVerbs: words(`select with values table insert update delete merge show lock
-    begin start commit end rollback abort savepoint release set-local set-transaction set-constraints`)
-}
+import type { Quoting } from "../sqltext/redact.js"
+import { Catalog } from "./Catalog.js"
+import { UNBOUND } from "./channelBinding.js"
+import { lastResult, type PgConfig, type PgResult, PgWire } from "./PgWire.js"
 
 const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
 const serverAddress = "concat(inet_server_addr(), ':', inet_server_port())"
@@ -25,19 +14,24 @@ const permanentCodes = /^(28|3D000|42501)/
 /** The same from PgBouncer, and from pg itself when it has no password or the server no TLS. */
 const permanentMessages = /authentication failed|^SASL:|does not support SSL/
 
-export const pgDialect = (
-  config: pg.ClientConfig,
-  maxPreparedStatements: number,
-  Client?: typeof pg.Client
-): Dialect<pg.Client, PgResult> => ({
-  syntax: pgSyntax,
-  createWire: ({ host, port }, password, events) =>
-    new PgWire({ ...config, host, port, password }, events, maxPreparedStatements, Client),
+const quoting = (error: unknown): Quoting => {
+  const code = String(property(error, "code"))
+  // The server says so when it was reading a parameter, whatever the type and so whatever the code.
+  if (code.startsWith("22") || /portal .*parameter \$\d/.test(String(property(error, "where")))) return "data"
+  return /^(42|3[DF]|0A)/.test(code) ? "names" : undefined
+}
+
+export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<pg.Client, PgResult> => ({
+  syntax: "postgres",
+  createWire: (endpoint, password, events, context) =>
+    new PgWire({ ...config, password }, endpoint, events, context, catalog),
+  // A server in single-user mode, as PGlite is, has one session for all its clients.
   identitySql: `SELECT pid,
       current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
         - coalesce(current_setting('reserved_connections', true)::int, 0),
       ${sessionStart}, ${serverStart}, ${serverAddress}
-    FROM pg_stat_activity WHERE pid = pg_backend_pid()`,
+    FROM pg_stat_activity WHERE pid = pg_backend_pid() AND backend_type <> 'standalone backend'`,
+  sessionMarkSql: `SELECT concat(pg_backend_pid(), ' ', ${serverStart})`,
   statusSql: (identity) => {
     const [pid, , ourStart, ourServerStart, ourAddress] = identity.map((value) => pg.escapeLiteral(value ?? ""))
     return `SELECT CASE
@@ -48,10 +42,14 @@ export const pgDialect = (
       ELSE 'unknown' END`
   },
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
-  preparesQueries: true,
   present: lastResult,
   isPermanent: (error) =>
-    permanentCodes.test(String(property(error, "code"))) || permanentMessages.test(String(property(error, "message"))),
-  quotesData: (error) => String(property(error, "code")).startsWith("22"),
+    permanentCodes.test(String(property(error, "code"))) ||
+    permanentMessages.test(String(property(error, "message"))) ||
+    property(error, "message") === UNBOUND,
+  // A statement timeout has the same code, and in another language it is taken for one.
+  isCancelled: (error) =>
+    property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
+  quoting,
   promiseMethods: ["query", "connect", "end"]
 })

@@ -8,14 +8,20 @@ import utils from "pg/lib/utils.js"
 /** pg's protocol layer. It emits each message from the server under the message's name. */
 export interface Protocol extends EventEmitter {
   readonly stream: Socket
-  /** The named statements that pg believes the server to have. */
+  /** The named statements that pg believes the server to have, and those that it has asked for. */
   parsedStatements: Record<string, string>
+  submittedNamedStatements?: Record<string, string>
+  /** Every message that a query writes goes through here, one at a time. */
+  _send(message: Buffer): unknown
   connect(portOrPath: number | string, host?: string): void
   requestSsl(): void
   cancel(processId: number, secretKey: number): void
-  parse(statement: { name: string; text: string }): void
-  describe(target: { type: "S"; name: string }): void
-  close(target: { type: "S"; name: string }): void
+  query(text: string): void
+  parse(statement: { name?: string | undefined; text: string }): void
+  bind(portal: { statement?: string | undefined; values?: unknown; valueMapper?: unknown }): void
+  describe(target: { type: "P" }): void
+  execute(portal: object): void
+  sync(): void
 }
 
 interface ClientInternals {
@@ -28,13 +34,45 @@ interface ClientInternals {
 
 export const internalsOf = (client: pg.Client): ClientInternals => client as unknown as ClientInternals
 
-/** The `Submittable`s of pg-cursor and pg-query-stream, and pg's own `Query`. */
+export const prepareValue: (value: unknown) => unknown = utils.prepareValue
+
+const encoder = new pg.Connection({ stream: {} } as pg.ConnectionConfig) as unknown as Protocol
+
+/** The bytes of the messages that `write` sends. */
+export const encode = (write: (protocol: Protocol) => void): Buffer => {
+  const messages: Array<Buffer> = []
+  encoder._send = (message) => messages.push(message)
+  write(encoder)
+  return Buffer.concat(messages)
+}
+
+/** Shows each message from the server to `take` first. pg gets only those for which it returns false. */
+export const interceptReplies = (
+  protocol: Protocol,
+  take: (event: string, message: any) => boolean
+): ((event: string, message: unknown) => void) => {
+  const deliver = protocol.emit.bind(protocol)
+  protocol.emit = (event: string, ...args: Array<unknown>) => take(event, args[0]) || deliver(event, ...args)
+  return deliver
+}
+
+/** Shows each message for the server to `take` first. Only those for which it returns false are written. */
+export const interceptMessages = (protocol: Protocol, take: (message: Buffer) => boolean): void => {
+  const send = protocol._send.bind(protocol)
+  protocol._send = (message) => take(message) || send(message)
+}
+
+/** The `Submittable`s of pg-cursor, pg-query-stream and pg-copy-streams, pg's own `Query`, and its config. */
 export interface QueryLike {
   readonly text?: unknown
+  readonly name?: string
   readonly values?: ReadonlyArray<unknown>
+  readonly rows?: number
+  readonly callback?: unknown
   readonly submit?: unknown
   readonly state?: string
   readonly cursor?: QueryLike
+  handleError?(error: unknown, protocol: Protocol): void
 }
 
 export const cursorOf = (query: QueryLike): QueryLike => query.cursor ?? query
@@ -45,15 +83,7 @@ export const isCursor = (query: QueryLike): boolean => query.submit !== undefine
 /** A cursor is owed a reply only while a read is under way. */
 export const isReading = (query: QueryLike): boolean => cursorOf(query).state === "busy"
 
-type QueryConstructor = new (config: unknown, values: unknown, callback: unknown) => pg.Query & { name?: unknown }
+type QueryConstructor = new (config: unknown, values: unknown, callback: unknown) => pg.Query
 
-/** Sets the name afterwards, because pg copies a config object descriptor by descriptor, which is slow. */
-export const makeQuery = (config: unknown, values: unknown, name: string | undefined, callback: unknown): pg.Query => {
-  const query = new (pg.Query as QueryConstructor)(config, values, callback)
-  query.name = name
-  return query
-}
-
-/** Turns objects into text as pg would. A value that throws while pg is writing it can leave the connection stuck. */
-export const serialize = (values: ReadonlyArray<unknown> | undefined): ReadonlyArray<unknown> | undefined =>
-  values?.map((value): unknown => (typeof value === "object" ? utils.prepareValue(value) : value))
+export const makeQuery = (config: unknown, values: unknown, callback: unknown): pg.Query =>
+  new (pg.Query as QueryConstructor)(config, values, callback)

@@ -1,13 +1,14 @@
+import { unescape } from "node:querystring"
 import type { Effect } from "effect"
-import type pg from "pg"
-import { readOption } from "../config/rules.js"
+import pg from "pg"
 import { driverFields, type DriverOptions, type Secret } from "../driver/options.js"
 import type { Plan } from "../driver/startDriver.js"
-import { readTarget, readTls, type TlsParams } from "../driver/target.js"
-import { type DatabaseUrl, parseUrl } from "../driver/url.js"
+import { readTarget } from "../driver/target.js"
+import { type DatabaseUrl, parseUrl, reveal, urlLimit } from "../driver/url.js"
 import type { QueryError } from "../QueryError.js"
 import { pgDialect } from "./dialect.js"
-import type { PgResult } from "./PgWire.js"
+import type { PgConfig, PgResult } from "./PgWire.js"
+import { readSecurity } from "./tls.js"
 
 /** A borrowed connection. Both members refuse work once the loan has ended. */
 export interface PgConnection {
@@ -26,18 +27,17 @@ type ClientFields = Omit<
   "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
 >
 
-export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {
-  /** The most statements that one connection keeps prepared; 0 turns preparing off. Default: 100. */
-  readonly maxPreparedStatements?: number | undefined
-}
+export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {}
 
-/** What `Pool` adds. */
+/** What `Pool` and replicas add. */
 export interface PgExtras {
   readonly Client?: typeof pg.Client | undefined
+  /** The primary's, for the TLS settings that a replica leaves out. */
+  readonly inherits?: PgConfig | undefined
 }
 
 export interface PgPlan extends Plan<pg.Client, PgResult> {
-  readonly config: pg.ClientConfig
+  readonly config: PgConfig
 }
 
 /** Those of a URL's parameters that pg acts on. Others, such as Prisma's `schema`, are ignored, as pg ignores them. */
@@ -46,26 +46,24 @@ const passedParams = new Set(
   statement_timeout lock_timeout idle_in_transaction_session_timeout`.split(/\s+/)
 )
 
-const sslParamModes: Record<string, string> = { true: "require", 1: "require", false: "disable", 0: "disable" }
+/** pg's two forms for a Unix socket: `socket://user:password@/folder?db=name`, and `/folder name`. */
+const socketForm = /^(?:socket:(?:\/\/([^/]*@)?)?(\/[^?]*)(\?.*)?|(\/\S*)(?: (\S+))?)$/
 
-const tlsParams = (params: Readonly<Record<string, string>>, option: unknown): TlsParams => {
-  const { env } = process
-  const stated = params.sslmode ?? sslParamModes[params.ssl ?? ""] ?? params.ssl
-  const mode = stated ?? (option === undefined ? env.PGSSLMODE || undefined : undefined)
-  // Files named in the environment may be meant for another server, so they do not turn TLS on.
-  const file = (name: string): string | undefined =>
-    params[name] ?? (mode || option ? env[`PG${name.toUpperCase()}`] : undefined)
-  const sslrootcert = file("sslrootcert")
-  const asLibpq = params.uselibpqcompat === "true" && (mode === "require" || mode === "prefer")
-  const sslmode = asLibpq ? (sslrootcert ? "verify-ca" : "no-verify") : mode
-  return { sslmode, sslrootcert, sslcert: file("sslcert"), sslkey: file("sslkey") }
+export const parsePgUrl = (given: Secret | undefined): DatabaseUrl | undefined => {
+  if (given === undefined) return undefined
+  const [matched, credentials = "", path, query = "", folder = path, name] = socketForm.exec(reveal(given).trim()) ?? []
+  const url = parseUrl(matched ? `postgres://${credentials}/${query}` : given, /postgres|^pg$/, "postgres")
+  if (!matched) return url
+  const { db = name ?? "", encoding, ...params } = url.params
+  return {
+    ...url,
+    database: db,
+    params: { ...params, ...(encoding && { client_encoding: encoding }), host: unescape(folder!) }
+  }
 }
 
-export const parsePgUrl = (url: Secret | undefined): DatabaseUrl | undefined =>
-  url === undefined ? undefined : parseUrl(url, /postgres|^pg$/, "postgres")
-
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
-export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
+export const planPg = ({ inherits, ...options }: PgOptions<unknown> & PgExtras): PgPlan => {
   const { env } = process
   const url = parsePgUrl(options.url)
   const params = url?.params ?? {}
@@ -74,20 +72,23 @@ export const planPg = (options: PgOptions<unknown> & PgExtras): PgPlan => {
     keepAliveInitialDelayMillis: 10_000,
     ...driverFields(options),
     ...Object.fromEntries(Object.entries(params).filter(([name]) => passedParams.has(name))),
-    ...(params.channel_binding === "require" && { enableChannelBinding: true }),
     user: url?.user || options.user,
     database: params.dbname || url?.database || options.database,
-    ssl: readTls(tlsParams(params, options.ssl), options.ssl),
+    ...readSecurity(params, options.ssl, inherits),
     connectionString: undefined,
     pipeline: false
   }
   return {
     config,
-    dialect: pgDialect(config, readOption(options, "maxPreparedStatements", 100), options.Client),
+    dialect: pgDialect(config),
     urlPassword: url?.password,
+    urlOptions: {
+      queryTimeout: urlLimit(params.query_timeout),
+      connectTimeout: urlLimit(params.connect_timeout, 1_000)
+    },
     target: readTarget(url, {
-      host: options.host || env.PGHOST || "localhost",
-      port: options.port ?? (env.PGPORT || 5432),
+      host: options.host || env.PGHOST || pg.defaults.host || "localhost",
+      port: options.port ?? (env.PGPORT || pg.defaults.port || 5432),
       role: options.targetSessionAttrs ?? (env.PGTARGETSESSIONATTRS || undefined)
     })
   }

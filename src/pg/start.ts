@@ -18,11 +18,12 @@ export interface RunningPg extends DatabasePool<pg.Client, PgResult> {
 export const runningPools = new WeakMap<object, RunningPg>()
 
 export const startPg = <R>(
-  options: PgOptions<R> & PgExtras
+  options: PgOptions<R> & PgExtras,
+  watchesWrites = false
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const plan = yield* checkOptions(() => planPg(options))
-    const running = { ...(yield* startDriver<pg.Client, PgResult, R>(options, plan)), plan }
+    const running = { ...(yield* startDriver<pg.Client, PgResult, R>(options, plan, watchesWrites)), plan }
     runningPools.set(running.pool, running)
     return running
   })

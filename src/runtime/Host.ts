@@ -7,6 +7,8 @@ export interface Host {
   readonly clock: Clock.Clock
   /** Starts a fiber on the next turn, so never in the middle of the caller's bookkeeping. */
   readonly fork: <A, E>(effect: Effect.Effect<A, E>) => Fiber.RuntimeFiber<A, E>
+  /** Starts one at once, for a caller that has no bookkeeping under way. */
+  readonly run: <A, E>(effect: Effect.Effect<A, E>) => Fiber.RuntimeFiber<A, E>
 }
 
 export const makeHost = (poolName: string): Effect.Effect<Host> =>
@@ -17,6 +19,7 @@ export const makeHost = (poolName: string): Effect.Effect<Host> =>
     return {
       now: () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
       clock,
+      run: (effect) => runFork(effect),
       fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
     }
   })
@@ -31,5 +34,17 @@ export const throttledWarnings = (host: Host): ((message: string) => void) => {
     if (now - loggedAt < LOG_INTERVAL) return
     loggedAt = now
     host.fork(Effect.logWarning(message))
+  }
+}
+
+const MOST_REMEMBERED = 1_000
+
+/** A log for advice that is worth giving once. Past a bound it says no more, rather than remember without end. */
+export const warningsOnce = (host: Host): ((key: string, message: () => string) => void) => {
+  const given = new Set<string>()
+  return (key, message) => {
+    if (given.has(key) || given.size >= MOST_REMEMBERED) return
+    given.add(key)
+    host.fork(Effect.logWarning(message()))
   }
 }

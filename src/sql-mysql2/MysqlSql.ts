@@ -1,3 +1,4 @@
+import type * as Reactivity from "@effect/experimental/Reactivity"
 import * as MysqlClient from "@effect/sql-mysql2/MysqlClient"
 import * as SqlClient from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
@@ -5,18 +6,18 @@ import * as Statement from "@effect/sql/Statement"
 import { type ConfigError, Context, Effect, Layer, type Scope } from "effect"
 import type mysql from "mysql2"
 import { layerFromConfig } from "../config/load.js"
-import { readOption } from "../config/rules.js"
 import { checkOptions } from "../config/settings.js"
+import { checkStandalone } from "../driver/standalone.js"
 import { startDriver } from "../driver/startDriver.js"
 import { MysqlPool } from "../mysql2/MysqlPool.js"
 import type { MysqlResult } from "../mysql2/MysqlWire.js"
 import { type MysqlOptions, planMysql } from "../mysql2/options.js"
 import type { ConnectionPool } from "../Pool.js"
 import type { Configurable } from "../PoolOptions.js"
-import { type Backend, directRoute } from "../sql/Backend.js"
+import { type Backend, directRoute, remedies } from "../sql/Backend.js"
 import { toSqlError } from "../sql/errors.js"
-import { makeClient } from "../sql/makeClient.js"
-import { redacted, type StockOptions, stockSizes } from "../sql/stockOptions.js"
+import { makeClient, withReactivity } from "../sql/makeClient.js"
+import { readTtl, redacted, type StockOptions, stockSizes } from "../sql/stockOptions.js"
 import { rowStream } from "./rowStream.js"
 
 export { unwrapPoolError } from "../sql/errors.js"
@@ -47,11 +48,13 @@ const toPoolOptions = <R>(options: Options<R>): MysqlOptions<R> => {
     ...fields,
     ...(username && { user: username }),
     ...own,
-    ...stockSizes(options, own.idleTimeout ?? readOption(options, "connectionTTL", undefined))
+    ...stockSizes(options, own.idleTimeout ?? readTtl(options))
   }
 }
 
-const make = <R>(options: Options<R>): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope> =>
+const make = <R>(
+  options: Options<R>
+): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope | Reactivity.Reactivity> =>
   Effect.gen(function* () {
     const poolOptions = yield* checkOptions(() => toPoolOptions(options))
     const plan = yield* checkOptions(() => planMysql(poolOptions))
@@ -62,6 +65,7 @@ const make = <R>(options: Options<R>): Effect.Effect<Context.Context<Services>, 
 
     const backend: Backend<mysql.Connection, MysqlResult> = {
       captureSites: running.engine.settings.captureSites,
+      checkStandalone: (text, site) => checkStandalone(running.context, text, site, remedies),
       spanAttributes: Object.entries({
         ...options.spanAttributes,
         "db.system.name": "mysql",
@@ -92,7 +96,7 @@ const make = <R>(options: Options<R>): Effect.Effect<Context.Context<Services>, 
 
 /** Replaces `MysqlClient.layer`. */
 export const layer = <R = never>(options: Options<R>): Layer.Layer<Services, SqlError, Exclude<R, Scope.Scope>> =>
-  Layer.scopedContext(make(options))
+  withReactivity<Services, SqlError, R>(Layer.scopedContext(make(options)))
 
 /** Replaces `MysqlClient.layerConfig`. Plain values may stand beside the `Config`s. */
 export const layerConfig = <R = never>(

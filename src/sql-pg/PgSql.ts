@@ -1,3 +1,4 @@
+import type * as Reactivity from "@effect/experimental/Reactivity"
 import * as PgClient from "@effect/sql-pg/PgClient"
 import * as SqlClient from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
@@ -6,14 +7,15 @@ import { type ConfigError, Context, Effect, Function, Layer, Option, type Scope,
 import type pg from "pg"
 import { layerFromConfig } from "../config/load.js"
 import { checkOptions } from "../config/settings.js"
+import { checkStandalone } from "../driver/standalone.js"
 import { PgPool } from "../pg/PgPool.js"
 import type { PgResult } from "../pg/PgWire.js"
 import { startPg } from "../pg/start.js"
 import type { ConnectionPool } from "../Pool.js"
 import type { Configurable } from "../PoolOptions.js"
-import { type Backend, directRoute } from "../sql/Backend.js"
+import { type Backend, directRoute, remedies } from "../sql/Backend.js"
 import { toSqlError } from "../sql/errors.js"
-import { makeClient } from "../sql/makeClient.js"
+import { makeClient, withReactivity } from "../sql/makeClient.js"
 import { cursorStream } from "./cursorStream.js"
 import { type ChannelEvent, makeNotifications } from "./notifications.js"
 import { type PgSqlOptions, toClientConfig, toPoolOptions } from "./options.js"
@@ -53,10 +55,12 @@ const payloadsOf = (
   )
 }
 
-const make = <R>(options: PgSqlOptions<R>): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope> =>
+const make = <R>(
+  options: PgSqlOptions<R>
+): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope | Reactivity.Reactivity> =>
   Effect.gen(function* () {
     const poolOptions = yield* checkOptions(() => toPoolOptions(options))
-    const primary = yield* startPg(poolOptions)
+    const primary = yield* startPg(poolOptions, Boolean(options.replicas?.length))
     const replicas = yield* Effect.forEach(
       options.replicas ?? [],
       (replica, index) => startReplica(replica, index, poolOptions, primary.plan),
@@ -70,6 +74,7 @@ const make = <R>(options: PgSqlOptions<R>): Effect.Effect<Context.Context<Servic
 
     const backend: Backend<pg.Client, PgResult> = {
       captureSites: primary.engine.settings.captureSites,
+      checkStandalone: (text, site) => checkStandalone(primary.context, text, site, remedies),
       spanAttributes: Object.entries({
         ...options.spanAttributes,
         "db.system.name": "postgresql",
@@ -116,7 +121,7 @@ const make = <R>(options: PgSqlOptions<R>): Effect.Effect<Context.Context<Servic
 
 /** Replaces `PgClient.layer`. */
 export const layer = <R = never>(options: PgSqlOptions<R>): Layer.Layer<Services, SqlError, Exclude<R, Scope.Scope>> =>
-  Layer.scopedContext(make(options))
+  withReactivity<Services, SqlError, R>(Layer.scopedContext(make(options)))
 
 /** Replaces `PgClient.layerConfig`. Plain values may stand beside the `Config`s. */
 export const layerConfig = <R = never>(
@@ -140,7 +145,7 @@ export const readOnly: {
 /** Stands for every write that this client has committed so far. Give it to `readOnly` as `after`, in any process. */
 export const writeToken: Effect.Effect<string, SqlError, PgClient.PgClient> = Effect.flatMap(
   additions,
-  ({ positions }) => Effect.map(positions.required, formatPosition)
+  ({ positions }) => Effect.map(positions.token, formatPosition)
 )
 
 /** Like the client's `listen`, and also tells when listening has begun and when there was a gap. */

@@ -1,7 +1,14 @@
 import { SqlError } from "@effect/sql/SqlError"
-import { Effect, Fiber } from "effect"
-import type { PgLease, RunningPg } from "../pg/start.js"
-import { toSqlError } from "../sql/errors.js"
+import { Cause, Effect, Exit, Fiber } from "effect"
+import { property } from "../driver/Wire.js"
+import { describeError } from "../insight/words.js"
+import type { PgSession, RunningPg } from "../pg/start.js"
+import { within } from "../runtime/fibers.js"
+
+/** Further than any replica can be, so that only the primary will do. */
+export const BEYOND = 2n ** 64n - 1n
+/** A server that has refused to tell its position is not asked again for this long. */
+const REFUSAL_MEMORY = 60_000
 
 /** Reads PostgreSQL's spelling of a WAL position, such as `0/16B3748`. */
 export const parsePosition = (text: string | null | undefined): bigint | undefined => {
@@ -17,49 +24,68 @@ export const badToken = (): SqlError =>
     message: "The `after` option of readOnly is not a token. Pass what PgSql.writeToken gave, unchanged."
   })
 
-/** How far a replica must have replayed to show this client's writes, and whether it has. */
+export const isRefusal = (error: unknown): boolean =>
+  property(error, "reason") === "rejected" && /^(42|0A|55)/.test(String(property(error, "code")))
+
+export const hasRoom = ({ engine: { state } }: RunningPg): boolean =>
+  !state.suspended && state.lent + state.waiters.size < state.limits.maxSize
+
+/** How far a replica must have replayed to show this client's writes. */
 export class WalPositions {
   private known = { writes: 0, position: 0n }
   private asking: Fiber.RuntimeFiber<void, SqlError> | undefined = undefined
-  /** By connection, because one address may lead to several servers. */
-  private readonly replayed = new WeakMap<object, bigint>()
+  private refusedAt = -Infinity
 
   constructor(private readonly primary: RunningPg) {}
 
-  /** Writers pay nothing: the first read after a write asks the primary, and reads that come together share that. */
-  get required(): Effect.Effect<bigint, SqlError> {
-    return Effect.suspend(() => this.covering(this.primary.context.writes))
+  /** The first read after a write asks the primary, and reads that come together share that. */
+  get required(): Effect.Effect<bigint> {
+    return Effect.orElseSucceed(this.token, () => BEYOND)
   }
 
-  hasReplayed({ session }: PgLease, position: bigint): Effect.Effect<boolean> {
-    if ((this.replayed.get(session) ?? 0n) >= position) return Effect.succeed(true)
-    return session.ask("SELECT pg_last_wal_replay_lsn() WHERE pg_is_in_recovery()").pipe(
-      Effect.map(([text]) => {
-        const replayed = parsePosition(text) ?? 0n
-        this.replayed.set(session, replayed)
-        return replayed >= position
-      }),
-      Effect.interruptible,
-      Effect.timeout(this.primary.engine.settings.pingTimeout),
-      Effect.orElseSucceed(() => false)
-    )
+  /** Without replicas writes are not counted, so the primary is always asked. */
+  get token(): Effect.Effect<bigint, SqlError> {
+    const { seen, watchesWrites } = this.primary.context
+    return Effect.suspend(() => this.covering(watchesWrites ? seen.writes : ++seen.writes))
   }
 
   private covering(writes: number): Effect.Effect<bigint, SqlError> {
     if (this.known.writes >= writes) return Effect.succeed(this.known.position)
+    if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(BEYOND)
     if (this.asking?.unsafePoll() !== null) this.asking = this.primary.engine.host.fork(this.askPrimary())
     return Effect.flatMap(Effect.flatten(Fiber.await(this.asking)), () => this.covering(writes))
   }
 
   private askPrimary(): Effect.Effect<void, SqlError> {
-    const { lender, context } = this.primary
-    const ask = lender.use(undefined, ({ session }) => {
-      const { writes } = context
+    const { lender, context, connector, engine } = this.primary
+    const ask = (session: PgSession): Effect.Effect<void, unknown> => {
+      const { writes } = context.seen
       // The insert position, because with synchronous_commit off a commit returns before it is written.
-      return Effect.map(session.ask("SELECT pg_current_wal_insert_lsn()"), ([text]) => {
-        this.known = { writes, position: parsePosition(text)! }
-      })
+      return session.ask("SELECT pg_current_wal_insert_lsn()").pipe(
+        Effect.map(([text]) => void (this.known = { writes, position: parsePosition(text)! })),
+        Effect.catchIf(isRefusal, (error) => Effect.sync(() => this.refused(error)))
+      )
+    }
+    const inPool = lender.use(undefined, ({ session }) => ask(session))
+    // Reads that replicas could serve must not queue behind the primary's work.
+    const [open] = engine.connections.values()
+    const aside = (peer: PgSession["peer"]): Effect.Effect<void, unknown> =>
+      Effect.flatten(within(engine.settings.pingTimeout, "The primary", connector.aside(peer, ask)))
+    const asking = hasRoom(this.primary) || !open ? inPool : Effect.orElse(aside(open.peer), () => inPool)
+    return Effect.catchAllCause(asking, (failure) => {
+      const cause = Cause.squash(failure)
+      return Exit.fail(new SqlError({ cause, message: describeError(cause) }))
     })
-    return Effect.mapError(ask, toSqlError)
+  }
+
+  private refused(error: unknown): void {
+    const { context } = this.primary
+    this.refusedAt = context.now()
+    context.warnOnce(
+      "WAL position",
+      () =>
+        `The primary does not tell its WAL position: ${describeError(error)}. Reads that must see this client's ` +
+        "writes go to the primary. Pass stale: true to readOnly for those that need not."
+    )
   }
 }

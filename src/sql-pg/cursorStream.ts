@@ -1,11 +1,9 @@
 import { Chunk, Effect, Option, Stream } from "effect"
-import { words } from "../driver/classify.js"
-import { tokenize } from "../driver/tokens.js"
 import type { Statement } from "../driver/Wire.js"
-import { pgSyntax } from "../pg/dialect.js"
 import { lastResult } from "../pg/PgWire.js"
 import type { PgLease } from "../pg/start.js"
 import type { QueryError } from "../QueryError.js"
+import { Scanner, words } from "../sqltext/tokens.js"
 import type { PgRoute } from "./readOnly.js"
 
 const BATCH = 128
@@ -15,7 +13,8 @@ let cursors = 0
 
 /** A cursor takes queries only, not statements that change data. */
 const isQuery = (sql: string): boolean => {
-  const all = [...tokenize(sql, pgSyntax)].flatMap(({ kind, text }) => (kind === "word" ? text.toLowerCase() : []))
+  const all: Array<string> = []
+  for (const token = new Scanner(sql, "postgres"); token.next();) if (token.kind === "word") all.push(token.folded)
   const locksRows = (index: number): boolean => all[index - 1] === "for" || all[index - 1] === "key"
   return queryVerbs.has(all[0] ?? "") && !all.some((word, index) => changeWords.has(word) && !locksRows(index))
 }
@@ -33,25 +32,37 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
   return Stream.unwrapScoped(
     Effect.gen(function* () {
       const name = `stream_${cursors++}`
-      const traits = lease.session.context.classify(statement.text)
       const ownsTransaction = !lease.session.inTransaction()
-      let finished = false
-      const finish = (verb: string): Effect.Effect<unknown, QueryError> =>
-        Effect.suspend(() => {
-          if (finished) return Effect.void
-          finished = true
-          return lease.run({ text: ownsTransaction ? verb : `CLOSE ${name}`, traits })
-        })
-      const abandon = Effect.addFinalizer(() => Effect.ignore(finish("ROLLBACK")))
-      const declare = rowsOf({ ...statement, text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`, traits })
-      yield* ownsTransaction ? Effect.all([abandon, route.begin(lease), declare]) : Effect.all([declare, abandon])
+      let [finished, wrote, handedOut] = [false, false, false]
+      const finish = Effect.suspend(() => {
+        if (finished) return Effect.void
+        finished = true
+        return lease.run(
+          ownsTransaction ? { text: "COMMIT", last: statement.last === true } : { text: `CLOSE ${name}` }
+        )
+      })
+      // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
+      const leave = Effect.addFinalizer(() =>
+        wrote && handedOut && ownsTransaction ? Effect.orDie(finish) : Effect.ignore(finish)
+      )
+      const declare = rowsOf({
+        text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
+        values: statement.values
+      })
+      yield* ownsTransaction ? Effect.all([leave, route.begin(lease), declare]) : Effect.all([declare, leave])
 
+      const fetch = Effect.tapError(
+        rowsOf({ text: `FETCH ${BATCH} FROM ${name}`, onWrite: () => (wrote = true) }),
+        () => Effect.sync(() => (handedOut = false))
+      )
       return Stream.paginateChunkEffect(undefined, () =>
-        Effect.flatMap(rowsOf({ text: `FETCH ${BATCH} FROM ${name}`, traits }), (rows) => {
+        // A cancel would roll those changes back.
+        Effect.flatMap(wrote ? Effect.uninterruptible(fetch) : fetch, (rows) => {
           const chunk = Chunk.unsafeFromArray(rows)
+          handedOut = true
           return rows.length === BATCH
             ? Effect.succeed([chunk, Option.some(undefined)] as const)
-            : Effect.as(Effect.uninterruptible(finish("COMMIT")), [chunk, Option.none<undefined>()] as const)
+            : Effect.as(Effect.uninterruptible(finish), [chunk, Option.none<undefined>()] as const)
         })
       )
     })

@@ -1,7 +1,6 @@
 import type { PgClientConfig } from "@effect/sql-pg/PgClient"
-import { readOption } from "../config/rules.js"
 import type { PgOptions, PgPlan } from "../pg/options.js"
-import { redacted, type StockOptions, stockSizes } from "../sql/stockOptions.js"
+import { readTtl, redacted, type StockOptions, stockSizes } from "../sql/stockOptions.js"
 import type { Replica } from "./replicas.js"
 
 /** The options of `PgClient.layer`, and those of `PgPool`. Where both name one thing, the pool's wins. */
@@ -20,7 +19,7 @@ export const toPoolOptions = <R>({ replicas: _, ...options }: PgSqlOptions<R>): 
   user: options.user ?? options.username,
   application_name: options.application_name ?? options.applicationName,
   fallback_application_name: options.fallback_application_name ?? "@effect/sql-pg",
-  maxLifetime: options.maxLifetime ?? readOption(options, "connectionTTL", undefined)
+  maxLifetime: options.maxLifetime ?? readTtl(options)
 })
 
 export const toClientConfig = <R>({ replicas: _, ...options }: PgSqlOptions<R>, plan: PgPlan): PgClientConfig =>

@@ -1,14 +1,14 @@
 import type { SqlError } from "@effect/sql/SqlError"
-import { Effect, Exit, FiberRef } from "effect"
+import { Effect, Exit, FiberRef, Schedule, Scope } from "effect"
 import type pg from "pg"
-import type { Statement } from "../driver/Wire.js"
+import type { Site } from "../insight/site.js"
 import type { PgResult } from "../pg/PgWire.js"
 import type { PgLease, RunningPg } from "../pg/start.js"
-import { isConnectionPoolError } from "../PoolError.js"
-import type { QueryError } from "../QueryError.js"
+import { type ConnectionPoolError, isConnectionPoolError } from "../PoolError.js"
 import { closeOnError } from "../runtime/fibers.js"
 import type { Route } from "../sql/Backend.js"
-import { badToken, parsePosition, type WalPositions } from "./WalPositions.js"
+import { admits } from "./admit.js"
+import { badToken, BEYOND, hasRoom, parsePosition, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<pg.Client, PgResult>
 
@@ -26,23 +26,16 @@ export const currentReadOptions: FiberRef.FiberRef<ReadOptions | undefined> = Fi
 
 const inReadOnlyTransaction = new WeakSet<PgLease>()
 
-/** Makes the primary refuse a write just as a replica would. */
-const runReadOnly = (lease: PgLease, statement: Statement): Effect.Effect<PgResult, QueryError> =>
-  lease.run({
-    ...statement,
-    around: () => {
-      if (lease.session.baseline?.standby) return undefined
-      if (!lease.session.inTransaction()) return ["BEGIN READ ONLY", "ROLLBACK"]
-      if (inReadOnlyTransaction.has(lease)) return undefined
-      // Releasing the savepoint makes the transaction writable again.
-      return ["SAVEPOINT read_only; SET TRANSACTION READ ONLY", "RELEASE read_only"]
-    }
-  })
-
 const load = ({ engine: { state } }: RunningPg): number => (state.lent + state.waiters.size) / state.limits.maxSize
 const isUp = (replica: RunningPg): boolean => replica.engine.state.open > 0
 
 class Behind {}
+
+/** How often the replicas are tried again while the primary has no connection either. */
+const catchingUp = Schedule.union(Schedule.exponential(2), Schedule.spaced(200))
+
+type Admit = (lease: PgLease) => Effect.Effect<void, Behind>
+type Borrow<A, E, R> = (server: RunningPg, admit: Admit) => Effect.Effect<A, E | Behind, R>
 
 /** Goes to the least busy replica that is up and has caught up, or else to the primary. */
 export const makeReadRoutes = (
@@ -53,50 +46,82 @@ export const makeReadRoutes = (
   // Replicas that are equally busy take turns.
   const rotation = [...replicas]
 
-  const wanted = ({ stale, after }: ReadOptions): Effect.Effect<bigint, SqlError> => {
-    const token = after === undefined ? 0n : parsePosition(after)
-    if (token === undefined) return Effect.fail(badToken())
-    if (stale || !replicas.some(isUp)) return Effect.succeed(token)
-    return Effect.map(positions.required, (own) => (own > token ? own : token))
-  }
+  const wanted = ({ stale, after }: ReadOptions): Effect.Effect<bigint, SqlError> =>
+    Effect.suspend(() => {
+      const token = after === undefined ? 0n : parsePosition(after)
+      if (token === undefined) return Effect.fail(badToken())
+      if (!replicas.some(isUp)) return Effect.succeed(BEYOND)
+      return stale ? Effect.succeed(token) : Effect.map(positions.required, (own) => (own > token ? own : token))
+    })
 
-  /** `borrow` runs `admit` on the lease first. Only what happens before that has passed moves on to the next server. */
-  const onBestServer = <A, E, R>(
-    options: ReadOptions,
-    borrow: (
-      server: RunningPg,
-      admit: (lease: PgLease) => Effect.Effect<void, Behind>
-    ) => Effect.Effect<A, E | Behind, R>
-  ): Effect.Effect<A, E | SqlError, R> =>
+  /** `borrow` runs `admit` on the lease first. Only what happens before that has passed moves on to the next replica. */
+  const onReplica = <A, E, R>(position: bigint, borrow: Borrow<A, E, R>): Effect.Effect<A, E | Behind, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
-      const candidates = rotation.filter(isUp)
-      const attempt = (position: bigint): Effect.Effect<A, E | Behind, R> => {
+      const candidates = position === BEYOND ? [] : rotation.filter(isUp)
+      const attempt = (): Effect.Effect<A, E | Behind, R> => {
         const replica = candidates.sort((a, b) => load(a) - load(b)).shift()
-        if (!replica) return borrow(primary, () => Effect.void)
+        if (!replica) return Effect.fail(new Behind())
         let admitted = false
-        const admit = (lease: PgLease): Effect.Effect<void, Behind> =>
-          Effect.flatMap(positions.hasReplayed(lease, position), (caughtUp) => {
-            admitted = caughtUp
-            return caughtUp ? Exit.void : Exit.fail(new Behind())
+        const admit: Admit = ({ session }) =>
+          Effect.flatMap(admits(replica, session, position), (fits) => {
+            admitted = fits
+            return fits ? Exit.void : Exit.fail(new Behind())
           })
         // A replica that is merely full turns callers away, rather than passing its load to the primary.
         const movesOn = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
-        return Effect.catchIf(borrow(replica, admit), movesOn, () => attempt(position))
+        return Effect.catchIf(borrow(replica, admit), movesOn, attempt)
       }
-      return Effect.flatMap(wanted(options), attempt) as Effect.Effect<A, E | SqlError, R>
+      return attempt()
     })
 
+  const getting =
+    (site: Site | undefined): Borrow<PgLease, ConnectionPoolError, Scope.Scope> =>
+    ({ lender }, admit) =>
+      closeOnError(Effect.tap(lender.get(site), admit))
+
+  /** A replica is often a moment behind, and then the quicker way than the queue of a full primary. */
+  const whicheverComesFirst = (
+    site: Site | undefined,
+    position: bigint
+  ): Effect.Effect<PgLease, ConnectionPoolError, Scope.Scope> =>
+    Effect.raceFirst(
+      Effect.interruptible(closeOnError(primary.lender.get(site))),
+      Effect.interruptible(Effect.orDie(Effect.retry(onReplica(position, getting(site)), catchingUp)))
+    )
+
+  const onBestServer = <A, E, R, R2>(
+    options: ReadOptions,
+    site: Site | undefined,
+    borrow: Borrow<A, E, R>,
+    withLease: (lease: Effect.Effect<PgLease, ConnectionPoolError, Scope.Scope>) => Effect.Effect<A, E, R2>
+  ): Effect.Effect<A, E | SqlError, R | R2> =>
+    Effect.flatMap(wanted(options), (position) =>
+      Effect.catchIf(
+        onReplica(position, borrow),
+        (error) => error instanceof Behind,
+        (): Effect.Effect<A, E | Behind, R | R2> =>
+          position === BEYOND || hasRoom(primary)
+            ? borrow(primary, () => Effect.void)
+            : withLease(whicheverComesFirst(site, position))
+      )
+    ) as Effect.Effect<A, E | SqlError, R | R2>
+
   return (options) => ({
-    use: (site, f) =>
-      onBestServer(options, ({ lender }, admit) =>
-        lender.use(site, (lease) => Effect.flatMap(admit(lease), () => f(lease)))
+    use: <A, E, R>(site: Site | undefined, f: (lease: PgLease) => Effect.Effect<A, E, R>) =>
+      onBestServer<A, E | ConnectionPoolError, R, R>(
+        options,
+        site,
+        ({ lender }, admit) => lender.use(site, (lease) => Effect.flatMap(admit(lease), () => f(lease))),
+        (lease) => Effect.scopedWith((scope) => Effect.flatMap(Scope.extend(lease, scope), f))
       ),
-    get: (site) => onBestServer(options, ({ lender }, admit) => closeOnError(Effect.tap(lender.get(site), admit))),
+    get: (site) => onBestServer(options, site, getting(site), (lease) => lease),
     begin: (lease) => {
       inReadOnlyTransaction.add(lease)
-      return lease.run({ text: "BEGIN READ ONLY" })
+      return lease.begin(true)
     },
-    run: runReadOnly
+    // On a replica too: it may be promoted at any moment.
+    run: (lease, statement) =>
+      lease.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lease) && lease.session.inTransaction()) })
   })
 }

@@ -1,6 +1,6 @@
 import { Effect, Redacted, type Scope } from "effect"
 import { checkOptions } from "../config/settings.js"
-import type { Secret } from "../driver/options.js"
+import { definedFields, type Secret } from "../driver/options.js"
 import { parsePgUrl, type PgOptions, type PgPlan } from "../pg/options.js"
 import { type RunningPg, startPg } from "../pg/start.js"
 import type { ConnectError, PoolConfigError } from "../PoolError.js"
@@ -22,10 +22,13 @@ export const startReplica = <R>(
     const url = yield* checkOptions(() => parsePgUrl(own.url))
     const minSize = own.minSize ?? primary.minSize
     const running = yield* startPg<R>({
-      ...primary,
+      ...plan.urlOptions,
+      ...definedFields(primary),
       ...plan.config,
       ...plan.target.endpoints[0],
       url: undefined,
+      ssl: undefined,
+      inherits: plan.config,
       password: url?.password ?? primary.password ?? plan.urlPassword,
       name: `${primary.name ?? "default"}-replica-${index + 1}`,
       targetSessionAttrs: "any",

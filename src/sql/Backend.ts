@@ -2,6 +2,7 @@ import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
 import type { Effect, Scope, Stream } from "effect"
 import type { Lease } from "../driver/Lease.js"
+import type { Remedies } from "../driver/standalone.js"
 import type { DatabasePool } from "../driver/startDriver.js"
 import type { Statement } from "../driver/Wire.js"
 import type { Site } from "../insight/site.js"
@@ -25,10 +26,13 @@ export interface Route<Client extends EventEmitter, Result> {
 /** What an `@effect/sql` client needs from one family of servers. */
 export interface Backend<Client extends EventEmitter, Result> {
   readonly captureSites: boolean
+  /** The error for a statement that makes no sense outside a transaction or a reserved connection. */
+  readonly checkStandalone: (text: string, site: Site | undefined) => QueryError | undefined
   readonly spanAttributes: ReadonlyArray<readonly [string, unknown]>
   readonly routeFor: (fiber: AnyFiber) => Route<Client, Result>
   readonly rows: (result: Result) => ReadonlyArray<any>
   readonly raw: (result: Result) => unknown
+  /** `last` is set on the statement when the stream has the loan to itself. */
   readonly stream: (
     lease: Lease<Client, Result>,
     statement: Statement,
@@ -36,11 +40,16 @@ export interface Backend<Client extends EventEmitter, Result> {
   ) => Stream.Stream<any, QueryError>
 }
 
+export const remedies: Remedies = {
+  transaction: "sql.withTransaction",
+  session: "sql.reserve, in a scope that lasts for as long as it is needed"
+}
+
 export const directRoute = <Client extends EventEmitter, Result>({
   lender
 }: DatabasePool<Client, Result>): Route<Client, Result> => ({
   use: (site, f) => lender.use(site, f),
   get: (site) => lender.get(site),
-  begin: (lease) => lease.run({ text: "BEGIN" }),
+  begin: (lease) => lease.begin(false),
   run: (lease, statement) => lease.run(statement)
 })

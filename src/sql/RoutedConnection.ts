@@ -32,25 +32,28 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
   }
 
   execute(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values, prepare: true }, transform)
+    return this.#rows({ text, values, prepare: true, last: !this.#lease }, transform)
   }
 
   executeUnprepared(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values }, transform)
+    return this.#rows({ text, values, last: !this.#lease }, transform)
   }
 
   executeValues(text: string, values: Values): Rows {
-    return this.#rows({ text, values, prepare: true, rowsAsArrays: true }, undefined)
+    return this.#rows({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lease }, undefined)
   }
 
   executeRaw(text: string, values: Values): Effect.Effect<unknown, SqlError> {
-    return this.#run({ text, values, prepare: true }, this.#backend.raw)
+    return this.#run({ text, values, prepare: true, last: !this.#lease }, this.#backend.raw)
   }
 
   executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, SqlError> {
+    const refusal = this.#refusal(text)
+    if (refusal) return Stream.fail(refusal)
+    const last = !this.#lease
     const lease = this.#lease ? Effect.succeed(this.#lease) : this.#route.get(this.#site)
     const rows = Stream.unwrapScoped(
-      Effect.map(lease, (lease) => this.#backend.stream(lease, { text, values }, this.#route))
+      Effect.map(lease, (lease) => this.#backend.stream(lease, { text, values, last }, this.#route))
     )
     return Stream.mapError(
       transform
@@ -60,6 +63,11 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
     )
   }
 
+  #refusal(text: string): SqlError | undefined {
+    const error = this.#lease || typeof text !== "string" ? undefined : this.#backend.checkStandalone(text, this.#site)
+    return error && toSqlError(error)
+  }
+
   #rows(statement: Statement, transform: Transform): Rows {
     const { rows } = this.#backend
     return this.#run(statement, transform ? (result) => transform(rows(result)) : rows)
@@ -67,6 +75,8 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
 
   #run<A>(statement: Statement, present: (result: Result) => A): Effect.Effect<A, SqlError> {
     const route = this.#route
+    const refusal = this.#refusal(statement.text)
+    if (refusal) return Effect.fail(refusal)
     return Effect.matchEffect(
       this.#lease ? route.run(this.#lease, statement) : route.use(this.#site, (lease) => route.run(lease, statement)),
       { onFailure: (error) => Exit.fail(toSqlError(error)), onSuccess: (result) => Exit.succeed(present(result)) }

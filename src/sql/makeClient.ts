@@ -4,7 +4,7 @@ import * as SqlClient from "@effect/sql/SqlClient"
 import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
-import { Effect, Exit, type Scope } from "effect"
+import { Effect, Exit, Layer, type Scope } from "effect"
 import { Site } from "../insight/site.js"
 import type { AnyFiber } from "../runtime/Loan.js"
 import type { Backend } from "./Backend.js"
@@ -29,7 +29,7 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
   compiler: Statement.Compiler,
   transformRows: Transform,
   extras: Extras
-): Effect.Effect<SqlClient.SqlClient & Extras> =>
+): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> =>
   Effect.gen(function* () {
     const { spanAttributes, captureSites } = backend
 
@@ -76,4 +76,10 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
     }
     const untransformed = build(compiler.withoutTransform, undefined)
     return build(compiler, transformRows)
-  }).pipe(Effect.provide(Reactivity.layer))
+  })
+
+/** A layer is built once however often it is named, so the client shares this service with the app that names it too. */
+export const withReactivity = <A, E, R>(
+  layer: Layer.Layer<A, E, Exclude<R | Reactivity.Reactivity, Scope.Scope>>
+): Layer.Layer<A, E, Exclude<R, Scope.Scope>> =>
+  Layer.provide(layer, Reactivity.layer) as Layer.Layer<A, E, Exclude<R, Scope.Scope>>

@@ -1,4 +1,4 @@
-import { type Duration, Redacted } from "effect"
+import { Duration, Option, Redacted } from "effect"
 import { readOption } from "../config/rules.js"
 import type { DriverOptions, Secret } from "../driver/options.js"
 import type { PoolOptions } from "../PoolOptions.js"
@@ -32,3 +32,10 @@ export const redacted = (secret: DriverOptions<never, unknown>["password"]): Red
     : Redacted.isRedacted(secret)
       ? (secret as Exclude<Secret, string>)
       : undefined
+
+/** The stock clients take a `connectionTTL` of zero for none. */
+export const readTtl = (options: StockOptions): number | undefined => {
+  const { connectionTTL: ttl } = options
+  const isZero = Option.exists(Duration.decodeUnknown(ttl), Duration.isZero) && !/^-|NaN/.test(String(ttl))
+  return isZero ? Infinity : readOption(options, "connectionTTL", undefined)
+}

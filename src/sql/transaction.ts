@@ -44,7 +44,7 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
         const commit = (value: A): Effect.Effect<A, SqlError> => {
           span.event(depth > 0 ? "db.transaction.savepoint" : "db.transaction.commit", clock.unsafeCurrentTimeNanos())
           if (depth > 0) return Exit.succeed(value)
-          return Effect.matchEffect(lease.run({ text: "COMMIT" }), {
+          return Effect.matchEffect(lease.run({ text: "COMMIT", last: true }), {
             onFailure: failAsSqlError,
             onSuccess: () => Exit.succeed(value)
           })
@@ -53,10 +53,13 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
           span.event("db.transaction.rollback", clock.unsafeCurrentTimeNanos())
           // An interrupted caller returns at once: the pool rolls back before it lends the connection again.
           if (depth === 0 && Cause.isInterruptedOnly(cause)) return Exit.failCause(cause)
-          return Effect.matchEffect(lease.run({ text: depth > 0 ? `ROLLBACK TO ${savepoint}` : "ROLLBACK" }), {
-            onFailure: (error) => Exit.failCause(Cause.sequential(cause, Cause.fail(toSqlError(error)))),
-            onSuccess: () => Exit.failCause(cause)
-          })
+          return Effect.matchEffect(
+            lease.run(depth > 0 ? { text: `ROLLBACK TO ${savepoint}` } : { text: "ROLLBACK", last: true }),
+            {
+              onFailure: (error) => Exit.failCause(Cause.sequential(cause, Cause.fail(toSqlError(error)))),
+              onSuccess: () => Exit.failCause(cause)
+            }
+          )
         }
         return Effect.uninterruptibleMask((restore) =>
           Effect.matchEffect(depth > 0 ? lease.run({ text: savepoint }) : restore(route.begin(lease)), {

@@ -1,9 +1,11 @@
-import { afterEach, beforeEach, describe, expect, it, vi } from "vitest"
+import { afterEach, beforeEach, describe, expect, it, onTestFinished, vi } from "vitest"
+import pg from "pg"
 import { planMysql } from "../../src/mysql2/options.js"
 import { planPg } from "../../src/pg/options.js"
 
-const summary = ({ target, config, urlPassword }) => ({
+const summary = ({ target, config, urlPassword, urlOptions }) => ({
   ...config,
+  ...urlOptions,
   hosts: target.endpoints.map(({ host, port }) => `${host} ${port}`).join(),
   role: target.role,
   password: urlPassword
@@ -37,6 +39,15 @@ describe("PostgreSQL URLs", () => {
       "postgres:///d?host=a.example,b.example&port=1,2&target_session_attrs=any",
       { hosts: "a.example 1,b.example 2", role: "any" }
     ],
+    ["postgres://db.example:1/d?port=2&sslmode=&user=", { hosts: "db.example 2", ssl: false }],
+    ["postgres://db.example:1/d?port=", { hosts: "db.example 1" }],
+    ["postgres://db.example/d?query_timeout=1500&connect_timeout=5", { queryTimeout: 1_500, connectTimeout: 5_000 }],
+    ["postgres://db.example/d?query_timeout=0", { queryTimeout: Infinity }],
+    ["socket:/run/my%20pg?db=d&encoding=utf8", { hosts: "/run/my pg 5432", database: "d", client_encoding: "utf8" }],
+    ["socket://u:p@/run/pg?db=d&port=6", { hosts: "/run/pg 6", user: "u", password: "p", database: "d" }],
+    ["/run/pg d", { hosts: "/run/pg 5432", database: "d" }],
+    ["postgres://db.example/d?sslMode=Verify-Full", { ssl: { rejectUnauthorized: true } }],
+    ["postgres://db.example/d?requiressl=1&ssl_min_protocol_version=TLSv1.3", { ssl: { minVersion: "TLSv1.3" } }],
     ["postgres://u:p@/d?host=/cloudsql/project:region:db", { hosts: "/cloudsql/project:region:db 5432" }]
   ])("%s", (url, expected) => expect(summary(planPg({ url }))).toMatchObject(expected))
 
@@ -57,6 +68,23 @@ describe("PostgreSQL URLs", () => {
   it("names a bad parameter", () => {
     expect(() => planPg({ url: "postgres://db.example/d?sslmode=on" })).toThrow(/sslmode.*verify-full/)
     expect(() => planPg({ url: "postgres://db.example/d?sslrootcert=missing.pem" })).toThrow(/sslrootcert.*missing.pem/)
+  })
+
+  it.each(["sslfactory=x", "sslcrldir=x", "require_auth=scram-sha-256", "gssencmode=require", "channel_binding=yes"])(
+    "refuses %s by name",
+    (param) => expect(() => planPg({ url: `postgres://db.example/d?${param}` })).toThrow(param.split("=")[0])
+  )
+
+  it("is never weaker than the URL or pg's defaults ask", () => {
+    const ssl = (query, options) => planPg({ url: `postgres://db.example/d?${query}`, ...options }).config.ssl
+    expect(ssl("sslmode=verify-ca")).toEqual({ rejectUnauthorized: true })
+    expect(ssl("sslmode=require&uselibpqcompat=true", { ssl: { ca: "mine" } })).toMatchObject({
+      rejectUnauthorized: true
+    })
+    expect(() => ssl("sslmode=verify-full", { ssl: { rejectUnauthorized: false } })).toThrow("Remove one")
+    pg.defaults.ssl = true
+    onTestFinished(() => void (pg.defaults.ssl = false))
+    expect([ssl(""), ssl("sslmode=disable"), ssl("", { ssl: false })]).toEqual([{}, false, false])
   })
 
   it("does not turn TLS on for a certificate in the environment alone", () => {
@@ -83,8 +111,38 @@ describe("MySQL URLs", () => {
     ["mariadb://db.example/app?sslaccept=strict", { ssl: { verifyIdentity: true } }],
     [
       'mysql://db.example/app?ssl={"rejectUnauthorized":true}&timezone=Z',
-      { uri: expect.stringMatching(/ssl=%7B.*timezone=Z/) }
+      { ssl: { rejectUnauthorized: true }, timezone: "Z" }
     ],
-    ["mysql://u@localhost/app?socket=/run/mysqld/mysqld.sock", { hosts: "/run/mysqld/mysqld.sock 3306" }]
+    ["mysql://u@localhost/app?socket=/run/mysqld/mysqld.sock", { hosts: "/run/mysqld/mysqld.sock 3306" }],
+    ["mysql://u:p@db.example/app@replica?port=7", { hosts: "db.example 7", password: "p", database: "app@replica" }],
+    [
+      "mysql://db.example/app?connectionLimit=3&connectTimeout=900&ssl-mode=",
+      { maxSize: 3, connectTimeout: 900, ssl: false }
+    ],
+    [
+      "mysql://db.example/app?ssl=Amazon%20RDS&sslmode=VERIFY_IDENTITY",
+      { ssl: { ca: expect.any(Array), verifyIdentity: true } }
+    ],
+    ["mysql://db.example/app?ssl_mode=VERIFY_CA", { ssl: { verifyIdentity: true } }],
+    ["jdbc:mysql://db.example/app?useSSL=true&verifyServerCertificate=false", { ssl: { rejectUnauthorized: false } }],
+    ["jdbc:mysql://db.example/app?useSSL=false&verifyServerCertificate=false", { ssl: false }]
   ])("%s", (url, expected) => expect(summary(planMysql({ url }))).toMatchObject(expected))
+
+  it("takes a URL's parameter over a field, and a field over uri, as mysql2 does", () => {
+    const [address, fields] = [
+      "mysql://u:p@db.example/app?timezone=Z&dateStrings=false",
+      { dateStrings: true, database: "other" }
+    ]
+    expect(summary(planMysql({ url: address, ...fields }))).toMatchObject({ dateStrings: false, database: "app" })
+    expect(summary(planMysql({ uri: address, ...fields }))).toMatchObject({
+      ...fields,
+      timezone: "Z",
+      hosts: "db.example 3306",
+      password: "p"
+    })
+  })
+
+  it.each(["tls=custom", "enabledTLSProtocols=TLSv1.3", "ssl=nonsense"])("refuses %s by name", (param) =>
+    expect(() => planMysql({ url: `mysql://db.example/d?${param}` })).toThrow(param.split("=")[0])
+  )
 })

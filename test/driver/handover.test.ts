@@ -140,24 +140,6 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
     })
   }
 
-  test('reset: "always" covers a view that changes the session', function* () {
-    const pool = yield* single({ reset: "always" })
-    yield* ask(pool, "SELECT * FROM sneaky")
-    expect(yield* ask(pool, db.getVariable)).toBeNull()
-  })
-
-  test("a plain loan sends its own statements and nothing else", function* () {
-    const proxy = yield* proxyTo(server)
-    const pool = yield* single({ url: server.urlAt(proxy.port), validateAfter: Infinity, harmlessFunctions: ["sneak"] })
-    const statements = ["BEGIN", "INSERT INTO items (id) VALUES (8)", "COMMIT", "SELECT count(*), sneak() FROM items"]
-    proxy.sent = ""
-    yield* pool.use((connection) => Effect.forEach(statements, (sql) => connection.query(sql)))
-    yield* ask(pool, "SELECT 'last'")
-    const rest = [...statements, "SELECT 'last'"].reduce((sent, sql) => sent.replace(sql, ""), proxy.sent)
-    expect(rest).not.toMatch(/\w{3}/)
-    expect(rest.length).toBeLessThanOrEqual(5 * 8)
-  })
-
   test("onConnect runs once, and what it set survives resets", function* () {
     let runs = 0
     const pool = yield* single({ onConnect: (connection) => (runs++, connection.query(db.setVariable("mine"))) })

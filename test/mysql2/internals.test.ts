@@ -5,7 +5,7 @@ import { Effect } from "effect"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import mysql from "mysql2"
 import { expect, it } from "vitest"
-import { socketOf } from "../../src/mysql2/internals.js"
+import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql2/internals.js"
 import { ask, test, useServer } from "../support/live.js"
 import { startMariadb } from "../support/mariadb.js"
 
@@ -18,7 +18,26 @@ const single = (options) => MysqlPool.make({ url: server.url, maxSize: 1, ...opt
 
 it("mysql2 has the private parts that the driver uses", async () => {
   const client = mysql.createConnection(server.url)
-  expect(socketOf(client)).toBeInstanceOf(Socket)
+  await once(client, "connect")
+  const internals = internalsOf(client)
+  expect(internals.stream).toBeInstanceOf(Socket)
+  expect(internals).toMatchObject({
+    _paused: false,
+    serverCapabilityFlags: expect.any(Number),
+    config: { charsetNumber: expect.any(Number), clientFlags: expect.any(Number), compress: false }
+  })
+  for (const method of ["addCommand", "handlePacket", "write", "_resetSequenceId", "_bumpSequenceId"])
+    expect(internals[method]).toBeTypeOf("function")
+  expect([typeof internals._statements.clear, Object.keys(tlsProfile("Amazon RDS"))]).toEqual(["function", ["ca"]])
+
+  // A command waits until it is added, and reads its text only then.
+  const [query, [held]] = collectCommands(client, () => client.query("SELECT ? AS n", [1]))
+  expect([held === query, held.sql, Boolean(held._queryOptions)]).toEqual([true, "SELECT 1 AS n", true])
+  held.sql = "SELECT 2 AS n"
+  internals.addCommand(held)
+  expect(await once(held, "result")).toContainEqual({ n: 2 })
+  expect(collectCommands(client, () => client.execute("DO 0", () => {}))[1]).toHaveLength(2)
+
   for (const method of ["query", "execute"]) {
     const command = client[method]("DO 0", () => {})
     const [[fields], [packet]] = await Promise.all(["fields", "result", "end"].map((event) => once(command, event)))

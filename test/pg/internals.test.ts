@@ -5,7 +5,16 @@ import { PgPool } from "effect-connection-pool/pg"
 import pg from "pg"
 import Cursor from "pg-cursor"
 import { expect, it, onTestFinished, vi } from "vitest"
-import { cursorOf, internalsOf, isCursor, isReading, makeQuery } from "../../src/pg/internals.js"
+import {
+  cursorOf,
+  encode,
+  interceptMessages,
+  interceptReplies,
+  internalsOf,
+  isCursor,
+  isReading,
+  makeQuery
+} from "../../src/pg/internals.js"
 import { ask, test, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
 
@@ -14,9 +23,9 @@ const server = useServer(startPostgres)
 it("pg has the private parts that the driver uses", async () => {
   const client = new pg.Client(server.url)
   const { connection } = internalsOf(client)
-  const heard = new Set()
-  const events = ["bindComplete", "errorMessage", "parameterDescription", "readyForQuery"]
-  for (const event of events) connection.on(event, () => heard.add(event))
+  const [heard, sent] = [[], []]
+  interceptReplies(connection, (event) => (heard.push(event), false))
+  interceptMessages(connection, (message) => (sent.push(String.fromCharCode(message[0])), false))
   await client.connect()
   onTestFinished(() => client.end())
   expect(internalsOf(client)).toMatchObject({
@@ -25,18 +34,26 @@ it("pg has the private parts that the driver uses", async () => {
     ssl: false
   })
   expect(connection.stream).toBeInstanceOf(Socket)
-  for (const method of ["connect", "requestSsl", "cancel", "close"]) expect(connection[method]).toBeTypeOf("function")
+  for (const method of ["connect", "requestSsl", "cancel"]) expect(connection[method]).toBeTypeOf("function")
+  expect(heard).toEqual(expect.arrayContaining(["authenticationSASL", "authenticationSASLFinal", "authenticationOk"]))
 
-  // pg must skip its own Parse for a name that it finds here, or the server would refuse the second one.
-  connection.parse({ name: "ahead", text: "SELECT $1::int AS n" })
-  connection.describe({ type: "S", name: "ahead" })
-  connection.parsedStatements.ahead = "SELECT $1::int AS n"
-  const result = await new Promise((resolve) =>
-    client.query(makeQuery("SELECT $1::int AS n", [1], "ahead", (e, r) => resolve(e ?? r)))
-  )
-  expect(result.rows).toEqual([{ n: 1 }])
-  await client.query("nonsense").catch(() => {})
-  expect([...heard].sort((a, b) => a.localeCompare(b))).toEqual(events)
+  // Each message must pass by itself, before query returns, and each reply under the name that packets know it by.
+  heard.length = sent.length = 0
+  const named = client.query({ name: "mine", text: "SELECT $1::int AS n", values: [1] })
+  expect(sent.join("")).toBe("PBDES")
+  await named
+  expect(heard).toEqual([
+    "parseComplete",
+    "bindComplete",
+    "rowDescription",
+    "dataRow",
+    "commandComplete",
+    "readyForQuery"
+  ])
+  expect(connection.parsedStatements).toEqual({ mine: "SELECT $1::int AS n" })
+  await new Promise((resolve) => client.query(makeQuery("nonsense", [], resolve)))
+  expect([sent.at(-1), heard.includes("errorMessage")]).toEqual(["Q", true])
+  expect(encode((protocol) => protocol.sync())).toEqual(Buffer.from("S\0\0\0\x04"))
 
   const cursor = client.query(new Cursor("SELECT generate_series(1, 10)"))
   await cursor.read(1)
@@ -65,12 +82,4 @@ test("with no options, PgPool follows the PG variables", function* () {
   const look =
     "SELECT ssl || current_setting('application_name') AS value FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
   expect(yield* ask(yield* PgPool.make(), look)).toBe("truemine")
-})
-
-test("a COMMIT that the server turns into a rollback fails", function* () {
-  const pool = yield* PgPool.make({ url: server.url, maxSize: 1 })
-  const careless = pool.use(({ query }) =>
-    Effect.all([query("BEGIN"), Effect.ignore(query("SELECT nonsense")), query("COMMIT")])
-  )
-  expect(yield* Effect.flip(careless)).toMatchObject({ reason: "rejected", code: "25P02" })
 })

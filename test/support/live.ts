@@ -1,6 +1,7 @@
 import { afterAll, beforeAll, it } from "@effect/vitest"
 import { Effect, Schedule } from "effect"
 import { withLogs } from "./logs.js"
+import { startPgBouncer } from "./postgres.js"
 import { startProxy } from "./proxy.js"
 
 const run = (body) => () => Effect.runPromise(withLogs((logs) => Effect.gen(() => body(logs))))
@@ -30,10 +31,16 @@ export const useServer = (start, ...schema) => {
   return server
 }
 
-export const proxyTo = (server) =>
+export const proxyTo = (server, host) =>
   Effect.acquireRelease(
-    Effect.promise(() => startProxy(server.port)),
+    Effect.promise(() => startProxy(server.port, host)),
     (proxy) => Effect.sync(proxy.close)
+  )
+
+export const bouncerTo = (server, ...settings) =>
+  Effect.acquireRelease(
+    Effect.promise(() => startPgBouncer(server, ...settings)),
+    ({ remove }) => Effect.promise(remove)
   )
 
 /** Repeats `effect` until `check` stops throwing. */

@@ -68,24 +68,24 @@ export const startPostgres = async ({
   }
 }
 
-/** PgBouncer in transaction mode, with `size` server connections. */
-export const startPgBouncer = async (server: { port: number }, size: number) => {
+/** PgBouncer with `size` server connections, in transaction mode unless `mode` says otherwise. */
+export const startPgBouncer = async (server: { port: number }, size: number, mode = "transaction", database = "") => {
   const workshop = makeWorkshop()
   const port = await freePort()
   const config = `[databases]
-app = host=127.0.0.1 port=${server.port}
+app = host=127.0.0.1 port=${server.port} ${database}
 [pgbouncer]
 listen_addr = 127.0.0.1
 listen_port = ${port}
 unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = ${workshop.write("users.txt", `"app" "${PASSWORD}"\n`)}
-pool_mode = transaction
+pool_mode = ${mode}
 default_pool_size = ${size}
 `
   const url = `postgres://app:${PASSWORD}@127.0.0.1:${port}/app`
   await workshop.serve("pgbouncer", [workshop.write("pgbouncer.ini", config)], () =>
     queryOnce({ connectionString: url }, "SELECT 1")
   )
-  return { url, remove: () => workshop.remove("SIGKILL") }
+  return { url, port, remove: () => workshop.remove("SIGKILL") }
 }

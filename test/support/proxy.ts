@@ -7,8 +7,8 @@ interface Link {
   stalled: boolean
 }
 
-/** A loopback proxy that can stall, cut and delay. */
-export const startProxy = async (targetPort: number) => {
+/** A loopback proxy to a port or a Unix socket, which can stall, cut and delay. */
+export const startProxy = async (targetPort: number | string, host = "127.0.0.1") => {
   const links = new Set<Link>()
   const controls = {
     targetPort,
@@ -17,15 +17,19 @@ export const startProxy = async (targetPort: number) => {
     /** Milliseconds by which the bytes of new sockets are held up, each way. */
     delay: 0,
     accepted: 0,
+    /** How many times clients have written. */
+    packets: 0,
+    /** Changes what clients send, as text of the same length. */
+    rewrite: undefined as ((sent: string) => string) | undefined,
     /** Everything that clients have sent, when it is set to a string. */
     sent: undefined as string | undefined
   }
 
   const listener = createServer({ noDelay: true }, (client) => {
     const { delay } = controls
-    const server = controls.silent
-      ? undefined
-      : connect({ port: controls.targetPort, host: "127.0.0.1", noDelay: true })
+    const target = controls.targetPort
+    const address = typeof target === "string" ? { path: target } : { port: target, host: "127.0.0.1" }
+    const server = controls.silent ? undefined : connect({ ...address, noDelay: true })
     const link: Link = { client, server, stalled: !server }
     controls.accepted++
     links.add(link)
@@ -33,7 +37,9 @@ export const startProxy = async (targetPort: number) => {
     const forward = (from: Socket | undefined, to: Socket | undefined) => {
       from?.on("error", () => {})
       from?.on("close", () => later(() => to?.end()))
-      from?.on("data", (data) => {
+      from?.on("data", (data: Buffer) => {
+        if (from === client) controls.packets++
+        if (from === client && controls.rewrite) data = Buffer.from(controls.rewrite(data.toString("latin1")), "latin1")
         if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
         later(() => to?.writable && to.write(data))
         if (to?.writableNeedDrain) {
@@ -47,7 +53,7 @@ export const startProxy = async (targetPort: number) => {
     forward(client, server)
     forward(server, client)
   })
-  await once(listener.listen(0, "127.0.0.1"), "listening")
+  await once(listener.listen(0, host), "listening")
 
   const cut = () => {
     for (const { client, server } of links) for (const socket of [client, server]) socket?.destroy()

@@ -2,14 +2,14 @@ import { FastCheck as fc } from "effect"
 import mysql from "mysql2"
 import pg from "pg"
 import { describe, expect, it } from "vitest"
-import { makeClassifier } from "../../src/driver/classify.js"
-import { redact } from "../../src/driver/tokens.js"
-import { mysqlSyntax } from "../../src/mysql2/dialect.js"
-import { pgSyntax } from "../../src/pg/dialect.js"
+import { makeClassifier } from "../../src/sqltext/classify.js"
+import { redact, redactMessage } from "../../src/sqltext/redact.js"
 
+const [pgSyntax, mysqlSyntax] = ["postgres", "mysql"]
+const traitsOf = (syntax, sql) => makeClassifier(syntax, ["myFn"])(sql)
 const kindOf = (syntax) => (sql) => {
-  const { plain, writes } = makeClassifier(syntax, ["myFn"])(sql)
-  return !plain ? "needs a reset" : writes ? "write" : "read"
+  const { plain, onlyReads } = traitsOf(syntax, sql)
+  return !plain ? "may change the session" : onlyReads ? "read" : "write"
 }
 
 describe("what a text shows", () => {
@@ -21,25 +21,48 @@ describe("what a text shows", () => {
     ['INSERT INTO s."t" ("a") VALUES ($1) ON CONFLICT (a) DO UPDATE SET a = 1', "write"],
     ["SELECT * FROM t FOR SHARE", "write"],
     ['SELECT "myFn"(1), myfn(2)', "write"],
-    ["SET ROLE x", "needs a reset"],
-    ["select 1;set x=1", "needs a reset"],
-    ["SELECT evil.count(1)", "needs a reset"],
-    ['SELECT "set_config" /* */ (1)', "needs a reset"],
-    ["INSERT INTO t SELECT f(1)", "needs a reset"],
-    ["SELECT 1 INTO t", "needs a reset"],
-    [String.raw`SELECT E'\'', f(1), ''`, "needs a reset"],
-    ["SELECT /* /* */ ' */ f(1) -- '", "needs a reset"],
-    ["CALL p", "needs a reset"]
+    ["SET ROLE x", "may change the session"],
+    ["select 1;set x=1", "may change the session"],
+    ["SELECT evil.count(1)", "may change the session"],
+    ['SELECT "set_config" /* */ (1)', "may change the session"],
+    ["INSERT INTO t SELECT f(1)", "may change the session"],
+    ["SELECT 1 INTO t", "may change the session"],
+    [String.raw`SELECT E'\'', f(1), ''`, "may change the session"],
+    ["SELECT /* /* */ ' */ f(1) -- '", "may change the session"],
+    ["SET local.tenant = '42'", "may change the session"],
+    ["CALL p", "may change the session"]
   ])("PostgreSQL: %s", (sql, kind) => expect(kindOf(pgSyntax)(sql)).toBe(kind))
 
   it.each([
     ["SELECT @@version, 'a@b', `f(` # g()", "read"],
     ["INSERT IGNORE INTO `t` (a) VALUES (?) ON DUPLICATE KEY UPDATE a = VALUES(a)", "write"],
-    ["SELECT 1--f(1)", "needs a reset"],
-    ['SELECT "f"(1)', "needs a reset"],
-    ["SET TRANSACTION READ ONLY", "needs a reset"],
-    ["BEGIN NOT ATOMIC SET autocommit = 0; END", "needs a reset"]
+    ["SELECT 1--f(1)", "may change the session"],
+    ["SET TRANSACTION READ ONLY", "may change the session"],
+    ["BEGIN NOT ATOMIC SET autocommit = 0; END", "may change the session"]
   ])("MySQL: %s", (sql, kind) => expect(kindOf(mysqlSyntax)(sql)).toBe(kind))
+})
+
+describe("what a text does to the transaction", () => {
+  it.each([
+    ["postgres", "/* a /* b */ */ -- c\n ; Commit work;", "ended", true],
+    ["postgres", "END", "ended", true],
+    ["postgres", "PREPARE TRANSACTION 'x'", "ended", true],
+    ["postgres", "PREPARE transaction AS SELECT 1", "same", false],
+    ["postgres", "COMMIT PREPARED 'x'", "same", false],
+    ["postgres", "COMMIT AND CHAIN", "open", true],
+    ["postgres", "COMMIT AND NO CHAIN", "ended", true],
+    ["postgres", "ROLLBACK WORK TO SAVEPOINT a", "same", false],
+    ["postgres", "SELECT 1; BEGIN; SELECT ';COMMIT'", "open", false],
+    ["postgres", String.raw`BEGIN; SELECT E'\\'; COMMIT`, "ended", false],
+    ["postgres", "DO $$ BEGIN COMMIT; END $$; SELECT 1", "same", false],
+    ["postgres", "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1; END", "unknown", false],
+    ["mysql", "# why\nCOMMIT", "ended", true],
+    ["mysql", "START TRANSACTION READ ONLY", "open", false],
+    ["mysql", "START SLAVE", "same", false],
+    ["mysql", "CREATE PROCEDURE p() BEGIN DO 1; START TRANSACTION; END", "unknown", false]
+  ])("%s: %s", (syntax, sql, transaction, commits) =>
+    expect(traitsOf(syntax, sql)).toMatchObject({ transaction, commits })
+  )
 })
 
 describe("redaction", () => {
@@ -59,6 +82,14 @@ describe("redaction", () => {
     const hidden = (a, b) => !redact(`SELECT ${escape(a)} FROM t WHERE x = ${escape(b)}`, syntax).includes("Z")
     fc.assert(fc.property(value, value, hidden), { seed: 7, numRuns: 2_000 })
   })
+
+  it.each([
+    ["no such user bob@example.com, in table users", ["bob@example.com", "use"], "no such user ?, in table users"],
+    [`too long: ${"abcdefghij".repeat(3)}...`, ["abcdefghij".repeat(9)], "too long: ?..."],
+    ["order 7 of 77 is gone", [{ id: [7] }], "order ? of 77 is gone"]
+  ])("takes the values out of: %s", (message, values, shown) =>
+    expect(redactMessage(message, { text: "", values }, pgSyntax, undefined)).toBe(shown)
+  )
 
   it("copes with a very large statement", () => {
     const sql = `INSERT INTO t VALUES ('${"x".repeat(5_000_000)}') /* ${"y".repeat(5_000_000)} */`

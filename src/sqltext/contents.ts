@@ -1,23 +1,20 @@
-import { type Syntax, tokenize } from "./tokens.js"
+import { Scanner, type Syntax, words } from "./tokens.js"
 
-/** What the text of a statement shows. Whatever is in doubt counts against it. */
-export interface Traits {
-  /** It leaves nothing behind in the session, so the connection needs no reset. */
-  readonly plain: boolean
-  /** It may change data, or lock rows. */
+/** What a reading of every token shows. Triggers, views and defaults can do more. */
+export interface Contents {
+  /** It calls a function that is not known to be harmless, or names something that belongs to the session. */
+  readonly mayChangeSession: boolean
+  /** It changes data or locks rows. */
   readonly writes: boolean
-  /** It is a single query or data change, as opposed to a script or a utility command. */
-  readonly single: boolean
+  /** It takes a lock that belongs to the session, and gives none back. */
+  readonly takesLock: boolean
 }
 
-export const unknownTraits: Traits = { plain: false, writes: true, single: false }
-
-export const words = (list: string): ReadonlySet<string> => new Set(list.trim().split(/\s+/))
-
-const queryVerbs = words("select with values table insert update delete merge replace")
 const writeWords = words("insert update delete merge replace share lock")
 const beforeInto = words("insert merge replace ignore")
 const sessionWords = words("pg_temp pg_settings")
+export const lockFunction = /\b(pg_(try_)?advisory_lock(_shared)?|get_lock)\b/i
+const unlockFunction = /^(pg_advisory_unlock|release_(all_)?lock)/
 
 /** Keywords that a bracket may follow, and built-in functions that touch no session state. */
 const harmless = words(`
@@ -37,57 +34,31 @@ const harmless = words(`
   version websearch_to_tsquery
   connection_id pg_advisory_xact_lock pg_backend_pid pg_notify pg_sleep pg_try_advisory_xact_lock sleep`)
 
-const read = (sql: string, syntax: Syntax, alsoHarmless: ReadonlySet<string>): Traits => {
-  let writes = false
-  let statements = 0
-  let verb = ""
-  /** The two tokens before this one; a quoted name keeps its quotes, so it matches no list. */
-  let [last, beforeLast] = [";", ""]
+export const readContents = (sql: string, syntax: Syntax, alsoHarmless: ReadonlySet<string>): Contents => {
+  let [mayChangeSession, writes, locks, unlocks] = [false, false, false, false]
+  let [last, beforeLast] = ["", ""]
   let lastIsName = false
   /** Inside the table name after INTO, where a bracket opens a list of columns. */
   let inTarget = false
 
-  for (const token of tokenize(sql, syntax)) {
-    if (token.kind === "gap") continue
-    if (token.kind === "unsure") return unknownTraits
-    const text = token.kind === "word" ? token.text.toLowerCase() : token.text
+  for (const token = new Scanner(sql, syntax); token.nextSignificant();) {
+    if (token.kind === "unsure") return { mayChangeSession: true, writes: true, takesLock: false }
+    const text = token.kind === "literal" ? "?" : token.folded
     const isName = token.kind === "word" || token.kind === "quotedName"
-    if (last === ";" && text !== ";") {
-      statements++
-      verb = text === "(" ? "select" : text
-      if (!syntax.plainVerbs.has(verb) && verb !== "set") return unknownTraits
-    } else if (last === "set" && beforeLast === ";" && !syntax.plainVerbs.has(`set-${text}`)) {
-      return unknownTraits
-    }
     if (text === "(" && lastIsName && !inTarget && beforeLast !== "as" && beforeLast !== "::") {
       const name = last.replace(/^["`]|["`]$/g, "")
       if (alsoHarmless.has(name)) writes = true
-      else if (!harmless.has(last) || beforeLast === ".") return unknownTraits
+      else if (!harmless.has(last) || beforeLast === ".") mayChangeSession = true
+      locks ||= lockFunction.test(name)
+      unlocks ||= unlockFunction.test(name)
     }
-    if (text === syntax.variableMark) return unknownTraits
-    if ((text === "into" && !beforeInto.has(last)) || sessionWords.has(text)) return unknownTraits
+    mayChangeSession ||= (text === "into" && !beforeInto.has(last)) || sessionWords.has(text)
+    mayChangeSession ||= text === "@" && syntax === "mysql"
     writes ||= writeWords.has(text)
     inTarget = (isName && last === "into") || (inTarget && (text === "." || last === "."))
     beforeLast = last
     last = text
     lastIsName = isName
   }
-  return { plain: true, writes, single: statements === 1 && queryVerbs.has(verb) }
-}
-
-const MOST_REMEMBERED = 1_000
-const LONGEST_REMEMBERED = 10_000
-
-/** Services repeat their statements, so the answers are remembered. */
-export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): ((sql: string) => Traits) => {
-  const alsoHarmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
-  const known = new Map<string, Traits>()
-  return (sql) => {
-    let traits = known.get(sql)
-    if (traits) return traits
-    traits = read(sql, syntax, alsoHarmless)
-    if (known.size >= MOST_REMEMBERED) known.clear()
-    if (sql.length <= LONGEST_REMEMBERED) known.set(sql, traits)
-    return traits
-  }
+  return { mayChangeSession, writes, takesLock: locks && !unlocks }
 }

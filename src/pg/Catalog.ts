@@ -1,0 +1,55 @@
+import { type Step, step } from "./Packets.js"
+
+const LIFETIME = 60_000
+/** Objects that users have made, as opposed to those that come with the server. */
+export const USERS_OWN = "oid > 16383"
+
+const storedCode = ["proc", "rewrite", "attrdef", "policy", "constraint"]
+  .map((name) => `SELECT code::text FROM pg_catalog.pg_${name} code WHERE ${USERS_OWN}`)
+  .join(" UNION ALL ")
+
+// Stored expressions name currval and lastval by their fixed ids.
+const survey = step(String.raw`SELECT
+  EXISTS (SELECT FROM pg_catalog.pg_proc
+    WHERE ${USERS_OWN} AND prosrc ILIKE '%prepare%' AND prosrc ~* E'\\mprepare\\s[^;]*\\mas\\M'),
+  EXISTS (SELECT FROM pg_catalog.pg_sequence WHERE seqcache > 1) AND NOT EXISTS (
+    SELECT FROM (${storedCode}) stored WHERE code ~* 'currval|lastval|:funcid (1575|2559) ')`)
+
+/** What one pool knows of its database's stored code, which decides whether two costly steps of a cleaning are needed. */
+export class Catalog {
+  private surveyedAt = -Infinity
+  private routinesPrepare = false
+  private cachesUnread = false
+  private statementsReadSequences = false
+
+  /** A routine can leave a prepared statement behind. */
+  get mayPrepare(): boolean {
+    return this.routinesPrepare
+  }
+
+  /**
+   * Forgetting a session's last sequence values also throws away those that it has cached. They are kept as long as
+   * nothing can read the last values.
+   */
+  get sparesSequences(): boolean {
+    return this.cachesUnread && !this.statementsReadSequences
+  }
+
+  sequencesAreRead(): void {
+    this.statementsReadSequences = true
+  }
+
+  /** The step that brings it up to date, if one is due. */
+  survey(now: number, changed: boolean): Step | undefined {
+    if (!changed && now - this.surveyedAt < LIFETIME) return undefined
+    this.surveyedAt = now
+    return {
+      ...survey,
+      cleans: true,
+      onRow: ([prepares, unread]) => {
+        this.routinesPrepare = prepares === "t"
+        this.cachesUnread = unread === "t"
+      }
+    }
+  }
+}

@@ -1,0 +1,204 @@
+import type { WireContext } from "../driver/Wire.js"
+import type { Traits } from "../sqltext/classify.js"
+import type { Catalog } from "./Catalog.js"
+import { encode } from "./internals.js"
+import { type Step, step } from "./Packets.js"
+
+const texts = {
+  // A transaction of its own, so that the failure of a later statement cannot undo it.
+  begin: "BEGIN ISOLATION LEVEL READ COMMITTED",
+  settings: "RESET ALL",
+  role: "SET SESSION AUTHORIZATION DEFAULT",
+  cursors: "CLOSE ALL",
+  channels: "UNLISTEN *",
+  tables: "DISCARD TEMP",
+  sequences: "DISCARD SEQUENCES",
+  locks: "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)",
+  commit: "COMMIT"
+}
+type Part = keyof typeof texts
+
+const nameOf = (part: string): string => `effect_connection_pool_${part}`
+const own = (text: string): Step => ({ ...step(text), cleans: true })
+
+/** Stands where the new seed of `random()` goes, as a binary double. */
+const SEED = Buffer.from("(a seed)")
+
+const makeSteps = (named: boolean): Record<"head" | "sequences" | "locks" | "commit", Step> => {
+  const run = (...parts: Array<Part>): Step => ({
+    count: parts.length,
+    cleans: true,
+    bytes: encode((protocol) => {
+      for (const part of parts) {
+        if (!named) protocol.parse({ text: texts[part] })
+        protocol.bind({ statement: named ? nameOf(part) : undefined, values: part === "locks" ? [SEED] : [] })
+        protocol.execute({})
+      }
+    })
+  })
+  return {
+    head: run("begin", "settings", "role", "cursors", "channels", "tables"),
+    sequences: run("sequences"),
+    locks: run("locks"),
+    commit: run("commit")
+  }
+}
+const [named, unnamed] = [makeSteps(true), makeSteps(false)]
+const SEED_FROM_END = named.locks.bytes.length - named.locks.bytes.indexOf(SEED)
+
+const parseAll = encode((protocol) => {
+  for (const [part, text] of Object.entries(texts)) protocol.parse({ name: nameOf(part), text })
+})
+const BEGIN = own("BEGIN")
+const DISCARD_ALL = own("DISCARD ALL")
+const FORGET_SEQUENCES = step(texts.sequences)
+/** Some statements, such as VACUUM, must be the first of their transaction. */
+const FORGET_SEQUENCES_APART: Step = {
+  count: 3,
+  bytes: Buffer.concat([BEGIN.bytes, FORGET_SEQUENCES.bytes, unnamed.commit.bytes])
+}
+/** Those of SQL's PREPARE. The statements that a driver has named stay, since it goes on using them. */
+const DEALLOCATE = own(`DO $$ DECLARE it text; BEGIN
+  FOR it IN SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
+  LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP; END $$`)
+
+/** Our statements were dropped, a timeout or a cancel struck, or an earlier cleaning had failed. */
+const passingErrors = new Set<unknown>(["26000", "57014", "25P02"])
+const MOST_FAILURES = 4
+const changesCatalog = /^((CREATE|ALTER) (SEQUENCE|FUNCTION|PROCEDURE|EXTENSION)|DO$)/
+
+export interface CleanerEvents {
+  /** The server has dropped every prepared statement. */
+  deallocated(): void
+  /** A cleaning ran in this server process. */
+  ranIn(pid: string): void
+}
+
+/** Knows whether a session needs cleaning, and makes the steps that do it. */
+export class Cleaner {
+  #owed = false
+  private used = false
+  private prepared = false
+  private failures = 0
+  /** The server refuses one of the usual steps, so `DISCARD ALL` serves in their place. */
+  private refused = false
+  private mayHavePrepared = false
+  private catalogChanged = false
+  /** The session still knows the last values that earlier loans drew from sequences. */
+  private knowsSequences = false
+  private mayHaveDrawn = false
+  private given: ReadonlyArray<Step> = []
+  private setUp: ReadonlyArray<Step> = []
+  private setUpPrepares = false
+
+  constructor(
+    private readonly context: WireContext,
+    private readonly catalog: Catalog,
+    private readonly events: CleanerEvents
+  ) {}
+
+  get owed(): boolean {
+    return this.#owed
+  }
+
+  get dirty(): boolean {
+    return this.#owed || this.used
+  }
+
+  /** The next cleaning drops the borrowers' named statements too. */
+  get discardsAll(): boolean {
+    return this.refused || this.failures > 0
+  }
+
+  /** `given` restores what the session had before any set-up, and `setUp` the rest. */
+  restoreWith(given: ReadonlyArray<Step> | undefined, setUp: ReadonlyArray<Step>, prepares: boolean): void {
+    if (given) this.given = given.map((step) => ({ ...step, cleans: true }))
+    this.setUp = setUp.map((step) => ({ ...step, cleans: true }))
+    this.setUpPrepares = prepares
+  }
+
+  /** Notes a borrower's statement. Gives a step that must come before it, if there is one. */
+  note(traits: Traits, transaction: "none" | "open" | "failed"): Step | undefined {
+    this.used = true
+    this.mayHavePrepared ||= traits.prepares
+    if (traits.readsSequences) this.catalog.sequencesAreRead()
+    if (!this.knowsSequences || this.mayHaveDrawn || transaction === "failed") return undefined
+    if (this.catalog.sparesSequences) {
+      this.mayHaveDrawn = !traits.onlyReads
+      return undefined
+    }
+    this.knowsSequences = false
+    return transaction === "none" ? FORGET_SEQUENCES_APART : FORGET_SEQUENCES
+  }
+
+  noteTag(tag: string): void {
+    if (tag === "DISCARD ALL" || tag === "DEALLOCATE ALL") this.deallocated()
+    else if (!tag.startsWith("SELECT")) this.catalogChanged ||= changesCatalog.test(tag)
+  }
+
+  endLoan(leftSomething: boolean = this.used): void {
+    this.#owed ||= leftSomething
+    this.used = false
+  }
+
+  owe(): void {
+    this.#owed = true
+  }
+
+  /** Returns false when cleaning is not worth trying again. */
+  failed(code: unknown): boolean {
+    const lasting = !passingErrors.has(code)
+    const hopeless = (lasting && this.discardsAll) || ++this.failures >= MOST_FAILURES
+    this.#owed = true
+    this.refused ||= lasting
+    return !hopeless
+  }
+
+  /** `mayName` where prepared statements last. Without `withSetUp`, it leaves the session fit for a stranger. */
+  steps(mayName: boolean, withSetUp: boolean): Array<Step> {
+    const { catalog, context } = this
+    const restoring = withSetUp && this.setUp.length > 0 ? [...this.given, ...this.setUp] : this.given
+    const thorough = context.reset === "always"
+    const deallocates = thorough || this.mayHavePrepared || this.setUpPrepares || catalog.mayPrepare
+    this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
+    this.mayHavePrepared = this.mayHaveDrawn = false
+    if (this.discardsAll) {
+      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restoring, this.ending(unnamed.commit)]
+    }
+
+    const { head, sequences, locks, commit } = this.prepared ? named : unnamed
+    const steps = [head, { ...locks, bytes: reseeded(locks.bytes), onRow: this.ranIn }]
+    const survey = catalog.survey(context.now(), this.catalogChanged)
+    this.catalogChanged = false
+    if (survey) steps.push(survey)
+    if (!this.knowsSequences) steps.push(sequences)
+    if (deallocates) steps.push(DEALLOCATE)
+    for (const step of restoring) steps.push(step)
+    const prepares = mayName && !this.prepared
+    steps.push(this.ending(prepares ? { ...commit, bytes: Buffer.concat([parseAll, commit.bytes]) } : commit))
+    this.prepared ||= mayName
+    return steps
+  }
+
+  private ending({ bytes }: Step): Step {
+    return { bytes, count: 1, cleans: true, onDone: this.cleaned }
+  }
+
+  private readonly cleaned = (): void => {
+    this.#owed = false
+    this.failures = 0
+  }
+
+  private readonly ranIn = ([pid]: ReadonlyArray<string | null>): void => this.events.ranIn(pid!)
+
+  private readonly deallocated = (): void => {
+    this.prepared = false
+    this.events.deallocated()
+  }
+}
+
+const reseeded = (template: Buffer): Buffer => {
+  const bytes = Buffer.from(template)
+  bytes.writeDoubleBE(Math.random() * 2 - 1, bytes.length - SEED_FROM_END)
+  return bytes
+}

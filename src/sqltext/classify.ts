@@ -1,0 +1,113 @@
+import { type Contents, lockFunction, readContents } from "./contents.js"
+import { firstWord, split } from "./split.js"
+import { type Syntax, words } from "./tokens.js"
+
+const queryVerbs = words("select with values table insert update delete merge replace")
+const defines = words("create alter drop grant revoke comment explain prepare")
+
+const opens = /^(begin(?! not atomic)|start transaction|xa (start|begin))\b|^(commit|end|rollback|abort).* and chain/
+const commits = /^(commit|end|prepare transaction \?)(?! prepared)( |$)/
+const rollsBack = /^(rollback|abort)\b(?! prepared| (\w+ )?to\b)|^xa (commit|rollback)\b/
+const controls = /^(begin|start transaction|commit|end|rollback|abort|savepoint|release|prepare transaction|xa)\b/
+const controlWord = /\b(begin|start|commit|end|rollback|abort|prepare|xa)\b/i
+
+const ordinaryHeads: Record<Syntax, RegExp> = {
+  postgres:
+    /^(\(|(select|with|values|table|insert|update|delete|merge|show|explain|lock|fetch|move|close|notify|begin|start|commit|end|rollback|abort|savepoint|release|set (transaction|constraints))\b|set local (?!\.))/,
+  mysql:
+    /^(\(|(select|with|values|table|insert|update|delete|replace|show|start transaction|commit|rollback|savepoint|release)\b|begin( work)?$)/
+}
+const setsSession =
+  /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |select (pg_catalog \. )?set_config )/
+
+const MOST_REMEMBERED = 1_000
+const LONGEST_REMEMBERED = 10_000
+
+/**
+ * What the text of a statement shows. Its verbs are certain. What its functions, triggers and views do is not, so
+ * `plain` and `writes` only ever choose between ways that are both safe.
+ */
+export class Traits {
+  /** The first word. */
+  readonly verb: string
+  readonly single: boolean
+  /** The state in which its own words leave the transaction, if it succeeds. */
+  readonly transaction: "same" | "open" | "ended" | "unknown" = "same"
+  /** It has a statement that begins, ends or marks a transaction. */
+  readonly controlsTransaction: boolean
+  /** Its first statement is a COMMIT. */
+  readonly commits: boolean
+  /** It has nothing but queries, data changes and transaction control. */
+  readonly ordinary: boolean
+  /** It is one statement whose purpose is to change the session. */
+  readonly setsSession: boolean
+  /** It may ask for the last value that the session drew from a sequence. */
+  readonly readsSequences: boolean
+  readonly prepares: boolean
+  private readonly locksTables: boolean
+  private known: Contents | undefined = undefined
+
+  constructor(
+    private readonly sql: string,
+    private readonly syntax: Syntax,
+    private readonly harmless: ReadonlySet<string>
+  ) {
+    const parts = split(sql, syntax)
+    const heads = parts?.map(({ head }) => head) ?? []
+    for (const head of heads) {
+      if (opens.test(head)) this.transaction = "open"
+      else if (commits.test(head) || rollsBack.test(head)) this.transaction = "ended"
+    }
+    if (!parts && controlWord.test(sql)) this.transaction = "unknown"
+    this.verb = firstWord(sql, syntax)
+    this.single = heads.length === 1
+    this.controlsTransaction = this.transaction === "unknown" || heads.some((head) => controls.test(head))
+    this.commits = commits.test(heads[0] ?? this.verb)
+    this.ordinary = parts !== undefined && heads.every((head) => ordinaryHeads[syntax].test(head))
+    this.setsSession = this.single && setsSession.test(heads[0]!)
+    this.locksTables = syntax === "mysql" && !!heads.findLast((head) => /^(un)?lock /.test(head))?.startsWith("lock")
+    const mentions = /currval|lastval|previous|prepare/i.test(sql)
+    this.readsSequences = mentions && /\b(currval|lastval|previous\s+value\s+for)\b/i.test(sql)
+    this.prepares = mentions && /\bprepare\b/i.test(sql)
+  }
+
+  /** It is one query or data change, as opposed to a script or a utility command. */
+  get isQuery(): boolean {
+    return this.single && queryVerbs.has(this.verb)
+  }
+
+  /** It shows no sign of leaving anything in the session. */
+  get plain(): boolean {
+    return this.ordinary && !this.contents.mayChangeSession
+  }
+
+  /** It shows no sign of doing anything but read. */
+  get onlyReads(): boolean {
+    return this.plain && !this.contents.writes
+  }
+
+  /** It takes a lock that lasts as long as the session. */
+  get takesLock(): boolean {
+    return this.locksTables || (!defines.has(this.verb) && lockFunction.test(this.sql) && this.contents.takesLock)
+  }
+
+  private get contents(): Contents {
+    return (this.known ??= readContents(this.sql, this.syntax, this.harmless))
+  }
+}
+
+export type Classify = (sql: string) => Traits
+
+/** Services repeat their statements, so the answers are remembered. */
+export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): Classify => {
+  const harmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
+  const known = new Map<string, Traits>()
+  return (sql) => {
+    if (sql.length > LONGEST_REMEMBERED) return new Traits(sql, syntax, harmless)
+    let traits = known.get(sql)
+    if (traits) return traits
+    if (known.size >= MOST_REMEMBERED) known.clear()
+    known.set(sql, (traits = new Traits(sql, syntax, harmless)))
+    return traits
+  }
+}

@@ -1,0 +1,103 @@
+import { Scanner, type Syntax } from "./tokens.js"
+
+const LONGEST_STATEMENT = 300
+const LONGEST_MESSAGE = 10_000
+/** A shorter value is common inside other words, where it gives nothing away. */
+const DISTINCTIVE = 6
+/** Servers cut long values short, so this much of one is enough to find it by. */
+const ENOUGH = 24
+const LONGEST_NAME = 200
+
+/** The statement without its literals and comments, short enough for a log line. */
+export const redact = (sql: string, syntax: Syntax): string => {
+  let shown = ""
+  for (const token = new Scanner(sql, syntax); token.next();) {
+    if (token.kind === "unsure" || shown.length > LONGEST_STATEMENT) return `${shown}…`
+    const standIn = token.kind === "gap" ? " " : token.kind === "literal" ? "?" : undefined
+    if (!standIn || !shown.endsWith(standIn)) shown += standIn ?? token.text
+  }
+  return shown.trim()
+}
+
+const visitValues = (value: unknown, visit: (text: string) => void, seen: Set<unknown>): void => {
+  if (typeof value === "string" || typeof value === "number" || typeof value === "bigint") return visit(String(value))
+  if (typeof value !== "object" || value === null || seen.has(value) || ArrayBuffer.isView(value)) return
+  seen.add(value)
+  for (const part of Array.isArray(value) ? value : Object.values(value)) visitValues(part, visit, seen)
+}
+
+const visitLiterals = (sql: string, syntax: Syntax, visit: (text: string) => void): void => {
+  for (const token = new Scanner(sql, syntax); token.next();) {
+    if (token.kind !== "literal" && token.kind !== "unsure") continue
+    const { text } = token
+    const first = text.charCodeAt(0)
+    if (token.kind === "unsure" || (first | 32) === 101) for (const part of text.split(/['"\\]/)) visit(part)
+    else if (first >= 48) visit(text)
+    else {
+      const quote = text[0] === "$" ? text.indexOf("$", 1) + 1 : 1
+      visit(text.slice(quote, -quote))
+    }
+  }
+}
+
+/** Everything from the first quote to the last, short of the name of a column or key. */
+const hideQuoted = (message: string): string => {
+  const start = message.search(/(?<!column |column "[^"]{1,64}|\w)["']/)
+  if (start < 0) return message
+  const quote = message[start]!
+  const beforeName = Math.max(message.lastIndexOf(`${quote} for key `), message.lastIndexOf(`${quote} for column `))
+  const end = beforeName > start ? beforeName : message.lastIndexOf(quote)
+  return `${message.slice(0, start)}?${end > start ? message.slice(end + 1) : ""}`
+}
+
+/** What a message quotes: data, perhaps cut short or reformatted; or names, which a value may have spelled. */
+export type Quoting = "data" | "names" | undefined
+
+/** A server's message without the statement's values and literals, in time that grows with their length alone. */
+export const redactMessage = (
+  original: string,
+  statement: { readonly text: string; readonly values?: unknown },
+  syntax: Syntax,
+  quoting: Quoting
+): string => {
+  const whole = quoting === "data" ? hideQuoted(original) : original
+  const message = whole.slice(0, LONGEST_MESSAGE)
+  const hidden = new Uint8Array(message.length)
+  const places = new Map<string, Array<number>>()
+  for (let at = 0; at < message.length; at++) {
+    const startsWord = !/\w/.test(message[at - 1] ?? "")
+    for (let length = 1; length <= DISTINCTIVE && at + length <= message.length; length++) {
+      if (length < DISTINCTIVE && (!startsWord || /\w/.test(message[at + length] ?? ""))) continue
+      const key = message.slice(at, at + length)
+      const list = places.get(key)
+      if (list) list.push(at)
+      else places.set(key, [at])
+    }
+  }
+  const names = quoting === "names" ? [...message.matchAll(/"([^"]+)"/g)] : []
+
+  const hide = (value: string): void => {
+    for (const at of places.get(value.slice(0, DISTINCTIVE)) ?? []) {
+      if (hidden[at] && hidden[Math.min(at + value.length, message.length) - 1]) continue
+      let length = 0
+      while (length < value.length && message[at + length] === value[length]) length++
+      if (length >= Math.min(value.length, ENOUGH, message.length - at)) hidden.fill(1, at, at + length)
+    }
+    if (names.length === 0 || value.length > LONGEST_NAME) return
+    const spelled = value.toLowerCase().replace(/["\s]/g, "")
+    for (const { 0: quoted, 1: name, index } of names) {
+      if (spelled.includes(name!.toLowerCase().replaceAll(" ", "")))
+        hidden.fill(1, index + 1, index + quoted.length - 1)
+    }
+  }
+  visitValues(statement.values, hide, new Set())
+  visitLiterals(statement.text, syntax, hide)
+
+  const cut = whole.length > message.length
+  let shown = ""
+  for (let at = 0; at < message.length - (cut ? DISTINCTIVE : 0); at++) {
+    if (!hidden[at]) shown += message[at]
+    else if (!hidden[at - 1]) shown += "?"
+  }
+  return cut ? `${shown}…` : shown
+}
