@@ -2,7 +2,7 @@ import { fileURLToPath } from "node:url"
 import { defineConfig } from "vitest/config"
 
 const source = fileURLToPath(new URL("src", import.meta.url))
-const needServers = ["test/{driver,pg,mysql2,sql,http,examples}/**/*.test.ts"]
+const needServers = ["test/{driver,differential,pg,mysql2,sql,http,examples}/**/*.test.ts"]
 
 export default defineConfig({
   resolve: {
