@@ -4,11 +4,13 @@ import {
   HttpApiEndpoint,
   HttpApiError,
   HttpApiGroup,
+  HttpApp,
   HttpRouter,
-  HttpServer
+  HttpServer,
+  HttpServerResponse
 } from "@effect/platform"
 import { describe, expect } from "@effect/vitest"
-import { Context, Effect, Layer, Schema } from "effect"
+import { Context, Effect, Layer, Schema, Stream } from "effect"
 import { PoolHttp } from "effect-connection-pool/http"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
@@ -50,6 +52,31 @@ describe("PoolHttp", () => {
     for (const path of Object.keys(busy))
       expect(yield* get(url + path)).toEqual({ status: 503, retryAfter: "1", body: "Service Unavailable" })
     expect([(yield* get(`${url}/other`)).status, (yield* get(`${url}/missing`)).status]).toEqual([500, 404])
+  })
+
+  test("a streamed body gets a 503 on a full pool, and one that fails later never looks complete", function* () {
+    const { sql: full } = yield* fullPool()
+    const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })
+    const respond = (rows) =>
+      Effect.succeed(HttpServerResponse.stream(Stream.encodeText(Stream.map(rows, ({ n }) => `${n},`))))
+    const routes = {
+      "/full": respond(full`SELECT 1 AS n`.stream),
+      "/whole": respond(sql`SELECT generate_series(1, 300) AS n`.stream),
+      "/empty": respond(sql`SELECT 1 AS n WHERE false`.stream),
+      "/fails": respond(sql`SELECT 1 / (500 - n) AS n FROM generate_series(1, 500) n`.stream),
+      "/heading": respond(Stream.concat(Stream.make({ n: "n" }), full`SELECT 1 AS n`.stream))
+    }
+    const url = yield* serve(routes, PoolHttp.middleware)
+    expect(yield* get(`${url}/full`)).toEqual({ status: 503, retryAfter: "1", body: "Service Unavailable" })
+    for (const path of ["/fails", "/heading"])
+      yield* Effect.promise(() => expect(fetch(url + path).then((response) => response.text())).rejects.toThrow())
+    expect((yield* get(`${url}/whole`)).body).toBe(Array.from({ length: 300 }, (_, n) => `${n + 1},`).join(""))
+    expect(yield* get(`${url}/empty`)).toMatchObject({ status: 200, body: "" })
+
+    const web = (path) => HttpApp.toWebHandler(PoolHttp.middleware(routes[path]))(new Request(url))
+    expect((yield* Effect.promise(() => web("/full"))).status).toBe(503)
+    expect(yield* Effect.promise(async () => (await web("/whole")).text())).toMatch(/^1,.*,300,$/)
+    yield* Effect.promise(async () => expect((await web("/fails")).text()).rejects.toThrow())
   })
 
   test("orUnavailable does the same for HttpApi", function* () {

@@ -1,6 +1,6 @@
 import { inspect } from "node:util"
 import { describe, expect } from "@effect/vitest"
-import { Cause, Context, Deferred, Effect, Exit, Fiber, Stream } from "effect"
+import { Cause, Context, Deferred, Duration, Effect, Exit, Fiber, Stream } from "effect"
 import { eventually, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { PASSWORD } from "../support/postgres.js"
@@ -153,6 +153,15 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
     const { sql, add } = yield* client()
     yield* sql.withTransaction(Stream.runForEach(sql.unsafe(db.series(300)).stream, (row) => add(row.row_number)))
     expect(yield* stored()).toHaveLength(300)
+  })
+
+  test("a connectionTTL of zero is none, and poolConfig may have the address", function* () {
+    const viaConfig = db === mysqlSql ? [{ url: undefined, poolConfig: { uri: server.url } }] : []
+    for (const options of [{ connectionTTL: 0 }, { connectionTTL: Duration.zero }, ...viaConfig]) {
+      const { add, pool } = yield* client(options)
+      yield* Effect.all([add(1), Effect.sleep(20), add(2)])
+      expect((yield* pool.stats).opened).toBe(1)
+    }
   })
 
   test("start-up failures are SqlErrors, and no password shows", function* () {

@@ -1,15 +1,17 @@
 import { describe, expect } from "@effect/vitest"
-import { Effect, Stream } from "effect"
+import { Effect, Scope, Stream } from "effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
-import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
+import { ask, bouncerTo, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
 describe("read replicas", () => {
   const primary = useServer(
     startPostgres,
-    "SET ROLE app; CREATE TABLE counter AS SELECT 0 AS n; CREATE SEQUENCE numbers"
+    `SET ROLE app; CREATE TABLE counter AS SELECT 0 AS n; CREATE SEQUENCE numbers;
+    CREATE FUNCTION bump() RETURNS int LANGUAGE sql AS $$ UPDATE counter SET n = n + 1 RETURNING n $$;
+    CREATE VIEW bumped AS SELECT bump()`
   )
   const replica = useServer(() => startPostgres({ primary }))
   const second = useServer(() => startPostgres({ primary }))
@@ -46,6 +48,10 @@ describe("read replicas", () => {
     const writes = [
       set,
       (n) => sql.withTransaction(Effect.zipRight(sql`SET LOCAL synchronous_commit = off`, set(n))),
+      () => sql`SELECT * FROM bumped`,
+      () => sql.withTransaction(sql`SELECT * FROM bumped WHERE ${true}`),
+      () => sql`SELECT 1; SELECT * FROM bumped`,
+      () => Stream.runDrain(sql`SELECT * FROM bumped`.stream),
       (n) =>
         provide(
           Effect.flatMap(PgPool.PgPool, (pool) =>
@@ -57,6 +63,8 @@ describe("read replicas", () => {
       yield* Effect.scoped(
         Effect.gen(function* () {
           yield* paused
+          // Neither somebody else's write nor a read of our own is a reason to leave the replica.
+          yield* Effect.all([primary.sql("SELECT txid_current()"), sql`SELECT jsonb_typeof('1')`])
           expect(yield* read()).toEqual({ n: index, port: replica.port })
           yield* write(index + 1)
           expect(yield* read()).toEqual({ n: index + 1, port: primary.port })
@@ -152,6 +160,82 @@ describe("read replicas", () => {
     proxy.stall()
     yield* Effect.sleep(600)
     expect([(yield* read()).port, (yield* read()).port]).toEqual([primary.port, primary.port])
+  })
+
+  test("a token that version 0.1.0 gave is still honoured", function* () {
+    const { read, set, provide } = yield* client()
+    const [{ lsn }] = yield* primary.sql("SELECT pg_current_wal_insert_lsn() AS lsn")
+    for (const after of ["0/0", "0/16B3748", lsn])
+      yield* eventually(read({ after }), ({ port }) => expect(port).toBe(replica.port))
+    expect((yield* read({ after: "FF/16B3748" })).port).toBe(primary.port)
+    expect(yield* Effect.zipRight(set(1), provide(PgSql.writeToken))).toMatch(/^[\dA-F]{1,8}\/[\dA-F]{1,8}$/)
+  })
+
+  test("after a write, a read is served though the primary's pool is full", function* () {
+    const { sql, read, set } = yield* client({ maxSize: 1, waitTimeout: "20 seconds" })
+    const whole = yield* Effect.scope
+    const reading = yield* Effect.scoped(
+      Effect.gen(function* () {
+        yield* Effect.all([paused, set(5), Scope.extend(sql.reserve, whole)])
+        return yield* Effect.zipLeft(Effect.forkIn(read(), whole), Effect.sleep(200))
+      })
+    )
+    expect(yield* reading).toEqual({ n: 5, port: replica.port })
+  })
+
+  test("where the WAL functions are refused, reads go to the primary", function* (logs) {
+    const right = "EXECUTE ON FUNCTION pg_current_wal_insert_lsn(), pg_last_wal_replay_lsn()"
+    yield* primary.during(`REVOKE ${right} FROM PUBLIC`, `GRANT ${right} TO PUBLIC`)
+    const { read, set, provide } = yield* client({ down: true })
+    for (const n of [1, 2]) expect(yield* Effect.zipRight(set(n), read())).toEqual({ n, port: primary.port })
+    const after = yield* provide(PgSql.writeToken)
+    expect([(yield* read({ stale: true, after })).port, (yield* read({ stale: true })).port]).toEqual([
+      primary.port,
+      replica.port
+    ])
+    expect(logs).toEqual([expect.stringContaining("WAL position")])
+  })
+
+  test("a replica that has everything is used when the primary stands just past a page header", function* () {
+    const { set, read, provide } = yield* client()
+    // The server's own records can come in between, so it is tried until none has.
+    const attempt = Effect.gen(function* () {
+      yield* Effect.zipRight(set(6), primary.sql("SELECT pg_switch_wal()"))
+      const token = yield* provide(PgSql.writeToken)
+      const [{ lsn }] = yield* Effect.delay(replica.sql("SELECT pg_last_wal_replay_lsn() AS lsn"), 300)
+      return { token, lsn, port: (yield* read()).port }
+    })
+    const { port } = yield* eventually(attempt, ({ token, lsn }) =>
+      expect(token).toBe(lsn.replace(/000000$/, "000028"))
+    )
+    expect(port).toBe(replica.port)
+  })
+
+  test("behind a pooler over two standbys, a read sees the write", function* () {
+    // The pooler's sessions go to the two in turn.
+    const balancer = yield* proxyTo(replica)
+    Object.defineProperty(balancer, "targetPort", { get: () => (balancer.accepted % 2 ? second : replica).port })
+    const bouncer = yield* bouncerTo(balancer, 4)
+    const { read, set } = yield* client({ replicas: [bouncer.url], maxSize: 4 })
+    yield* Effect.zipRight(paused, set(8))
+    yield* eventually(second.sql("SELECT n FROM counter"), ([{ n }]) => expect(n).toBe(8))
+    const ports = (rows) => new Set(rows.map(({ port }) => port))
+    const burst = (options) => Effect.forEach(Array(200), () => read(options), { concurrency: 4 })
+    yield* eventually(burst({ stale: true }), (rows) =>
+      expect(ports(rows)).toEqual(new Set([replica.port, second.port]))
+    )
+    const rows = yield* burst()
+    expect([new Set(rows.map(({ n }) => n)), ports(rows).has(second.port)]).toEqual([new Set([8]), true])
+  })
+
+  test("a promoted replica takes no write, and no more reads", function* () {
+    const { sql, read, set } = yield* client({ replicas: [second.url] })
+    yield* second.sql("SELECT pg_promote()")
+    for (const write of [set(9), sql.withTransaction(set(9))])
+      expect((yield* Effect.flip(PgSql.readOnly(write, { stale: true }))).cause.code).toBe("25006")
+    const reads = yield* Effect.forEach(Array(20), () => read({ stale: true }), { concurrency: 4 })
+    expect(reads).toEqual(Array(20).fill({ n: 0, port: primary.port }))
+    expect(yield* second.sql("SELECT n FROM counter")).toEqual([{ n: 0 }])
   })
 
   // Last, because it ends the primary.
