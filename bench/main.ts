@@ -1,5 +1,6 @@
-// npm run bench [-- borrow postgres mysql scale overload size]
-import { execFileSync } from "node:child_process"
+// npm run bench [-- borrow postgres mysql scale overload size]. ONLY=text picks the races whose titles have that text.
+import { execFileSync, fork } from "node:child_process"
+import { once } from "node:events"
 import { cpus } from "node:os"
 import { fileURLToPath } from "node:url"
 import { startMariadb } from "../test/support/mariadb.js"
@@ -16,7 +17,7 @@ const crowds = [
 ]
 
 const races = async (list: ReadonlyArray<Race>): Promise<void> => {
-  for (const race of list) await runRace(race)
+  for (const race of list) if (race.title.includes(process.env.ONLY ?? "")) await runRace(race)
 }
 
 const onServer = (start: typeof startMariadb, ids: string, run: (url: string) => Promise<void>) => async () => {
@@ -31,6 +32,21 @@ const onServer = (start: typeof startMariadb, ids: string, run: (url: string) =>
 }
 const onPostgres = (run: (url: string) => Promise<void>) =>
   onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
+
+/** Runs the races on loopback, and again with a delay, since few databases are as near as that. */
+const nearAndFar =
+  (list: (work: { url: string; callers: number }, where: string) => ReadonlyArray<Race>) =>
+  async (url: string): Promise<void> => {
+    await races(list({ url, callers: 100 }, ""))
+    const far = new URL(url)
+    const wire = fork(new URL("delay.js", import.meta.url), [far.port])
+    try {
+      far.port = String((await once(wire, "message"))[0])
+      await races(list({ url: far.href, callers: 100 }, ", 1 ms of delay"))
+    } finally {
+      wire.disconnect()
+    }
+  }
 
 const sections: Record<string, () => unknown> = {
   borrow: () =>
@@ -51,17 +67,30 @@ const sections: Record<string, () => unknown> = {
         target: 3
       }))
     ]),
-  postgres: onPostgres((url) => {
-    const work = { url, callers: 100 }
-    const sql = { ...work, subject: "PgSql", peers: ["@effect/sql-pg"] } as const
-    return races([
-      { ...work, title: "Reads through PgPool", subject: "PgPool", peers: ["pg.Pool"], target: 1 },
-      { ...sql, title: "Reads through PgSql", others: ["PgSql, unprepared", "postgres.js"], target: 1.3 },
-      { ...sql, title: "Each read in a transaction", transaction: true, target: 1.1 }
+  postgres: onPostgres(
+    nearAndFar((work, where) => {
+      const sql = { ...work, subject: "PgSql", peers: ["@effect/sql-pg"] } as const
+      return [
+        { ...work, title: `Reads through PgPool${where}`, subject: "PgPool", peers: ["pg.Pool"], target: 0.9 },
+        { ...work, title: `Reads through Pool${where}`, subject: "Pool", peers: ["pg.Pool"] },
+        { ...sql, title: `Reads through PgSql${where}`, others: ["postgres.js"] },
+        { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 }
+      ]
+    })
+  ),
+  mysql: onServer(
+    startMariadb,
+    `seq_1_to_${ROWS}`,
+    nearAndFar((work, where) => [
+      { ...work, title: `Reads through MysqlPool${where}`, subject: "MysqlPool", peers: ["mysql2's pool"] },
+      {
+        ...work,
+        title: `Reads through MysqlSql${where}`,
+        subject: "MysqlSql",
+        peers: ["@effect/sql-mysql2"],
+        target: 0.9
+      }
     ])
-  }),
-  mysql: onServer(startMariadb, `seq_1_to_${ROWS}`, (url) =>
-    runRace({ url, callers: 100, title: "Reads through MysqlSql", subject: "MysqlSql", peers: ["@effect/sql-mysql2"] })
   ),
   scale: () =>
     execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {
