@@ -1,5 +1,5 @@
 import type { EventEmitter } from "node:events"
-import { Effect } from "effect"
+import { Effect, Exit } from "effect"
 import type { QueryError } from "../QueryError.js"
 import { type Guard, guardClient } from "./guardClient.js"
 import { refused } from "./queryErrors.js"
@@ -32,21 +32,22 @@ export class Lease<Client extends EventEmitter, Result> {
 
   get query(): (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError> {
     const { present } = this.#session.context.dialect
-    return (text, values) => Effect.map(this.run({ text, values }), present)
+    return (text, values) => this.run({ text, values }, present)
   }
 
   /** Interrupting it cancels the statement on the server. */
-  run(statement: Statement): Effect.Effect<Result, QueryError> {
+  run<A = Result>(statement: Statement, present?: (result: Result) => A): Effect.Effect<A, QueryError> {
     return typeof statement.text === "string"
-      ? this.#session.run(statement, this)
+      ? this.#session.run(statement, this, present)
       : Effect.fail(refused("The statement is not a string. Call query(text, values), or use client for other forms."))
   }
 
-  /** Opens a transaction. Where the protocol allows, its BEGIN travels with the first statement. */
+  /** Opens a transaction. Where its BEGIN can travel with the first statement, the call itself is all it takes. */
   begin(readOnly: boolean): Effect.Effect<unknown, QueryError> {
     const { wire } = this.#session
     if (!wire.beginLater) return this.run({ text: readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
-    return Effect.sync(() => this.#lent && wire.beginLater!(readOnly))
+    if (this.#lent) wire.beginLater(readOnly)
+    return Exit.void
   }
 
   revoke(): void {

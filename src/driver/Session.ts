@@ -109,15 +109,26 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   }
 
   /** Interrupting it cancels the statement on the server. */
-  run(statement: Statement, lease?: { readonly lent: boolean }): Effect.Effect<Result, QueryError> {
+  run<A = Result>(
+    statement: Statement,
+    lease?: { readonly lent: boolean },
+    present?: (result: Result) => A
+  ): Effect.Effect<A, QueryError> {
+    const send = (resume: (exit: Exit.Exit<A, QueryError>) => void): Job<Result> | undefined => {
+      if (lease && !lease.lent) return void resume(Exit.fail(released()))
+      const job = new Job<Result>(statement, (error, result) =>
+        resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result!) : (result as A)))
+      )
+      this.submit(job)
+      return job
+    }
+    // The end of the loan, which comes next, cancels it just as well.
+    if (statement.last) return Effect.async((resume) => void send(resume))
+    // The canceller of Effect.async would miss an interruption in the instant after sending.
     return Effect.suspend(() => {
       let job: Job<Result> | undefined
       return Effect.onError(
-        Effect.async<Result, QueryError>((resume) => {
-          if (lease && !lease.lent) return resume(Exit.fail(released()))
-          job = new Job(statement, (error, result) => resume(error ? Exit.fail(error) : Exit.succeed(result!)))
-          this.submit(job)
-        }),
+        Effect.async<A, QueryError>((resume) => void (job = send(resume))),
         () => Effect.sync(() => job && this.abandon(job))
       )
     })

@@ -104,7 +104,7 @@ export class Conductor {
       if (!toggles) writeAgain()
     })
     line.leaveTo(command)
-    command.once("end", partDone)
+    command.on("end", () => (line.takeBack(command), partDone()))
     command.sql = `${gate};${sql}`
     client.addCommand(command)
     command.sql = sql
@@ -148,7 +148,8 @@ export class Conductor {
         return next
       }
     }
-    last.once("end", partDone)
+    // A statement that could not be prepared ends twice.
+    last.on("end", () => (line.takeBack(last), partDone()))
     for (const command of commands) client.addCommand(command)
   }
 }

@@ -71,15 +71,14 @@ export class Line {
     this.owners.push(listener)
   }
 
-  /** The replies from here on are mysql2's, until `command` ends. */
+  /** The replies from here on are mysql2's, until `takeBack`. */
   leaveTo(command: Command): void {
     this.owners.push(command)
-    command.prependOnceListener("end", () => this.owners[0] === command && this.owners.shift())
   }
 
-  /** Lets our commands go ahead of the one that `leaveTo` was told of, since it has to be written again. */
+  /** The command has ended, or has to be written again. */
   takeBack(command: Command): void {
-    this.owners.splice(this.owners.indexOf(command), 1)
+    if (this.owners[0] === command) this.owners.shift()
   }
 
   noteStatus(status: number): void {

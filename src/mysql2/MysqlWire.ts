@@ -49,6 +49,19 @@ const failCommand = (command: Command, error: unknown): void => {
   else command.emit("error", error)
 }
 
+/** Hears of a command's errors, in whichever way it reports them, and lets it call back only once. */
+const watchErrors = (command: Command, onError: (error: unknown) => void): void => {
+  const { onResult } = command
+  if (!onResult) return void command.on("error", onError)
+  let answered = false
+  command.onResult = (error, ...results) => {
+    if (answered) return
+    answered = true
+    if (error) onError(error)
+    onResult.call(command, error, ...results)
+  }
+}
+
 /** A mysql2 connection, with the pool's commands slipped in between it and its socket. */
 export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   readonly client: mysql.Connection
@@ -134,7 +147,14 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const last = commands.at(-1)!
     const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
     this.hasWritten &&= wasOpen
-    for (const command of commands) this.watch(command, statement.onRow, (error) => (failure ??= error))
+    const onError = (error: unknown): void => {
+      failure ??= error
+      if (!property(error, "fatal")) return
+      this.running = undefined
+      this.died(error)
+    }
+    for (const command of commands) watchErrors(command, onError)
+    this.watchStatus(last, statement.onRow)
 
     const finish = (): void => {
       this.running = undefined
@@ -259,30 +279,15 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     })[1]
   }
 
-  /** Follows a command's status flags and errors, in whichever way it reports them. */
-  private watch(command: Command, onRow: Statement["onRow"], onError: (error: unknown) => void): void {
-    const { onResult } = command
-    let isOkPacket = false
-    command.on("fields", (fields) => (isOkPacket = fields === undefined))
+  private watchStatus(command: Command, onRow: Statement["onRow"]): void {
+    // A command with a callback keeps its rows, and so tells only of the packets that end a write.
+    let isOkPacket = true
+    if (!command.onResult) command.on("fields", (fields) => (isOkPacket = fields === undefined))
     command.on("result", (packet: mysql.ResultSetHeader) => {
       if (!isOkPacket) return onRow?.(packet)
       this.line.noteStatus(packet.serverStatus)
       this.hasWritten = true
     })
-    const note = (error: unknown): void => {
-      onError(error)
-      if (!property(error, "fatal")) return
-      this.running = undefined
-      this.died(error)
-    }
-    if (!onResult) return void command.on("error", note)
-    let answered = false
-    command.onResult = (error, ...results) => {
-      if (answered) return
-      answered = true
-      if (error) note(error)
-      onResult(error, ...results)
-    }
   }
 
   /** An error says neither whether the transaction survived, nor whether the connection did, nor what it changed. */
@@ -300,7 +305,5 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 }
 
-const optionsOf = ({ text, internal, rowsAsArrays }: Statement): mysql.QueryOptions => ({
-  sql: text,
-  ...(internal ? asText : rowsAsArrays && { rowsAsArray: true })
-})
+const optionsOf = ({ text, internal, rowsAsArrays }: Statement): mysql.QueryOptions =>
+  internal ? { sql: text, ...asText } : rowsAsArrays ? { sql: text, rowsAsArray: true } : { sql: text }

@@ -1,4 +1,4 @@
-import type { WireContext } from "../driver/Wire.js"
+import type { Link, WireContext } from "../driver/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import type { Catalog } from "./Catalog.js"
 import { encode } from "./internals.js"
@@ -6,14 +6,15 @@ import { type Step, step } from "./Packets.js"
 
 const texts = {
   // A transaction of its own, so that the failure of a later statement cannot undo it.
-  begin: "BEGIN ISOLATION LEVEL READ COMMITTED",
+  begin: "BEGIN",
   settings: "RESET ALL",
-  role: "SET SESSION AUTHORIZATION DEFAULT",
+  login: "SET SESSION AUTHORIZATION DEFAULT",
+  role: "RESET ROLE",
   cursors: "CLOSE ALL",
   channels: "UNLISTEN *",
   tables: "DISCARD TEMP",
   sequences: "DISCARD SEQUENCES",
-  locks: "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)",
+  locks: "SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)",
   commit: "COMMIT"
 }
 type Part = keyof typeof texts
@@ -24,31 +25,32 @@ const own = (text: string): Step => ({ ...step(text), cleans: true })
 /** Stands where the new seed of `random()` goes, as a binary double. */
 const SEED = Buffer.from("(a seed)")
 
-const makeSteps = (named: boolean): Record<"head" | "sequences" | "locks" | "commit", Step> => {
-  const run = (...parts: Array<Part>): Step => ({
-    count: parts.length,
-    cleans: true,
-    bytes: encode((protocol) => {
-      for (const part of parts) {
-        if (!named) protocol.parse({ text: texts[part] })
-        protocol.bind({ statement: named ? nameOf(part) : undefined, values: part === "locks" ? [SEED] : [] })
-        protocol.execute({})
-      }
-    })
+const run = (named: boolean, ...parts: Array<Part>): Step => ({
+  count: parts.length,
+  cleans: true,
+  bytes: encode((protocol) => {
+    for (const part of parts) {
+      if (!named) protocol.parse({ text: texts[part] })
+      protocol.bind({ statement: named ? nameOf(part) : undefined, values: part === "locks" ? [SEED] : [] })
+      protocol.execute({})
+    }
   })
-  return {
-    head: run("begin", "settings", "role", "cursors", "channels", "tables"),
-    sequences: run("sequences"),
-    locks: run("locks"),
-    commit: run("commit")
-  }
-}
+})
+
+const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "sequences" | "commit", Step> => ({
+  begin: run(named, "begin", "settings"),
+  login: run(named, "login"),
+  rest: run(named, "role", "cursors", "channels", "tables", "locks"),
+  sequences: run(named, "sequences"),
+  commit: run(named, "commit")
+})
 const [named, unnamed] = [makeSteps(true), makeSteps(false)]
-const SEED_FROM_END = named.locks.bytes.length - named.locks.bytes.indexOf(SEED)
+const SEED_FROM_END = named.rest.bytes.length - named.rest.bytes.indexOf(SEED)
 
 const parseAll = encode((protocol) => {
   for (const [part, text] of Object.entries(texts)) protocol.parse({ name: nameOf(part), text })
 })
+const WHICH_PROCESS = own("SELECT pg_catalog.pg_backend_pid()")
 const BEGIN = own("BEGIN")
 const DISCARD_ALL = own("DISCARD ALL")
 const FORGET_SEQUENCES = step(texts.sequences)
@@ -84,6 +86,7 @@ export class Cleaner {
   private refused = false
   private mayHavePrepared = false
   private catalogChanged = false
+  private loginChanged = false
   /** The session still knows the last values that earlier loans drew from sequences. */
   private knowsSequences = false
   private mayHaveDrawn = false
@@ -136,6 +139,11 @@ export class Cleaner {
     else if (!tag.startsWith("SELECT")) this.catalogChanged ||= changesCatalog.test(tag)
   }
 
+  /** The server has reported a change of the session's user. */
+  noteLogin(): void {
+    this.loginChanged = true
+  }
+
   endLoan(leftSomething: boolean = this.used): void {
     this.#owed ||= leftSomething
     this.used = false
@@ -154,8 +162,8 @@ export class Cleaner {
     return !hopeless
   }
 
-  /** `mayName` where prepared statements last. Without `withSetUp`, it leaves the session fit for a stranger. */
-  steps(mayName: boolean, withSetUp: boolean): Array<Step> {
+  /** Without `withSetUp`, it leaves the session fit for a stranger. */
+  steps(link: Link, withSetUp: boolean): Array<Step> {
     const { catalog, context } = this
     const restoring = withSetUp && this.setUp.length > 0 ? [...this.given, ...this.setUp] : this.given
     const thorough = context.reset === "always"
@@ -163,24 +171,28 @@ export class Cleaner {
     this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
     this.mayHavePrepared = this.mayHaveDrawn = false
     if (this.discardsAll) {
-      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restoring, this.ending(unnamed.commit)]
+      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restoring, this.ending(unnamed.commit.bytes)]
     }
 
-    const { head, sequences, locks, commit } = this.prepared ? named : unnamed
-    const steps = [head, { ...locks, bytes: reseeded(locks.bytes), onRow: this.ranIn }]
+    const { begin, login, rest, sequences, commit } = this.prepared ? named : unnamed
+    // The packet is copied before anything else can run, so all sessions can share these bytes.
+    rest.bytes.writeDoubleBE(Math.random() * 2 - 1, rest.bytes.length - SEED_FROM_END)
+    const steps = this.loginChanged || link !== "direct" ? [begin, login, rest] : [begin, rest]
+    this.loginChanged = false
+    if (link === "proxied") steps.push({ ...WHICH_PROCESS, onRow: this.ranIn })
     const survey = catalog.survey(context.now(), this.catalogChanged)
     this.catalogChanged = false
     if (survey) steps.push(survey)
     if (!this.knowsSequences) steps.push(sequences)
     if (deallocates) steps.push(DEALLOCATE)
     for (const step of restoring) steps.push(step)
-    const prepares = mayName && !this.prepared
-    steps.push(this.ending(prepares ? { ...commit, bytes: Buffer.concat([parseAll, commit.bytes]) } : commit))
-    this.prepared ||= mayName
+    const prepares = link === "direct" && !this.prepared
+    steps.push(this.ending(prepares ? Buffer.concat([parseAll, commit.bytes]) : commit.bytes))
+    this.prepared ||= prepares
     return steps
   }
 
-  private ending({ bytes }: Step): Step {
+  private ending(bytes: Buffer): Step {
     return { bytes, count: 1, cleans: true, onDone: this.cleaned }
   }
 
@@ -195,10 +207,4 @@ export class Cleaner {
     this.prepared = false
     this.events.deallocated()
   }
-}
-
-const reseeded = (template: Buffer): Buffer => {
-  const bytes = Buffer.from(template)
-  bytes.writeDoubleBE(Math.random() * 2 - 1, bytes.length - SEED_FROM_END)
-  return bytes
 }

@@ -78,7 +78,11 @@ export class Conductor {
   }
 
   beginLater(readOnly: boolean): void {
-    this.opener = { ...(readOnly ? BEGIN_READ_ONLY : BEGIN), onDone: () => (this.opener = undefined) }
+    this.opener = {
+      bytes: (readOnly ? BEGIN_READ_ONLY : BEGIN).bytes,
+      count: 1,
+      onDone: () => (this.opener = undefined)
+    }
   }
 
   /** Returns false when a transaction is open, which must not wait for the next borrower. */
@@ -210,7 +214,7 @@ export class Conductor {
   /** The steps that give a statement a session with nothing in it but its own loan's doing. */
   private clearing(isStrangers: boolean, withSetUp: boolean): Array<Step> {
     const { cleaner } = this
-    const steps = cleaner && (cleaner.owed || isStrangers) ? cleaner.steps(this.#link === "direct", withSetUp) : []
+    const steps = cleaner && (cleaner.owed || isStrangers) ? cleaner.steps(this.#link, withSetUp) : []
     if (this.oursIsOpen && this.packets.status !== "I" && this.packets.idle) steps.unshift(END_OURS)
     return steps
   }
@@ -222,7 +226,7 @@ export class Conductor {
   /** What follows a transaction behind a pooler. */
   private parting(): ReadonlyArray<Step> {
     this.carried = this.pinned
-    return this.pinned ? PIN : this.cleaner!.steps(false, false)
+    return this.pinned ? PIN : this.cleaner!.steps("shared", false)
   }
 
   /** Decides whether the loan keeps its session. False for a statement of ours that any session can answer. */
@@ -248,7 +252,8 @@ export class Conductor {
       this.events.wrote()
       onWrite?.()
     }
-    if (traits.isQuery || traits.verb === "fetch") return { ...HAS_WRITTEN, onRow: ([id]) => id === null || wrote() }
+    if (traits.isQuery || traits.verb === "fetch")
+      return { bytes: HAS_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
     if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
     return undefined
   }

@@ -252,6 +252,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.lastError = undefined
         return false
       case "parameterStatus":
+        if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
         if (message.parameterName !== "in_hot_standby") return false
         if (this.standby && message.parameterValue === "off") this.events.promoted()
         this.standby = message.parameterValue === "on"

@@ -49,7 +49,9 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
         text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
         values: statement.values
       })
-      yield* ownsTransaction ? Effect.all([leave, route.begin(lease), declare]) : Effect.all([declare, leave])
+      yield* ownsTransaction
+        ? Effect.all([leave, Effect.suspend(() => route.begin(lease)), declare])
+        : Effect.all([declare, leave])
 
       const fetch = Effect.tapError(
         rowsOf({ text: `FETCH ${BATCH} FROM ${name}`, onWrite: () => (wrote = true) }),

@@ -61,12 +61,15 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
             }
           )
         }
-        return Effect.uninterruptibleMask((restore) =>
-          Effect.matchEffect(depth > 0 ? lease.run({ text: savepoint }) : restore(route.begin(lease)), {
+        return Effect.uninterruptibleMask((restore) => {
+          const run = Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
+          const begin = depth > 0 ? lease.run({ text: savepoint }) : route.begin(lease)
+          if (begin === Exit.void) return run
+          return Effect.matchEffect(depth > 0 ? begin : restore(begin), {
             onFailure: failAsSqlError,
-            onSuccess: () => Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
+            onSuccess: () => run
           })
-        )
+        })
       }
 
       const outer = transactionOf(backend, fiber)
