@@ -11,7 +11,7 @@ export class WaitTimeoutError extends Data.TaggedError("WaitTimeoutError")<{
   readonly cause?: unknown
 }> {}
 
-/** Borrowers and waiters together already number `maxSize + maxWait`. */
+/** Borrowers and waiters already number `maxSize + maxWait`, or the pool is overloaded and a wait would be in vain. */
 export class WaitQueueFullError extends Data.TaggedError("WaitQueueFullError")<{
   readonly pool: string
   readonly message: string

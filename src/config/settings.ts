@@ -19,6 +19,9 @@ export interface Settings {
   readonly heartbeatInterval: number
   readonly pingTimeout: number
   readonly resetTimeout: number
+  readonly stretches: { readonly ping: boolean; readonly reset: boolean }
+  /** How the drop-ins wait. What they replace waits for ever, and programs count on that to get a burst through. */
+  readonly dropInTimeout: "usual" | "patient"
   readonly leakTimeout: number
   readonly closeTimeout: number
   readonly captureSites: boolean
@@ -59,6 +62,8 @@ export const readSettings = (options: PoolOptions): Settings => {
     heartbeatInterval: readOption(options, "heartbeatInterval", 30_000),
     pingTimeout: readOption(options, "pingTimeout", 1_000),
     resetTimeout: readOption(options, "resetTimeout", 2_000),
+    stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
+    dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual",
     leakTimeout: readOption(options, "leakTimeout", 20_000),
     closeTimeout: readOption(options, "closeTimeout", 5_000),
     captureSites: readChoice("captureSites", options.captureSites, [true, false]),

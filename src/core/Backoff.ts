@@ -3,7 +3,7 @@ const FIRST_DELAY = 100
 const LONGEST_DELAY = 1_000
 /** Repeated bad logins can lock an account. */
 const DELAY_AFTER_PERMANENT_FAILURE = 5_000
-const PARALLEL_CONNECTS = 3
+export const PARALLEL_CONNECTS = 3
 
 export interface ConnectFailure {
   readonly cause: unknown

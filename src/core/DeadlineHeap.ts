@@ -1,11 +1,12 @@
 interface Entry {
-  readonly deadline: number
   heapIndex: number
 }
 
 /** A binary min-heap whose entries know their place, so that any of them can leave early. */
 export class DeadlineHeap<T extends Entry> {
   private readonly entries: Array<T> = []
+
+  constructor(private readonly deadline: (entry: T) => number) {}
 
   get earliest(): T | undefined {
     return this.entries[0]
@@ -23,14 +24,14 @@ export class DeadlineHeap<T extends Entry> {
   }
 
   private settle(entry: T, start: number): void {
-    const { entries } = this
+    const { entries, deadline } = this
     let index = start
-    while (index > 0 && entries[(index - 1) >> 1]!.deadline > entry.deadline) {
+    while (index > 0 && deadline(entries[(index - 1) >> 1]!) > deadline(entry)) {
       index = this.move((index - 1) >> 1, index)
     }
     for (let child = 2 * index + 1; child < entries.length; child = 2 * index + 1) {
-      if (child + 1 < entries.length && entries[child + 1]!.deadline < entries[child]!.deadline) child++
-      if (entries[child]!.deadline >= entry.deadline) break
+      if (child + 1 < entries.length && deadline(entries[child + 1]!) < deadline(entries[child]!)) child++
+      if (deadline(entries[child]!) >= deadline(entry)) break
       index = this.move(child, index)
     }
     entries[index] = entry

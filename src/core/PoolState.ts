@@ -1,12 +1,22 @@
-import { Backoff, type ConnectFailure } from "./Backoff.js"
+import { Backlog } from "./Backlog.js"
+import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
+import { Chores } from "./Chores.js"
 import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
-import { type Action, type Check, type CloseReason, type Disposition, type Limits, type Rejection } from "./model.js"
+import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
 import { Slot, type Ticket } from "./model.js"
 import { blockOuterLoans, deadlockVictim } from "./nesting.js"
+import { Shedding } from "./Shedding.js"
 import { WaitQueue } from "./WaitQueue.js"
 
 /** A connection that dies unused and younger than this was as good as refused. */
 const INFANCY = 1_000
+/** A busy process is this late for a timer. Any later, and it was stalled. */
+const LATENESS = 100
+/** A deadline is approached in this many steps, so that a stall before it shows as a late step. */
+const STEPS = 4
+const LONGEST_PATIENCE = 60_000
+/** How often an overdue waiter's reprieve is reviewed. */
+const REPRIEVE = 250
 
 /**
  * All of the pool's decisions, with no I/O: time and randomness are passed in, and the work to be done is left in
@@ -18,6 +28,7 @@ export class PoolState<T extends Ticket> {
   readonly idle: Array<Slot<T>> = []
   readonly waiters: WaitQueue<T>
   readonly backoff = new Backoff()
+  readonly shedding = new Shedding()
   readonly actions: Array<Action<T>> = []
   /** `tick` has nothing to do before this time. */
   due = Infinity
@@ -26,12 +37,16 @@ export class PoolState<T extends Ticket> {
   checking = 0
   suspended = false
   closed = false
-  /** Checks of suspect connections: likely to fail, so no reason to put off a connect. */
-  private doubtfulChecks = 0
+  private readonly chores: Chores<T>
+  private readonly backlog = new Backlog()
   private infantDeaths = 0
+  /** When the latest connect that succeeded began. */
+  private provedAt = -Infinity
+  private mayAbandonConnect = true
 
   constructor(readonly limits: Limits) {
     this.waiters = new WaitQueue(limits.waitTimeout)
+    this.chores = new Chores(limits)
   }
 
   get open(): number {
@@ -39,60 +54,81 @@ export class PoolState<T extends Ticket> {
   }
 
   get loans(): Array<T> {
-    return [...this.slots].flatMap((slot) => slot.loan ?? [])
+    return [...this.slots].flatMap(({ loan }) => (loan?.phase === "lent" ? loan : []))
   }
 
-  /** Returns true when it has lent at once. Otherwise the ticket is queued, and an action will answer it. */
+  /** Returns true when it has lent at once. Otherwise an action will answer the ticket. */
   request(ticket: T, now: number): boolean {
+    this.excuseStall(now)
+    const { waiters } = this
     ticket.phase = "waiting"
     ticket.since = now
-    const slot = this.waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
+    const slot = waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
     if (slot) {
       this.lend(slot, ticket, now)
+      ticket.phase = "lent"
     } else {
-      this.waiters.add(ticket)
-      if (this.closed) this.reject(ticket, "closed")
-      this.wakeBy(ticket.deadline)
-      blockOuterLoans(ticket)
+      const shed = this.sheds(ticket, now)
+      waiters.add(ticket)
+      this.backlog.arrived()
+      if (this.closed || shed) this.reject(ticket, this.closed ? "closed" : "shed")
+      else this.approach(waiters.deadline(ticket), waiters.timeoutOf(ticket), now)
+      if (ticket.outer) blockOuterLoans(ticket, this.slots)
     }
     this.balance(now)
     if (ticket.outer) this.breakDeadlock()
     return slot !== undefined
   }
 
-  /** Ends a ticket in any phase. Doing so twice is harmless. */
-  release(ticket: T, disposition: Disposition, now: number): void {
+  /** The caller has come for the connection that it was granted. Until then, it keeps its place if that one dies. */
+  claim(ticket: T): void {
+    ticket.phase = "lent"
+    ticket.since = ticket.slot!.lentAt
+  }
+
+  /** Ends a ticket in any phase. Doing so twice is harmless. `gaveUp` when its caller was interrupted. */
+  release(ticket: T, disposition: Disposition, gaveUp: boolean, now: number): void {
+    this.excuseStall(now)
     const { phase, slot } = ticket
+    if (phase === "waiting") this.leave(ticket, now)
     ticket.phase = "over"
-    if (phase === "waiting") this.waiters.remove(ticket)
-    if (phase !== "lent" || !slot) return
+    if ((phase !== "lent" && phase !== "granted") || !slot) return
+    if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
+    slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
     if (disposition === "close") slot.doom ??= "unclean"
     this.reuse(slot, disposition === "keep" || disposition === "close" ? undefined : disposition, false, now)
   }
 
-  connected(slot: Slot<T>, random: number, now: number): void {
+  connected(slot: Slot<T>, random: number, roundTrip: number, now: number): void {
     if (slot.phase !== "connecting") return
+    this.excuseStall(now)
     // While connections die as soon as they are open, one more that opens proves nothing.
     if (this.infantDeaths <= this.limits.maxSize) this.backoff.succeeded()
+    this.chores.connected(slot, roundTrip, now)
+    this.provedAt = Math.max(this.provedAt, slot.startedAt)
+    this.mayAbandonConnect = true
     slot.idleSince = slot.verifiedAt = now
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)
+    this.watchChores(now)
   }
 
   connectFailed(slot: Slot<T>, failure: ConnectFailure, random: number): void {
     if (slot.phase !== "connecting") return
-    this.backoff.failed(failure, random)
+    // One that a later connect has overtaken says nothing of how things are now.
+    if (slot.startedAt >= this.provedAt) this.backoff.failed(failure, random)
     this.close(slot, undefined)
     this.balance(failure.at)
   }
 
   checked(slot: Slot<T>, check: Check, passed: boolean, now: number): void {
     if (slot.phase !== "checking") return
+    this.excuseStall(now)
     if (!passed) return this.lose(slot, "failed-check", now)
-    if (check === "ping" && slot.suspect) {
+    if (check === "ping") {
       slot.suspect = false
-      this.doubtfulChecks--
+      this.chores.pinged(slot, now)
     }
     slot.verifiedAt = now
     this.reuse(slot, undefined, check === "ping", now)
@@ -103,8 +139,10 @@ export class PoolState<T extends Ticket> {
     if (slot.phase !== "connecting" && slot.phase !== "closing") this.lose(slot, "died", now)
   }
 
-  /** The slot's connection is gone, and its place can be filled. */
+  /** The slot's connection is gone, in whatever phase, and its place can be filled. */
   vacate(slot: Slot<T>, now: number): void {
+    if (slot.phase === "connecting") this.connectFailed(slot, { cause: "it stopped", permanent: false, at: now }, 0)
+    this.died(slot, now)
     this.slots.delete(slot)
     this.balance(now)
     this.breakDeadlock()
@@ -118,8 +156,8 @@ export class PoolState<T extends Ticket> {
     this.balance(now)
   }
 
-  heartbeat(): void {
-    while (this.idle.length > 0) this.check(this.idle.at(-1)!, "ping")
+  heartbeat(now: number): void {
+    while (this.idle.length > 0) this.check(this.idle.at(-1)!, "ping", now)
   }
 
   resize(maxSize: number, minSize: number, now: number): void {
@@ -137,35 +175,86 @@ export class PoolState<T extends Ticket> {
     this.balance(now)
   }
 
+  /** The waiter that the next tick would time out first. */
+  expired(now: number): T | undefined {
+    this.excuseStall(now)
+    return this.waiters.mostUrgent.find(
+      (ticket) => this.waiters.deadline(ticket) <= now && !this.isReprieved(ticket, now)
+    )
+  }
+
   /** Does all that has fallen due: timeouts, expiry and the next connect. */
   tick(now: number): void {
-    const { waiters, limits } = this
-    while (waiters.mostUrgent && waiters.mostUrgent.deadline <= now) this.reject(waiters.mostUrgent, "timeout")
+    const { waiters, limits, chores } = this
+    for (let ticket = this.expired(now); ticket; ticket = this.expired(now)) {
+      this.leave(ticket, now)
+      this.answer(ticket, "timeout")
+    }
     for (const slot of this.idle.slice()) {
       if (idleDeadline(slot, limits, this.open) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
     }
-    this.due = waiters.mostUrgent?.deadline ?? Infinity
+    const overdue = [...chores.slots].filter((slot) => slot.choreSince + chores.allowance(slot) <= now)
+    for (const slot of overdue) this.actions.push({ type: "overdue", slot, allowance: chores.allowance(slot) })
+    for (const slot of overdue) {
+      if (slot.chore === "ping") chores.pingWasOverdue(slot, now)
+      chores.end(slot)
+    }
+
+    this.due = Infinity
+    this.backlog.sample(now)
+    for (const ticket of waiters.mostUrgent) {
+      const deadline = waiters.deadline(ticket)
+      this.approach(deadline > now ? deadline : now + REPRIEVE, waiters.timeoutOf(ticket), now)
+    }
     for (const slot of this.idle) this.wakeBy(idleDeadline(slot, limits, this.open))
+    this.watchChores(now)
     this.balance(now)
   }
 
   /** Turns every caller away and closes what is not lent; with `force`, what is lent too. */
   shutDown(force: boolean): void {
     this.closed = true
-    this.rejectAll("closed")
     for (const slot of this.slots) {
       if (slot.phase === "lent" && !force) slot.doom = "shutdown"
       else if (slot.phase !== "closing") this.close(slot, slot.phase === "connecting" ? undefined : "shutdown")
     }
+    this.rejectAll("closed")
+  }
+
+  /** Time in which the process could not read replies is held against no waiter and no server. */
+  private excuseStall(now: number): void {
+    const stall = now - this.due - LATENESS
+    if (!(stall > 0)) return
+    for (const ticket of this.waiters) ticket.since += stall
+    for (const slot of this.chores.slots) slot.choreSince += stall
+    this.due = now
+  }
+
+  /** A caller that holds a connection, or has asked to wait longer than it would have to, is never shed. */
+  private sheds(ticket: T, now: number): boolean {
+    const { waiters, shedding, open } = this
+    if (this.suspended || !shedding.refuses(waiters.size, open, now)) return false
+    const { timeout, outer } = ticket
+    const outlasts = typeof timeout === "number" && timeout > Math.max(this.limits.waitTimeout, shedding.patience)
+    return !outlasts && !this.slots.has(outer?.slot as Slot<T>)
+  }
+
+  private isReprieved(ticket: T, now: number): boolean {
+    if (ticket.timeout !== "patient" || now - ticket.since >= LONGEST_PATIENCE) return false
+    return this.backlog.isShrinking(now) || (this.open === 0 && this.chores.connectIsDue(now))
   }
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
   private reuse(slot: Slot<T>, check: Check | undefined, fresh: boolean, now: number): void {
     const reason = retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now)
+    if (slot.completed && (reason || !check)) {
+      slot.completed = false
+      this.shedding.completed(now - slot.lentAt, now)
+    }
     if (reason) {
       this.close(slot, reason)
     } else if (check || slot.suspect) {
-      this.check(slot, check ?? "ping")
+      this.check(slot, check ?? "ping", now)
     } else {
       this.detach(slot)
       const waiter = this.suspended ? undefined : this.waiters.oldest
@@ -182,19 +271,46 @@ export class PoolState<T extends Ticket> {
     while (waiters.size > 0 && idle.length > 0) {
       const slot = this.takeUsable(now)
       if (slot) this.grant(slot, waiters.oldest!, now)
-      else if (idle.length > 0 && this.checking - this.doubtfulChecks < waiters.size) this.check(idle.at(-1)!, "ping")
+      else if (idle.length > 0 && this.prompt("ping", now) < waiters.size) this.check(idle.at(-1)!, "ping", now)
       else break
     }
     if (backoff.failure?.permanent && now < backoff.retryAt && this.open === 0) this.rejectAll("unreachable")
-    while (this.slots.size < limits.maxSize && this.connecting < backoff.parallel) {
-      const unserved = waiters.size - this.checking + this.doubtfulChecks
-      if (Math.max(unserved, limits.minSize - this.open) <= this.connecting) return
+    if (this.connecting >= limits.maxSize && waiters.size > 0) this.abandonHungConnect(now)
+    while (this.slots.size < limits.maxSize && this.connecting < PARALLEL_CONNECTS) {
+      // For a waiter, a connect that is late does not stand in the way of another.
+      const coming = waiters.size > 0 ? this.prompt("connect", now) : this.connecting
+      const unserved = waiters.size > 0 ? waiters.size - this.prompt("ping", now) - this.prompt("reset", now) : 0
+      if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) return
       if (now < backoff.retryAt) return this.wakeBy(backoff.retryAt)
       const slot = new Slot<T>(now)
       this.slots.add(slot)
       this.connecting++
+      this.begin(slot, "connect", now)
       this.actions.push({ type: "connect", slot })
     }
+  }
+
+  /** How many chores of this kind can be expected to serve a waiter soon. It wakes when that changes. */
+  private prompt(chore: Chore, now: number): number {
+    let count = 0
+    for (const slot of this.chores.slots) {
+      const until = slot.chore === chore ? this.chores.promptUntil(slot) : -Infinity
+      if (until <= now) continue
+      count++
+      this.wakeBy(until)
+    }
+    return count
+  }
+
+  /** With no room for another, a late connect has to make way. Only once: the server may just be that slow. */
+  private abandonHungConnect(now: number): void {
+    const { chores, limits } = this
+    const [slot] = chores.slots
+    if (!slot || !this.mayAbandonConnect || limits.waitTimeout >= limits.connectTimeout) return
+    const at = Math.max(chores.promptUntil(slot), slot.choreSince + (2 * limits.waitTimeout) / 3)
+    if (now < at) return this.wakeBy(at)
+    this.mayAbandonConnect = false
+    this.close(slot, undefined)
   }
 
   private takeUsable(now: number): Slot<T> | undefined {
@@ -213,17 +329,20 @@ export class PoolState<T extends Ticket> {
   /** Takes a slot out of the counts of its phase. The caller gives it the next one. */
   private detach(slot: Slot<T>): void {
     if (slot.phase === "lent") {
+      const ticket = slot.loan!
       this.lent--
-      slot.loan!.phase = "over"
       slot.loan = slot.blockedOn = undefined
+      ticket.phase = ticket.phase === "granted" ? "waiting" : "over"
+      if (ticket.phase === "over") return
+      this.waiters.putBack(ticket)
+      this.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(ticket)))
     } else if (slot.phase === "idle") {
       if (this.idle[this.idle.length - 1] === slot) this.idle.pop()
       else this.idle.splice(this.idle.indexOf(slot), 1)
-    } else if (slot.phase === "checking") {
-      this.checking--
-      if (slot.suspect) this.doubtfulChecks--
     } else {
-      this.connecting--
+      if (slot.phase === "checking") this.checking--
+      else this.connecting--
+      this.chores.end(slot)
     }
   }
 
@@ -233,27 +352,40 @@ export class PoolState<T extends Ticket> {
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
     idle[index] = slot
-    this.wakeBy(Math.min(slot.expiresAt, idleDeadline(idle[0]!, this.limits, this.open)))
+    this.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, idleDeadline(idle[0]!, this.limits, this.open))))
   }
 
   private lend(slot: Slot<T>, ticket: T, now: number): void {
-    slot.phase = ticket.phase = "lent"
+    slot.phase = "lent"
     slot.loan = ticket
     slot.uses++
+    slot.lentAt = now
+    slot.waited = now - ticket.since
     ticket.slot = slot
-    ticket.since = now
     this.lent++
     this.infantDeaths = 0
   }
 
   private grant(slot: Slot<T>, ticket: T, now: number): void {
     this.waiters.remove(ticket)
-    this.actions.push({ type: "grant", ticket, waited: now - ticket.since })
+    this.backlog.granted()
     this.lend(slot, ticket, now)
+    ticket.phase = "granted"
+    this.actions.push({ type: "grant", ticket, waited: slot.waited })
+  }
+
+  /** A waiter has run out of time or of patience. */
+  private leave(ticket: T, now: number): void {
+    this.shedding.leftQueue(now - ticket.since, now - this.waiters.oldest!.since, now)
+    this.waiters.remove(ticket)
   }
 
   private reject(ticket: T, why: Rejection): void {
     this.waiters.remove(ticket)
+    this.answer(ticket, why)
+  }
+
+  private answer(ticket: T, why: Rejection): void {
     ticket.phase = "over"
     this.actions.push({ type: "reject", ticket, why })
   }
@@ -262,12 +394,26 @@ export class PoolState<T extends Ticket> {
     while (this.waiters.oldest) this.reject(this.waiters.oldest, why)
   }
 
-  private check(slot: Slot<T>, check: Check): void {
+  private check(slot: Slot<T>, check: Check, now: number): void {
     this.detach(slot)
     slot.phase = "checking"
     this.checking++
-    if (slot.suspect) this.doubtfulChecks++
+    this.begin(slot, check, now)
     this.actions.push({ type: "check", slot, check })
+  }
+
+  private begin(slot: Slot<T>, chore: Chore, now: number): void {
+    this.excuseStall(now)
+    this.chores.begin(slot, chore, now)
+    const allowance = this.chores.allowance(slot)
+    this.approach(now + allowance, allowance, now)
+  }
+
+  private watchChores(now: number): void {
+    for (const slot of this.chores.slots) {
+      const allowance = this.chores.allowance(slot)
+      this.approach(Math.max(now, slot.choreSince + allowance), allowance, now)
+    }
   }
 
   private close(slot: Slot<T>, reason: CloseReason | undefined): void {
@@ -281,19 +427,24 @@ export class PoolState<T extends Ticket> {
     this.close(slot, reason)
     if (this.limits.canPing && !slot.suspect) {
       for (const other of this.slots) other.suspect ||= other.phase === "idle" || other.phase === "lent"
-      this.heartbeat()
+      this.heartbeat(now)
     }
     this.infantDeaths = slot.uses === 0 && now - slot.startedAt < INFANCY ? this.infantDeaths + 1 : 0
     if (this.infantDeaths > this.limits.maxSize) {
       const cause = new Error("new connections die as soon as they are open")
       this.backoff.failed({ cause, permanent: false, at: now }, 0)
     }
+    if (this.closed) this.rejectAll("closed")
     this.balance(now)
   }
 
   private breakDeadlock(): void {
     const victim = this.lent >= this.limits.maxSize ? deadlockVictim(this.slots) : undefined
     if (victim) this.reject(victim, "deadlock")
+  }
+
+  private approach(deadline: number, length: number, now: number): void {
+    this.wakeBy(Math.min(deadline, now + Math.max(length / STEPS, LATENESS)))
   }
 
   private wakeBy(time: number): void {

@@ -3,6 +3,11 @@ export interface Limits {
   maxSize: number
   minSize: number
   readonly waitTimeout: number
+  readonly connectTimeout: number
+  readonly pingTimeout: number
+  readonly resetTimeout: number
+  /** Which of those two the user has left to the pool, so that they may grow with the distance to the server. */
+  readonly stretches: Readonly<Record<Check, boolean>>
   readonly idleTimeout: number
   readonly maxLifetime: number
   readonly maxUses: number
@@ -25,10 +30,15 @@ export type CloseReason = (typeof closeReasons)[number]
 
 export type Check = "ping" | "reset"
 
+export type Chore = "connect" | Check
+
+/** Milliseconds, or the pool's `waitTimeout`. A patient caller waits past that while a burst is being worked off. */
+export type Timeout = number | "usual" | "patient"
+
 /** What must happen to a returned connection before anyone else may have it. */
 export type Disposition = "keep" | "close" | Check
 
-export type Rejection = "timeout" | "closed" | "unreachable" | "deadlock"
+export type Rejection = "timeout" | "shed" | "closed" | "unreachable" | "deadlock"
 
 /** One of the `maxSize` places, from the start of a connect to the end of the close. */
 export class Slot<T> {
@@ -37,6 +47,13 @@ export class Slot<T> {
   /** The later request that the loan's owner is waiting on. */
   blockedOn: T | undefined = undefined
   uses = 0
+  /** What it is busy with while it connects or is checked, and since when, less any stall of the process. */
+  chore: Chore = "connect"
+  choreSince = 0
+  /** When its latest loan was granted, after what wait, and whether that has run to its end. */
+  lentAt = 0
+  waited = 0
+  completed = false
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
   idleSince = 0
@@ -52,9 +69,9 @@ export class Slot<T> {
 
 /** One borrow, from the request to the release. */
 export class Ticket {
-  phase: "new" | "waiting" | "lent" | "over" = "new"
+  phase: "new" | "waiting" | "granted" | "lent" | "over" = "new"
   slot: Slot<this> | undefined = undefined
-  /** When the current phase began. */
+  /** When the wait began, less any stall of the process. Once it is lent, when the loan did. */
   since = 0
 
   // Links of the wait queue.
@@ -64,18 +81,14 @@ export class Ticket {
   heapIndex = -1
 
   constructor(
-    readonly timeout: number,
+    readonly timeout: Timeout,
     /** Who asked. */
     readonly owner: unknown,
     /** True when nobody but `owner` can end the loan. */
     readonly endsWithOwner: boolean,
-    /** The innermost loan that `owner`, or whoever started it, held when it asked. */
+    /** The innermost loan, of any pool, that `owner`, or whoever started it, held when it asked. */
     public outer: Ticket | undefined
   ) {}
-
-  get deadline(): number {
-    return this.since + this.timeout
-  }
 }
 
 /** Work that a transition leaves to its caller, so that no callback runs in the middle of one. */
@@ -84,4 +97,5 @@ export type Action<T> =
   | { readonly type: "reject"; readonly ticket: T; readonly why: Rejection }
   | { readonly type: "connect"; readonly slot: Slot<T> }
   | { readonly type: "check"; readonly slot: Slot<T>; readonly check: Check }
+  | { readonly type: "overdue"; readonly slot: Slot<T>; readonly allowance: number }
   | { readonly type: "close"; readonly slot: Slot<T>; readonly reason: CloseReason | undefined }

@@ -10,9 +10,10 @@ export const innermostLoan = (ticket: Ticket | undefined): Ticket | undefined =>
 }
 
 /** Notes on each loan that cannot end before `waiter` is served that it is stuck behind it. */
-export const blockOuterLoans = (waiter: Ticket): void => {
+export const blockOuterLoans = (waiter: Ticket, slots: ReadonlySet<unknown>): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
-    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner) loan.slot!.blockedOn = waiter
+    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner && slots.has(loan.slot))
+      loan.slot!.blockedOn = waiter
   }
 }
 

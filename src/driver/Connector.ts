@@ -1,15 +1,28 @@
 import type { EventEmitter } from "node:events"
-import { Effect, Exit, type Scope } from "effect"
+import type { Socket } from "node:net"
+import { Cause, Effect, Exit, type Scope } from "effect"
 import { closeOnError, within } from "../runtime/fibers.js"
 import { firstHost, fitsRole } from "./failover.js"
 import { probeLink } from "./link.js"
 import { Session, type SessionContext } from "./Session.js"
 import { SideSessions } from "./SideSessions.js"
 import type { ServerRole, Target } from "./target.js"
-import { type Endpoint, type Link, property, type TextRow } from "./Wire.js"
+import {
+  type Ask,
+  type Endpoint,
+  IDENTITY_LENGTH,
+  type Link,
+  property,
+  type ServerState,
+  type TextRow
+} from "./Wire.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
+const PROBE_TIMEOUT = 10_000
+/** For the drift between our clock and the server's. */
+const CLOCK_SLACK = 1_000
+const noWayThere = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
 
 export const isCertificateError = (error: unknown): boolean =>
   /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
@@ -49,13 +62,6 @@ export class Connector<Client extends EventEmitter, Result> {
       const session = yield* role === "prefer-standby"
         ? Effect.orElse(this.choose("standby", password), () => this.choose("any", password))
         : this.choose(role, password)
-      // A server that hides its sessions can still be used; only questions about them cannot be asked.
-      const identity = yield* Effect.catchIf(
-        session.ask(this.context.dialect.identitySql),
-        (error) => error.reason === "rejected",
-        () => Effect.succeed<TextRow>([])
-      )
-      session.identify(identity)
       yield* session.wire.adopt(session.runOwn, yield* this.linkOf(session, password), [])
       return session
     })
@@ -66,19 +72,54 @@ export class Connector<Client extends EventEmitter, Result> {
     return this.sides.use(addressOf(peer), dial, f)
   }
 
+  /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */
+  probe(peer: Endpoint, f: (other: Session<Client, Result>) => Effect.Effect<void, unknown>): Effect.Effect<boolean> {
+    return Effect.gen(this, function* () {
+      let socket: Socket | undefined
+      const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password, (made) => (socket = made)))
+      const result = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(Effect.flatMap(dial, f)))
+      const error = Exit.isFailure(result) && Cause.squash(result.cause)
+      return (
+        !socket ||
+        socket.bytesRead > 0 ||
+        !(Cause.isTimeoutException(error) || noWayThere.test(String(property(error, "code"))))
+      )
+    })
+  }
+
+  /** What the server that `other` has reached says of `session`. */
+  statusOf(
+    session: Session<Client, Result>,
+    other: Session<Client, Result>
+  ): Effect.Effect<string | null | undefined, unknown> {
+    const sql = this.context.dialect.statusSql(
+      session.identity!,
+      Math.ceil((session.silentMillis + CLOCK_SLACK) / 1_000)
+    )
+    return Effect.map(other.ask(sql), ([status]) => status)
+  }
+
+  /** Whether a proxy that speaks for the server may send a statement on to another one. */
+  mayRoute(other: Session<Client, Result>): Effect.Effect<boolean> {
+    const { routerSql } = this.context.dialect
+    return routerSql ? Effect.isSuccess(other.ask(routerSql)) : Effect.succeed(false)
+  }
+
   /** Stops the session, or its running statement, from another session. */
   stop(
-    { identity, peer, wire }: Session<Client, Result>,
+    session: Session<Client, Result>,
     what: "statement" | "session",
-    stillNeeded: () => boolean = () => true
+    stillNeeded: () => boolean = () => true,
+    insists = false
   ): Effect.Effect<void, unknown> {
     const { dialect } = this.context
+    const { identity, peer, wire } = session
     if (!identity) return Effect.fail("the session cannot be found on the server")
     // After a restart or behind a load balancer, the same id may be somebody else's.
     const stopFrom = (other: Session<Client, Result>): Effect.Effect<void, unknown> =>
-      Effect.flatMap(other.ask(dialect.statusSql(identity)), ([status]): Effect.Effect<void, unknown> => {
+      Effect.flatMap(this.statusOf(session, other), (status): Effect.Effect<void, unknown> => {
         if (!stillNeeded()) return Effect.void
-        return status === "working" || status === "resting"
+        return status === "working" || (status === "resting" && !insists)
           ? Effect.asVoid(other.ask(dialect.stopSql(Number(identity[0]), what)))
           : Effect.fail("the session is not on the server that answered")
       })
@@ -115,7 +156,7 @@ export class Connector<Client extends EventEmitter, Result> {
       const attempt = (endpoint: Endpoint): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> =>
         Effect.gen(this, function* () {
           const session = yield* this.dial(endpoint, password)
-          const state = yield* session.wire.readState(session.ask)
+          const state = yield* this.meet(session)
           if (!fitsRole(state, role)) return yield* Effect.fail(new Error(`the server is not ${role}`))
           session.standing.accept(state)
           fitting.push(session)
@@ -128,10 +169,33 @@ export class Connector<Client extends EventEmitter, Result> {
     })
   }
 
+  /** Asks what the server is and which session we have there, in one round trip. */
+  private meet(session: Session<Client, Result>): Effect.Effect<ServerState, unknown> {
+    const { dialect, now } = this.context
+    return Effect.gen(function* () {
+      const begun = now()
+      let identity: TextRow = []
+      const askBoth: Ask = (sql) =>
+        Effect.map(session.ask(dialect.identitySql(sql)), (row) => {
+          identity = row.slice(0, IDENTITY_LENGTH)
+          return row.slice(IDENTITY_LENGTH)
+        })
+      // A server that hides its sessions can still be used; only questions about them cannot be asked.
+      const state = yield* Effect.catchIf(
+        session.wire.readState(askBoth),
+        (error) => error.reason === "rejected",
+        () => session.wire.readState(session.ask)
+      )
+      session.identify(identity, now() - begun)
+      return state
+    })
+  }
+
   /** The session is in the scope before it connects, so that a connect which is given up leaves no socket. */
   private dial(
     endpoint: Endpoint,
-    password: string | undefined
+    password: string | undefined,
+    onSocket?: (socket: Socket) => void
   ): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> {
     return Effect.gen(this, function* () {
       let connected = false
@@ -139,6 +203,7 @@ export class Connector<Client extends EventEmitter, Result> {
         Effect.sync(() => new Session(this.context, endpoint, password)),
         (session) => this.close(session, connected)
       )
+      onSocket?.(session.wire.socket)
       yield* Effect.tapError(session.wire.connect, (error) => Effect.sync(() => explainTls(error)))
       connected = true
       return session
@@ -148,8 +213,10 @@ export class Connector<Client extends EventEmitter, Result> {
   private close(session: Session<Client, Result>, connected: boolean): Effect.Effect<void> {
     return Effect.gen(this, function* () {
       const { wire } = session
-      const healthy = connected && !session.failure && !session.busy
       const closed = new Error("the pool closed it")
+      // A statement of our own is about to end, and is no reason to have the server end the session by force.
+      if (session.running?.internal && wire.dirty) yield* within(GOODBYE_TIMEOUT, "The close", session.idle)
+      const healthy = connected && !session.failure && !session.busy
       session.retire(closed)
       const goodbye = Effect.async<void>((resume) => {
         wire.socket.once("close", () => resume(Effect.void))

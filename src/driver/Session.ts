@@ -1,8 +1,11 @@
 import type { EventEmitter } from "node:events"
+import { setImmediate } from "node:timers"
 import { Effect, Exit, type Fiber, FiberId } from "effect"
 import type { QueryError } from "../QueryError.js"
 import type { Activity } from "../runtime/Driver.js"
 import type { Host } from "../runtime/Host.js"
+import { sleepAwake } from "../runtime/fibers.js"
+import { refuse } from "../runtime/turns.js"
 import { redact } from "../sqltext/redact.js"
 import { Cancellation } from "./Cancellation.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./queryErrors.js"
@@ -16,7 +19,11 @@ export interface SessionContext<Client extends EventEmitter, Result> extends Wir
   readonly host: Host
   readonly queryTimeout: number
   /** Stops the session's running statement from another session. */
-  readonly stop: (session: Session<Client, Result>, stillRunning: () => boolean) => Effect.Effect<void, unknown>
+  readonly stop: (
+    session: Session<Client, Result>,
+    stillRunning: () => boolean,
+    insists: boolean
+  ) => Effect.Effect<void, unknown>
   /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
 }
@@ -44,6 +51,9 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   private cancellation: Cancellation | undefined = undefined
   private timer: Fiber.RuntimeFiber<void> | undefined = undefined
   private cleaningScheduled = false
+  private writtenBefore = 0
+  private readBefore = 0
+  #roundTrip = 0
 
   constructor(
     readonly context: SessionContext<Client, Result>,
@@ -86,6 +96,21 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     return this.queue.current?.statement
   }
 
+  get upload(): number {
+    const { bytesRead, bytesWritten } = this.wire.socket
+    return bytesRead === this.readBefore ? bytesWritten - this.writtenBefore : 0
+  }
+
+  /** How long a question and its answer took when it connected. */
+  get roundTrip(): number {
+    return this.#roundTrip
+  }
+
+  /** The server's session was still there this long ago. */
+  get silentMillis(): number {
+    return this.context.now() - this.queue.lastEndedAt
+  }
+
   get busy(): boolean {
     return this.queue.busy
   }
@@ -103,7 +128,8 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     else this.queue.whenIdle(callback)
   }
 
-  identify(identity: TextRow): void {
+  identify(identity: TextRow, roundTrip: number): void {
+    this.#roundTrip = roundTrip
     this.#peer = { ...this.endpoint, address: this.wire.socket.remoteAddress }
     if (identity[0] === this.wire.sessionId && !identity.includes(null)) this.#identity = identity
   }
@@ -114,8 +140,9 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     lease?: { readonly lent: boolean },
     present?: (result: Result) => A
   ): Effect.Effect<A, QueryError> {
-    const send = (resume: (exit: Exit.Exit<A, QueryError>) => void): Job<Result> | undefined => {
-      if (lease && !lease.lent) return void resume(Exit.fail(released()))
+    const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job<Result> | undefined => {
+      if (lease && !lease.lent) return (resume(refuse(released())), undefined)
+      if (this.#failure) return (resume(refuse(connectionLost(this.#failure.cause, false))), undefined)
       const job = new Job<Result>(statement, (error, result) =>
         resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result!) : (result as A)))
       )
@@ -170,7 +197,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     for (const job of this.queue.remove(({ statement }) => !statement.raw)) job.answer(released())
     if (!current || current.statement.raw) return
     if (current.wanted) current.answer(released())
-    this.cancelRunning()
+    this.interruptRunning()
   }
 
   /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
@@ -180,12 +207,23 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     setImmediate(this.cleanIfIdle)
   }
 
-  cancelRunning(): void {
+  /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
+  interruptRunning(): void {
+    const traits = this.running && this.context.classify(this.running.text)
+    if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
+  }
+
+  /** Queues a statement whose answer nobody waits for. */
+  post(statement: Statement): void {
+    this.submit(new Job(statement, () => {}))
+  }
+
+  private cancelRunning(): void {
     const { running, queue, context, wire } = this
     if (this.cancellation || !running || running.internal) return
     this.setPaused(false)
     this.cancellation = new Cancellation({
-      stop: (stillRunning) => context.stop(this, stillRunning),
+      stop: (stillRunning, insists) => context.stop(this, stillRunning, insists),
       request: wire.requestCancel?.(this.#peer),
       hold: () => queue.hold(),
       letGo: () => queue.letGo(),
@@ -245,13 +283,14 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   private turnAway(job: Job<Result>): void {
     const error = connectionLost(this.#failure!.cause, false)
-    job.statement.raw?.refuse(error)
+    // On a later turn, in case its caller retries at once.
+    if (job.statement.raw) setImmediate(() => job.statement.raw!.refuse(error))
     job.answer(error)
   }
 
   private abandon(job: Job<Result>): void {
     job.abandon()
-    if (job === this.queue.current) this.cancelRunning()
+    if (job === this.queue.current) this.interruptRunning()
   }
 
   private start(job: Job<Result>): void {
@@ -263,8 +302,10 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
         job.answer(timedOut(queryTimeout, statement, dialect.syntax))
         this.cancelRunning()
       }
-      this.timer = host.fork(Effect.map(Effect.sleep(queryTimeout), expire))
+      this.timer = host.fork(Effect.map(sleepAwake(queryTimeout), expire))
     }
+    this.writtenBefore = this.wire.socket.bytesWritten
+    this.readBefore = this.wire.socket.bytesRead
     this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
   }
 

@@ -35,6 +35,7 @@ export class StatementQueue<Result> {
   private holds = 0
   private runningSince = 0
   private spentMillis = 0
+  #lastEndedAt = 0
   private readonly idleWaiters: Array<() => void> = []
 
   constructor(
@@ -44,6 +45,10 @@ export class StatementQueue<Result> {
 
   get current(): Job<Result> | undefined {
     return this.#current
+  }
+
+  get lastEndedAt(): number {
+    return this.#lastEndedAt
   }
 
   get hasWaiting(): boolean {
@@ -61,7 +66,8 @@ export class StatementQueue<Result> {
 
   /** The current job has ended. */
   next(): void {
-    this.spentMillis += this.now() - this.runningSince
+    this.#lastEndedAt = this.now()
+    this.spentMillis += this.#lastEndedAt - this.runningSince
     this.#current = undefined
     this.advance()
   }

@@ -67,6 +67,8 @@ export interface ServerState {
   readonly fingerprint?: string
 }
 
+export const IDENTITY_LENGTH = 5
+
 export const resetModes = ["auto", "always", "never"] as const
 
 /** What the wires of one pool share. */
@@ -153,12 +155,20 @@ export interface Dialect<Client extends EventEmitter, Result> {
     events: WireEvents,
     context: WireContext
   ): Wire<Client, Result>
-  /** One row: the session's id, the connections that the server allows, and marks that tell this session from any other. */
-  readonly identitySql: string
+  /**
+   * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.
+   * After those `IDENTITY_LENGTH` columns come those of `select`, which is a SELECT with no FROM.
+   */
+  identitySql(select: string): string
+  /** Succeeds only on a proxy that sends some statements to other servers than the one that it names. */
+  readonly routerSql?: string
   /** One value that differs between any two server sessions, where poolers may share those out. */
   readonly sessionMarkSql?: string
-  /** One value: `working`, `resting` (waiting for its client), `gone`, or `unknown` when another server answers. */
-  statusSql(identity: TextRow): string
+  /**
+   * One value: `working`, `resting` (waiting for its client), `gone`, or `unknown` when another server answers.
+   * One at the same address is ours restarted only if it has come up in the `silentSeconds` since we heard from ours.
+   */
+  statusSql(identity: TextRow, silentSeconds: number): string
   stopSql(id: number, what: "statement" | "session"): string
   /** The driver's result as `query` gives it. */
   readonly present: (result: Result) => unknown

@@ -1,4 +1,5 @@
 import type { EventEmitter } from "node:events"
+import { setImmediate } from "node:timers"
 import { released } from "./queryErrors.js"
 import type { Session } from "./Session.js"
 import { property } from "./Wire.js"
@@ -23,12 +24,12 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
   const listeners: Array<readonly [string, Listener]> = []
   let revoked = false
 
-  // Reports the refusal in the way that the caller expects to hear of errors.
+  // Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries.
   const refuse = (method: string, args: Array<unknown>): unknown => {
     const callback = args.at(-1)
-    if (typeof callback === "function") return process.nextTick(callback, released())
+    if (typeof callback === "function") return void setImmediate(callback as Listener, released())
     const promised = session.context.dialect.promiseMethods.includes(method) && !property(args[0], "submit")
-    if (promised) return Promise.reject(released())
+    if (promised) return new Promise((_, reject) => setImmediate(reject, released()))
     throw released()
   }
 

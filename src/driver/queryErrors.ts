@@ -1,3 +1,4 @@
+import { Option } from "effect"
 import { describeError, formatMillis } from "../insight/words.js"
 import { QueryError } from "../QueryError.js"
 import { type Quoting, redact, redactMessage } from "../sqltext/redact.js"
@@ -13,9 +14,13 @@ export const scrub = (
   statement: Statement,
   dialect: { readonly syntax: Syntax; quoting(error: unknown): Quoting }
 ): unknown => {
-  if (!(error instanceof Error)) return error
-  const original = error.message
-  const message = redactMessage(original, statement, dialect.syntax, dialect.quoting(error))
+  if (!(error instanceof Error) || Object.isFrozen(error)) return error
+  const original = String(error.message)
+  // Values can have getters that throw, and then nobody knows what the message shows.
+  const message = Option.getOrElse(
+    Option.liftThrowable(redactMessage)(original, statement, dialect.syntax, dialect.quoting(error)),
+    () => "?"
+  )
   if (error.stack) error.stack = error.stack.replace(original, () => message)
   error.message = message
   if ("sqlMessage" in error) error.sqlMessage = message

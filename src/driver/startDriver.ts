@@ -16,7 +16,7 @@ import { Lease } from "./Lease.js"
 import { definedFields, type DriverOptions } from "./options.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
-import { watchSilence } from "./silence.js"
+import { type Watched, watchSilence } from "./silence.js"
 import type { Target } from "./target.js"
 import { ping, reset, takeBack } from "./upkeep.js"
 import { reveal } from "./url.js"
@@ -77,7 +77,7 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       queryTimeout: own.queryTimeout,
       classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
       warnOnce: warningsOnce(host),
-      stop: (session, stillRunning) => connector.stop(session, "statement", stillRunning),
+      stop: (session, stillRunning, insists) => connector.stop(session, "statement", stillRunning, insists),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const secret = Effect.isEffect(password) ? password : Effect.succeed(password)
@@ -116,12 +116,19 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
         lease.revoke()
         return takeBack(session, outcome)
       },
-      activity: (session) => session
+      activity: (session) => session,
+      roundTrip: (session) => session.roundTrip
     }
     const running = (started = yield* startPool(settings, driver, host))
     if (own.silenceCheckInterval < Infinity) {
-      const sessions = (): Iterable<OurSession> => running.engine.connections.values()
-      yield* supervise("silence watch", watchSilence(sessions, connector, own.silenceCheckInterval))
+      const { engine } = running
+      const watched: Watched<OurSession> = {
+        sessions: () => engine.connections.values(),
+        borrows: () => engine.meters.waitTime.count,
+        pingIdle: engine.transition((state, now) => state.heartbeat(now)),
+        stirring: engine.stirring
+      }
+      yield* supervise("silence watch", watchSilence(watched, connector, own.silenceCheckInterval))
     }
     return { ...running, context, connector, pool: expose(running) }
   })

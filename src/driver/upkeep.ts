@@ -13,7 +13,7 @@ export const takeBack = <Client extends EventEmitter, Result>(
   // The ping fails at once, and so casts doubt on the other connections.
   if (session.failure) return "ping"
   if (session.spoiled || session.hasWaiting || wire.paused) return "close"
-  if (outcome === "cut-short") session.cancelRunning()
+  if (outcome === "cut-short") session.interruptRunning()
   if (session.busy || !wire.endLoan() || session.standing.inDoubt) return "reset"
   session.cleanSoon()
   return "keep"

@@ -1,4 +1,4 @@
-import { Metric, MetricBoundaries, MetricKey, type MetricKeyType, MetricLabel } from "effect"
+import { Metric, MetricBoundaries, MetricKey, type MetricKeyType, MetricLabel, MutableHashMap } from "effect"
 import { type CloseReason, closeReasons, type Ticket } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 
@@ -9,14 +9,17 @@ const seconds = MetricBoundaries.fromIterable([0.001, 0.005, 0.01, 0.05, 0.1, 0.
 type Instrument = Pick<Metric.Metric<unknown, number, unknown>, "unsafeUpdate" | "unsafeModify">
 type Labels = Readonly<Record<string, string>>
 
-// Labels go into the key: Metric.tagged would merge them again on every update.
-const labelled = <Type extends MetricKeyType.MetricKeyType<number, unknown>>(
-  key: MetricKey.MetricKey<Type>,
-  labels: Labels
-): Instrument => {
-  const list = Object.entries(labels).map(([name, value]) => MetricLabel.make(name, value))
-  return Metric.fromMetricKey(MetricKey.taggedWithLabels(key, list)).register() as Instrument
-}
+type Key = MetricKey.MetricKey<MetricKeyType.MetricKeyType<number, unknown>>
+
+/** How many open pools have each name, and so share its series. */
+const namesInUse = new Map<string, number>()
+
+/** Effect has no public way to drop a series. test/insight/metrics.test.ts guards this one. */
+const unregister = (key: Key): void =>
+  void MutableHashMap.remove(
+    (Metric.globalMetricRegistry as unknown as { map: MutableHashMap.MutableHashMap<Key, unknown> }).map,
+    key
+  )
 
 /** A running total, kept both for `stats` and as a metric. */
 class Tally {
@@ -64,7 +67,17 @@ export class Meters {
   private readonly max: Level
   private readonly min: Level
 
-  constructor(poolName: string) {
+  private readonly keys: Array<Key> = []
+
+  constructor(private readonly poolName: string) {
+    namesInUse.set(poolName, (namesInUse.get(poolName) ?? 0) + 1)
+    // Labels go into the key: Metric.tagged would merge them again on every update.
+    const labelled = (plain: Key, labels: Labels): Instrument => {
+      const list = Object.entries(labels).map(([name, value]) => MetricLabel.make(name, value))
+      const key = MetricKey.taggedWithLabels(plain, list)
+      this.keys.push(key)
+      return Metric.fromMetricKey(key).register() as Instrument
+    }
     const pool = { [`${PREFIX}pool.name`]: poolName }
     const histogram = (name: string, description: string): Tally =>
       new Tally(labelled(MetricKey.histogram(PREFIX + name, seconds, description), { ...pool, unit: "s" }), 1_000)
@@ -80,7 +93,7 @@ export class Meters {
     this.useTime = histogram("use_time", "Time between borrowing a connection and returning it")
     this.createTime = histogram("create_time", "Time taken to open a connection")
     this.timeouts = counter("timeouts", "Callers that waited in vain")
-    this.refusals = counter("refusals", "Callers turned away because maxWait was reached")
+    this.refusals = counter("refusals", "Callers turned away at once, by maxWait or an overload")
     this.leaks = counter("leaks", "Loans held past leakTimeout")
     this.connectFailures = counter("connect_failures", "Attempts to connect that failed")
     this.closes = Object.fromEntries(
@@ -91,6 +104,14 @@ export class Meters {
     this.pending = gauge("pending_requests", "Callers waiting for a connection")
     this.max = gauge("max", "The most connections allowed")
     this.min = gauge("idle.min", "The fewest connections kept open")
+  }
+
+  /** The last pool of a name takes its series with it, or a pool for each tenant would add to them for ever. */
+  retire(): void {
+    const others = namesInUse.get(this.poolName)! - 1
+    if (others > 0) return void namesInUse.set(this.poolName, others)
+    namesInUse.delete(this.poolName)
+    for (const key of this.keys) unregister(key)
   }
 
   publishLevels<T extends Ticket>(state: PoolState<T>): void {

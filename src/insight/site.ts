@@ -13,9 +13,20 @@ export class Site extends Error {
 
 const location = /^\s*at (?:async )?(?:.*? \()?(?:file:\/\/)?(.+:\d+:\d+)\)?$/
 
+/** Any program can replace the way in which stacks are formatted, with one that throws or gives no text. */
+const stackOf = (site: Site): string => {
+  try {
+    return String(site.stack)
+  } catch {
+    return ""
+  }
+}
+
 /** `file:line:column` of the first frame in the user's own code. */
 export const describeSite = (site: Site | undefined): string => {
   if (!site) return "an unrecorded line (captureSites is off)"
-  const [, ...frames] = (site.stack ?? "").split("\n").flatMap((line) => location.exec(line)?.[1] ?? [])
+  const [, ...frames] = stackOf(site)
+    .split("\n")
+    .flatMap((line) => location.exec(line)?.[1] ?? [])
   return frames.find((frame) => !/node_modules|^node:/.test(frame)) ?? frames[0] ?? "an unknown line"
 }

@@ -7,7 +7,11 @@ export const plural = (count: number, noun: string): string => `${count} ${noun}
 
 /** The message alone, without a final full stop. Other fields of a driver's error may hold secrets. */
 export const describeError = (error: unknown): string => {
-  if (error instanceof AggregateError && !error.message) return error.errors.map(describeError).join("; ")
-  const text = Predicate.hasProperty(error, "message") && error.message ? error.message : error
-  return String(text).replace(/\.$/, "")
+  try {
+    if (error instanceof AggregateError && !error.message) return error.errors.map(describeError).join("; ")
+    const text = Predicate.hasProperty(error, "message") && error.message ? error.message : error
+    return String(text).replace(/\.$/, "")
+  } catch {
+    return "an error that cannot be shown as text"
+  }
 }

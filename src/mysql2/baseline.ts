@@ -64,6 +64,7 @@ export const readExtras = (
   texts: ReadonlyArray<string>
 ): Effect.Effect<Array<string>, unknown> =>
   Effect.gen(function* () {
+    if (texts.every((text) => text === "")) return []
     const listed = yield* Effect.firstSuccessOf([
       ...userVariableTables.map((table) => run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })),
       Effect.succeed<ReadonlyArray<TextRow>>([])

@@ -42,11 +42,14 @@ export const mysqlDialect = (
   syntax: "mysql",
   createWire: (endpoint, password, events, context) =>
     new MysqlWire({ ...config, ...(password && { password }) }, endpoint, events, context, habits),
-  identitySql: `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}
-    FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID()`,
-  statusSql: (identity) => {
+  identitySql: (
+    select
+  ) => `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}, ${select.slice("SELECT".length)}
+    FROM (SELECT 1) one LEFT JOIN information_schema.PROCESSLIST ON ID = CONNECTION_ID()`,
+  statusSql: (identity, silentSeconds) => {
     const [id, , clientAddress, ourServer, ourStart] = identity.map((value) => mysql.escape(value))
-    return `SELECT CASE WHEN ${server} <> ${ourServer} THEN 'unknown' WHEN ABS(${serverStart} - ${ourStart}) >= 1 THEN 'gone'
+    return `SELECT CASE WHEN ${server} <> ${ourServer} THEN 'unknown'
+      WHEN ABS(${serverStart} - ${ourStart}) >= 1 THEN IF(UNIX_TIMESTAMP() - ${serverStart} <= ${silentSeconds}, 'gone', 'unknown')
       ELSE COALESCE((
         SELECT IF(COMMAND = 'Sleep' OR STATE IN ('Writing to net', 'Sending to client'), 'resting', 'working')
         FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone')

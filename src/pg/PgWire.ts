@@ -116,8 +116,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const finish = (error: Error | undefined, told: boolean): void => {
       const failure = error ?? (doomed ? rolledBack() : undefined)
       this.cursor = undefined
-      this.handover.end(error && told ? undefined : failure)
-      done(outcome?.error ?? failure, outcome?.result)
+      try {
+        this.handover.end(error && told ? undefined : failure)
+      } finally {
+        done(outcome?.error ?? failure, outcome?.result)
+      }
     }
     if (raw?.streams) {
       const { query } = statement as RawQuery
@@ -171,18 +174,18 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       if (this.context.reset === "never") return this.conductor.use(link, undefined)
       if (this.cleaner) {
         this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context.classify)
-      } else {
-        const cleaner = new Cleaner(this.context, this.catalog, {
-          deallocated: () => (this.protocol.parsedStatements = {}),
-          ranIn: (pid) => this.ranIn(pid)
-        })
-        yield* keepGiven(run, cleaner)
-        this.conductor.use(link, (this.cleaner = cleaner))
+        this.conductor.endLoan()
+        this.cleaner.owe()
+        return void (yield* this.clean())
       }
-      // A server that cannot be cleaned shows it now, before anybody depends on it.
-      this.conductor.endLoan()
-      this.cleaner.owe()
-      yield* this.clean()
+      const cleaner = new Cleaner(this.context, this.catalog, {
+        deallocated: () => (this.protocol.parsedStatements = {}),
+        ranIn: (pid) => this.ranIn(pid)
+      })
+      yield* keepGiven(run, cleaner)
+      this.conductor.use(link, (this.cleaner = cleaner))
+      // The first statement takes one along, and with it the look at the catalog that the next one needs.
+      cleaner.owe()
     })
   }
 

@@ -7,6 +7,7 @@ import { property } from "../driver/Wire.js"
 import { Site } from "../insight/site.js"
 import type { Observable } from "../Pool.js"
 import { ConnectError } from "../PoolError.js"
+import { refuse } from "../runtime/turns.js"
 import { connectHooks, runConnectHooks } from "./connectHooks.js"
 import type { PgPool } from "./PgPool.js"
 import type { PgWire } from "./PgWire.js"
@@ -104,7 +105,7 @@ export class Pool extends pg.Pool {
     const site = this.#captureSites ? new Site(SITE_DEPTH) : undefined
     const text: unknown = typeof args[0] === "string" ? args[0] : property(args[0], "text")
     const refusal = typeof text === "string" && checkStandalone(this.#running.context, text, site, remedies)
-    if (refusal) return answer(Promise.reject(refusal), callback)
+    if (refusal) return answer(run(refuse(refusal)), callback)
     const result = this.#borrow(site, true).then(async (client) => {
       try {
         return await client.query(...(args as [string]))
@@ -141,7 +142,7 @@ export class Pool extends pg.Pool {
   }
 
   async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
-    if (this.ending) throw new Error("Cannot use a pool after calling end on the pool")
+    if (this.ending) return run(refuse(new Error("Cannot use a pool after calling end on the pool")))
     this.#addWork(1)
     const borrowing = run(
       Effect.gen(this, function* () {
@@ -151,7 +152,9 @@ export class Pool extends pg.Pool {
           Effect.sync(() => this.#addWork(-1))
         )
         return yield* (this.#owned?.wake ?? Effect.void).pipe(
-          Effect.zipRight(Scope.extend(this.#running.lender.get(site), scope)),
+          Effect.zipRight(
+            Scope.extend(this.#running.lender.get(site, this.#running.engine.settings.dropInTimeout), scope)
+          ),
           Effect.tap((lease) => this.#introduce(lease)),
           Effect.map((lease) => {
             const client = this.#lend(lease, scope)

@@ -26,19 +26,23 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
   createWire: (endpoint, password, events, context) =>
     new PgWire({ ...config, password }, endpoint, events, context, catalog),
   // A server in single-user mode, as PGlite is, has one session for all its clients.
-  identitySql: `SELECT pid,
+  identitySql: (select) => `SELECT pid,
       current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
         - coalesce(current_setting('reserved_connections', true)::int, 0),
-      ${sessionStart}, ${serverStart}, ${serverAddress}
-    FROM pg_stat_activity WHERE pid = pg_backend_pid() AND backend_type <> 'standalone backend'`,
+      ${sessionStart}, ${serverStart}, ${serverAddress}, asked.*
+    FROM (${select}) asked
+      LEFT JOIN pg_stat_activity ON pid = pg_backend_pid() AND backend_type <> 'standalone backend'`,
+  // Pgpool-II answers this itself.
+  routerSql: "SHOW pool_version",
   sessionMarkSql: `SELECT concat(pg_backend_pid(), ' ', ${serverStart})`,
-  statusSql: (identity) => {
+  statusSql: (identity, silentSeconds) => {
     const [pid, , ourStart, ourServerStart, ourAddress] = identity.map((value) => pg.escapeLiteral(value ?? ""))
     return `SELECT CASE
       WHEN ${serverStart} = ${ourServerStart} THEN coalesce((
         SELECT CASE WHEN state LIKE 'idle%' OR wait_event IN ('ClientRead', 'ClientWrite') THEN 'resting' ELSE 'working' END
         FROM pg_stat_activity WHERE pid = ${pid} AND coalesce(${sessionStart} = ${ourStart}, true)), 'gone')
-      WHEN ${serverAddress} = ${ourAddress} AND ${serverStart}::numeric > ${ourStart} THEN 'gone'
+      WHEN ${serverAddress} = ${ourAddress} AND ${serverStart}::numeric > ${ourStart}
+        AND extract(epoch FROM now() - pg_postmaster_start_time()) < ${silentSeconds} THEN 'gone'
       ELSE 'unknown' END`
   },
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,

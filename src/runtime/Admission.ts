@@ -1,5 +1,6 @@
 import { Effect, Option, type Scope } from "effect"
 import type { ConnectionPoolError } from "../PoolError.js"
+import { refuse } from "./turns.js"
 
 /** The `maxWait` bound: one permit for each caller that is waiting or borrowing. Nobody ever queues for a permit. */
 export interface Admission {
@@ -20,7 +21,7 @@ export const makeAdmission = (maxSize: number, maxWait: number, refusal: () => C
   const ifAvailable = semaphore.withPermitsIfAvailable(1)
   const during: Admission["during"] = (effect) =>
     Effect.flatMap(ifAvailable(effect), (result) =>
-      Option.isSome(result) ? Effect.succeed(result.value) : Effect.fail(refusal())
+      Option.isSome(result) ? Effect.succeed(result.value) : refuse(refusal())
     )
   // `during` returns its permit when it ends. Releasing -1 takes one in its place, and cannot block as `take` could.
   const keepPermit = Effect.acquireRelease(semaphore.release(-1), () => semaphore.release(1))

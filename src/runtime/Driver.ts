@@ -27,6 +27,8 @@ export interface Driver<C, A> {
   /** Ends the borrower's access. It runs on the borrower's path, so it only decides. */
   readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
   readonly activity: ((connection: C) => Activity) | undefined
+  /** The milliseconds that a question and its answer took while it connected. */
+  readonly roundTrip?: (connection: C) => number
 }
 
 /** A driver that lends the connection itself and cannot see what is done with it. */

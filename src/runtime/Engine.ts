@@ -18,6 +18,7 @@ export class Engine<C, A> {
   readonly alarm = Effect.unsafeMakeLatch()
   alarmAt = Infinity
   lastTurnedAway = -Infinity
+  private readonly sleepers: Array<() => void> = []
 
   constructor(
     readonly settings: Settings,
@@ -31,15 +32,24 @@ export class Engine<C, A> {
   }
 
   flush(): void {
-    const { state } = this
+    const { state, sleepers } = this
     for (const action of state.actions) this.perform(action)
     // Unlike setting its length, this leaves the array its storage for the next hand-off.
     while (state.actions.length > 0) state.actions.pop()
+    if (sleepers.length > 0 && state.lent + state.connecting > 0) for (const wake of sleepers.splice(0)) wake()
     if (state.due < this.alarmAt) {
       this.alarmAt = state.due
       this.alarm.unsafeOpen()
     }
     this.meters.publishLevels(state)
+  }
+
+  /** Ends with the next loan or connect. The timers wait here, so that a pool at rest does nothing. */
+  get stirring(): Effect.Effect<void> {
+    return Effect.async((resume) => {
+      if (this.state.lent + this.state.connecting > 0) resume(Effect.void)
+      else this.sleepers.push(() => resume(Effect.void))
+    })
   }
 
   transition(change: (state: PoolState<Loan<C, A>>, now: number) => void): Effect.Effect<void> {

@@ -2,16 +2,25 @@ import { Cause, Deferred, Effect, Exit, type Fiber, FiberId, Mailbox, Option, Ra
 import type { Check, CloseReason, Slot } from "../core/model.js"
 import { describeError } from "../insight/words.js"
 import type { Engine } from "./Engine.js"
-import { within } from "./fibers.js"
+import { detached, noAnswer, within } from "./fibers.js"
 import { throttledWarnings } from "./Host.js"
 import type { Loan } from "./Loan.js"
 
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 export const FINALIZER_GRACE = 1_000
 
+/** What a step failed with, which can be any value at all. */
+const errorOf = (cause: Cause.Cause<unknown>): unknown => {
+  const error = Cause.squash(cause)
+  return Option.getOrElse(Option.liftThrowable(Cause.originalError)(error), () => error)
+}
+
 interface Keeper {
   readonly fiber: Fiber.RuntimeFiber<void>
   orders?: Mailbox.Mailbox<Check>
+  /** The time that its chore was allowed, once that has passed. */
+  overdue?: number | undefined
+  onOverdue?: () => void
 }
 
 /** One fiber for each slot. It holds a `maxSize` permit from the start of the connect to the end of the close. */
@@ -48,7 +57,15 @@ export class Keepers<C, A> {
   }
 
   check(slot: Slot<Loan<C, A>>, check: Check): void {
-    this.keepers.get(slot)?.orders?.unsafeOffer(check)
+    const keeper = this.keepers.get(slot)
+    if (keeper) keeper.overdue = undefined
+    keeper?.orders?.unsafeOffer(check)
+  }
+
+  overdue(slot: Slot<Loan<C, A>>, allowance: number): void {
+    const keeper = this.keepers.get(slot)
+    if (keeper) keeper.overdue = allowance
+    keeper?.onOverdue?.()
   }
 
   close(slot: Slot<Loan<C, A>>, reason: CloseReason | undefined): void {
@@ -58,9 +75,9 @@ export class Keepers<C, A> {
 
   private keep(slot: Slot<Loan<C, A>>, scope: Scope.Scope): Effect.Effect<void> {
     const { engine } = this
-    const { driver, settings } = engine
+    const { driver } = engine
     return Effect.gen(this, function* () {
-      const opening = yield* within(settings.connectTimeout, "The connect", Scope.extend(driver.acquire, scope))
+      const opening = yield* this.untilOverdue(slot, Scope.extend(driver.acquire, scope))
       if (Exit.isFailure(opening)) return yield* this.connectFailed(slot, opening.cause)
 
       const connection = opening.value
@@ -69,7 +86,7 @@ export class Keepers<C, A> {
       yield* engine.transition((state, now) => {
         engine.connections.set(slot, connection)
         engine.meters.createTime.add(now - slot.startedAt)
-        state.connected(slot, random, now)
+        state.connected(slot, random, driver.roundTrip?.(connection) ?? 0, now)
       })
       yield* Deferred.succeed(this.firstConnect, undefined)
       const { awaitDeath } = driver
@@ -80,24 +97,41 @@ export class Keepers<C, A> {
 
       while (true) {
         const check = yield* Effect.orDie(orders.take)
-        const deadline = check === "ping" ? settings.pingTimeout : settings.resetTimeout
-        const work = Effect.suspend(() => driver[check]!(connection))
-        const result = yield* within(deadline, `The ${check}`, work)
+        const result = yield* this.untilOverdue(
+          slot,
+          Effect.suspend(() => driver[check]!(connection))
+        )
         if (Exit.isFailure(result)) {
-          yield* Effect.logDebug(`A connection failed its ${check}: ${describeError(Cause.squash(result.cause))}`)
+          engine.host.fork(Effect.logDebug(`A connection failed its ${check}: ${describeError(errorOf(result.cause))}`))
         }
         yield* engine.transition((state, now) => state.checked(slot, check, Exit.isSuccess(result), now))
       }
     })
   }
 
+  /** Gives up on a chore when the alarm says so, even if it cannot be interrupted. */
+  private untilOverdue<B>(
+    slot: Slot<Loan<C, A>>,
+    chore: Effect.Effect<B, unknown>
+  ): Effect.Effect<Exit.Exit<B, unknown>> {
+    const keeper = this.keepers.get(slot)!
+    return detached(chore, (work) =>
+      Effect.async<Exit.Exit<B, unknown>>((resume) => {
+        keeper.onOverdue = () => resume(Effect.succeed(noAnswer(`The ${slot.chore}`, keeper.overdue!)))
+        if (keeper.overdue !== undefined) keeper.onOverdue()
+        work.addObserver((exit) => resume(Effect.succeed(Exit.flatten(exit))))
+      })
+    )
+  }
+
   private connectFailed(slot: Slot<Loan<C, A>>, failure: Cause.Cause<unknown>): Effect.Effect<void> {
     const { engine } = this
     return Effect.gen(this, function* () {
-      const cause = Cause.originalError(Cause.squash(failure))
-      const judgeable = Cause.isFailure(failure) && !Cause.isTimeoutException(cause)
+      const cause = errorOf(failure)
+      const judge = (): boolean =>
+        Cause.isFailure(failure) && !Cause.isTimeoutException(cause) && engine.driver.isPermanent(cause)
       // A predicate that throws must not cost the slot.
-      const permanent = judgeable && Option.contains(Option.liftThrowable(engine.driver.isPermanent)(cause), true)
+      const permanent = Option.contains(Option.liftThrowable(judge)(), true)
       const random = yield* Random.next
       const { open, limits } = engine.state
       this.warn(
@@ -105,7 +139,7 @@ export class Keepers<C, A> {
       )
       engine.meters.connectFailures.add()
       // The transition interrupts this fiber, so it comes last.
-      yield* Deferred.fail(this.firstConnect, cause)
+      yield* Deferred.done(this.firstConnect, Exit.fail(cause))
       yield* engine.transition((state, now) => state.connectFailed(slot, { cause, permanent, at: now }, random))
     })
   }
@@ -117,7 +151,7 @@ export class Keepers<C, A> {
     return Effect.flatMap(closing, (result) =>
       Exit.isSuccess(result)
         ? Effect.void
-        : Effect.logWarning(`A connection did not close cleanly: ${describeError(Cause.squash(result.cause))}.`)
+        : Effect.logWarning(`A connection did not close cleanly: ${describeError(errorOf(result.cause))}.`)
     )
   }
 }

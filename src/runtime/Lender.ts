@@ -1,19 +1,17 @@
 import { Effect, Exit, RuntimeFlags, Scope } from "effect"
-import type { Disposition } from "../core/model.js"
+import type { Disposition, Timeout } from "../core/model.js"
 import { describeSite, type Site } from "../insight/site.js"
 import type { ConnectionPoolError } from "../PoolError.js"
 import type { Admission } from "./Admission.js"
 import { type Outcome, outcomeOf } from "./Driver.js"
 import type { Engine } from "./Engine.js"
 import { logLeakReturned } from "./leaks.js"
-import { Lineage } from "./Lineage.js"
+import { enclosingLoan, enterLoan } from "./lineage.js"
 import { type AnyFiber, Loan } from "./Loan.js"
 import { type Desk, Turn } from "./Turn.js"
 
 /** The borrower's side of the pool. It runs on every borrow, so each Effect operation here has to earn its place. */
 export class Lender<C, A> implements Desk<C, A> {
-  private readonly lineage = new Lineage()
-
   constructor(
     private readonly engine: Engine<C, A>,
     private readonly admission: Admission
@@ -22,7 +20,7 @@ export class Lender<C, A> implements Desk<C, A> {
   use<B, E, R>(
     site: Site | undefined,
     f: (handle: A) => Effect.Effect<B, E, R>,
-    timeout: number = this.engine.settings.waitTimeout
+    timeout: Timeout = "usual"
   ): Effect.Effect<B, E | ConnectionPoolError, R> {
     return this.admission.during(
       Effect.withFiberRuntime<B, E | ConnectionPoolError, R>((fiber, { runtimeFlags }) =>
@@ -36,16 +34,16 @@ export class Lender<C, A> implements Desk<C, A> {
     )
   }
 
-  get(site: Site | undefined): Effect.Effect<A, ConnectionPoolError, Scope.Scope> {
+  get(site: Site | undefined, timeout: Timeout = "usual"): Effect.Effect<A, ConnectionPoolError, Scope.Scope> {
     const release = (loan: Loan<C, A>, exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
       Effect.suspend(() => {
         const complaint = this.end(loan, Exit.isSuccess(exit) ? "success" : outcomeOf(exit.cause))
         return complaint ? Effect.logWarning(complaint) : Effect.void
       })
     const borrow = Effect.withFiberRuntime<A, ConnectionPoolError, Scope.Scope>((fiber) => {
-      const loan = this.newLoan(fiber, site, this.engine.settings.waitTimeout, false)
+      const loan = this.newLoan(fiber, site, timeout, false)
       return Effect.matchCauseEffect(new Turn(this, loan, Effect.succeed, false), {
-        onFailure: (cause) => Effect.zipRight(release(loan, Exit.void), Exit.failCause(cause)),
+        onFailure: (cause) => Effect.zipRight(release(loan, Exit.failCause(cause)), Exit.failCause(cause)),
         onSuccess: (handle) =>
           Effect.scopeWith((scope) =>
             Effect.as(
@@ -58,8 +56,8 @@ export class Lender<C, A> implements Desk<C, A> {
     return Effect.uninterruptible(this.admission.scoped(borrow))
   }
 
-  private newLoan(fiber: AnyFiber, site: Site | undefined, timeout: number, endsWithOwner: boolean): Loan<C, A> {
-    return new Loan(site, timeout, fiber, endsWithOwner, this.lineage.enclosingLoan(fiber))
+  private newLoan(fiber: AnyFiber, site: Site | undefined, timeout: Timeout, endsWithOwner: boolean): Loan<C, A> {
+    return new Loan(site, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
   }
 
   request(loan: Loan<C, A>): boolean {
@@ -73,11 +71,12 @@ export class Lender<C, A> implements Desk<C, A> {
   }
 
   begin<B, E, R>(loan: Loan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R> {
-    const { connections, driver } = this.engine
+    const { connections, driver, state } = this.engine
+    state.claim(loan)
     const connection = connections.get(loan.slot!)!
     const handle = driver.lend(connection)
     loan.held = { connection, handle, span: loan.owner.currentSpan, reportedAsLeak: false }
-    const firstLoan = this.lineage.enter(loan.owner, loan)
+    const firstLoan = enterLoan(loan.owner, loan)
     return firstLoan ? Effect.flatMap(firstLoan, () => f(handle)) : f(handle)
   }
 
@@ -98,7 +97,8 @@ export class Lender<C, A> implements Desk<C, A> {
       disposition = driver.takeBack(held.connection, held.handle, outcome)
       loan.held = undefined
     }
-    engine.state.release(loan, disposition, now)
+    loan.waiter = undefined
+    engine.state.release(loan, disposition, outcome === "cut-short", now)
     engine.flush()
     return leftOpen ? this.leftOpen(loan) : undefined
   }

@@ -1,5 +1,5 @@
 import type { Exit, Fiber, Tracer } from "effect"
-import { Ticket } from "../core/model.js"
+import { Ticket, type Timeout } from "../core/model.js"
 import type { Site } from "../insight/site.js"
 import type { ConnectionPoolError } from "../PoolError.js"
 
@@ -23,7 +23,7 @@ export class Loan<C, A> extends Ticket {
 
   constructor(
     readonly site: Site | undefined,
-    timeout: number,
+    timeout: Timeout,
     owner: AnyFiber,
     endsWithOwner: boolean,
     outer: Ticket | undefined

@@ -17,6 +17,7 @@ interface Episode {
   readonly diagnosis: Diagnosis
   readonly timeouts: Map<number, WaitTimeoutError>
   queueFull?: WaitQueueFullError
+  shed?: WaitQueueFullError
 }
 
 export const connectError = (pool: string, cause: unknown): ConnectError =>
@@ -62,6 +63,8 @@ export class Rejections<C, A> {
     switch (why) {
       case "timeout":
         return this.timedOut(loan)
+      case "shed":
+        return this.shed()
       case "closed":
         return this.closed()
       case "unreachable":
@@ -71,10 +74,28 @@ export class Rejections<C, A> {
     }
   }
 
-  private timedOut({ timeout }: Loan<C, A>): WaitTimeoutError {
-    const { settings, meters, host } = this.engine
+  private shed(): WaitQueueFullError {
+    const { settings, state, meters, host } = this.engine
+    const { shedding, waiters, open } = state
+    const episode = this.examine(host.now())
+    meters.refusals.add()
+    episode.shed ??= new WaitQueueFullError({
+      pool: settings.name,
+      message: this.explain(
+        `is overloaded. Callers have been timing out or giving up after waiting ${formatMillis(shedding.patience)}, and ` +
+          `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`,
+        episode
+      )
+    })
+    return episode.shed
+  }
+
+  private timedOut(loan: Loan<C, A>): WaitTimeoutError {
+    const { settings, meters, host, state } = this.engine
     const now = host.now()
     const episode = this.episode ?? this.examine(now)
+    const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
+    const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
     meters.timeouts.add()
     let error = episode.timeouts.get(timeout)
     if (!error) {

@@ -2,6 +2,7 @@ import { Cause, Effect, Effectable, Exit, FiberRef } from "effect"
 import type { ConnectionPoolError } from "../PoolError.js"
 import { type Outcome, outcomeOf } from "./Driver.js"
 import type { Answer, Loan } from "./Loan.js"
+import { refuse } from "./turns.js"
 
 type Resume = (next: Effect.Effect<any, any, any>) => void
 
@@ -18,8 +19,8 @@ export interface Desk<C, A> {
  * itself, because closures and a `flatMap` would take more of each waiter's memory.
  */
 export class Turn<C, A, B, E, R> extends Effectable.Class<B, E | ConnectionPoolError, R> {
-  /** The answer or the fiber's callback, whichever came first. */
-  private mailbox: Answer | Resume | undefined = undefined
+  /** The fiber's callback while it waits, or the error once it has been turned away. */
+  private mailbox: Exit.Exit<never, ConnectionPoolError> | Resume | undefined = undefined
 
   constructor(
     private readonly desk: Desk<C, A>,
@@ -51,25 +52,30 @@ export class Turn<C, A, B, E, R> extends Effectable.Class<B, E | ConnectionPoolE
   }
 
   commit(): Effect.Effect<B, E | ConnectionPoolError, R> {
-    this.mailbox = undefined
-    // It also asks anew when the connection died between the grant and this fiber's turn to run.
-    if (this.loan.phase === "lent" || this.desk.request(this.loan)) return this.desk.begin(this.loan, this.f)
+    const { loan } = this
+    if (loan.phase === "new" ? this.desk.request(loan) : loan.phase === "granted") return this.desk.begin(loan, this.f)
+    if (typeof this.mailbox === "object") return Effect.catchAll(this.mailbox, refuse)
+    // It comes here again if its connection has died between the grant and this fiber's turn to run.
     const wait = Effect.async<any, any, any>(this.listen.bind(this))
     if (this.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still get their turn. The deadline bounds them.
-    const windingDown = !Cause.isEmpty(this.loan.owner.getFiberRef(FiberRef.interruptedCause))
+    const windingDown = !Cause.isEmpty(loan.owner.getFiberRef(FiberRef.interruptedCause))
     return Effect.zipRight(windingDown ? wait : Effect.interruptible(wait), this)
   }
 
   answer(answer: Answer): void {
-    if (typeof this.mailbox !== "function") this.mailbox = answer
-    // Where only the wait is interruptible, `f` has to start outside it.
-    else this.mailbox(this.interruptible && Exit.isSuccess(answer) ? this : answer)
+    const { mailbox } = this
+    this.mailbox = Exit.isFailure(answer) ? (answer as Exit.Exit<never, ConnectionPoolError>) : undefined
+    if (typeof mailbox === "function") this.wake(mailbox)
   }
 
   private listen(resume: Resume): void {
-    const early = this.mailbox
-    this.mailbox = resume
-    if (typeof early === "object") this.answer(early)
+    if (this.loan.phase === "waiting") this.mailbox = resume
+    else this.wake(resume)
+  }
+
+  /** Where only the wait is interruptible, `f` has to start outside it. */
+  private wake(resume: Resume): void {
+    resume(this.interruptible ? this : Exit.void)
   }
 }

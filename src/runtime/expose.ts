@@ -8,14 +8,14 @@ import type { RunningPool } from "./startPool.js"
 
 /** The public face of a running pool. It holds nothing but closures, so logging it shows no connection. */
 export const expose = <C, A>({ engine, lender, resize }: RunningPool<C, A>): ConnectionPool<A> => {
-  const { captureSites, waitTimeout } = engine.settings
+  const { captureSites } = engine.settings
   let chosenMinSize = engine.settings.minSize
 
   const use: ConnectionPool<A>["use"] = (f, options) => {
     const site = captureSites ? new Site(1) : undefined
     return options === undefined
       ? lender.use(site, f)
-      : Effect.suspend(() => lender.use(site, f, readOption(options, "waitTimeout", waitTimeout)))
+      : Effect.suspend(() => lender.use(site, f, readOption(options, "waitTimeout", undefined)))
   }
   const get = (): ConnectionPool<A>["get"] => lender.get(captureSites ? new Site(1) : undefined)
 

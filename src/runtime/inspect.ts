@@ -22,9 +22,10 @@ const findOutage = <C, A>(engine: Engine<C, A>, now: number, turningAway: boolea
   const { state } = engine
   const failure = currentFailure(engine, now)
   if (failure) return `Connects are failing: ${describeError(failure.cause)}`
-  const connect = [...state.slots].find((slot) => slot.phase === "connecting")
-  if (connect && now - connect.startedAt >= OVERDUE) {
-    return `A connect has had no answer for ${formatMillis(now - connect.startedAt)}`
+  // One that a later connect has overtaken says nothing of the server.
+  const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
+  if (connect?.phase === "connecting" && now - connect.choreSince >= OVERDUE) {
+    return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}`
   }
   const waited = now - (state.waiters.oldest?.since ?? now)
   if (state.lent === 0 && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {

@@ -8,7 +8,7 @@ import type { Loan } from "./Loan.js"
 
 /**
  * Reports the loans that are overdue, then sleeps until the next could be. A loan made meanwhile falls due later
- * still, so borrowers never have to wake this fiber.
+ * still, so a borrower has to wake this fiber only after a whole period without one.
  */
 export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
   Effect.gen(function* () {
@@ -31,7 +31,9 @@ export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
       )
     }
     yield* Effect.forEach(warnings, (warning) => Effect.logWarning(warning))
+    const borrows = engine.meters.waitTime.count
     yield* Effect.sleep(Math.ceil(next - now))
+    if (engine.meters.waitTime.count === borrows) yield* engine.stirring
   })
 
 export const logLeakReturned = <C, A>(engine: Engine<C, A>, loan: Loan<C, A>, heldMillis: number): void => {

@@ -16,6 +16,8 @@ export const shutDown = <C, A>(engine: Engine<C, A>, keepers: Keepers<C, A>): Ef
     yield* close(false, engine.settings.closeTimeout)
     const { lent } = engine.state
     if (lent === 0) return
-    yield* Effect.logWarning(`closeTimeout has passed; closing the connections that are still borrowed (${lent}).`)
+    yield* Effect.exit(
+      Effect.logWarning(`closeTimeout has passed; closing the connections that are still borrowed (${lent}).`)
+    )
     yield* close(true, FINALIZER_GRACE)
   })

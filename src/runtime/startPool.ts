@@ -44,6 +44,8 @@ const perform = <C, A>(
       return keepers.connect(action.slot)
     case "check":
       return keepers.check(action.slot, action.check)
+    case "overdue":
+      return keepers.overdue(action.slot, action.allowance)
     case "close":
       return keepers.close(action.slot, action.reason)
   }
@@ -64,10 +66,17 @@ export const startPool = <C, A>(
 
     if (settings.leakTimeout < Infinity) yield* supervise("leak timer", watchLeaks(engine))
     if (driver.ping && settings.heartbeatInterval < Infinity) {
-      const beat = engine.transition((state) => state.heartbeat())
-      yield* supervise("heartbeat", Effect.delay(beat, settings.heartbeatInterval))
+      const beat = engine.transition((state, now) => state.heartbeat(now))
+      const open = Effect.suspend(() => (engine.state.slots.size > 0 ? Effect.void : engine.stirring))
+      yield* supervise("heartbeat", Effect.zipRight(open, Effect.delay(beat, settings.heartbeatInterval)))
     }
-    yield* Effect.addFinalizer(() => shutDown(engine, keepers))
+    yield* Effect.addFinalizer(() =>
+      Effect.ensuring(
+        shutDown(engine, keepers),
+        Effect.sync(() => engine.meters.retire())
+      )
+    )
+    yield* supervise("alarm", ringAlarm(engine, rejections))
     const { maxSize, minSize } = engine.state.limits
     const keepOpen = (count: number): Effect.Effect<void> =>
       engine.transition((state, now) => state.resize(maxSize, count, now))
@@ -76,7 +85,6 @@ export const startPool = <C, A>(
       yield* Effect.mapError(Deferred.await(keepers.firstConnect), (cause) => connectError(settings.name, cause))
     }
     yield* keepOpen(minSize)
-    yield* supervise("alarm", ringAlarm(engine, rejections))
 
     const resize = (maxSize: number, minSize: number): Effect.Effect<void> =>
       Effect.uninterruptible(

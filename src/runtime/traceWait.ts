@@ -1,4 +1,4 @@
-import { Context, Exit, FiberRef, Option } from "effect"
+import { Context, Effect, Exit, FiberRef, Option } from "effect"
 import type { Engine } from "./Engine.js"
 import type { Answer, Loan } from "./Loan.js"
 
@@ -9,7 +9,12 @@ export const traceWait = <C, A>(engine: Engine<C, A>, loan: Loan<C, A>, waited: 
   if (!parent || !fiber.getFiberRef(FiberRef.currentTracerEnabled)) return
   const end = engine.host.clock.unsafeCurrentTimeNanos()
   const start = end - BigInt(Math.round(waited * 1e6))
-  const span = fiber.currentTracer.span("pool.wait", Option.some(parent), Context.empty(), [], start, "internal")
-  span.attribute("db.client.connection.pool.name", engine.settings.name)
-  span.end(end, Exit.asVoid(answer))
+  try {
+    const span = fiber.currentTracer.span("pool.wait", Option.some(parent), Context.empty(), [], start, "internal")
+    span.attribute("db.client.connection.pool.name", engine.settings.name)
+    span.end(end, Exit.asVoid(answer))
+  } catch (defect) {
+    // This runs in whichever caller happened to release, and the tracer is not that one's.
+    engine.host.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
+  }
 }

@@ -48,7 +48,7 @@ const toPoolOptions = <R>(options: Options<R>): MysqlOptions<R> => {
     ...fields,
     ...(username && { user: username }),
     ...own,
-    ...stockSizes(options, own.idleTimeout ?? readTtl(options))
+    ...stockSizes(options, own.idleTimeout ?? readTtl(options) ?? "1 minute")
   }
 }
 

@@ -15,7 +15,7 @@ export interface PgSqlOptions<R = never>
 
 export const toPoolOptions = <R>({ replicas: _, ...options }: PgSqlOptions<R>): PgOptions<R> => ({
   ...options,
-  ...stockSizes(options, options.idleTimeout),
+  ...stockSizes(options, options.idleTimeout ?? "10 seconds"),
   user: options.user ?? options.username,
   application_name: options.application_name ?? options.applicationName,
   fallback_application_name: options.fallback_application_name ?? "@effect/sql-pg",

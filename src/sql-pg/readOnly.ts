@@ -77,8 +77,8 @@ export const makeReadRoutes = (
 
   const getting =
     (site: Site | undefined): Borrow<PgLease, ConnectionPoolError, Scope.Scope> =>
-    ({ lender }, admit) =>
-      closeOnError(Effect.tap(lender.get(site), admit))
+    ({ lender, engine }, admit) =>
+      closeOnError(Effect.tap(lender.get(site, engine.settings.dropInTimeout), admit))
 
   /** A replica is often a moment behind, and then the quicker way than the queue of a full primary. */
   const whicheverComesFirst = (
@@ -86,7 +86,7 @@ export const makeReadRoutes = (
     position: bigint
   ): Effect.Effect<PgLease, ConnectionPoolError, Scope.Scope> =>
     Effect.raceFirst(
-      Effect.interruptible(closeOnError(primary.lender.get(site))),
+      Effect.interruptible(closeOnError(primary.lender.get(site, primary.engine.settings.dropInTimeout))),
       Effect.interruptible(Effect.orDie(Effect.retry(onReplica(position, getting(site)), catchingUp)))
     )
 
@@ -112,7 +112,8 @@ export const makeReadRoutes = (
       onBestServer<A, E | ConnectionPoolError, R, R>(
         options,
         site,
-        ({ lender }, admit) => lender.use(site, (lease) => Effect.flatMap(admit(lease), () => f(lease))),
+        ({ lender, engine }, admit) =>
+          lender.use(site, (lease) => Effect.flatMap(admit(lease), () => f(lease)), engine.settings.dropInTimeout),
         (lease) => Effect.scopedWith((scope) => Effect.flatMap(Scope.extend(lease, scope), f))
       ),
     get: (site) => onBestServer(options, site, getting(site), (lease) => lease),

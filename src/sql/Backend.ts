@@ -46,10 +46,11 @@ export const remedies: Remedies = {
 }
 
 export const directRoute = <Client extends EventEmitter, Result>({
-  lender
+  lender,
+  engine
 }: DatabasePool<Client, Result>): Route<Client, Result> => ({
-  use: (site, f) => lender.use(site, f),
-  get: (site) => lender.get(site),
+  use: (site, f) => lender.use(site, f, engine.settings.dropInTimeout),
+  get: (site) => lender.get(site, engine.settings.dropInTimeout),
   begin: (lease) => lease.begin(false),
   run: (lease, statement) => lease.run(statement)
 })

@@ -5,6 +5,7 @@ import { Chunk, Effect, Exit, Stream } from "effect"
 import type { Lease } from "../driver/Lease.js"
 import type { Statement } from "../driver/Wire.js"
 import type { Site } from "../insight/site.js"
+import { refuse } from "../runtime/turns.js"
 import type { Backend, Route } from "./Backend.js"
 import { toSqlError } from "./errors.js"
 
@@ -49,7 +50,7 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
 
   executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, SqlError> {
     const refusal = this.#refusal(text)
-    if (refusal) return Stream.fail(refusal)
+    if (refusal) return refuse(refusal)
     const last = !this.#lease
     const lease = this.#lease ? Effect.succeed(this.#lease) : this.#route.get(this.#site)
     const rows = Stream.unwrapScoped(
@@ -76,7 +77,7 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
   #run<A>(statement: Statement, present: (result: Result) => A): Effect.Effect<A, SqlError> {
     const route = this.#route
     const refusal = this.#refusal(statement.text)
-    if (refusal) return Effect.fail(refusal)
+    if (refusal) return refuse(refusal)
     return Effect.matchEffect(
       this.#lease ? route.run(this.#lease, statement) : route.use(this.#site, (lease) => route.run(lease, statement)),
       { onFailure: (error) => Exit.fail(toSqlError(error)), onSuccess: (result) => Exit.succeed(present(result)) }

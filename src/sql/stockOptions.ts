@@ -14,13 +14,16 @@ export interface StockOptions {
   readonly transformQueryNames?: ((name: string) => string) | undefined
 }
 
-/** The stock clients check the server at start-up, and with an idle timeout let the pool run empty. */
+/**
+ * The stock clients check the server at start-up, open connections as they are needed, and let the pool run empty. So a
+ * serverless database can sleep, and a layer that hot reload has left behind costs next to nothing.
+ */
 export const stockSizes = (
   options: PoolOptions & StockOptions & { readonly minConnections?: number | undefined },
-  idleTimeout: Duration.DurationInput | undefined
+  idleTimeout: Duration.DurationInput
 ): PoolOptions => ({
   maxSize: options.maxSize ?? readOption(options, "maxConnections", undefined),
-  minSize: options.minSize ?? readOption(options, "minConnections", idleTimeout === undefined ? undefined : 0),
+  minSize: options.minSize ?? readOption(options, "minConnections", 0),
   failFast: options.failFast ?? options.minSize !== 0,
   idleTimeout
 })

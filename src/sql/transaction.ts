@@ -41,34 +41,33 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
         const context = addTransaction(fiber.currentContext, backend, { lease, depth })
         const body = Effect.locally(effect, FiberRef.currentContext, Context.add(context, Tracer.ParentSpan, span))
 
-        const commit = (value: A): Effect.Effect<A, SqlError> => {
-          span.event(depth > 0 ? "db.transaction.savepoint" : "db.transaction.commit", clock.unsafeCurrentTimeNanos())
-          if (depth > 0) return Exit.succeed(value)
-          return Effect.matchEffect(lease.run({ text: "COMMIT", last: true }), {
-            onFailure: failAsSqlError,
-            onSuccess: () => Exit.succeed(value)
-          })
-        }
-        const rollBack = (cause: Cause.Cause<E>): Effect.Effect<never, E | SqlError> => {
-          span.event("db.transaction.rollback", clock.unsafeCurrentTimeNanos())
-          // An interrupted caller returns at once: the pool rolls back before it lends the connection again.
-          if (depth === 0 && Cause.isInterruptedOnly(cause)) return Exit.failCause(cause)
-          return Effect.matchEffect(
-            lease.run(depth > 0 ? { text: `ROLLBACK TO ${savepoint}` } : { text: "ROLLBACK", last: true }),
-            {
+        return Effect.uninterruptibleMask((restore) => {
+          // An interrupted caller returns at once. What it has sent runs to its end, and the pool rolls back the rest.
+          const commit = (value: A): Effect.Effect<A, SqlError> => {
+            span.event(depth > 0 ? "db.transaction.savepoint" : "db.transaction.commit", clock.unsafeCurrentTimeNanos())
+            if (depth > 0) return Exit.succeed(value)
+            return Effect.matchEffect(restore(lease.run({ text: "COMMIT", last: true })), {
+              onFailure: failAsSqlError,
+              onSuccess: () => Exit.succeed(value)
+            })
+          }
+          const rollBack = (cause: Cause.Cause<E>): Effect.Effect<never, E | SqlError> => {
+            span.event("db.transaction.rollback", clock.unsafeCurrentTimeNanos())
+            const statement = depth > 0 ? { text: `ROLLBACK TO ${savepoint}` } : { text: "ROLLBACK", last: true }
+            if (Cause.isInterruptedOnly(cause)) {
+              if (depth > 0 && lease.lent) lease.session.post(statement)
+              return Exit.failCause(cause)
+            }
+            // A savepoint's rollback must not be dropped, or the outer transaction would commit its work.
+            return Effect.matchEffect(depth > 0 ? lease.run(statement) : restore(lease.run(statement)), {
               onFailure: (error) => Exit.failCause(Cause.sequential(cause, Cause.fail(toSqlError(error)))),
               onSuccess: () => Exit.failCause(cause)
-            }
-          )
-        }
-        return Effect.uninterruptibleMask((restore) => {
+            })
+          }
           const run = Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
           const begin = depth > 0 ? lease.run({ text: savepoint }) : route.begin(lease)
           if (begin === Exit.void) return run
-          return Effect.matchEffect(depth > 0 ? begin : restore(begin), {
-            onFailure: failAsSqlError,
-            onSuccess: () => run
-          })
+          return Effect.matchEffect(restore(begin), { onFailure: failAsSqlError, onSuccess: () => run })
         })
       }
 

@@ -4,19 +4,23 @@ import { Ticket } from "../../src/core/model.js"
 import { WaitQueue } from "../../src/core/WaitQueue.js"
 
 it("agrees with a plain array on who is oldest and whose deadline is first", () => {
-  const operation = fc.tuple(fc.nat(2), fc.oneof(fc.constant(50), fc.nat(100)))
+  const operation = fc.tuple(fc.nat(2), fc.nat(100), fc.constantFrom("usual", "patient", undefined))
   const agrees = (operations) => {
     const queue = new WaitQueue(50)
     const model = []
-    operations.forEach(([kind, number], now) => {
+    operations.forEach(([kind, number, timeout], now) => {
       if (kind > 0) {
-        model.push(Object.assign(new Ticket(number, undefined, true, undefined), { since: now }))
+        model.push(Object.assign(new Ticket(timeout ?? number, undefined, true, undefined), { since: now }))
         queue.add(model.at(-1))
       } else if (model.length > 0) {
-        queue.remove(model.splice(number % model.length, 1)[0])
+        const ticket = model[number % model.length]
+        queue.remove(ticket)
+        if (timeout) model.splice(model.indexOf(ticket), 1)
+        else queue.putBack(ticket)
       }
       expect(queue.oldest).toBe(model[0])
-      expect(queue.mostUrgent?.deadline ?? Infinity).toBe(Math.min(...model.map((ticket) => ticket.deadline)))
+      const first = (tickets) => Math.min(...tickets.map((ticket) => queue.deadline(ticket)))
+      expect(first(queue.mostUrgent)).toBe(first(model))
       expect([queue.size, [...queue].length]).toEqual([model.length, model.length])
     })
   }

@@ -65,7 +65,7 @@ describe("metrics, through the Prometheus export", () => {
     expect([value("use_time_bucket", 'le="1"'), value("use_time_bucket", 'le="5"')]).toEqual([0, 1])
   })
 
-  test("gauges match reality after heavy churn, add up over one name, and end at zero", function* () {
+  test("gauges match reality after heavy churn, add up over one name, and go with the last pool", function* () {
     const scrape = yield* scraper("churn")
     const scope = yield* Scope.make()
     const { pool, driver } = yield* Scope.extend(fakePool({ name: "churn", maxUses: 3 }), scope)
@@ -93,6 +93,6 @@ describe("metrics, through the Prometheus export", () => {
     expect(yield* driver.counts).toMatchObject({ open: 6 })
     expect(yield* levels).toEqual([1, 5 + 2, 6 + 2, 0])
     yield* Effect.all([Fiber.interrupt(holder.fiber), Scope.close(scope, Exit.void), settle])
-    expect(yield* levels).toEqual([0, 0, 0, 0])
+    expect(yield* levels).toEqual([NaN, NaN, NaN, NaN])
   })
 })

@@ -1,7 +1,19 @@
 import { expect, it } from "@effect/vitest"
-import { Effect, Exit, FastCheck as fc, Fiber, Logger, LogLevel, Random, Scope, TestContext } from "effect"
+import {
+  Cause,
+  Effect,
+  Exit,
+  FastCheck as fc,
+  Fiber,
+  Logger,
+  LogLevel,
+  Random,
+  Scope,
+  TestContext,
+  Tracer
+} from "effect"
 import { TestDriver } from "effect-connection-pool/testing"
-import { advance, fakePool, settle } from "../support/fakePool.js"
+import { advance, fakePool, oddValues, settle, stallableClock } from "../support/fakePool.js"
 
 const step = (weight, kind, argument = fc.nat(20)) => ({ weight, arbitrary: fc.tuple(fc.constant(kind), argument) })
 const steps = fc.array(
@@ -17,10 +29,15 @@ const steps = fc.array(
     step(2, "resume"),
     step(2, "script"),
     step(2, "resize", fc.integer({ min: 1, max: 5 })),
+    step(1, "stall", fc.constantFrom(150, 1_200, 3_200)),
     step(3, "wait", fc.constantFrom(1, 100, 600, 3_000))
   ),
   { minLength: 20, maxLength: 60 }
 )
+const boom = () => {
+  throw new Error("boom")
+}
+const brokenTracer = Tracer.make({ context: (f) => f(), span: boom })
 const options = fc.record({
   maxSize: fc.integer({ min: 1, max: 4 }),
   minSize: fc.constantFrom(0, 1, undefined),
@@ -29,38 +46,61 @@ const options = fc.record({
   validateAfter: fc.constantFrom(undefined, 0),
   maxLifetime: fc.constantFrom(undefined, 2_000),
   idleTimeout: fc.constantFrom(undefined, 500),
-  resets: fc.boolean()
+  resets: fc.boolean(),
+  isPermanent: fc.constantFrom(undefined, boom)
 })
 const faults = ["connect", "ping", "reset"].flatMap((name) =>
-  [TestDriver.fail(), TestDriver.delay(300), TestDriver.crash].map((behaviour) => [name, behaviour])
+  [TestDriver.fail(), TestDriver.delay(300), TestDriver.crash, TestDriver.hang, ...oddValues.map(Effect.fail)].map(
+    (behaviour) => [name, behaviour]
+  )
 )
 
 const play = (options, steps) =>
   Effect.gen(function* () {
     const scope = yield* Scope.make()
-    const { pool, driver } = yield* Scope.extend(fakePool(options), scope)
+    const { stall, stallable } = yield* stallableClock
+    const { pool, driver } = yield* stallable(Scope.extend(fakePool(options), scope))
     const callers = []
     const violations = []
-    const live = () => callers.filter((caller) => caller.fiber.unsafePoll() === null)
+    const live = () => callers.filter(({ over }) => !over)
     const pick = (items, index) => items[index % items.length]
     let allowed = options.maxSize
 
+    /** One in five borrows again the moment that it has released, and one in five inside its loan. */
     const borrow = (index) =>
       Effect.gen(function* () {
-        const caller = { ending: Effect.void, gate: Effect.unsafeMakeLatch() }
-        const body = (connection) => {
-          if (!connection.isOpen) violations.push("lent a closed connection")
-          if (callers.some((other) => other.holds === connection)) violations.push("lent twice")
-          caller.holds = caller.got = connection
-          return caller.gate.await.pipe(
-            Effect.andThen(() => caller.ending),
-            Effect.ensuring(Effect.sync(() => (caller.holds = undefined)))
-          )
-        }
-        const waitTimeout = index % 3 === 0 ? 200 * index : undefined
-        const loan = index % 4 === 1 ? Effect.scoped(Effect.flatMap(pool.get, body)) : pool.use(body, { waitTimeout })
-        caller.fiber = yield* Effect.fork(loan)
-        callers.push(caller)
+        const attempt = (inside) =>
+          Effect.withFiberRuntime((fiber) => {
+            const caller = { fiber, ending: Effect.void, gate: Effect.unsafeMakeLatch() }
+            const body = (connection) => {
+              if (!connection.isOpen) violations.push("lent a closed connection")
+              if (callers.some((other) => other.holds === connection)) violations.push("lent twice")
+              caller.holds = caller.got = connection
+              if (index === 7) return ((caller.holds = undefined), boom())
+              return caller.gate.await.pipe(
+                Effect.andThen(() => Effect.zipRight(inside, caller.ending)),
+                Effect.ensuring(Effect.sync(() => (caller.holds = undefined)))
+              )
+            }
+            const waitTimeout = index % 3 === 0 ? 200 * index : undefined
+            const loan =
+              index % 4 === 1 ? Effect.scoped(Effect.flatMap(pool.get, body)) : pool.use(body, { waitTimeout })
+            callers.push(caller)
+            return Effect.onExit(loan, (exit) =>
+              Effect.sync(() => {
+                caller.over = true
+                if (Exit.isFailure(exit) && Cause.isDie(exit.cause) && index !== 7)
+                  violations.push(Cause.pretty(exit.cause))
+              })
+            )
+          })
+        const once = attempt(index % 5 === 3 ? attempt(Effect.void) : Effect.void)
+        const work = index % 5 === 4 ? Effect.zipRight(Effect.ignore(once), once) : once
+        const traced = Effect.withTracer(
+          Effect.withParentSpan(work, Tracer.externalSpan({ spanId: "a", traceId: "b" })),
+          brokenTracer
+        )
+        yield* Effect.fork(index % 2 ? work : traced)
       })
     const end = (ending) => (index) => {
       const caller = pick(
@@ -90,6 +130,7 @@ const play = (options, steps) =>
       resume: () => pool.resume,
       script: (index) => driver.next(...pick(faults, index)),
       resize: (maxSize) => pool.resize({ maxSize }),
+      stall,
       wait: advance
     }
 
@@ -122,5 +163,5 @@ const play = (options, steps) =>
     Effect.runPromise
   )
 
-it("keeps its invariants under random borrows, releases, interrupts, faults, resizes and clock steps", () =>
+it("keeps its invariants under random borrows, releases, interrupts, faults, resizes, clock steps and stalls", () =>
   fc.assert(fc.asyncProperty(options, steps, play), { seed: 20261230, numRuns: 200 }))

@@ -42,3 +42,23 @@ export const hold = (pool, options) =>
 export const borrowId = (pool, options) => pool.use((connection) => Effect.succeed(connection.id), options)
 
 export const failureOf = (fiber) => Effect.flip(Fiber.join(fiber))
+
+/** What `String`, `in` or reading a property throws on. */
+export const oddValues = [
+  Object.create(null),
+  Symbol("odd"),
+  null,
+  Object.defineProperty({}, "message", { get: () => null.oops }),
+  { message: Object.create(null) }
+]
+
+/** During `stall`, time passes for what is `stallable`, but none of its timers fires until the end. */
+export const stallableClock = Effect.map(Effect.clock, (clock) => {
+  const awake = Effect.unsafeMakeLatch(true)
+  const late = Object.create(clock, { sleep: { value: (time) => Effect.zipRight(clock.sleep(time), awake.await) } })
+  return {
+    stallable: Effect.withClock(late),
+    stall: (time) =>
+      Effect.all([settle, awake.close, TestClock.adjust(time), awake.open, settle, settle], { discard: true })
+  }
+})

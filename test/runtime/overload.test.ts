@@ -1,0 +1,120 @@
+import { describe, expect, it } from "@effect/vitest"
+import { Cause, Effect, Exit, FiberId, Runtime, TestClock } from "effect"
+import { fakePool, settle } from "../support/fakePool.js"
+import { withLogs } from "../support/logs.js"
+
+const STEP = 10
+// Most of their real time is spent waiting for TestClock.
+const test = (name, body) =>
+  it.scoped(name, () => withLogs(() => Effect.gen(body)), { concurrent: true, timeout: 120_000 })
+
+/** Callers on a default pool of 10. Their loans and their patience end on steps, which spares TestClock a sleep for each. */
+const makeLoad = Effect.gen(function* () {
+  const { pool } = yield* fakePool({ captureSites: false })
+  const runFork = Runtime.runFork(yield* Effect.runtime())
+  const planned = new Map()
+  const later = (millis, act) => planned.set(load.now + millis, [...(planned.get(load.now + millis) ?? []), act])
+  const fibers = new Set()
+  yield* Effect.addFinalizer(() =>
+    Effect.sync(() => fibers.forEach((fiber) => fiber.unsafeInterruptAsFork(FiberId.none)))
+  )
+  const load = {
+    now: 0,
+    stalledUntil: 0,
+    outcomes: [],
+    call: ({ hold, patience, then }) => {
+      const began = load.now
+      const work = Effect.async((resume) => {
+        const end = () => (load.now < load.stalledUntil ? later(STEP, end) : resume(Effect.void))
+        later(hold, end)
+      })
+      const fiber = runFork(pool.use(() => work))
+      fibers.add(fiber)
+      if (patience) later(patience, () => fiber.unsafeInterruptAsFork(FiberId.none))
+      fiber.addObserver((exit) => {
+        const error = Exit.isFailure(exit) && !Exit.isInterrupted(exit) && Cause.squash(exit.cause)
+        const kind = error ? error._tag : Exit.isSuccess(exit) ? "served" : "gave up"
+        load.outcomes.push({ kind, at: load.now, took: load.now - began, message: error.message })
+        fibers.delete(fiber)
+        if (then) kind === "served" ? then() : later(STEP, then)
+      })
+    },
+    workers: (count, caller) => {
+      const loop = () => load.call({ ...caller, then: () => load.done || loop() })
+      for (let n = 0; n < count; n++) loop()
+    },
+    run: (millis, eachStep = () => {}) =>
+      Effect.gen(function* () {
+        for (const end = load.now + millis; load.now < end;) {
+          eachStep()
+          yield* Effect.zipRight(settle, TestClock.adjust(STEP))
+          load.now += STEP
+          for (const act of planned.get(load.now) ?? []) act()
+          planned.delete(load.now)
+        }
+      }),
+    between: (from, to, kind) => load.outcomes.filter((it) => it.at >= from && it.at < to && it.kind === kind)
+  }
+  yield* Effect.addFinalizer(() => Effect.sync(() => (load.done = true)))
+  return load
+})
+
+describe("overload, under default options", () => {
+  for (const times of [2, 10]) {
+    for (const patience of [1_000, undefined]) {
+      test(`at ${times}x, with callers that give up ${patience ? "after a second" : "never"}`, function* () {
+        const load = yield* makeLoad
+        const offer = () => Array.from({ length: times * 5 }, () => load.call({ hold: 20, patience }))
+        const lost = () => load.outcomes.find(({ kind }) => kind !== "served")
+        while (!lost()) yield* load.run(100, offer)
+        expect(lost().kind).toBe(patience ? "gave up" : "WaitTimeoutError")
+        const from = lost().at + 3_000
+        yield* load.run(7_000, offer)
+        for (let second = from; second < from + 4_000; second += 1_000) {
+          const served = load.between(second, second + 1_000, "served").length
+          const refused = load.between(second, second + 1_000, "WaitQueueFullError")
+          expect(served).toBeGreaterThanOrEqual(400)
+          expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan(
+            (second === from ? 0.5 : 0.9) * (times * 500 - served)
+          )
+          expect(refused[0].message).toMatch(/is overloaded.*after waiting \d.*would wait \d/)
+        }
+
+        // Once nothing comes back, nobody is refused; and once the load has gone, neither.
+        load.stalledUntil = load.now + 4_000
+        const calm = load.now + 500
+        yield* load.run(500)
+        load.call({ hold: 20 })
+        yield* load.run(3_100)
+        expect(load.between(calm, Infinity, "WaitQueueFullError")).toEqual([])
+        if (!patience)
+          expect(load.outcomes.at(-1)).toMatchObject({ kind: "WaitTimeoutError", took: expect.closeTo(3_000, -1.5) })
+      })
+    }
+  }
+
+  for (const patience of [undefined, 1_000, 600]) {
+    test(`steady workers with a patience of ${patience} are not refused, nor for long after a stall`, function* () {
+      const load = yield* makeLoad
+      load.workers(100, { hold: 50, patience })
+      yield* load.run(3_000)
+      expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served"]))
+      load.stalledUntil = 7_000
+      yield* load.run(11_000)
+      expect(load.outcomes.some(({ kind }) => kind === (patience ? "gave up" : "WaitTimeoutError"))).toBe(true)
+      expect([
+        load.between(12_000, Infinity, "WaitQueueFullError"),
+        load.between(12_000, 14_000, "served").length
+      ]).toEqual([[], 400])
+    })
+  }
+
+  for (const patience of [20, 100, 400]) {
+    test(`one worker in ten that gives up after ${patience} ms gets nobody refused`, function* () {
+      const load = yield* makeLoad
+      for (let n = 0; n < 10; n++) [load.workers(9, { hold: 50 }), load.workers(1, { hold: 50, patience })]
+      yield* load.run(5_000)
+      expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
+    })
+  }
+})
