@@ -45,6 +45,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   #identity: TextRow | undefined = undefined
   #peer: Endpoint
   #spoiled = false
+  #lent = false
   #record: Array<Statement> | undefined = undefined
   private written = false
   private lastIsNext = false
@@ -82,6 +83,10 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   get spoiled(): boolean {
     return this.#spoiled
+  }
+
+  get lent(): boolean {
+    return this.#lent
   }
 
   get settingUp(): boolean {
@@ -187,7 +192,12 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   beginLoan(): void {
     this.queue.restartClock()
+    this.#lent = true
     this.lastIsNext = false
+  }
+
+  endLoan(): void {
+    this.#lent = false
   }
 
   /** Fails the statements of fibers that have outlived the loan. Raw calls that were made in time still run. */
@@ -268,7 +278,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   runningStatement(): string | undefined {
     const { running } = this
-    return running && (redact(running.text, this.context.dialect.syntax) || "(unknown)")
+    return running && (redact((running.serves ?? running).text, this.context.dialect.syntax) || "(unknown)")
   }
 
   inTransaction(): boolean {
@@ -290,7 +300,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   private abandon(job: Job<Result>): void {
     job.abandon()
-    if (job === this.queue.current) this.interruptRunning()
+    if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
   }
 
   private start(job: Job<Result>): void {
@@ -299,7 +309,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
       const expire = (): void => {
         if (job !== this.queue.current) return
-        job.answer(timedOut(queryTimeout, statement, dialect.syntax))
+        job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
         this.cancelRunning()
       }
       this.timer = host.fork(Effect.map(sleepAwake(queryTimeout), expire))
@@ -313,10 +323,11 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     if (job !== this.queue.current) return
     const { statement } = job
     const { dialect } = this.context
+    const shown = statement.serves ?? statement
     const isSafe = this.settle(dialect.isCancelled(error))
     if (!error && !statement.internal) this.#record?.push(statement)
     if (!error || statement.raw) job.answer(undefined, result)
-    else if (job.wanted) job.answer(rejected(scrub(error, statement, dialect), statement, dialect.syntax))
+    else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
     if (!isSafe) this.queue.hold()
     this.queue.next()
     if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way")

@@ -35,6 +35,10 @@ export interface Statement {
   readonly onRow?: (row: unknown) => void
   /** Called if the server says that the statement's transaction has written. */
   readonly onWrite?: () => void
+  /** Its caller's interruption leaves it running, since a cancel would abort the transaction round it. */
+  readonly spared?: boolean
+  /** The borrower's statement that this one serves, as FETCH does a query. Errors and diagnoses speak of that. */
+  readonly serves?: Statement
   readonly raw?: RawCall
 }
 
@@ -74,6 +78,7 @@ export const resetModes = ["auto", "always", "never"] as const
 /** What the wires of one pool share. */
 export interface WireContext {
   readonly reset: (typeof resetModes)[number]
+  readonly resetTimeout: number
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites: boolean
   readonly classify: Classify
@@ -86,6 +91,8 @@ export interface WireContext {
 export interface WireEvents {
   /** The connection is being set up. */
   readonly settingUp: boolean
+  /** A borrower has it. */
+  readonly lent: boolean
   /** Nobody wants the running statement any more. */
   readonly cancelling: boolean
   enqueueRaw(statement: Statement): void
@@ -178,6 +185,8 @@ export interface Dialect<Client extends EventEmitter, Result> {
   quoting(error: unknown): Quoting
   /** The client's methods that return a promise when they are given no callback. */
   readonly promiseMethods: ReadonlyArray<string>
+  /** The client's field that holds settings which borrowers change in place. */
+  readonly settingsField?: string
 }
 
 export const property = (value: unknown, name: string): unknown =>

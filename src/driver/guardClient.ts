@@ -23,6 +23,17 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
   const real = wire.client
   const listeners: Array<readonly [string, Listener]> = []
   let revoked = false
+  let restoreSettings: (() => void) | undefined
+
+  const lendSettings = (settings: Record<string, unknown>): object => {
+    const saved = { ...settings }
+    if (revoked) return saved
+    restoreSettings ??= () => {
+      for (const name of Object.keys(settings)) if (!Object.hasOwn(saved, name)) delete settings[name]
+      Object.assign(settings, saved)
+    }
+    return settings
+  }
 
   // Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries.
   const refuse = (method: string, args: Array<unknown>): unknown => {
@@ -57,6 +68,7 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
     get: (own, key) => {
       if (Object.hasOwn(own, key) || key === "constructor") return Reflect.get(own, key)
       const value: unknown = Reflect.get(real, key)
+      if (key === session.context.dialect.settingsField) return lendSettings(value as Record<string, unknown>)
       return typeof value === "function" ? (...args: Array<unknown>) => invoke(key as string, args) : value
     },
     set: (own, key, value) => Reflect.set(isSetUp && typeof value !== "function" ? real : own, key, value)
@@ -67,6 +79,8 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
     revoke: () => {
       revoked = true
       if (isSetUp) return
+      restoreSettings?.()
+      restoreSettings = undefined
       removeListeners()
       // A later borrower may add the same function, and this one must not be able to remove it.
       listeners.length = 0

@@ -68,5 +68,5 @@ export const released = (): QueryError =>
   })
 
 /** For a statement that the pool does not send. */
-export const refused = (message: string): QueryError =>
-  new QueryError({ reason: "rejected", message, cause: new Error(message) })
+export const refused = (message: string, code?: string): QueryError =>
+  new QueryError({ reason: "rejected", message, code, cause: Object.assign(new Error(message), code && { code }) })

@@ -37,24 +37,27 @@ export interface Rehearsal {
   readonly syntax: Syntax
   readonly classify: Classify
   readonly clean: Effect.Effect<unknown, unknown>
+  /** For a query or call that changes the session in a way that cannot be restored by value. */
+  readonly mayBeNeeded: (text: string) => boolean
   /** Fails if the statement does, as it must when it writes though `readOnly` is set. */
   readonly attempt: (statement: Statement, readOnly: boolean) => Effect.Effect<unknown, unknown>
-  /** Whether the session has the temporary tables, locks and channels that the set-up left. */
+  /** Whether the session has the temporary tables and the like that the set-up left. */
   readonly isRestored: Effect.Effect<boolean, unknown>
 }
 
-const shapesSession = words("set reset listen prepare load declare handler select with do call")
+const shapesSession = words("set reset prepare declare handler")
+const calls = words("select with do call")
 const makesTemporary = /^\s*(create|select)\b[^(]*\b(temp|temporary|pg_temp)\b/i
 const changesData = words("insert update delete merge replace")
 const changesSchema = words("create alter")
 
 /**
  * The statements of a set-up that must run again after each cleaning. Those that write are left out, and it is the
- * server that says which do. Only a call that is needed for a temporary table, lock or channel is repeated regardless.
+ * server that says which do. Only a call that is needed for a temporary table is repeated regardless.
  */
 export const chooseRepeats = (
   setUp: ReadonlyArray<Statement>,
-  { syntax, classify, clean, attempt, isRestored }: Rehearsal
+  { syntax, classify, clean, mayBeNeeded, attempt, isRestored }: Rehearsal
 ): Effect.Effect<Array<Statement>, unknown> =>
   Effect.gen(function* () {
     const statements = setUp.flatMap(
@@ -62,12 +65,13 @@ export const chooseRepeats = (
     )
     const hasTemporary = statements.some(({ text }) => makesTemporary.test(text))
     const isRepeated = (statement: Statement, strictly: boolean): Effect.Effect<boolean> => {
-      const { verb, plain } = classify(statement.text)
+      const { verb, plain, callsRoutine } = classify(statement.text)
       const succeeds = (readOnly: boolean): Effect.Effect<boolean> => Effect.isSuccess(attempt(statement, readOnly))
       if (makesTemporary.test(statement.text)) return succeeds(false)
       // A read-only transaction may still fill a temporary table.
       if (changesData.has(verb)) return hasTemporary || !strictly ? succeeds(true) : Effect.succeed(false)
       if (shapesSession.has(verb) && !plain) return succeeds(strictly)
+      if (calls.has(verb) && (mayBeNeeded(statement.text) || (!strictly && callsRoutine))) return succeeds(strictly)
       return changesSchema.has(verb) && !strictly ? succeeds(false) : Effect.succeed(false)
     }
     const rehearse = (strictly: boolean): Effect.Effect<Array<Statement>, unknown> =>

@@ -74,6 +74,7 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       watchesWrites,
       now: host.now,
       reset: own.reset,
+      resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,
       classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
       warnOnce: warningsOnce(host),
@@ -86,7 +87,8 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       context,
       target,
       Effect.map(secret, (value) => value && reveal(value)),
-      (f) => started?.lender.use(undefined, ({ session }) => f(session)) ?? Effect.fail("the pool has not started")
+      (f) =>
+        started?.lender.use(undefined, ({ session }) => f(session), Infinity) ?? Effect.fail("the pool has not started")
     )
     yield* Effect.addFinalizer(() => connector.sides.close)
     let uncheckedInstances = own.instances

@@ -32,6 +32,8 @@ const modeNames = /^(sslmode|ssl|tls|usessl|sslaccept)$/
 /** What a switch asks for when it is on. */
 const switches: Record<string, TlsMode> = {
   requiressl: "require",
+  encrypt: "require",
+  requiresecuretransport: "require",
   ssldisabled: "disable",
   verifyservercertificate: "require",
   sslverifycert: "require",
@@ -54,7 +56,8 @@ const harmless = /^(sslnegotiation|sslsni|sslcompression|trustservercertificate)
 
 const fold = (name: string): string => name.toLowerCase().replace(/[-_]/g, "")
 
-export const isTlsParam = (name: string): boolean => /ssl|tls|servercertificate/.test(fold(name))
+export const isTlsParam = (name: string): boolean =>
+  /ssl|tls|servercertificate|^encrypt$|securetransport/.test(fold(name))
 
 /** What a URL says about TLS. */
 export interface StatedTls {

@@ -10,10 +10,13 @@ export const takeBack = <Client extends EventEmitter, Result>(
   outcome: Outcome
 ): Disposition => {
   const { wire } = session
+  session.endLoan()
   // The ping fails at once, and so casts doubt on the other connections.
   if (session.failure) return "ping"
-  if (session.spoiled || session.hasWaiting || wire.paused) return "close"
+  if ((session.spoiled && !session.busy) || (session.hasWaiting && outcome === "cut-short") || wire.paused)
+    return "close"
   if (outcome === "cut-short") session.interruptRunning()
+  // Raw statements that were sent in time run to their end.
   if (session.busy || !wire.endLoan() || session.standing.inDoubt) return "reset"
   session.cleanSoon()
   return "keep"
@@ -36,6 +39,7 @@ export const reset = <Client extends EventEmitter, Result>(
     const { wire, standing } = session
     yield* session.idle
     if (session.failure) return yield* Effect.fail(session.failure.cause)
+    if (session.spoiled) return yield* Effect.fail(new Error("its client was changed for good"))
     const travels = wire.endLoan()
     if (travels) session.cleanSoon()
     const mayDiffer = !travels && (yield* wire.clean(session.runOwn))

@@ -39,7 +39,8 @@ export const parseUrl = (secret: string | Redacted.Redacted, schemes: RegExp, ex
   // An @ further on means that the password was cut at a reserved character, and part of it now looks like a host.
   // Vitess's db@replica is told from that by its plain ending.
   const cutShort = /^[^=]*@|(^\?|#).*@/.test(credentials ? rest.replace(vitessTarget, "/") : rest)
-  if (!url || !schemes.test(scheme) || cutShort || hosts.includes(null)) throw refusal
+  if (!url || !schemes.test(scheme.toLowerCase()) || /;\w+=/.test(url.pathname) || cutShort || hosts.includes(null))
+    throw refusal
   return {
     hosts: hosts.map((host) => ({ host: unescape(host!.hostname).replace(/^\[|\]$/g, ""), port: host!.port })),
     user: url.searchParams.get("user") || unescape(url.username),

@@ -38,7 +38,7 @@ export class Cleaner {
   private tracks = false
   private restoreSql = ""
   private repeats: ReadonlyArray<Statement> = []
-  private bytes = { wipe: RESET, restore: RESET }
+  private readonly bytes = { wipe: RESET, restore: RESET, again: RESET }
   private charset = 0
   private readonly internals: ClientInternals
 
@@ -147,7 +147,13 @@ export class Cleaner {
     return Effect.gen(this, function* () {
       const { unusual } = this
       yield* this.command((done) => this.sendUntilClean(together, done))
-      for (const statement of this.repeats) yield* run(statement)
+      for (const statement of this.repeats) {
+        const [row] = yield* run(statement)
+        const missed = this.context.classify(statement.text).takesLock && row?.length === 1 && row[0] === "0"
+        if (missed) return yield* Effect.fail(new Error("a lock that its set-up took is somebody else's now"))
+      }
+      // Running again, they may have set a variable to another value than the first time.
+      if (this.repeats.length > 0) yield* this.restoreAgain
       this.used = this.changed = false
       return unusual
     })
@@ -157,26 +163,33 @@ export class Cleaner {
   adopt(run: Run, setUp: ReadonlyArray<Statement>, together: boolean): Effect.Effect<void, unknown> {
     return Effect.gen(this, function* () {
       const texts = setUp.map(({ text, values }) => this.client.format(text, values as Array<never>))
+      this.charset = this.internals.config.charsetNumber
       const variables = yield* readVariables(run)
       const sources = [...texts, variables.session.get("init_connect") ?? ""]
       const extras = yield* readExtras(run, variables.session, sources)
       const list = [...(yield* readAssignments(run, variables, sources)), ...extras, FORGET_ROWS]
-      this.charset = this.internals.config.charsetNumber
+      // The trials make the server report a character set that `init_connect` chose, which mysql2 would take up.
+      this.internals.config.charsetNumber = this.charset
       this.tracks = variables.session.has(TRACKER)
       this.restoreSql = `SET ${[...list, ...(this.tracks ? [TRACK] : [])].join(", ")}`
-      this.bytes = { wipe: this.line.statement(WIPE), restore: this.line.statement(this.restoreSql) }
-      const restore = { text: `SET ${[...list, ...(this.tracks ? [`${TRACKER} = 1`] : [])].join(", ")}` }
+      this.bytes.wipe = this.line.statement(WIPE)
+      this.bytes.restore = this.line.statement(this.restoreSql)
+      this.bytes.again = this.line.statement(`SET ${[...list, ...(this.tracks ? [`${TRACKER} = 1`] : [])].join(", ")}`)
 
       this.canWipe = false
-      const repeats = yield* this.chooseRepeats(run, texts, together)
-      // Running again, they may set a variable to another value than the first time.
-      this.repeats = repeats.length > 0 ? [...repeats, restore] : []
-      yield* run(restore)
+      const fromServer = /\b(temporary|get_lock|prepare)\b/i.test(sources.at(-1)!) ? [sources.at(-1)!] : []
+      const repeats = (this.repeats = yield* this.chooseRepeats(run, [...fromServer, ...texts], together))
+      yield* this.restoreAgain
       const mayWipe = this.tracks && repeats.length === 0 && this.context.reset === "auto"
       this.canWipe = mayWipe && (yield* Effect.isSuccess(this.command((done) => this.line.send(this.bytes.wipe, done))))
       this.used = this.changed = this.unusual = false
       if (!this.canWipe) yield* this.clean(run, together)
     })
+  }
+
+  /** Past mysql2, which would change its own encoding to a character set that `init_connect` chose. */
+  private get restoreAgain(): Effect.Effect<void, unknown> {
+    return this.command((done) => this.line.send(this.bytes.again, done))
   }
 
   /** What SET does is restored by value, so only other statements may need to run again. */
@@ -190,6 +203,7 @@ export class Cleaner {
       run({ text: `SET SESSION TRANSACTION READ ${name}` })
     const temporaryTables = Effect.map(run({ text: "SHOW SESSION STATUS LIKE 'Com_create_temporary_table'" }), String)
     const reset = this.command((done) => this.send(together, done))
+    const keepsLocks = !texts.some((text) => /\brelease_(all_)?lock/i.test(text))
     if (texts.every((text) => classify(text).single && classify(text).verb === "set")) return Effect.succeed([])
     return Effect.flatMap(temporaryTables, (made) =>
       chooseRepeats(
@@ -198,6 +212,7 @@ export class Cleaner {
           syntax: "mysql",
           classify,
           clean: reset,
+          mayBeNeeded: (text) => (keepsLocks && classify(text).takesLock) || classify(text).callsRoutine,
           attempt: (statement, readOnly) =>
             classify(statement.text).verb === "set"
               ? Effect.fail("not needed")

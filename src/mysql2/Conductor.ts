@@ -21,9 +21,16 @@ export interface Trip {
   readonly done: () => void
 }
 
+/** What mysql2 will send as text. Empty for a prepared statement, and for any other command. */
+const textOf = ({ commands: [command] }: Trip): string => (command!._queryOptions ? (command!.sql ?? "") : "")
+
+const mayBeScript = (sql: string): boolean => sql.trimEnd().slice(0, -1).includes(";")
+
 /** Decides how the cleaning travels with a statement. The server runs each command whatever became of the last. */
 export class Conductor {
   private readonly client: ClientInternals
+  /** Scripts were allowed for a cleaning. To forbid them again would wipe ROW_COUNT(), so that waits until it matters. */
+  private scriptsAllowed = false
   private afterCleaning: (() => void) | undefined = undefined
 
   constructor(
@@ -45,6 +52,13 @@ export class Conductor {
 
   send(trip: Trip): void {
     const { cleaner, line } = this
+    if (this.scriptsAllowed && mayBeScript(textOf(trip))) {
+      return line.send(FORBID_SCRIPTS, (error) => {
+        this.scriptsAllowed = false
+        if (error) this.kill(error)
+        else line.whenFree(() => this.send(trip))
+      })
+    }
     if (!trip.statement.internal) cleaner.expect(trip.traits)
     if (!cleaner.owed) return this.start(trip)
     const gate = this.canFollow(trip) ? cleaner.gate : undefined
@@ -68,11 +82,15 @@ export class Conductor {
   }
 
   /** A script stops at its first error, so a text can safely follow the cleaning in one. */
-  private canFollow({ commands: [command, second] }: Trip): boolean {
-    const sql = command?._queryOptions && !second && !command.timeout ? command.sql : undefined
-    if (!this.pipelines || !this.cleaner.isQuick || !sql || mayLoad.test(sql) || !/^\s*\w/.test(sql)) return false
-    // Scripts are allowed for this one command, which must not let a second statement of the borrower's in.
-    return this.client.config.multipleStatements || !sql.includes(";")
+  private canFollow(trip: Trip): boolean {
+    const sql = textOf(trip)
+    if (!this.pipelines || !this.cleaner.isQuick || trip.commands[0]!.timeout) return false
+    // Allowing scripts must not let a second statement of the borrower's in.
+    return (
+      /^\s*[\w(]|\*\/\s*\w/.test(sql) &&
+      !mayLoad.test(sql) &&
+      (this.client.config.multipleStatements || !mayBeScript(sql))
+    )
   }
 
   private startBehind(gate: string, trip: Trip): void {
@@ -80,12 +98,6 @@ export class Conductor {
     const command = trip.commands[0]!
     const sql = command.sql!
     const resets = cleaner.needsReset
-    const toggles = !client.config.multipleStatements
-    let gateError: Error | undefined
-    let parts = toggles ? 2 : 1
-    const partDone = (): void => {
-      if (--parts === 0) trip.done()
-    }
     const writeAgain = (): void =>
       cleaner.send(true, (error) => {
         if (error) return this.kill(cleaningFailed(error))
@@ -96,26 +108,21 @@ export class Conductor {
 
     client.stream.cork()
     if (resets) cleaner.sendReset((error) => error && this.kill(cleaningFailed(error)))
-    if (toggles) line.send(ALLOW_SCRIPTS, () => {})
+    if (!client.config.multipleStatements && !this.scriptsAllowed) {
+      this.scriptsAllowed = true
+      line.send(ALLOW_SCRIPTS, () => {})
+    }
     line.expect((error) => {
-      cleaner.cleaned(resets, (gateError = error))
-      if (!error) return (this.note(trip), client._bumpSequenceId(1))
-      line.takeBack(command)
-      if (!toggles) writeAgain()
+      cleaner.cleaned(resets, error)
+      if (error) return writeAgain()
+      this.note(trip)
+      client._bumpSequenceId(1)
     })
-    line.leaveTo(command)
-    command.on("end", () => (line.takeBack(command), partDone()))
+    command.on("end", trip.done)
     command.sql = `${gate};${sql}`
     client.addCommand(command)
     command.sql = sql
     if (client._command !== command) this.kill(new Error("mysql2 could not send a statement"))
-    if (toggles) {
-      line.send(FORBID_SCRIPTS, (error) => {
-        if (error) return this.kill(error)
-        if (gateError) writeAgain()
-        partDone()
-      })
-    }
     client.stream.uncork()
   }
 

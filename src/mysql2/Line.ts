@@ -76,7 +76,7 @@ export class Line {
     this.owners.push(command)
   }
 
-  /** The command has ended, or has to be written again. */
+  /** The command has ended. */
   takeBack(command: Command): void {
     if (this.owners[0] === command) this.owners.shift()
   }

@@ -8,7 +8,7 @@ import type { Traits } from "../sqltext/classify.js"
 import { Cleaner, type Habits } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
-import { collectCommands, type Command, internalsOf, nameHostForTls } from "./internals.js"
+import { collectCommands, type Command, divertPrepared, internalsOf, nameHostForTls } from "./internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
 
 /** The two results of mysql2's callback. */
@@ -46,7 +46,7 @@ const stateSql =
 /** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
 const failCommand = (command: Command, error: unknown): void => {
   if (command.onResult) command.onResult(error)
-  else command.emit("error", error)
+  else if (command.listenerCount("error") > 0) command.emit("error", error)
 }
 
 /** Hears of a command's errors, in whichever way it reports them, and lets it call back only once. */
@@ -144,6 +144,9 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       return process.nextTick(done, error)
     }
     statement.raw?.start()
+    // A reset keeps the texts that the profiler has recorded.
+    if (traits.verb === "set" && !statement.internal && !this.events.settingUp && /profiling/i.test(statement.text))
+      this.events.spoil()
     const last = commands.at(-1)!
     const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
     this.hasWritten &&= wasOpen
@@ -201,17 +204,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     if (commands.length === 0) return returned
     const text = controlTexts[method] ?? (typeof args[0] === "string" ? args[0] : property(args[0], "sql"))
     const values = (typeof args[1] === "function" ? undefined : args[1]) ?? property(args[0], "values")
-    let started = false
-    const statement: RawStatement = {
-      commands,
-      text: typeof text === "string" ? text : "",
-      values: values as Array<unknown> | undefined,
-      raw: {
-        start: () => (started = true),
-        refuse: (error) => started || ((started = true), process.nextTick(failCommand, commands.at(-1), error))
-      }
-    }
-    events.enqueueRaw(statement)
+    if (method === "prepare") divertPrepared(commands[0]!, (command) => this.enqueue([command], text, undefined))
+    this.enqueue(commands, text, values)
     return returned
   }
 
@@ -268,6 +262,21 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.died(error)
   }
 
+  private enqueue(commands: ReadonlyArray<Command>, text: unknown, values: unknown): void {
+    let started = false
+    const refuse = (error: unknown): void => {
+      if (!started) process.nextTick(failCommand, commands.at(-1), error)
+      started = true
+    }
+    const statement: RawStatement = {
+      commands,
+      text: typeof text === "string" ? text : "",
+      values: values as Array<unknown> | undefined,
+      raw: { start: () => (started = true), refuse }
+    }
+    this.events.enqueueRaw(statement)
+  }
+
   private commandsFor(statement: Statement, callback: NonNullable<Command["onResult"]>): Array<Command> {
     const { client } = this
     const options = optionsOf(statement)
@@ -284,7 +293,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     let isOkPacket = true
     if (!command.onResult) command.on("fields", (fields) => (isOkPacket = fields === undefined))
     command.on("result", (packet: mysql.ResultSetHeader) => {
-      if (!isOkPacket) return onRow?.(packet)
+      onRow?.(packet)
+      if (!isOkPacket) return
       this.line.noteStatus(packet.serverStatus)
       this.hasWritten = true
     })
@@ -301,7 +311,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { running } = this
     this.running = undefined
     this.events.died(error)
-    if (running) failCommand(running, error)
+    // A stream that was left behind at the release has nobody to tell, and would throw.
+    if (running && (running.onResult || this.events.lent)) failCommand(running, error)
   }
 }
 

@@ -48,7 +48,7 @@ export const readAssignments = (
     for (const [name, value] of session) {
       const differs = global.has(name) ? value !== global.get(name) : mentioned.has(name)
       if (name === TRACKER || fleeting.has(name) || !(differs || fromHandshake.has(name))) continue
-      const assignment = `@@session.${name} = ${literal(value)}`
+      const assignment = `@@session.${name} = ${name === "character_set_results" && !value ? "NULL" : literal(value)}`
       const tried = fromHandshake.has(name) ? undefined : yield* Effect.either(run({ text: `SET ${assignment}` }))
       if (tried?._tag !== "Left" || !readOnlyVariable.has(tried.left.code)) assignments.push(assignment)
     }

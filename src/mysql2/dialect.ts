@@ -64,5 +64,6 @@ export const mysqlDialect = (
     quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")
       ? "data"
       : undefined,
-  promiseMethods: []
+  promiseMethods: [],
+  settingsField: "config"
 })

@@ -61,6 +61,16 @@ export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A,
   }
 }
 
+/** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
+export const divertPrepared = (preparing: Command, add: (command: Command) => void): void => {
+  const { onResult } = preparing
+  preparing.onResult = (error, statement) => {
+    if (statement)
+      Object.assign(statement, { _connection: { addCommand: (command: Command) => (add(command), command) } })
+    onResult?.(error, statement)
+  }
+}
+
 /** mysql2 names no host to TLS when the host is an address, and Node then checks the certificate for localhost. */
 export const nameHostForTls = (client: mysql.Connection, host: string): void => {
   internalsOf(client).stream._host = host

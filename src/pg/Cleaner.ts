@@ -20,7 +20,8 @@ const texts = {
 type Part = keyof typeof texts
 
 const nameOf = (part: string): string => `effect_connection_pool_${part}`
-const own = (text: string): Step => ({ ...step(text), cleans: true })
+const cleaning = (step: Step): Step => ({ ...step, cleans: true })
+const own = (text: string): Step => cleaning(step(text))
 
 /** Stands where the new seed of `random()` goes, as a binary double. */
 const SEED = Buffer.from("(a seed)")
@@ -69,6 +70,13 @@ const passingErrors = new Set<unknown>(["26000", "57014", "25P02"])
 const MOST_FAILURES = 4
 const changesCatalog = /^((CREATE|ALTER) (SEQUENCE|FUNCTION|PROCEDURE|EXTENSION)|DO$)/
 
+/** What a cleaning does for the sake of the connection's set-up, before and after its own steps. */
+export interface SetUpSteps {
+  readonly before: ReadonlyArray<Step>
+  readonly after: ReadonlyArray<Step>
+  readonly prepares: boolean
+}
+
 export interface CleanerEvents {
   /** The server has dropped every prepared statement. */
   deallocated(): void
@@ -91,8 +99,7 @@ export class Cleaner {
   private knowsSequences = false
   private mayHaveDrawn = false
   private given: ReadonlyArray<Step> = []
-  private setUp: ReadonlyArray<Step> = []
-  private setUpPrepares = false
+  private setUp: SetUpSteps = { before: [], after: [], prepares: false }
 
   constructor(
     private readonly context: WireContext,
@@ -113,11 +120,13 @@ export class Cleaner {
     return this.refused || this.failures > 0
   }
 
-  /** `given` restores what the session had before any set-up, and `setUp` the rest. */
-  restoreWith(given: ReadonlyArray<Step> | undefined, setUp: ReadonlyArray<Step>, prepares: boolean): void {
-    if (given) this.given = given.map((step) => ({ ...step, cleans: true }))
-    this.setUp = setUp.map((step) => ({ ...step, cleans: true }))
-    this.setUpPrepares = prepares
+  /** The steps that restore what the session had before any set-up. */
+  keepGiven(steps: ReadonlyArray<Step>): void {
+    this.given = steps.map(cleaning)
+  }
+
+  keepSetUp({ before, after, prepares }: SetUpSteps): void {
+    this.setUp = { before: before.map(cleaning), after: after.map(cleaning), prepares }
   }
 
   /** Notes a borrower's statement. Gives a step that must come before it, if there is one. */
@@ -165,9 +174,9 @@ export class Cleaner {
   /** Without `withSetUp`, it leaves the session fit for a stranger. */
   steps(link: Link, withSetUp: boolean): Array<Step> {
     const { catalog, context } = this
-    const restoring = withSetUp && this.setUp.length > 0 ? [...this.given, ...this.setUp] : this.given
+    const restoring = withSetUp && this.setUp.after.length > 0 ? [...this.given, ...this.setUp.after] : this.given
     const thorough = context.reset === "always"
-    const deallocates = thorough || this.mayHavePrepared || this.setUpPrepares || catalog.mayPrepare
+    const deallocates = thorough || this.mayHavePrepared || this.setUp.prepares || catalog.mayPrepare
     this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
     this.mayHavePrepared = this.mayHaveDrawn = false
     if (this.discardsAll) {
@@ -177,7 +186,9 @@ export class Cleaner {
     const { begin, login, rest, sequences, commit } = this.prepared ? named : unnamed
     // The packet is copied before anything else can run, so all sessions can share these bytes.
     rest.bytes.writeDoubleBE(Math.random() * 2 - 1, rest.bytes.length - SEED_FROM_END)
-    const steps = this.loginChanged || link !== "direct" ? [begin, login, rest] : [begin, rest]
+    const steps = this.loginChanged || link !== "direct" ? [begin, login] : [begin]
+    for (const step of this.setUp.before) steps.push(step)
+    steps.push(rest)
     this.loginChanged = false
     if (link === "proxied") steps.push({ ...WHICH_PROCESS, onRow: this.ranIn })
     const survey = catalog.survey(context.now(), this.catalogChanged)

@@ -117,8 +117,7 @@ export class Conductor {
       return this.kill(new Error("the pooler took this loan's session back when a statement failed"))
     const { transaction, cleaner, packets } = this
     const shared = this.#link === "shared" && cleaner !== undefined && this.needsSession(statement, traits)
-    const holds = this.carried && this.pinned && trip.messages !== undefined
-    const framed = frame(statement, traits, { transaction, shared, holds })
+    const framed = frame(statement, traits, { transaction, shared, whole: trip.messages !== undefined })
     const leg: Leg = { trip, framed, shared, transaction, carried: this.carried }
 
     const discarded = cleaner !== undefined && cleaner.discardsAll && (cleaner.owed || shared)
@@ -130,12 +129,12 @@ export class Conductor {
 
     const check = this.writeCheck(statement, traits)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers, framed.addsBegin === true)
+    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers)
     const joined = passenger !== undefined && !passenger.endsPacket
     if (check && !joined) check.onRow!(["it may have"])
     if (!passenger) return this.sendApart(leg, before)
     const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
-    if (framed.pinsBehind) this.sendPinned(leg, { before, passenger, after })
+    if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
     else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })
   }
 
@@ -162,18 +161,23 @@ export class Conductor {
   }
 
   /** A pooler keeps the session for a client that has another packet on its way, even if the first one fails. */
-  private sendPinned({ trip }: Leg, packet: Omit<Packet, "done">): void {
-    const { packets } = this
+  private sendWithParting({ trip }: Leg, packet: Omit<Packet, "done">): void {
+    const { packets, carried } = this
     let failure: Failure | undefined
     const first = (result: Failure | undefined): void => {
       failure = result
       this.oursIsOpen = packets.status === "I"
     }
-    const second = (): void => {
-      this.lostSession = packets.status === "I"
+    const second = (late: Failure | undefined): void => {
+      if (failure?.step?.cleans) {
+        this.carried = carried
+        return this.retry(trip, failure)
+      }
+      // In a transaction of the borrower's that has failed, the parting fails too, and is not yet needed.
+      if (late && this.oursIsOpen) this.cleaner!.failed(late.error.code)
       trip.done(failure?.error, failure?.step === undefined)
     }
-    packets.sendBoth({ ...packet, done: first }, { before: PIN, done: second })
+    packets.sendBoth({ ...packet, done: first }, { before: this.parting(), done: second })
   }
 
   /** A COPY stream reads the socket itself, so no reply of ours may be on its way when it starts. */

@@ -28,8 +28,6 @@ export interface Passenger {
   readonly messages: ReadonlyArray<Buffer>
   /** The server answers it with ReadyForQuery unasked, so nothing may follow it in the packet. */
   readonly endsPacket: boolean
-  /** Its text has had a BEGIN added at the end, which is not pg's to see. */
-  readonly hidesBegin?: boolean
 }
 
 export interface Failure {
@@ -63,7 +61,6 @@ export class Packets {
   private part = 0
   private completed = 0
   private failure: Failure | undefined = undefined
-  private heldBack: unknown = undefined
 
   constructor(
     private readonly protocol: Protocol,
@@ -116,12 +113,10 @@ export class Packets {
     const packet = this.inFlight[0]
     if (event === "readyForQuery") return this.finish(packet, message)
     if (!packet) return false
-    if (this.heldBack) this.deliver("commandComplete", this.heldBack)
-    this.heldBack = undefined
     switch (event) {
       case "commandComplete":
       case "emptyQuery":
-        return step ? this.completeIn(step) : this.completePassenger(packet, message)
+        return step ? this.completeIn(step) : this.completePassenger(packet)
       case "errorMessage":
         return this.fail(packet, message, step)
       case "dataRow":
@@ -145,10 +140,9 @@ export class Packets {
     return true
   }
 
-  private completePassenger({ passenger }: Packet, message: { text?: string }): boolean {
+  private completePassenger({ passenger }: Packet): false {
     if (!passenger!.endsPacket) this.part++
-    if (passenger!.hidesBegin && message.text === "BEGIN") this.heldBack = message
-    return this.heldBack !== undefined
+    return false
   }
 
   private fail({ before, passenger }: Packet, error: pg.DatabaseError, step: Step | undefined): boolean {
@@ -163,7 +157,7 @@ export class Packets {
     const { failure } = this
     this.status = status
     this.part = this.completed = 0
-    this.failure = this.heldBack = undefined
+    this.failure = undefined
     this.inFlight.shift()
     packet?.done(failure)
     return packet !== undefined

@@ -173,7 +173,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return Effect.gen(this, function* () {
       if (this.context.reset === "never") return this.conductor.use(link, undefined)
       if (this.cleaner) {
-        this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context.classify)
+        this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context, link)
         this.conductor.endLoan()
         this.cleaner.owe()
         return void (yield* this.clean())

@@ -12,6 +12,8 @@ const COMMIT = step("COMMIT")
 export const CHECK_CONSTRAINTS = step("SET CONSTRAINTS ALL IMMEDIATE")
 // Releasing the savepoint makes the transaction writable again.
 const ENTER_READ_ONLY = [step("SAVEPOINT read_only"), step("SET TRANSACTION READ ONLY")]
+/** For a text with transactions of its own. Its loan is read-only throughout, and the cleaning undoes this. */
+const READ_ONLY_SESSION = [BEGIN, step("SET default_transaction_read_only = on"), COMMIT]
 const LEAVE_READ_ONLY = [step("RELEASE read_only")]
 
 /** What goes round one statement, apart from cleaning. */
@@ -20,12 +22,10 @@ export interface Frame {
   readonly after: ReadonlyArray<Step>
   /** `before` opens a transaction that is the pool's own, and `after` ends it. */
   readonly wraps?: boolean
-  /** The text gets a BEGIN at its end, so that a pooler leaves us the session until `after` has run. */
-  readonly addsBegin?: boolean
   /** No transaction is open afterwards, so a pooler would give the session to somebody else. */
   readonly releases?: boolean
-  /** Its failure would do the same, so a second packet opens the transaction that keeps the session. */
-  readonly pinsBehind?: boolean
+  /** It may commit and then fail, so what a pooler needs follows in a second packet, which keeps the session too. */
+  readonly partsBehind?: boolean
 }
 
 const bare: Frame = { before: [], after: [] }
@@ -43,46 +43,36 @@ export interface Footing {
   readonly transaction: "none" | "open" | "failed"
   /** The server's session is ours only while a transaction is open. */
   readonly shared: boolean
-  /** The session has something of the loan's in it, and must not be lost. */
-  readonly holds: boolean
+  /** pg writes it whole, so that more can be sent behind it. */
+  readonly whole: boolean
 }
 
-export const frame = (statement: Statement, traits: Traits, { transaction, shared, holds }: Footing): Frame => {
+export const frame = (statement: Statement, traits: Traits, footing: Footing): Frame => {
+  const { transaction, shared, whole } = footing
   const open = transaction !== "none"
-  const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
-  const commit = shared ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
-  if (statement.readOnly && !open) {
-    const endsItself = traits.transaction === "open" || traits.transaction === "ended"
-    return endsItself
-      ? { before: [BEGIN_READ_ONLY], after: [] }
-      : { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: shared }
+  if (statement.readOnly && traits.controlsTransaction) {
+    const rest = frame({ text: statement.text }, traits, footing)
+    return open ? rest : { ...rest, before: [...READ_ONLY_SESSION, ...rest.before] }
   }
-  if (statement.readOnly && !traits.controlsTransaction) return { before: ENTER_READ_ONLY, after: LEAVE_READ_ONLY }
+  if (statement.readOnly && open) return { before: ENTER_READ_ONLY, after: LEAVE_READ_ONLY }
+  const commit = shared ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
+  if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: shared }
+
+  const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
   if (!releases) return bare
   if (!open && fitsTransaction(statement, traits)) return { before: [BEGIN], after: commit, wraps: true, releases }
-  if (holds) return { ...bare, pinsBehind: true }
-  if (!traits.single) return { before: [], after: commit, addsBegin: true, releases }
-  // BEGIN takes in what the statement did, and COMMIT then stores it ahead of the cleaning.
-  if (traits.transaction === "same") return { before: [], after: [BEGIN, COMMIT], releases }
+  if (whole && !(open && traits.single)) return { before: [], after: [], partsBehind: true }
   return { before: traits.commits && transaction === "open" ? [CHECK_CONSTRAINTS] : [], after: [], releases }
 }
 
 const SIMPLE_QUERY = 0x51
 
 /** Fits what pg wrote into a packet. Where steps must follow, a simple query is sent in the form that allows that. */
-export const seat = (
-  messages: ReadonlyArray<Buffer>,
-  traits: Traits,
-  hasFollowers: boolean,
-  addsBegin: boolean
-): Passenger => {
+export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
   const first = messages[0]!
   if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
   if (!hasFollowers) return { messages, endsPacket: true }
   const text = first.toString("utf8", 5, first.length - 1)
-  if (addsBegin) {
-    return { messages: [encode((protocol) => protocol.query(`${text}\n;BEGIN`))], endsPacket: true, hidesBegin: true }
-  }
   // COPY reads what follows it as data, and a $1 without a value is another error in the other form.
   if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {
     return { messages, endsPacket: true }

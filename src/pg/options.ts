@@ -4,6 +4,7 @@ import pg from "pg"
 import { driverFields, type DriverOptions, type Secret } from "../driver/options.js"
 import type { Plan } from "../driver/startDriver.js"
 import { readTarget } from "../driver/target.js"
+import { isTlsParam } from "../driver/tls.js"
 import { type DatabaseUrl, parseUrl, reveal, urlLimit } from "../driver/url.js"
 import type { QueryError } from "../QueryError.js"
 import { pgDialect } from "./dialect.js"
@@ -62,6 +63,12 @@ export const parsePgUrl = (given: Secret | undefined): DatabaseUrl | undefined =
   }
 }
 
+/** pg skips a field such as `sslmode`, and connects in the clear. */
+const tlsFields = (options: object): Record<string, string> =>
+  Object.fromEntries(
+    Object.entries(options).filter(([name, value]) => name !== "ssl" && isTlsParam(name) && typeof value === "string")
+  )
+
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
 export const planPg = ({ inherits, ...options }: PgOptions<unknown> & PgExtras): PgPlan => {
   const { env } = process
@@ -74,7 +81,7 @@ export const planPg = ({ inherits, ...options }: PgOptions<unknown> & PgExtras):
     ...Object.fromEntries(Object.entries(params).filter(([name]) => passedParams.has(name))),
     user: url?.user || options.user,
     database: params.dbname || url?.database || options.database,
-    ...readSecurity(params, options.ssl, inherits),
+    ...readSecurity({ ...tlsFields(options), ...params }, options.ssl, inherits),
     connectionString: undefined,
     pipeline: false
   }

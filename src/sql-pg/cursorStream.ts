@@ -34,12 +34,11 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
       const name = `stream_${cursors++}`
       const ownsTransaction = !lease.session.inTransaction()
       let [finished, wrote, handedOut] = [false, false, false]
-      const finish = Effect.suspend(() => {
+      const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
         if (finished) return Effect.void
         finished = true
-        return lease.run(
-          ownsTransaction ? { text: "COMMIT", last: statement.last === true } : { text: `CLOSE ${name}` }
-        )
+        if (ownsTransaction) return lease.run({ text: "COMMIT", last: statement.last === true })
+        return Effect.sync(() => lease.lent && lease.session.post({ text: `CLOSE ${name}` }))
       })
       // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
       const leave = Effect.addFinalizer(() =>
@@ -47,14 +46,20 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
       )
       const declare = rowsOf({
         text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
-        values: statement.values
+        values: statement.values,
+        serves: statement
       })
       yield* ownsTransaction
         ? Effect.all([leave, Effect.suspend(() => route.begin(lease)), declare])
         : Effect.all([declare, leave])
 
       const fetch = Effect.tapError(
-        rowsOf({ text: `FETCH ${BATCH} FROM ${name}`, onWrite: () => (wrote = true) }),
+        rowsOf({
+          text: `FETCH ${BATCH} FROM ${name}`,
+          serves: statement,
+          spared: !ownsTransaction,
+          onWrite: () => (wrote = true)
+        }),
         () => Effect.sync(() => (handedOut = false))
       )
       return Stream.paginateChunkEffect(undefined, () =>

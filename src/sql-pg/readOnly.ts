@@ -1,11 +1,14 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import { Effect, Exit, FiberRef, Schedule, Scope } from "effect"
 import type pg from "pg"
+import { refused } from "../driver/queryErrors.js"
 import type { Site } from "../insight/site.js"
 import type { PgResult } from "../pg/PgWire.js"
 import type { PgLease, RunningPg } from "../pg/start.js"
 import { type ConnectionPoolError, isConnectionPoolError } from "../PoolError.js"
+import type { QueryError } from "../QueryError.js"
 import { closeOnError } from "../runtime/fibers.js"
+import { refuse } from "../runtime/turns.js"
 import type { Route } from "../sql/Backend.js"
 import { admits } from "./admit.js"
 import { badToken, BEYOND, hasRoom, parsePosition, type WalPositions } from "./WalPositions.js"
@@ -28,6 +31,11 @@ const inReadOnlyTransaction = new WeakSet<PgLease>()
 
 const load = ({ engine: { state } }: RunningPg): number => (state.lent + state.waiters.size) / state.limits.maxSize
 const isUp = (replica: RunningPg): boolean => replica.engine.state.open > 0
+
+const liftsReadOnly = ({ session }: PgLease, text: string): boolean =>
+  /\bread\s+write\b|transaction_read_only\s*(=|to)/i.test(text) && !session.context.classify(text).isQuery
+
+const asksToWrite = (): QueryError => refused("A transaction inside readOnly cannot be made READ WRITE.", "25006")
 
 class Behind {}
 
@@ -123,6 +131,8 @@ export const makeReadRoutes = (
     },
     // On a replica too: it may be promoted at any moment.
     run: (lease, statement) =>
-      lease.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lease) && lease.session.inTransaction()) })
+      liftsReadOnly(lease, statement.text)
+        ? refuse(asksToWrite())
+        : lease.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lease) && lease.session.inTransaction()) })
   })
 }

@@ -86,6 +86,11 @@ export class Traits {
     return this.plain && !this.contents.writes
   }
 
+  /** It may run a stored routine, as opposed to taking or releasing a lock, or setting a setting. */
+  get callsRoutine(): boolean {
+    return this.verb === "call" || (this.verb === "do" && this.syntax === "postgres") || this.contents.callsRoutine
+  }
+
   /** It takes a lock that lasts as long as the session. */
   get takesLock(): boolean {
     return this.locksTables || (!defines.has(this.verb) && lockFunction.test(this.sql) && this.contents.takesLock)

@@ -4,6 +4,7 @@ import { Scanner, type Syntax, words } from "./tokens.js"
 export interface Contents {
   /** It calls a function that is not known to be harmless, or names something that belongs to the session. */
   readonly mayChangeSession: boolean
+  readonly callsRoutine: boolean
   /** It changes data or locks rows. */
   readonly writes: boolean
   /** It takes a lock that belongs to the session, and gives none back. */
@@ -35,22 +36,25 @@ const harmless = words(`
   connection_id pg_advisory_xact_lock pg_backend_pid pg_notify pg_sleep pg_try_advisory_xact_lock sleep`)
 
 export const readContents = (sql: string, syntax: Syntax, alsoHarmless: ReadonlySet<string>): Contents => {
-  let [mayChangeSession, writes, locks, unlocks] = [false, false, false, false]
+  let [mayChangeSession, callsRoutine, writes, locks, unlocks] = [false, false, false, false, false]
   let [last, beforeLast] = ["", ""]
   let lastIsName = false
   /** Inside the table name after INTO, where a bracket opens a list of columns. */
   let inTarget = false
 
   for (const token = new Scanner(sql, syntax); token.nextSignificant();) {
-    if (token.kind === "unsure") return { mayChangeSession: true, writes: true, takesLock: false }
+    if (token.kind === "unsure") return { mayChangeSession: true, callsRoutine: true, writes: true, takesLock: false }
     const text = token.kind === "literal" ? "?" : token.folded
     const isName = token.kind === "word" || token.kind === "quotedName"
     if (text === "(" && lastIsName && !inTarget && beforeLast !== "as" && beforeLast !== "::") {
       const name = last.replace(/^["`]|["`]$/g, "")
-      if (alsoHarmless.has(name)) writes = true
-      else if (!harmless.has(last) || beforeLast === ".") mayChangeSession = true
-      locks ||= lockFunction.test(name)
-      unlocks ||= unlockFunction.test(name)
+      const isUnknown = !alsoHarmless.has(name) && (!harmless.has(last) || beforeLast === ".")
+      const [isLock, isUnlock] = [lockFunction.test(name), unlockFunction.test(name)]
+      mayChangeSession ||= isUnknown
+      callsRoutine ||= isUnknown && !isLock && !isUnlock && name !== "set_config"
+      writes ||= alsoHarmless.has(name)
+      locks ||= isLock
+      unlocks ||= isUnlock
     }
     mayChangeSession ||= (text === "into" && !beforeInto.has(last)) || sessionWords.has(text)
     mayChangeSession ||= text === "@" && syntax === "mysql"
@@ -60,5 +64,5 @@ export const readContents = (sql: string, syntax: Syntax, alsoHarmless: Readonly
     last = text
     lastIsName = isName
   }
-  return { mayChangeSession, writes, takesLock: locks && !unlocks }
+  return { mayChangeSession, callsRoutine, writes, takesLock: locks && !unlocks }
 }

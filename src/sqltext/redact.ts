@@ -20,11 +20,20 @@ export const redact = (sql: string, syntax: Syntax): string => {
 }
 
 const visitValues = (value: unknown, visit: (text: string) => void, seen: Set<unknown>): void => {
-  if (typeof value === "string" || typeof value === "number" || typeof value === "bigint") return visit(String(value))
+  if (typeof value === "number" || typeof value === "bigint") return visit(String(value))
+  if (Buffer.isBuffer(value)) return visit(value.toString("utf8", 0, LONGEST_MESSAGE))
+  if (typeof value === "string") {
+    // The server can quote one field of a JSON text.
+    if (/^[{[]/.test(value)) for (const part of value.split('"')) if (/\w/.test(part)) visit(part)
+    return visit(value)
+  }
   if (typeof value !== "object" || value === null || seen.has(value) || ArrayBuffer.isView(value)) return
   seen.add(value)
   for (const part of Array.isArray(value) ? value : Object.values(value)) visitValues(part, visit, seen)
 }
+
+/** Lower case of the same length, since a routine may have changed a value's case. */
+const fold = (text: string): string => text.replaceAll("İ", "i").toLowerCase()
 
 const visitLiterals = (sql: string, syntax: Syntax, visit: (text: string) => void): void => {
   for (const token = new Scanner(sql, syntax); token.next();) {
@@ -46,7 +55,10 @@ const hideQuoted = (message: string): string => {
   if (start < 0) return message
   const quote = message[start]!
   const beforeName = Math.max(message.lastIndexOf(`${quote} for key `), message.lastIndexOf(`${quote} for column `))
-  const end = beforeName > start ? beforeName : message.lastIndexOf(quote)
+  const end =
+    beforeName > start && /^[^'"]*'[^']*'[^'"]*$|^ for column /.test(message.slice(beforeName + 1))
+      ? beforeName
+      : message.lastIndexOf(quote)
   return `${message.slice(0, start)}?${end > start ? message.slice(end + 1) : ""}`
 }
 
@@ -62,13 +74,14 @@ export const redactMessage = (
 ): string => {
   const whole = quoting === "data" ? hideQuoted(original) : original
   const message = whole.slice(0, LONGEST_MESSAGE)
+  const folded = fold(message)
   const hidden = new Uint8Array(message.length)
   const places = new Map<string, Array<number>>()
   for (let at = 0; at < message.length; at++) {
     const startsWord = !/\w/.test(message[at - 1] ?? "")
     for (let length = 1; length <= DISTINCTIVE && at + length <= message.length; length++) {
       if (length < DISTINCTIVE && (!startsWord || /\w/.test(message[at + length] ?? ""))) continue
-      const key = message.slice(at, at + length)
+      const key = folded.slice(at, at + length)
       const list = places.get(key)
       if (list) list.push(at)
       else places.set(key, [at])
@@ -76,11 +89,13 @@ export const redactMessage = (
   }
   const names = quoting === "names" ? [...message.matchAll(/"([^"]+)"/g)] : []
 
-  const hide = (value: string): void => {
-    for (const at of places.get(value.slice(0, DISTINCTIVE)) ?? []) {
+  const hide = (given: string): void => {
+    const found = places.get(fold(given.slice(0, DISTINCTIVE)))
+    const value = found ? fold(given.slice(0, LONGEST_MESSAGE)) : given
+    for (const at of found ?? []) {
       if (hidden[at] && hidden[Math.min(at + value.length, message.length) - 1]) continue
       let length = 0
-      while (length < value.length && message[at + length] === value[length]) length++
+      while (length < value.length && folded[at + length] === value[length]) length++
       if (length >= Math.min(value.length, ENOUGH, message.length - at)) hidden.fill(1, at, at + length)
     }
     if (names.length === 0 || value.length > LONGEST_NAME) return

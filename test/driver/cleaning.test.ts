@@ -248,6 +248,12 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     expect(proxy.sent).not.toMatch(/RESET|DISCARD|RELEASE_ALL|@@session/)
   })
 
+  test("raw statements that were queued before the release still run", function* () {
+    const pool = yield* single()
+    yield* pool.use(({ client }) => Effect.sync(() => [1, 2].map(() => client.query("INSERT INTO logins VALUES (7)"))))
+    expect(yield* ask(pool, "SELECT count(*) + 0.0 AS value FROM logins WHERE n = 7")).toBe("2.0")
+  })
+
   if (db === mysqlSql) {
     test("what init_connect set survives a reset", function* () {
       const init =
@@ -263,6 +269,39 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
         yield* ask(pool, text)
         expect((yield* look).rows).toEqual([{ a: "READ-COMMITTED", b: "é", c: 5, d: 9 }])
       }
+    })
+
+    test("a statement that shared a packet with the cleaning leaves its row count to be read", function* () {
+      const pool = yield* single()
+      const count = pool.use((c) =>
+        Effect.zipRight(c.query("INSERT INTO items VALUES (), ();"), valueOf(c, "SELECT ROW_COUNT() AS value;"))
+      )
+      expect(yield* Effect.all([count, count, count], { concurrency: 3 })).toEqual([2, 2, 2])
+    })
+
+    test("the client's config goes with the loan, and its encoding stays as mysql2 has it", function* () {
+      yield* server.during(
+        "SET GLOBAL init_connect = 'SET NAMES latin1, character_set_results = NULL'",
+        "SET GLOBAL init_connect = ''"
+      )
+      const pool = yield* single()
+      for (const text of ["SELECT 1", db.setVariable("left")]) {
+        yield* pool.use(
+          ({ client, query }) => (
+            Object.assign(client.config, { rowsAsArray: true, queryFormat: () => "DO 0" }),
+            query(text)
+          )
+        )
+        yield* ask(pool, text)
+        expect(yield* ask(pool, "SELECT HEX(?) AS value", ["é"])).toBe("C3A9")
+      }
+    })
+
+    test("a statement from prepare is stopped like any other", function* () {
+      const pool = yield* single({ queryTimeout: 100 })
+      const run = async (client) =>
+        (await client.promise().prepare("DO (SELECT COUNT(*) FROM seq_1_to_9000000000 WHERE RAND() > 2)")).execute([])
+      yield* Effect.timeout(Effect.ignore(pool.use(({ client }) => Effect.tryPromise(() => run(client)))), "20 seconds")
     })
 
     test("the cleaning lets no second statement in, and works on a compressed connection", function* () {
@@ -343,6 +382,32 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       yield* ask(pool, "SET ROLE NONE; SET work_mem = '1MB'; UNLISTEN *")
       expect([yield* ask(pool, look), yield* ask(pool, look)]).toEqual([seen, seen])
     }
+  })
+
+  test("onConnect's lock is never let go, and neither that nor its tables can hold a borrower up", function* () {
+    const rival = yield* single()
+    const statements = [
+      "SELECT pg_advisory_lock(1)",
+      "SELECT pg_advisory_unlock(1)",
+      "SELECT pg_advisory_lock(-5), pg_advisory_lock_shared(-1, 2)",
+      "SELECT set_config('app.x', value, false) FROM config"
+    ]
+    const pool = yield* single({ onConnect: ({ query }) => Effect.forEach(statements, (text) => query(text)) })
+    const { query } = yield* rival.get
+    yield* Effect.all([query("BEGIN"), query("LOCK config"), query("SELECT pg_advisory_lock(1)")])
+    const waiting = yield* Effect.forkScoped(query("SELECT pg_advisory_lock(-5)"))
+    for (let loan = 0; loan < 20; loan++)
+      expect(yield* Effect.zipRight(ask(pool, sql.lock), ask(pool, db.getVariable))).toBe("mine")
+    const held = "SELECT count(*)::int AS value FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+    expect([waiting.unsafePoll(), yield* ask(pool, held)]).toEqual([null, 2])
+  })
+
+  test("a repeated statement of onConnect that meets a lock fails the borrower rather than hangs", function* () {
+    const pool = yield* single({ resetTimeout: 100, onConnect: ({ query }) => query(sql.fromConfig) })
+    const { query } = yield* (yield* single()).get
+    const lock = pool.use((c) => Effect.all([c.query("SELECT 1"), query("BEGIN"), query("LOCK config")]))
+    const [, error] = yield* Effect.all([lock, Effect.flip(ask(pool, "SELECT 1"))], { concurrency: 2 })
+    expect(error.message).toContain("lock timeout")
   })
 
   test("a sequence keeps its cache until something reads a last value", function* () {

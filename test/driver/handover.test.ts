@@ -199,6 +199,7 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
       return Effect.succeed({ connection, early: connection.query("SELECT 1"), query: connection.client.query })
     })
     const untouched = yield* pool.use(Effect.succeed)
+    // An idle connection may be sent a cleaning, but never a borrower's text.
     proxy.sent = ""
     yield* pool.use((next) =>
       Effect.gen(function* () {
@@ -215,7 +216,7 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
         expect(inspect([pool, next, next.client], { depth: 9, showHidden: true })).not.toContain(PASSWORD)
       })
     )
-    expect(proxy.sent).toBe("")
+    expect(proxy.sent).not.toContain("SELECT 1")
     expect(yield* pool.stats).toMatchObject({ idle: 1, opened: 1 })
   })
 

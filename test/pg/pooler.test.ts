@@ -56,6 +56,9 @@ describe("behind a pooler", () => {
         .use(({ client }) => Effect.promise(() => client.query(new Cursor(`${insert} RETURNING id`)).read(2)))
         .pipe(Effect.zipRight(Effect.sleep(1))),
       sql.unsafe(insert),
+      Effect.ignore(sql.unsafe(`BEGIN; ${insert}; COMMIT; SELECT 1 / 0`)),
+      loan(pool, `DO $$ BEGIN ${insert}; COMMIT; RAISE 'no'; END $$`),
+      Effect.ignore(sql.unsafe(`BEGIN; ${insert}; SELECT 1 / 0; COMMIT`)),
       sql.withTransaction(sql.unsafe(SET)),
       Effect.ignore(sql.withTransaction(Effect.zipRight(sql.unsafe(insert), Effect.fail("no")))),
       Stream.runDrain(sql.unsafe(SET).stream)

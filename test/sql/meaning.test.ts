@@ -238,6 +238,26 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
     expect((yield* Effect.flip(ask(pool, "SELECT $1 FROM missing", ["x"]))).message).toContain('relation "missing"')
   })
 
+  test("a stream's error speaks of its query, and shows no value in any spelling", function* () {
+    const { sql } = yield* client()
+    const queries = [
+      sql`SELECT to_tsquery(${"secret a b"})`,
+      sql`SELECT current_setting(upper(${"secret"}))`,
+      sql`SELECT current_setting(${'{"a":"secret"}'}::json ->> 'a')`
+    ]
+    for (const query of queries) {
+      for (const run of [query, Stream.runDrain(query.stream)])
+        expect((yield* Effect.flip(run)).message).toMatch(/^(?!.*secret).*Statement: SELECT/i)
+    }
+  })
+
+  test("a stream that is stopped before its first row leaves its transaction whole", function* () {
+    const { sql } = yield* client()
+    const stopped = Stream.runDrain(Stream.interruptAfter(sql`SELECT pg_sleep(0.5)`.stream, 50))
+    yield* sql.withTransaction(Effect.zipRight(sql`INSERT INTO things VALUES (1)`, stopped))
+    expect(yield* stored).toEqual([1])
+  })
+
   test("BEGIN travels with a transaction's first statement, and readOnly needs no packet of its own", function* () {
     const proxy = yield* proxyTo(server)
     const { sql } = yield* client({ validateAfter: Infinity }, server.urlAt(proxy.port))

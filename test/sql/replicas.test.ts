@@ -114,6 +114,19 @@ describe("read replicas", () => {
     expect((yield* read()).n).toBe(3)
   })
 
+  test("a script cannot get out of readOnly", function* () {
+    const { sql, read } = yield* client({ replicas: [], down: true })
+    const write = "UPDATE counter SET n = 9"
+    for (const text of [
+      `BEGIN; COMMIT; ${write}`,
+      `COMMIT; BEGIN; ${write}; COMMIT`,
+      `BEGIN READ WRITE; ${write}; COMMIT`
+    ])
+      expect((yield* Effect.flip(PgSql.readOnly(sql.unsafe(text)))).cause.code).toBe("25006")
+    yield* sql`UPDATE counter SET n = n + 1`
+    expect((yield* read()).n).toBe(1)
+  })
+
   test("a read on the primary that outlives its loan fails rather than hangs", function* () {
     const { sql } = yield* client({ replicas: [], down: true })
     const start = Effect.flatMap(PgSql.readOnly(sql.reserve), (connection) =>
