@@ -3,6 +3,8 @@ import { describeError } from "../insight/words.js"
 import { sleepAwake, within } from "../runtime/fibers.js"
 
 const CANCEL_TIMEOUT = 5_000
+/** How long a cancel may wait for one of the pool's own connections, leaving it time to report why it had to. */
+export const CANCEL_WAIT = 4_000
 /** A cancel can overtake its statement and do nothing, so it is repeated after these pauses. */
 const PAUSES = [100, 200, 400, 800, 1_600]
 

@@ -42,6 +42,8 @@ export type Borrow<S> = (f: (session: S) => Effect.Effect<void, unknown>) => Eff
 export class Connector<Client extends EventEmitter, Result> {
   readonly sides: SideSessions<Session<Client, Result>>
   private lastGood: Endpoint
+  /** The servers that a probe got nothing from, until a login succeeds there. */
+  private readonly silent = new Set<string>()
   private readonly links = new Map<Endpoint, Link>()
 
   constructor(
@@ -79,11 +81,10 @@ export class Connector<Client extends EventEmitter, Result> {
       const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password, (made) => (socket = made)))
       const result = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(Effect.flatMap(dial, f)))
       const error = Exit.isFailure(result) && Cause.squash(result.cause)
-      return (
-        !socket ||
-        socket.bytesRead > 0 ||
-        !(Cause.isTimeoutException(error) || noWayThere.test(String(property(error, "code"))))
-      )
+      const unreached = Cause.isTimeoutException(error) || noWayThere.test(String(property(error, "code")))
+      if (socket?.bytesRead !== 0 || !unreached) return true
+      this.silent.add(addressOf(peer))
+      return false
     })
   }
 
@@ -206,6 +207,7 @@ export class Connector<Client extends EventEmitter, Result> {
       onSocket?.(session.wire.socket)
       yield* Effect.tapError(session.wire.connect, (error) => Effect.sync(() => explainTls(error)))
       connected = true
+      this.silent.delete(addressOf({ ...endpoint, address: session.wire.socket.remoteAddress }))
       return session
     })
   }
@@ -226,7 +228,12 @@ export class Connector<Client extends EventEmitter, Result> {
       // Closing the socket is not enough. A statement would run on and commit, and a server that never hears of the
       // close would keep the session's locks.
       const leftRunning = session.failure?.leftRunning
-      if (!parted && (leftRunning || wire.dirty || wire.transaction !== "none")) {
+      // To wait for a silent server would keep the session's place from one on another host.
+      if (
+        !parted &&
+        !this.silent.has(addressOf(session.peer)) &&
+        (leftRunning || wire.dirty || wire.transaction !== "none")
+      ) {
         wire.socket.cork()
         const cancel = (leftRunning && wire.requestCancel?.(session.peer)) || Effect.void
         yield* within(

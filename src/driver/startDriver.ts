@@ -11,6 +11,7 @@ import { supervise } from "../runtime/fibers.js"
 import { makeHost, warningsOnce } from "../runtime/Host.js"
 import { type RunningPool, startPool } from "../runtime/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
+import { CANCEL_WAIT } from "./Cancellation.js"
 import { Connector, isCertificateError } from "./Connector.js"
 import { Lease } from "./Lease.js"
 import { definedFields, type DriverOptions } from "./options.js"
@@ -88,7 +89,8 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       target,
       Effect.map(secret, (value) => value && reveal(value)),
       (f) =>
-        started?.lender.use(undefined, ({ session }) => f(session), Infinity) ?? Effect.fail("the pool has not started")
+        started?.lender.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ??
+        Effect.fail("the pool has not started")
     )
     yield* Effect.addFinalizer(() => connector.sides.close)
     let uncheckedInstances = own.instances

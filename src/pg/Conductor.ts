@@ -11,6 +11,7 @@ const PIN = [BEGIN, step("SET LOCAL idle_in_transaction_session_timeout = 0")].m
   cleans: true
 }))
 const END_OURS: Step = { ...ROLLBACK, cleans: true }
+const WRITES_ITSELF: Passenger = { messages: [], endsPacket: true }
 const HAS_WRITTEN = step("SELECT pg_catalog.txid_current_if_assigned()")
 const neverWrites = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
@@ -43,6 +44,8 @@ interface Leg {
 
 /** Decides what travels with each statement: cleaning, BEGIN, and what a pooler needs. It owns that state. */
 export class Conductor {
+  /** The server sees our own socket, so nothing in between reads the packets. */
+  unmediated = false
   private cleaner: Cleaner | undefined = undefined
   #link: Link = "proxied"
   /** A BEGIN that waits for the transaction's first statement. */
@@ -129,10 +132,12 @@ export class Conductor {
 
     const check = this.writeCheck(statement, traits)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers)
+    // Pgpool-II loses its place when a simple query follows steps, and cannot be told from a plain relay.
+    const mustMatch = before.length > 0 && !this.unmediated && this.#link !== "shared"
+    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers || mustMatch)
     const joined = passenger !== undefined && !passenger.endsPacket
     if (check && !joined) check.onRow!(["it may have"])
-    if (!passenger) return this.sendApart(leg, before)
+    if (!passenger || (mustMatch && !joined)) return this.sendApart(leg, before, passenger)
     const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
     if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
     else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })
@@ -180,16 +185,15 @@ export class Conductor {
     packets.sendBoth({ ...packet, done: first }, { before: this.parting(), done: second })
   }
 
-  /** A COPY stream reads the socket itself, so no reply of ours may be on its way when it starts. */
-  private sendApart(leg: Leg, before: ReadonlyArray<Step>): void {
+  /** Starts when no reply of ours is on its way, as a COPY stream needs, which reads the socket itself. */
+  private sendApart(leg: Leg, before: ReadonlyArray<Step>, passenger: Passenger = WRITES_ITSELF): void {
     const { trip } = leg
-    const passenger: Passenger = { messages: [], endsPacket: true }
     const start = (failure?: Failure): void => {
       if (failure?.step?.cleans) return this.retry(trip, failure)
       if (failure) return this.kill(failure.error)
       this.oursIsOpen = false
       this.packets.send({ before: [], passenger, done: (failure) => this.arrive(leg, failure, false) })
-      trip.start!()
+      trip.start?.()
     }
     if (before.length === 0 && this.packets.idle) start()
     else this.packets.send({ before, done: start })

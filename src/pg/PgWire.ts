@@ -164,8 +164,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
     return Effect.map(
-      ask("SELECT current_setting('transaction_read_only'), pg_is_in_recovery()"),
-      ([readOnly, standby]) => ({ readOnly: readOnly === "on", standby: standby === "t" })
+      ask("SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"),
+      ([readOnly, standby, port]) => {
+        this.conductor.unmediated = port === String(this.socket.localPort)
+        return { readOnly: readOnly === "on", standby: standby === "t" }
+      }
     )
   }
 
@@ -176,7 +179,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context, link)
         this.conductor.endLoan()
         this.cleaner.owe()
-        return void (yield* this.clean())
+        return yield* Effect.asVoid(this.clean())
       }
       const cleaner = new Cleaner(this.context, this.catalog, {
         deallocated: () => (this.protocol.parsedStatements = {}),

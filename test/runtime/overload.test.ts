@@ -22,7 +22,7 @@ const makeLoad = Effect.gen(function* () {
     now: 0,
     stalledUntil: 0,
     outcomes: [],
-    call: ({ hold, patience, then }) => {
+    call: ({ hold, patience, next }) => {
       const began = load.now
       const work = Effect.async((resume) => {
         const end = () => (load.now < load.stalledUntil ? later(STEP, end) : resume(Effect.void))
@@ -36,11 +36,12 @@ const makeLoad = Effect.gen(function* () {
         const kind = error ? error._tag : Exit.isSuccess(exit) ? "served" : "gave up"
         load.outcomes.push({ kind, at: load.now, took: load.now - began, message: error.message })
         fibers.delete(fiber)
-        if (then) kind === "served" ? then() : later(STEP, then)
+        if (kind === "served") next?.()
+        else if (next) later(STEP, next)
       })
     },
     workers: (count, caller) => {
-      const loop = () => load.call({ ...caller, then: () => load.done || loop() })
+      const loop = () => load.call({ ...caller, next: () => load.done || loop() })
       for (let n = 0; n < count; n++) loop()
     },
     run: (millis, eachStep = () => {}) =>
@@ -112,7 +113,10 @@ describe("overload, under default options", () => {
   for (const patience of [20, 100, 400]) {
     test(`one worker in ten that gives up after ${patience} ms gets nobody refused`, function* () {
       const load = yield* makeLoad
-      for (let n = 0; n < 10; n++) [load.workers(9, { hold: 50 }), load.workers(1, { hold: 50, patience })]
+      for (let n = 0; n < 10; n++) {
+        load.workers(9, { hold: 50 })
+        load.workers(1, { hold: 50, patience })
+      }
       yield* load.run(5_000)
       expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
     })

@@ -1,7 +1,7 @@
 import { setFlagsFromString } from "node:v8"
 import { runInNewContext } from "node:vm"
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, Fiber, Logger, Metric, TestClock, Tracer } from "effect"
+import { Effect, Fiber, Logger, Metric, Scheduler, TestClock, Tracer } from "effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 import {
@@ -122,9 +122,13 @@ describe("one user's fault is no other's", () => {
     )
     yield* settle
     // This one is slow to come for its connection.
-    const first = yield* Effect.withSchedulingPriority(hold(pool), 1)
+    const first = yield* Effect.withScheduler(
+      hold(pool),
+      Scheduler.make((task) => void setImmediate(task))
+    )
+    yield* settle
     const second = yield* hold(pool)
-    yield* Effect.zipRight(gate.open, advance(500))
+    yield* Effect.zipRight(gate.open, Effect.all([settle, advance(500), settle, settle]))
     expect([first.connection?.id, second.connection]).toEqual([2, undefined])
   })
 })

@@ -89,3 +89,29 @@ default_pool_size = ${size}
   )
   return { url, port, remove: () => workshop.remove("SIGKILL") }
 }
+
+/** Pgpool-II in front of a primary, sending every plain SELECT to its replica. */
+export const startPgpool = async (primary: { port: number }, replica: { port: number }) => {
+  const workshop = makeWorkshop()
+  const { dir } = workshop
+  const port = await freePort()
+  const backends = [primary, replica].map(
+    (server, n) => `backend_hostname${n} = '127.0.0.1'\nbackend_port${n} = ${server.port}\nbackend_weight${n} = ${n}`
+  )
+  const config = `backend_clustering_mode = 'streaming_replication'
+listen_addresses = '127.0.0.1'
+port = ${port}
+pcp_listen_addresses = ''
+${["socket_dir", "pcp_socket_dir", "logdir"].map((name) => `${name} = '${dir}'`).join("\n")}
+pid_file_name = '${dir}/pid'
+pool_passwd = '${workshop.write("passwords", `app:TEXT${PASSWORD}\n`)}'
+sr_check_user = 'postgres'
+num_init_children = 8
+write_function_list = 'pg_backend_pid,pg_postmaster_start_time,pg_.*_backend'
+${backends.join("\n")}
+`
+  const url = `postgres://app:${PASSWORD}@127.0.0.1:${port}/app`
+  const files = ["-f", workshop.write("pgpool.conf", config), "-F", workshop.write("pcp.conf", "")]
+  await workshop.serve("pgpool", ["-n", ...files], () => queryOnce({ connectionString: url }, "SELECT 1"))
+  return { url, port, remove: () => workshop.remove("SIGINT") }
+}

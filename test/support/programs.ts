@@ -10,6 +10,7 @@ const packages = {
   mariadbd: "mariadb-server",
   "mariadb-install-db": "mariadb-server",
   pgbouncer: "pgbouncer",
+  pgpool: "pgpool2",
   openssl: "openssl",
   chromium: "chromium"
 }

@@ -16,6 +16,8 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
     silent: false,
     /** Milliseconds by which the bytes of new sockets are held up, each way. */
     delay: 0,
+    /** The most that each client may send in a second. */
+    uploadRate: Infinity,
     accepted: 0,
     /** How many times clients have written. */
     packets: 0,
@@ -42,7 +44,13 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
         if (from === client && controls.rewrite) data = Buffer.from(controls.rewrite(data.toString("latin1")), "latin1")
         if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
         later(() => to?.writable && to.write(data))
-        if (to?.writableNeedDrain) {
+        if (link.stalled && data.length > 16_000) {
+          // A real stall takes no more than its buffers hold. Small writes are read, so that a close is seen.
+          from.pause()
+        } else if (from === client && controls.uploadRate < Infinity) {
+          from.pause()
+          setTimeout(() => from.resume(), (1_000 * data.length) / controls.uploadRate)
+        } else if (to?.writableNeedDrain) {
           from.pause()
           to.once("drain", () => from.resume())
         }

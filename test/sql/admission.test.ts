@@ -1,0 +1,93 @@
+import { describe, expect, it } from "@effect/vitest"
+import { Effect, Exit, Scope, TestClock, TestContext } from "effect"
+import { Pool } from "effect-connection-pool/pg"
+import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
+import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
+
+const block = (millis) => void Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, millis)
+
+describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
+  const server = useServer(db.start, "CREATE TABLE items (id int)", "GRANT ALL ON items TO app")
+  // Ten connections need more than 4 s for 5,000 of these.
+  const slowInsert = `INSERT INTO items ${db.sleep(0.008)}`
+  const noSessions = eventually(server.sql(db.sessions), (rows) => expect(rows).toEqual([]))
+
+  test("a burst that takes longer than the default wait is served whole", function* () {
+    const { sql } = yield* connect(db.ours, server.url)
+    const calls = Array.from({ length: 5_000 }, () => sql.unsafe(slowInsert))
+    expect(yield* Effect.all(calls, { concurrency: "unbounded" })).toHaveLength(5_000)
+  })
+
+  test("a timeout ends a COMMIT that gets no answer", function* () {
+    const proxy = yield* proxyTo(server)
+    const { sql } = yield* connect(db.ours, server.urlAt(proxy.port), { silenceCheckInterval: Infinity })
+    const stalling = sql.withTransaction(Effect.zipRight(sql`INSERT INTO items VALUES (1)`, Effect.sync(proxy.stall)))
+    expect((yield* Effect.flip(Effect.timeout(stalling, 500)))._tag).toBe("TimeoutException")
+    proxy.cut()
+  })
+
+  test("layers that hot reload leaves behind keep one connection each", function* () {
+    yield* noSessions
+    yield* Effect.replicateEffect(connect(db.ours, server.url), 15)
+    expect(yield* server.sql(db.sessions)).toHaveLength(15)
+  })
+
+  test("an hour passes on TestClock with no work for the server, and leaves it no session", function* () {
+    const proxy = yield* proxyTo(server)
+    const hour = Effect.gen(function* () {
+      const { sql } = yield* connect(db.ours, server.urlAt(proxy.port))
+      yield* Effect.zipRight(sql`SELECT 1`, TestClock.adjust("1 hour"))
+      expect(proxy.accepted).toBe(1)
+      expect([...(yield* TestClock.sleeps())]).toEqual([])
+      expect(yield* sql`SELECT 1 AS value`).toEqual([{ value: 1 }])
+    })
+    yield* Effect.provide(Effect.scoped(hour), TestContext.TestContext)
+  })
+
+  test("a stall of the process is held against no caller and no connection", function* () {
+    const pool = yield* db.Pool.make({ url: server.url, validateAfter: 0 })
+    yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(10))
+    const calls = Effect.replicateEffect(ask(pool, "SELECT 1 AS value"), 20, { concurrency: 20 })
+    const [values] = yield* Effect.all([calls, Effect.sync(() => block(3_200))], { concurrency: 2 })
+    expect([values, (yield* pool.stats).opened]).toEqual([Array(20).fill(1), 10])
+  })
+
+  test("a query that is no text fails its caller alone, even when it was queued", function* () {
+    const pool = yield* db.Pool.make({ url: server.url, maxSize: 1 })
+    const odd = ({ query }) =>
+      Effect.all([query(db.sleep(0.05)), Effect.exit(query({ text: "SELECT 1" }))], { concurrency: 2 })
+    expect(Exit.isFailure((yield* pool.use(odd))[1])).toBe(true)
+    expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
+  })
+
+  test("closing after DDL ends no session by force", function* () {
+    const proxy = yield* proxyTo(server)
+    const scope = yield* Scope.make()
+    const pool = yield* Scope.extend(db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 1 }), scope)
+    yield* Effect.zipRight(ask(pool, "CREATE TABLE made (id int)"), Scope.close(scope, Exit.void))
+    yield* noSessions
+    expect(proxy.accepted).toBe(1)
+  })
+
+  if (db !== pgSql) return
+
+  it("Pool serves a burst whole, but keeps to a timeout that was set", async () => {
+    const burst = async (config) => {
+      const pool = new Pool({ connectionString: server.url, ...config })
+      const results = await Promise.allSettled(Array.from({ length: 5_000 }, () => pool.query(slowInsert)))
+      await pool.end()
+      return new Set(results.map((result) => result.reason?._tag ?? "served"))
+    }
+    expect(await burst({})).toEqual(new Set(["served"]))
+    expect(await burst({ connectionTimeoutMillis: 1_000 })).toContain("WaitTimeoutError")
+  })
+
+  it("a loop that retries on an ended Pool lets timers fire", async () => {
+    const pool = new Pool({ connectionString: server.url })
+    await pool.end()
+    const timer = { fired: false }
+    setTimeout(() => (timer.fired = true), 5)
+    for (let tries = 0; !timer.fired && tries < 100_000; tries++) await pool.query("SELECT 1").catch(() => {})
+    expect(timer.fired).toBe(true)
+  })
+})
