@@ -1,43 +1,71 @@
-import { Effect, Logger, LogLevel } from "effect"
-import { PgPool } from "effect-connection-pool/pg"
-import { closedLoop, quantile } from "./measure.js"
+import { SqlClient } from "@effect/sql"
+import { Context, Effect, FiberSet, Layer, type Scope, Logger, LogLevel } from "effect"
+import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import pg from "pg"
+import { closedLoop } from "./measure.js"
+import { plot, printTable, type Series } from "./plot.js"
 
-const MILLIS = 2_000
+const LOADS = [0.5, 0.9, 1.2, 2, 5, 10]
+const QUERY = "SELECT pg_sleep(0.02)"
+const PATIENCE = 1_000
+/** The first callers are lost after a second or more, and the pool has three to react. */
+const SETTLING = 5_000
+const MEASURED = 3_000
+const PLOT = "docs/overload.svg"
 
-/** Starts `rate` requests a second, whether or not the earlier ones have ended. */
-const openLoop = (request: () => Effect.Effect<unknown, unknown>, rate: number) =>
+type Request = () => Effect.Effect<unknown, unknown>
+
+const promisePool = (pool: pg.Pool) =>
+  Effect.as(
+    Effect.addFinalizer(() => Effect.promise(() => pool.end())),
+    () => Effect.tryPromise(() => pool.query(QUERY))
+  )
+
+const contenders: Record<string, (url: string) => Effect.Effect<Request, unknown, Scope.Scope>> = {
+  PgPool: (url: string) =>
+    Effect.map(PgPool.make({ url }), (pool) => () => pool.use((connection) => connection.query(QUERY))),
+  PgSql: (url: string) =>
+    Effect.map(
+      Layer.build(PgSql.layer({ url })),
+      (context) => () => Context.get(context, SqlClient.SqlClient).unsafe(QUERY)
+    ),
+  Pool: (connectionString: string) => promisePool(new Pool({ connectionString })),
+  "pg.Pool": (connectionString: string) => promisePool(new pg.Pool({ connectionString }))
+}
+const colours = ["#2f6fde", "#1c9a63", "#8a4fd3", "#d9480f"]
+
+/** Starts `rate` requests a second, whether or not the earlier ones have ended. Gives the successes a second. */
+const openLoop = (request: Request, rate: number) =>
   Effect.gen(function* () {
+    const start = yield* FiberSet.makeRuntime()
     const begin = performance.now()
-    let [offered, completed] = [0, 0]
-    for (let elapsed = 0; elapsed < MILLIS; elapsed = performance.now() - begin) {
+    let [offered, served] = [0, 0]
+    const count = () => performance.now() - begin >= SETTLING && served++
+    for (let elapsed = 0; elapsed < SETTLING + MEASURED; elapsed = performance.now() - begin) {
       for (; offered < (rate * elapsed) / 1_000; offered++) {
-        Effect.runFork(Effect.match(request(), { onFailure: () => {}, onSuccess: () => completed++ }))
+        start(Effect.ignore(Effect.map(Effect.timeout(request(), PATIENCE), count)))
       }
       yield* Effect.sleep(1)
     }
-    const seconds = (performance.now() - begin) / 1_000
-    return { offered: offered / seconds, completed: completed / seconds }
+    return Math.round((1_000 * served) / (performance.now() - begin - SETTLING))
   })
 
 export const runOverload = (url: string): Promise<void> =>
   Effect.gen(function* () {
-    const pool = yield* PgPool.make({ url, maxWait: 20 })
-    const request = () => pool.use((connection) => connection.query("SELECT pg_sleep(0.005)"))
-    const round = Effect.gen(function* () {
-      const { perSecond: peak } = yield* closedLoop(request, 30, MILLIS)
-      const overloaded = yield* openLoop(request, 10 * peak)
-      yield* Effect.sleep(200)
-      return { peak, ...overloaded, percent: (100 * overloaded.completed) / peak }
-    })
-    const rounds = (yield* Effect.replicateEffect(round, 6)).slice(1)
-    const [peak, offered, completed, percent] = (["peak", "offered", "completed", "percent"] as const).map((field) =>
-      Math.round(
-        quantile(
-          rounds.map((each) => each[field]),
-          0.5
-        )
-      ).toLocaleString("en")
+    const saturated = Effect.flatMap(contenders["pg.Pool"]!(url), (request) => closedLoop(request, 30, MEASURED))
+    const capacity = Math.round((yield* Effect.scoped(saturated)).perSecond)
+    const series = yield* Effect.forEach(Object.entries(contenders), ([name, open], index) =>
+      Effect.forEach(LOADS, (load) =>
+        Effect.scoped(Effect.flatMap(open(url), (request) => openLoop(request, load * capacity)))
+      ).pipe(Effect.map((rates): Series => [name, colours[index]!, rates]))
     )
-    console.log(`\nOverload, with 5 ms queries and maxWait 20: the peak is ${peak} a second.`)
-    console.log(`Offered ${offered} a second, it completes ${completed}: ${percent}% of the peak, target 90%.`)
-  }).pipe(Effect.scoped, Logger.withMinimumLogLevel(LogLevel.Error), Effect.runPromise)
+    console.log(`\nOverload, plotted in ${PLOT}. The capacity is ${capacity} a second.\n`)
+    printTable(
+      ["Offered", ...LOADS.map((load) => `${load}x`)],
+      series.map(([name, , rates]) => [name, ...rates])
+    )
+    plot(PLOT, { label: "offered load, times the capacity", points: LOADS, ticks: [1, 2, 5, 10] }, [
+      ["Successful requests a second", series]
+    ])
+  }).pipe(Logger.withMinimumLogLevel(LogLevel.Error), Effect.runPromise)

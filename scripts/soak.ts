@@ -13,6 +13,10 @@ const BALANCE = 1_000
 const MOST_TRANSFERS = 20_000_000
 /** The longest that a call may take. It can queue for the locks of several stalled transactions in turn. */
 const HANG = 45_000
+/** The longest that the pool may take to find a partition. */
+const PARTITION = 30_000
+/** A stall of this process, longer than the default wait. */
+const FREEZE = 3_200
 const HEAP_GROWTH_ALLOWED = 5 * 2 ** 20
 
 const [length = "60", which = "postgres"] = process.argv.slice(2)
@@ -35,7 +39,7 @@ const soak = Effect.gen(function* () {
   const admin = (sql: string) => Effect.tryPromise(() => server.admin(sql))
   const url = server.url.replace(`:${server.port}/`, `:${proxy.port}/`)
   const layer: Layer.Layer<SqlClient.SqlClient, unknown> =
-    db === postgres ? PgSql.layer({ url }) : MysqlSql.layer({ url })
+    db === postgres ? PgSql.layer({ url, minSize: 10 }) : MysqlSql.layer({ url, minSize: 10 })
   const context = yield* Layer.build(layer)
   const sql = Context.get(context, SqlClient.SqlClient)
   const pool = Context.unsafeGet(context, db.tag as Context.Tag<any, any>) as ConnectionPool.Observable
@@ -46,16 +50,8 @@ const soak = Effect.gen(function* () {
 
   // A typed array lies outside the heap, so that the record does not look like a leak.
   const acknowledged = new Uint8Array(MOST_TRANSFERS)
-  const counts = {
-    started: 0,
-    acknowledged: 0,
-    failed: 0,
-    interrupted: 0,
-    defects: 0,
-    kills: 0,
-    stalls: 0,
-    restarts: 0
-  }
+  const counts = { started: 0, acknowledged: 0, failed: 0, interrupted: 0, defects: 0 }
+  const injected = { kills: 0, stalls: 0, restarts: 0, partitions: 0, freezes: 0 }
   let longestCall = 0
   let running = true
 
@@ -89,14 +85,27 @@ const soak = Effect.gen(function* () {
   const kill = Effect.gen(function* () {
     const victim = yield* Random.choice(yield* admin(db.sessions))
     yield* admin(db.kill(victim.id))
-    counts.kills++
+    injected.kills++
   }).pipe(Effect.ignore)
-  const stall = Effect.sync(() => (proxy.stall(1), counts.stalls++))
+  const stall = Effect.sync(() => (proxy.stall(1), injected.stalls++))
   const restart = Effect.promise(async () => {
     await server.stop()
     await server.start()
-    counts.restarts++
+    injected.restarts++
   }).pipe(Effect.uninterruptible)
+  // The way stays shut until the pool has given up every connection. The server then notices, as by its keep-alive.
+  const partition = Effect.gen(function* () {
+    proxy.silent = true
+    proxy.stall()
+    const emptied = Effect.repeat(Effect.delay(pool.stats, 100), { until: ({ active, idle }) => active + idle === 0 })
+    if (yield* Effect.isSuccess(Effect.timeout(emptied, PARTITION))) injected.partitions++
+    proxy.silent = false
+    proxy.cut()
+  })
+  const freeze = Effect.sync(() => {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, FREEZE)
+    injected.freezes++
+  })
   const every = (millis: number, fault: Effect.Effect<unknown>) =>
     Effect.forkScoped(Effect.forever(Effect.delay(fault, millis)))
 
@@ -104,10 +113,12 @@ const soak = Effect.gen(function* () {
   const faults = yield* Effect.all([
     every(700, kill),
     every(4_000, stall),
-    every(Math.min(25_000, seconds * 400), restart)
+    every(Math.min(25_000, seconds * 400), restart),
+    every(Math.min(17_000, seconds * 550), freeze)
   ])
   const heaps = yield* Effect.replicateEffect(Effect.delay(heapAfterCollection, seconds * 100), 10)
   yield* Fiber.interruptAll(faults)
+  yield* Effect.zipRight(partition, Effect.sleep(2_000))
   running = false
   const allReturned = yield* Effect.isSuccess(Effect.timeout(Fiber.joinAll(workers), HANG))
   const stats = yield* Effect.repeat(Effect.delay(pool.stats, 100), {
@@ -136,15 +147,13 @@ const soak = Effect.gen(function* () {
     "there was work, and every kind of fault": [
       counts.acknowledged,
       counts.interrupted,
-      counts.kills,
-      counts.stalls,
-      counts.restarts
+      ...Object.values(injected)
     ].every(Boolean)
   }
 
   const megabytes = (bytes: number): string => `${(bytes / 2 ** 20).toFixed(1)} MB`
   console.log(
-    `${db.name}, ${seconds} s: ${Object.entries(counts)
+    `${db.name}, ${seconds} s: ${Object.entries({ ...counts, ...injected })
       .map(([name, count]) => `${count} ${name}`)
       .join(", ")}`
   )
