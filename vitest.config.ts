@@ -13,6 +13,7 @@ export default defineConfig({
   },
   test: {
     testTimeout: 60_000,
+    maxConcurrency: 16,
     hookTimeout: 120_000,
     projects: [
       { extends: true, test: { name: "unit", include: ["test/**/*.test.ts"], exclude: needServers } },

@@ -106,7 +106,7 @@ const explain = (verdict: Verdict, worst: Holder | undefined, evidence: Evidence
     case "held-long":
       return `Connections are held for long; this pool cannot see their queries.${line} Shorten what runs inside that loan.`
     case "undersized":
-      return `Loans are short, and there are too many.${line} ${sizing.advice} Shed load with maxWait, or raise maxSize if the database has room.`
+      return `Loans are short, and there are too many.${line} ${sizing.advice} Send less, or raise maxSize if the database has room.`
   }
 }
 
