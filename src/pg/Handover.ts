@@ -34,6 +34,8 @@ export class Handover {
     this.pending = { messages: [], written, refused }
     try {
       submit()
+      // Older versions of pg break off without a Sync at a value that they cannot send.
+      if (this.pending?.messages.length) this.take(Buffer.of(SYNC!))
     } catch (thrown) {
       this.giveUp(thrown)
     }

@@ -12,5 +12,7 @@ export const configFor = <Config extends pg.ClientConfig>(
     const connect = socket.connect.bind(socket)
     return Object.assign(socket, { connect: () => connect(port, address!) })
   }
-  return { ...config, host, port, ...(address && { stream }) }
+  // Older versions of pg check the certificate of an IP address against "localhost". The key is not enumerable.
+  const ssl = config.ssl && Object.defineProperties({ host }, Object.getOwnPropertyDescriptors(config.ssl as object))
+  return { ...config, host, port, ssl, ...(address && { stream }) }
 }
