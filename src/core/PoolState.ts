@@ -28,7 +28,7 @@ export class PoolState<T extends Ticket> {
   readonly idle: Array<Slot<T>> = []
   readonly waiters: WaitQueue<T>
   readonly backoff = new Backoff()
-  readonly shedding = new Shedding()
+  readonly shedding = new Shedding((time) => this.waiters.countSince(time))
   readonly actions: Array<Action<T>> = []
   /** `tick` has nothing to do before this time. */
   due = Infinity
@@ -44,7 +44,11 @@ export class PoolState<T extends Ticket> {
   private provedAt = -Infinity
   private mayAbandonConnect = true
 
-  constructor(readonly limits: Limits) {
+  constructor(
+    readonly limits: Limits,
+    /** Asked while no connection is open: whether a connect is slow rather than hung. */
+    private readonly isAnswered: () => boolean = () => false
+  ) {
     this.waiters = new WaitQueue(limits.waitTimeout)
     this.chores = new Chores(limits)
   }
@@ -241,7 +245,8 @@ export class PoolState<T extends Ticket> {
 
   private isReprieved(ticket: T, now: number): boolean {
     if (ticket.timeout !== "patient" || now - ticket.since >= LONGEST_PATIENCE) return false
-    return this.backlog.isShrinking(now) || (this.open === 0 && this.chores.connectIsDue(now))
+    if (this.backlog.isShrinking(now)) return true
+    return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered()))
   }
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
@@ -249,7 +254,7 @@ export class PoolState<T extends Ticket> {
     const reason = retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now)
     if (slot.completed && (reason || !check)) {
       slot.completed = false
-      this.shedding.completed(now - slot.lentAt, now)
+      this.shedding.completed(slot.waited, now - slot.lentAt, now)
     }
     if (reason) {
       this.close(slot, reason)
@@ -310,7 +315,7 @@ export class PoolState<T extends Ticket> {
     const at = Math.max(chores.promptUntil(slot), slot.choreSince + (2 * limits.waitTimeout) / 3)
     if (now < at) return this.wakeBy(at)
     this.mayAbandonConnect = false
-    this.close(slot, undefined)
+    if (!this.isAnswered()) this.close(slot, undefined)
   }
 
   private takeUsable(now: number): Slot<T> | undefined {

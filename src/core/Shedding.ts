@@ -1,39 +1,62 @@
-/** Losses are weighed over at least this time and this many callers. */
-const WINDOW = 250
+/** Losses are weighed over at least this time and this many callers, and at most the longer time. */
+const SHORTEST_WINDOW = 250
 const FEWEST_CALLERS = 10
+const LONGEST_WINDOW = 5_000
 const LOST_SHARE = 0.2
-/** The part of their patience that callers may be expected to wait. */
+/** By how many standard deviations losses must pass that share, to be more than chance. */
+const CERTAINTY = 3
+/** The part of their patience that callers may be expected to wait, and the most that a trial can make of it. */
 const HEADROOM = 0.8
-/** The limit grows by this part of itself each millisecond, in case callers have become more patient. */
-const RELAXING = 0.005 / 1_000
-/** When nobody has been refused or lost for this long, the overload is over. */
-const MEMORY = 5_000
+const LEAST_HEADROOM = 0.9
+/** Callers may have become more patient. So this long after a loss, a trial lets a few of them wait longer. */
+const TRIAL_AFTER = 3_000
+/** As parts of their patience: how long those wait, and for how long they are let in. */
+const TRIAL_WAIT = 1.25
+const TRIAL_LENGTH = 0.3
+/** When nobody has been refused for this long, the overload is over. */
+const SHORTEST_MEMORY = 1_000
 const SMOOTHING = 16
+
+interface Trial {
+  until: number
+  /** Of those that were served. */
+  longestWait: number
+  lostAny: boolean
+}
 
 /**
  * Keeps an overloaded queue short enough to be worth joining. Left alone it grows until each caller reaches its head
  * just as it gives up. Nobody is refused until that is happening.
  */
 export class Shedding {
-  /** How long the callers that were lost could have waited and still been served. */
-  patience = Infinity
+  /** How long callers last, waiting and borrowing together. */
+  patience = 0
   /** From one grant of a connection until it is ready for the next. */
   private cycle = 0
   private cycles = 0
   private returnedAt = -Infinity
-  private learnedAt = -Infinity
   private neededAt = -Infinity
+  private trial: Trial | undefined = undefined
+  /** The longest wait in the last trial, if that lost nobody. */
+  private safeWait = 0
+  private nextTrialAt = 0
   private windowStart = 0
   private served = 0
   private lost = 0
   private lostPatience = 0
 
+  constructor(
+    /** How many of those in the queue have waited since before this time. */
+    private readonly waitingSince: (time: number) => number
+  ) {}
+
   /** A loan has run to its end, and its connection is ready again. */
-  completed(cycle: number, now: number): void {
+  completed(waited: number, cycle: number, now: number): void {
     if (this.cycles < SMOOTHING) this.cycles++
     this.cycle += (cycle - this.cycle) / this.cycles
     this.served++
     this.returnedAt = now
+    if (this.trial) this.trial.longestWait = Math.max(this.trial.longestWait, waited)
     this.review(now)
   }
 
@@ -54,31 +77,53 @@ export class Shedding {
   }
 
   refuses(waiters: number, connections: number, now: number): boolean {
-    if (now - this.neededAt > MEMORY || waiters < connections || !this.isFlowing(now)) return false
-    const limit = HEADROOM * this.patience * (1 + RELAXING * (now - this.learnedAt))
-    if (this.expectedWait(waiters, connections) <= limit) return false
+    const memory = Math.max(SHORTEST_MEMORY, this.patience, FEWEST_CALLERS * this.cycle)
+    if (now - this.neededAt > memory || waiters < connections || !this.isFlowing(now)) return false
+    const wait = this.expectedWait(waiters, connections)
+    if (wait <= Math.max(this.safeWait, HEADROOM * (this.patience - this.cycle))) return false
     this.neededAt = now
-    return true
+    if (now >= this.nextTrialAt) this.beginTrial(now)
+    if (this.trial && wait > TRIAL_WAIT * this.patience) this.trial.until = -Infinity
+    return !this.trial || now > this.trial.until
+  }
+
+  /** Had the last trial lost many callers, `review` would have dropped it. */
+  private beginTrial(now: number): void {
+    const { longestWait = 0, lostAny = true } = this.trial ?? {}
+    this.patience = Math.max(this.patience, longestWait + this.cycle)
+    this.safeWait = lostAny ? 0 : Math.min(longestWait, LEAST_HEADROOM * (this.patience - this.cycle))
+    this.trial = { until: now + TRIAL_LENGTH * this.patience, longestWait: 0, lostAny: false }
+    this.nextTrialAt = this.trial.until + TRIAL_WAIT * this.patience + this.cycle + SHORTEST_WINDOW
   }
 
   /** While nothing comes back, nobody can say how long a wait will be. */
   private isFlowing(now: number): boolean {
-    return now - this.returnedAt <= Math.max(WINDOW, 2 * this.cycle)
+    return now - this.returnedAt <= Math.max(SHORTEST_WINDOW, 2 * this.cycle)
   }
 
   private lose(lasted: number, now: number): void {
     // A window begins with its first loss, so that a calm before it does not hide it.
     if (this.lost++ === 0) [this.windowStart, this.served] = [now, 0]
-    this.lostPatience += Math.max(0, lasted - this.cycle)
+    this.lostPatience += lasted
+    if (this.trial) this.trial.lostAny = true
     this.review(now)
   }
 
   private review(now: number): void {
-    const { lost, served } = this
-    if (lost === 0 || now - this.windowStart < Math.max(WINDOW, this.cycle) || lost + served < FEWEST_CALLERS) return
-    if (lost > LOST_SHARE * (lost + served) && now - this.windowStart < MEMORY + 2 * this.cycle) {
-      this.patience = this.lostPatience / lost
-      this.learnedAt = this.neededAt = now
+    const { lost, served, cycle } = this
+    const age = now - this.windowStart
+    if (lost === 0 || age < Math.max(SHORTEST_WINDOW, cycle) || lost + served < FEWEST_CALLERS) return
+    const patience = this.lostPatience / lost
+    // In a burst the impatient all leave at once. Those who have outlasted them show that they were few.
+    const callers = lost + served + this.waitingSince(now - patience / HEADROOM)
+    const excess = lost - LOST_SHARE * callers
+    if (excess > 0 && age < LONGEST_WINDOW + FEWEST_CALLERS * cycle) {
+      if (excess <= CERTAINTY * Math.sqrt(callers * LOST_SHARE * (1 - LOST_SHARE))) return
+      this.patience = patience
+      this.neededAt = now
+      this.trial = undefined
+      this.safeWait = 0
+      this.nextTrialAt = now + Math.max(TRIAL_AFTER, 2 * patience)
     }
     this.lost = this.lostPatience = 0
   }

@@ -64,6 +64,15 @@ export class WaitQueue<T extends Ticket> {
     return ticket.since + this.timeoutOf(ticket)
   }
 
+  /** How many have waited since before `time`. */
+  countSince(time: number): number {
+    let count = 0
+    for (const line of [this.usual, this.patient, this.custom]) {
+      for (let ticket = line.first; ticket && ticket.since < time; ticket = ticket.next) count++
+    }
+    return count
+  }
+
   add(ticket: T): void {
     ticket.arrival = this.arrivals++
     this.putBack(ticket)

@@ -82,7 +82,7 @@ export class Rejections<C, A> {
     episode.shed ??= new WaitQueueFullError({
       pool: settings.name,
       message: this.explain(
-        `is overloaded. Callers have been timing out or giving up after waiting ${formatMillis(shedding.patience)}, and ` +
+        `is overloaded. Callers have been timing out or giving up after about ${formatMillis(shedding.patience)}, and ` +
           `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`,
         episode
       )

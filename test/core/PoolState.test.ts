@@ -153,7 +153,7 @@ describe("a granted connection that dies before it is claimed", () => {
 
 describe("a patient caller", () => {
   /** `count` callers come at once, and then `rate` a second. One is served every 10 ms until `stuckAt`. */
-  const burst = ({ count, timeout = "patient", rate = 0, stuckAt = Infinity }) => {
+  const burst = ({ count, timeout = "patient", rate = 0, stuckAt = Infinity, secondAt = Infinity }) => {
     const { state, taken, ask, until } = start()
     let holder = ask()
     const tickets = new Set(Array.from({ length: count }, () => ask(timeout)))
@@ -161,6 +161,7 @@ describe("a patient caller", () => {
     for (let now = 10; tickets.size > 0; now += 10) {
       until(now)
       for (let n = 0; n < rate / 100; n++) ask(timeout)
+      if (now === secondAt) for (let n = 0; n < count; n++) tickets.add(ask(timeout))
       if (now < stuckAt) state.release(holder, "keep", false, now)
       for (const { type, ticket } of taken()) {
         if (type === "grant") state.claim((holder = ticket))
@@ -172,13 +173,19 @@ describe("a patient caller", () => {
     return outcome
   }
 
+  it("waits while each job that is served comes back for more, and when a second burst joins the first", () => {
+    expect(burst({ count: 1_000, rate: 100 })).toEqual({ served: 1_000, firstTimeout: undefined })
+    for (const secondAt of [500, 2_500, 2_990, 5_000])
+      expect(burst({ count: 1_000, secondAt })).toEqual({ served: 2_000, firstTimeout: undefined })
+  })
+
   it("waits while the backlog shrinks, up to a minute", () => {
     expect(burst({ count: 5_000 })).toEqual({ served: 5_000, firstTimeout: undefined })
     expect(burst({ count: 7_000 })).toEqual({ served: 5_999, firstTimeout: 60_000 })
   })
 
   it("does not when the pool is stuck or overloaded, or the user has set the timeout", () => {
-    for (const variant of [{ stuckAt: 0 }, { rate: 100 }, { rate: 200 }, { timeout: "usual" }, { timeout: 3_000 }])
+    for (const variant of [{ stuckAt: 0 }, { rate: 200 }, { timeout: "usual" }, { timeout: 3_000 }])
       expect(burst({ count: 5_000, ...variant }).firstTimeout).toBe(3_000)
     expect(burst({ count: 5_000, stuckAt: 10_000 }).firstTimeout).toBeLessThanOrEqual(13_000)
   })

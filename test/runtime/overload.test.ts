@@ -75,10 +75,8 @@ describe("overload, under default options", () => {
           const served = load.between(second, second + 1_000, "served").length
           const refused = load.between(second, second + 1_000, "WaitQueueFullError")
           expect(served).toBeGreaterThanOrEqual(400)
-          expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan(
-            (second === from ? 0.5 : 0.9) * (times * 500 - served)
-          )
-          expect(refused[0].message).toMatch(/is overloaded.*after waiting \d.*would wait \d/)
+          expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan((times * 500 - served) / 2)
+          expect(refused[0].message).toMatch(/is overloaded.*after about \d.*would wait \d/)
         }
 
         // Once nothing comes back, nobody is refused; and once the load has gone, neither.
@@ -109,6 +107,26 @@ describe("overload, under default options", () => {
       ]).toEqual([[], 400])
     })
   }
+
+  test("refusals end when those who were being lost have made way for patient callers", function* () {
+    const load = yield* makeLoad
+    yield* load.run(2_000, () => Array.from({ length: 4 }, () => load.call({ hold: 50, patience: 300 })))
+    load.workers(100, { hold: 50 })
+    yield* load.run(9_000)
+    expect(load.between(2_000, 3_000, "WaitQueueFullError")).not.toEqual([])
+    expect(load.between(9_000, Infinity, "WaitQueueFullError")).toEqual([])
+  })
+
+  test("a burst's impatient tenth, who all leave at once, get nobody refused", function* () {
+    const load = yield* makeLoad
+    const offer = () =>
+      Array.from({ length: 100 }, (_, n) => load.call({ hold: 20, patience: n < 10 ? 300 : undefined }))
+    for (let burst = 0; burst < 2; burst++) {
+      yield* load.run(100, offer)
+      yield* load.run(2_000, () => load.now % 100 || load.call({ hold: 20 }))
+    }
+    expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
+  })
 
   for (const patience of [20, 100, 400]) {
     test(`one worker in ten that gives up after ${patience} ms gets nobody refused`, function* () {
