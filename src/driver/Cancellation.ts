@@ -10,11 +10,8 @@ const PAUSES = [100, 200, 400, 800, 1_600]
 
 /** What a cancellation needs of its connection. */
 export interface Target {
-  /**
-   * Stops the statement from another session, unless it has ended. The server confirms this. With `insists`,
-   * it fails if the server is not working on the statement.
-   */
-  readonly stop: (stillRunning: () => boolean, insists: boolean) => Effect.Effect<void, unknown>
+  /** Stops the statement from another session, unless it has ended. The server confirms this. */
+  readonly stop: (stillRunning: () => boolean) => Effect.Effect<void, unknown>
   /** The other way, which needs no login. A proxy may pass it on at any later time. */
   readonly request: Effect.Effect<void, unknown> | undefined
   /** Keeps later statements from the server, since a cancel that is on its way would hit them. */
@@ -39,26 +36,24 @@ export class Cancellation {
 
   get run(): Effect.Effect<void> {
     const { stop, request, hold, letGo, giveUp } = this.target
-    // By the third try it has not merely been overtaken. A proxy has sent it elsewhere, and only a request finds it.
-    const cancel = (tries: number): Effect.Effect<void, unknown> =>
-      Effect.catchAll(
-        stop(() => this.running, tries >= 2 && request !== undefined),
-        (error) => {
-          if (!request) return Effect.fail(error)
-          if (!this.running) return Effect.void
-          this.requests++
-          return request
-        }
-      )
+    const cancel = Effect.catchAll(
+      Effect.suspend(() => stop(() => this.running)),
+      (error) => {
+        if (!request) return Effect.fail(error)
+        if (!this.running) return Effect.void
+        this.requests++
+        return request
+      }
+    )
     const fail = (why: string): Effect.Effect<void> => {
       giveUp(`an interrupted statement ${why}`)
       return Effect.logWarning(`An interrupted statement ${why}, so it may commit. Its connection is replaced.`)
     }
     return Effect.gen(this, function* () {
-      for (const [tries, pause] of PAUSES.entries()) {
+      for (const pause of PAUSES) {
         if (!this.running) return
         hold()
-        const sent = yield* within(CANCEL_TIMEOUT, "The cancel", cancel(tries))
+        const sent = yield* within(CANCEL_TIMEOUT, "The cancel", cancel)
         if (Exit.isFailure(sent)) {
           const why = describeError(Cause.squash(sent.cause))
           return yield* fail(`could not be cancelled (${why})`)

@@ -3,19 +3,11 @@ import type { Socket } from "node:net"
 import { Cause, Effect, Exit, type Scope } from "effect"
 import { closeOnError, within } from "../runtime/fibers.js"
 import { firstHost, fitsRole } from "./failover.js"
-import { probeLink } from "./link.js"
+import { Links } from "./Links.js"
 import { Session, type SessionContext } from "./Session.js"
 import { SideSessions } from "./SideSessions.js"
 import type { ServerRole, Target } from "./target.js"
-import {
-  type Ask,
-  type Endpoint,
-  IDENTITY_LENGTH,
-  type Link,
-  property,
-  type ServerState,
-  type TextRow
-} from "./Wire.js"
+import { type Ask, type Endpoint, IDENTITY_LENGTH, property, type ServerState, type TextRow } from "./Wire.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
@@ -44,7 +36,8 @@ export class Connector<Client extends EventEmitter, Result> {
   private lastGood: Endpoint
   /** The servers that a probe got nothing from, until a login succeeds there. */
   private readonly silent = new Set<string>()
-  private readonly links = new Map<Endpoint, Link>()
+  private readonly links: Links
+  private readonly dialled = new Set<Session<Client, Result>>()
 
   constructor(
     private readonly context: SessionContext<Client, Result>,
@@ -53,7 +46,13 @@ export class Connector<Client extends EventEmitter, Result> {
     private readonly borrow: Borrow<Session<Client, Result>>
   ) {
     this.lastGood = target.endpoints[0]
+    this.links = new Links(context.dialect, context.reset !== "never")
     this.sides = new SideSessions(context.host)
+  }
+
+  /** Whether a connection that is open or opening has had a word from its server. */
+  get isAnswered(): boolean {
+    return [...this.dialled].some(({ wire, failure }) => !failure && wire.socket.bytesRead > 0)
   }
 
   /** A session on a host that has the wanted role. */
@@ -64,7 +63,9 @@ export class Connector<Client extends EventEmitter, Result> {
       const session = yield* role === "prefer-standby"
         ? Effect.orElse(this.choose("standby", password), () => this.choose("any", password))
         : this.choose(role, password)
-      yield* session.wire.adopt(session.runOwn, yield* this.linkOf(session, password), [])
+      const second = Effect.map(this.dial(session.peer, password), ({ ask }) => ask)
+      const link = session.identity ? "direct" : yield* this.links.ofProxy(session.endpoint, session.ask, second)
+      yield* session.wire.adopt(session.runOwn, link, [])
       return session
     })
   }
@@ -75,14 +76,18 @@ export class Connector<Client extends EventEmitter, Result> {
   }
 
   /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */
-  probe(peer: Endpoint, f: (other: Session<Client, Result>) => Effect.Effect<void, unknown>): Effect.Effect<boolean> {
+  probe(
+    { peer, wire }: Session<Client, Result>,
+    f: (other: Session<Client, Result>) => Effect.Effect<void, unknown>
+  ): Effect.Effect<boolean> {
     return Effect.gen(this, function* () {
       let socket: Socket | undefined
       const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password, (made) => (socket = made)))
       const result = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(Effect.flatMap(dial, f)))
       const error = Exit.isFailure(result) && Cause.squash(result.cause)
       const unreached = Cause.isTimeoutException(error) || noWayThere.test(String(property(error, "code")))
-      if (socket?.bytesRead !== 0 || !unreached) return true
+      // A router that is full accepts a connection, and leaves it waiting.
+      if (socket?.bytesRead !== 0 || !unreached || (wire.link === "routed" && socket.bytesWritten > 0)) return true
       this.silent.add(addressOf(peer))
       return false
     })
@@ -100,18 +105,11 @@ export class Connector<Client extends EventEmitter, Result> {
     return Effect.map(other.ask(sql), ([status]) => status)
   }
 
-  /** Whether a proxy that speaks for the server may send a statement on to another one. */
-  mayRoute(other: Session<Client, Result>): Effect.Effect<boolean> {
-    const { routerSql } = this.context.dialect
-    return routerSql ? Effect.isSuccess(other.ask(routerSql)) : Effect.succeed(false)
-  }
-
   /** Stops the session, or its running statement, from another session. */
   stop(
     session: Session<Client, Result>,
     what: "statement" | "session",
-    stillNeeded: () => boolean = () => true,
-    insists = false
+    stillNeeded: () => boolean = () => true
   ): Effect.Effect<void, unknown> {
     const { dialect } = this.context
     const { identity, peer, wire } = session
@@ -120,7 +118,7 @@ export class Connector<Client extends EventEmitter, Result> {
     const stopFrom = (other: Session<Client, Result>): Effect.Effect<void, unknown> =>
       Effect.flatMap(this.statusOf(session, other), (status): Effect.Effect<void, unknown> => {
         if (!stillNeeded()) return Effect.void
-        return status === "working" || (status === "resting" && !insists)
+        return status === "working" || status === "resting"
           ? Effect.asVoid(other.ask(dialect.stopSql(Number(identity[0]), what)))
           : Effect.fail("the session is not on the server that answered")
       })
@@ -131,21 +129,6 @@ export class Connector<Client extends EventEmitter, Result> {
       () => !loggedIn && !wire.requestCancel && stillNeeded(),
       (error) => Effect.orElseFail(this.borrow(stopFrom), () => error)
     )
-  }
-
-  private linkOf(session: Session<Client, Result>, password: string | undefined): Effect.Effect<Link> {
-    const { endpoint } = session
-    const { sessionMarkSql } = this.context.dialect
-    if (session.identity) return Effect.succeed("direct")
-    const known = this.links.get(endpoint)
-    if (known || !sessionMarkSql || this.context.reset === "never") return Effect.succeed(known ?? "proxied")
-    const probe = probeLink(sessionMarkSql, session.ask, (f) =>
-      Effect.scoped(Effect.flatMap(this.dial(session.peer, password), (second) => f(second.ask)))
-    )
-    return Effect.map(probe, (link) => {
-      if (link) this.links.set(endpoint, link)
-      return link ?? "proxied"
-    })
   }
 
   private choose(
@@ -173,7 +156,7 @@ export class Connector<Client extends EventEmitter, Result> {
   /** Asks what the server is and which session we have there, in one round trip. */
   private meet(session: Session<Client, Result>): Effect.Effect<ServerState, unknown> {
     const { dialect, now } = this.context
-    return Effect.gen(function* () {
+    return Effect.gen(this, function* () {
       const begun = now()
       let identity: TextRow = []
       const askBoth: Ask = (sql) =>
@@ -187,7 +170,9 @@ export class Connector<Client extends EventEmitter, Result> {
         (error) => error.reason === "rejected",
         () => session.wire.readState(session.ask)
       )
-      session.identify(identity, now() - begun)
+      const roundTrip = now() - begun
+      const routed = state.relayed && (yield* this.links.isRouted(session.endpoint, session.ask))
+      session.identify(routed ? [] : identity, roundTrip)
       return state
     })
   }
@@ -204,6 +189,7 @@ export class Connector<Client extends EventEmitter, Result> {
         Effect.sync(() => new Session(this.context, endpoint, password)),
         (session) => this.close(session, connected)
       )
+      this.dialled.add(session)
       onSocket?.(session.wire.socket)
       yield* Effect.tapError(session.wire.connect, (error) => Effect.sync(() => explainTls(error)))
       connected = true
@@ -216,8 +202,10 @@ export class Connector<Client extends EventEmitter, Result> {
     return Effect.gen(this, function* () {
       const { wire } = session
       const closed = new Error("the pool closed it")
-      // A statement of our own is about to end, and is no reason to have the server end the session by force.
-      if (session.running?.internal && wire.dirty) yield* within(GOODBYE_TIMEOUT, "The close", session.idle)
+      this.dialled.delete(session)
+      // Work of our own is about to end, and is no reason to have the server end the session by force.
+      const isOwnWork = session.running ? session.running.internal && wire.dirty : wire.cleaning
+      if (isOwnWork) yield* within(GOODBYE_TIMEOUT, "The close", session.ask("SELECT 1"))
       const healthy = connected && !session.failure && !session.busy
       session.retire(closed)
       const goodbye = Effect.async<void>((resume) => {

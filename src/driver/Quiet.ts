@@ -1,8 +1,8 @@
 import type { Socket } from "node:net"
 
-/** The most that the buffers between here and the server can hide, and the slowest way that they are waited for. */
+/** The most that the buffers between here and the server can hide, and the least speed that a good link is trusted with. */
 const BUFFERS = 8 * 2 ** 20
-const SLOWEST_BYTES_PER_MILLI = 64
+export const TRUSTED_BYTES_PER_MILLI = 64
 /** The system takes more of an upload only when a good part of its buffer has drained. */
 const LONGEST_BLOCKED = 20_000
 
@@ -22,7 +22,7 @@ export interface Waiting {
   readonly wire: { readonly socket: Socket; readonly paused: boolean; readonly cleaning: boolean }
   readonly running: unknown
   readonly failure: unknown
-  /** The bytes that were written for the running statement, until its reply begins. */
+  /** The bytes that were written for the running statement. */
   readonly upload: number
 }
 
@@ -57,12 +57,16 @@ export class Quiet {
     this.millis += millis
   }
 
-  /** Whether a server that waits for its client has lost the statement, rather than being still about to get it. */
-  owesReply({ wire, upload }: Waiting): boolean {
+  /**
+   * Whether a server that waits for its client has lost the statement, rather than being still about to get it.
+   * A link with a `slowness` of 2 is trusted with half the speed.
+   */
+  owesReply({ wire, upload }: Waiting, slowness = 1): boolean {
     if (wire.paused) return false
-    if (unsentBytes(wire.socket) > 0) return this.millis >= LONGEST_BLOCKED
+    const millis = this.millis / slowness
+    if (unsentBytes(wire.socket) > 0) return millis >= LONGEST_BLOCKED
     // Of an upload too large to hide, the part that was seen to go gives the speed.
     const seen = upload > BUFFERS ? (2 * this.uploadMillis * BUFFERS) / (upload - BUFFERS) : Infinity
-    return this.millis >= Math.min(seen, Math.min(upload, BUFFERS) / SLOWEST_BYTES_PER_MILLI)
+    return millis >= Math.min(seen, Math.min(upload, BUFFERS) / TRUSTED_BYTES_PER_MILLI)
   }
 }

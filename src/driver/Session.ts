@@ -19,11 +19,7 @@ export interface SessionContext<Client extends EventEmitter, Result> extends Wir
   readonly host: Host
   readonly queryTimeout: number
   /** Stops the session's running statement from another session. */
-  readonly stop: (
-    session: Session<Client, Result>,
-    stillRunning: () => boolean,
-    insists: boolean
-  ) => Effect.Effect<void, unknown>
+  readonly stop: (session: Session<Client, Result>, stillRunning: () => boolean) => Effect.Effect<void, unknown>
   /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
 }
@@ -53,7 +49,6 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   private timer: Fiber.RuntimeFiber<void> | undefined = undefined
   private cleaningScheduled = false
   private writtenBefore = 0
-  private readBefore = 0
   #roundTrip = 0
 
   constructor(
@@ -102,8 +97,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   }
 
   get upload(): number {
-    const { bytesRead, bytesWritten } = this.wire.socket
-    return bytesRead === this.readBefore ? bytesWritten - this.writtenBefore : 0
+    return this.wire.socket.bytesWritten - this.writtenBefore
   }
 
   /** How long a question and its answer took when it connected. */
@@ -233,7 +227,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     if (this.cancellation || !running || running.internal) return
     this.setPaused(false)
     this.cancellation = new Cancellation({
-      stop: (stillRunning, insists) => context.stop(this, stillRunning, insists),
+      stop: (stillRunning) => context.stop(this, stillRunning),
       request: wire.requestCancel?.(this.#peer),
       hold: () => queue.hold(),
       letGo: () => queue.letGo(),
@@ -315,7 +309,6 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
       this.timer = host.fork(Effect.map(sleepAwake(queryTimeout), expire))
     }
     this.writtenBefore = this.wire.socket.bytesWritten
-    this.readBefore = this.wire.socket.bytesRead
     this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
   }
 

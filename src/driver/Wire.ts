@@ -59,14 +59,16 @@ export interface Endpoint {
 }
 
 /**
- * Whose the server's session is: ours with nothing in between, ours through a proxy, or ours only until each
- * transaction ends.
+ * Whose the server's session is: ours with nothing in between, ours through a proxy, ours only until each transaction
+ * ends, or one of several between which a proxy routes each statement.
  */
-export type Link = "direct" | "proxied" | "shared"
+export type Link = "direct" | "proxied" | "shared" | "routed"
 
 export interface ServerState {
   readonly readOnly: boolean
   readonly standby: boolean
+  /** The server does not see our own socket. */
+  readonly relayed?: boolean
   /** Session state that cleaning cannot restore. A connection on which it has changed is replaced. */
   readonly fingerprint?: string
 }

@@ -79,7 +79,7 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       queryTimeout: own.queryTimeout,
       classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
       warnOnce: warningsOnce(host),
-      stop: (session, stillRunning, insists) => connector.stop(session, "statement", stillRunning, insists),
+      stop: (session, stillRunning) => connector.stop(session, "statement", stillRunning),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const secret = Effect.isEffect(password) ? password : Effect.succeed(password)
@@ -121,7 +121,8 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
         return takeBack(session, outcome)
       },
       activity: (session) => session,
-      roundTrip: (session) => session.roundTrip
+      roundTrip: (session) => session.roundTrip,
+      isAnswered: () => connector.isAnswered
     }
     const running = (started = yield* startPool(settings, driver, host))
     if (own.silenceCheckInterval < Infinity) {

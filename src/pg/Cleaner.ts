@@ -90,10 +90,9 @@ export class Cleaner {
   private used = false
   private prepared = false
   private failures = 0
-  /** The server refuses one of the usual steps, so `DISCARD ALL` serves in their place. */
-  private refused = false
   private mayHavePrepared = false
   private catalogChanged = false
+  private created = false
   private loginChanged = false
   /** The session still knows the last values that earlier loans drew from sequences. */
   private knowsSequences = false
@@ -104,7 +103,9 @@ export class Cleaner {
   constructor(
     private readonly context: WireContext,
     private readonly catalog: Catalog,
-    private readonly events: CleanerEvents
+    private readonly events: CleanerEvents,
+    /** `DISCARD ALL` serves in place of the usual steps: the server refuses one, or they would not reach every server. */
+    private onlyDiscards: boolean
   ) {}
 
   get owed(): boolean {
@@ -115,9 +116,14 @@ export class Cleaner {
     return this.#owed || this.used
   }
 
+  /** It may have temporary objects to drop, which takes time and locks. */
+  get mayBeSlow(): boolean {
+    return this.#owed && this.created
+  }
+
   /** The next cleaning drops the borrowers' named statements too. */
   get discardsAll(): boolean {
-    return this.refused || this.failures > 0
+    return this.onlyDiscards || this.failures > 0
   }
 
   /** The steps that restore what the session had before any set-up. */
@@ -133,6 +139,7 @@ export class Cleaner {
   note(traits: Traits, transaction: "none" | "open" | "failed"): Step | undefined {
     this.used = true
     this.mayHavePrepared ||= traits.prepares
+    this.created ||= traits.verb === "create"
     if (traits.readsSequences) this.catalog.sequencesAreRead()
     if (!this.knowsSequences || this.mayHaveDrawn || transaction === "failed") return undefined
     if (this.catalog.sparesSequences) {
@@ -144,6 +151,7 @@ export class Cleaner {
   }
 
   noteTag(tag: string): void {
+    this.created ||= tag.startsWith("CREATE")
     if (tag === "DISCARD ALL" || tag === "DEALLOCATE ALL") this.deallocated()
     else if (!tag.startsWith("SELECT")) this.catalogChanged ||= changesCatalog.test(tag)
   }
@@ -167,7 +175,7 @@ export class Cleaner {
     const lasting = !passingErrors.has(code)
     const hopeless = (lasting && this.discardsAll) || ++this.failures >= MOST_FAILURES
     this.#owed = true
-    this.refused ||= lasting
+    this.onlyDiscards ||= lasting
     return !hopeless
   }
 
@@ -178,7 +186,7 @@ export class Cleaner {
     const thorough = context.reset === "always"
     const deallocates = thorough || this.mayHavePrepared || this.setUp.prepares || catalog.mayPrepare
     this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
-    this.mayHavePrepared = this.mayHaveDrawn = false
+    this.mayHavePrepared = this.mayHaveDrawn = this.created = false
     if (this.discardsAll) {
       return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restoring, this.ending(unnamed.commit.bytes)]
     }

@@ -44,8 +44,6 @@ interface Leg {
 
 /** Decides what travels with each statement: cleaning, BEGIN, and what a pooler needs. It owns that state. */
 export class Conductor {
-  /** The server sees our own socket, so nothing in between reads the packets. */
-  unmediated = false
   private cleaner: Cleaner | undefined = undefined
   #link: Link = "proxied"
   /** A BEGIN that waits for the transaction's first statement. */
@@ -88,7 +86,7 @@ export class Conductor {
     }
   }
 
-  /** Returns false when a transaction is open, which must not wait for the next borrower. */
+  /** Returns false when a transaction is open or the cleaning may be slow, which must not be left to the next borrower. */
   endLoan(): boolean {
     // With no packet in flight, the status is the loan's own.
     const leftOpen = this.packets.idle && this.packets.status !== "I"
@@ -97,7 +95,7 @@ export class Conductor {
     this.opener = undefined
     this.oursIsOpen ||= leftOpen
     this.pinned = this.carried = this.lostSession = false
-    return !leftOpen
+    return !leftOpen && !this.cleaner?.mayBeSlow
   }
 
   /** Rolls back and cleans, in a packet of its own. */
@@ -132,12 +130,12 @@ export class Conductor {
 
     const check = this.writeCheck(statement, traits)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    // Pgpool-II loses its place when a simple query follows steps, and cannot be told from a plain relay.
-    const mustMatch = before.length > 0 && !this.unmediated && this.#link !== "shared"
-    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers || mustMatch)
-    const joined = passenger !== undefined && !passenger.endsPacket
+    // A router picks one server for all that shares a packet, and loses its place at a simple query.
+    const alone = this.#link === "routed"
+    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers && !alone)
+    const joined = passenger !== undefined && !passenger.endsPacket && !alone
     if (check && !joined) check.onRow!(["it may have"])
-    if (!passenger || (mustMatch && !joined)) return this.sendApart(leg, before, passenger)
+    if (!passenger || alone) return this.sendApart(leg, before, passenger)
     const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
     if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
     else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })

@@ -10,7 +10,7 @@ import { keepGiven, keepSetUp } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
 import type { Catalog } from "./Catalog.js"
 import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
-import { Cleaner } from "./Cleaner.js"
+import { Cleaner, type CleanerEvents } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { configFor } from "./dial.js"
 import { Handover } from "./Handover.js"
@@ -165,10 +165,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
     return Effect.map(
       ask("SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"),
-      ([readOnly, standby, port]) => {
-        this.conductor.unmediated = port === String(this.socket.localPort)
-        return { readOnly: readOnly === "on", standby: standby === "t" }
-      }
+      ([readOnly, standby, port]) => ({
+        readOnly: readOnly === "on",
+        standby: standby === "t",
+        relayed: port !== String(this.socket.localPort)
+      })
     )
   }
 
@@ -181,10 +182,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.cleaner.owe()
         return yield* Effect.asVoid(this.clean())
       }
-      const cleaner = new Cleaner(this.context, this.catalog, {
+      const events: CleanerEvents = {
         deallocated: () => (this.protocol.parsedStatements = {}),
         ranIn: (pid) => this.ranIn(pid)
-      })
+      }
+      const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")
       yield* keepGiven(run, cleaner)
       this.conductor.use(link, (this.cleaner = cleaner))
       // The first statement takes one along, and with it the look at the catalog that the next one needs.

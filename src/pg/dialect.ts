@@ -32,8 +32,7 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
       ${sessionStart}, ${serverStart}, ${serverAddress}, asked.*
     FROM (${select}) asked
       LEFT JOIN pg_stat_activity ON pid = pg_backend_pid() AND backend_type <> 'standalone backend'`,
-  // Pgpool-II answers this itself.
-  routerSql: "SHOW pool_version",
+  routerSql: "SHOW pool_version /* effect-connection-pool: an error only means that this is not Pgpool-II */",
   sessionMarkSql: `SELECT concat(pg_backend_pid(), ' ', ${serverStart})`,
   statusSql: (identity, silentSeconds) => {
     const [pid, , ourStart, ourServerStart, ourAddress] = identity.map((value) => pg.escapeLiteral(value ?? ""))

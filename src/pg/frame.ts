@@ -67,11 +67,11 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing): F
 
 const SIMPLE_QUERY = 0x51
 
-/** Fits what pg wrote into a packet. With `likeSteps`, a simple query is sent in their form if it can be. */
-export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, likeSteps: boolean): Passenger => {
+/** Fits what pg wrote into a packet. Where steps must follow, a simple query is sent in the form that allows that. */
+export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
   const first = messages[0]!
   if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
-  if (!likeSteps) return { messages, endsPacket: true }
+  if (!hasFollowers) return { messages, endsPacket: true }
   const text = first.toString("utf8", 5, first.length - 1)
   // COPY reads what follows it as data, and a $1 without a value is another error in the other form.
   if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {

@@ -29,6 +29,8 @@ export interface Driver<C, A> {
   readonly activity: ((connection: C) => Activity) | undefined
   /** The milliseconds that a question and its answer took while it connected. */
   readonly roundTrip?: (connection: C) => number
+  /** Whether the server has said anything to a connection that is open or opening. */
+  readonly isAnswered?: () => boolean
 }
 
 /** A driver that lends the connection itself and cannot see what is done with it. */

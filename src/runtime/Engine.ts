@@ -27,7 +27,7 @@ export class Engine<C, A> {
     private readonly perform: (action: Action<Loan<C, A>>) => void
   ) {
     const minSize = settings.minSize ?? settings.maxSize
-    this.state = new PoolState({ ...settings, minSize, canPing: driver.ping !== undefined })
+    this.state = new PoolState({ ...settings, minSize, canPing: driver.ping !== undefined }, driver.isAnswered)
     this.meters = new Meters(settings.name)
   }
 

@@ -1,12 +1,14 @@
-import { Chunk, Effect, Option, Stream } from "effect"
+import { Chunk, Effect, Exit, Option, Stream } from "effect"
 import type { Statement } from "../driver/Wire.js"
 import { lastResult } from "../pg/PgWire.js"
 import type { PgLease } from "../pg/start.js"
 import type { QueryError } from "../QueryError.js"
+import { within } from "../runtime/fibers.js"
 import { Scanner, words } from "../sqltext/tokens.js"
 import type { PgRoute } from "./readOnly.js"
 
 const BATCH = 128
+const HURRIED_COMMIT = 250
 const queryVerbs = words("select with values table")
 const changeWords = words("insert update delete merge into")
 let cursors = 0
@@ -41,9 +43,12 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
         return Effect.sync(() => lease.lent && lease.session.post({ text: `CLOSE ${name}` }))
       })
       // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
-      const leave = Effect.addFinalizer(() =>
-        wrote && handedOut && ownsTransaction ? Effect.orDie(finish) : Effect.ignore(finish)
-      )
+      const leave = Effect.addFinalizer((exit) => {
+        if (wrote && handedOut && ownsTransaction) return Effect.orDie(finish)
+        // The end of its own loan rolls back, so a silent server need not hold up an interruption.
+        const hurries = statement.last && Exit.isInterrupted(exit)
+        return hurries ? within(HURRIED_COMMIT, "The commit", finish) : Effect.ignore(finish)
+      })
       const declare = rowsOf({
         text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
         values: statement.values,

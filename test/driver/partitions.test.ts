@@ -1,5 +1,6 @@
 import { describe, expect } from "@effect/vitest"
 import { Effect, Fiber } from "effect"
+import { Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
 import { startPgpool, startPostgres } from "../support/postgres.js"
@@ -52,11 +53,16 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
     expect((yield* failure(lengthOf(pool, 10e6))).reason).toBe("connection-lost")
   })
 
-  test("a slow upload finishes", function* () {
-    const { proxy, pool } = yield* behindProxy()
-    proxy.uploadRate = 100e3
-    expect(yield* lengthOf(pool, 1.5e6)).toBe(1.5e6)
-  })
+  for (const [bytes, rate] of [
+    [1.5e6, 100e3],
+    [500e3, 20e3]
+  ]) {
+    test(`an upload at ${rate} bytes a second finishes, also behind a cleaning`, function* () {
+      const { proxy, pool } = yield* behindProxy()
+      proxy.uploadRate = rate
+      expect(yield* Effect.zipRight(lengthOf(pool, 1), lengthOf(pool, bytes))).toBe(bytes)
+    })
+  }
 
   test("round trips of more than a second are served, on the same connections", function* () {
     const proxy = Object.assign(yield* proxyTo(server), { delay: 550 })
@@ -76,23 +82,61 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
   })
 
   if (db === postgres) {
-    test("behind Pgpool-II a slow query runs on, a cancel arrives, and loans are clean", function* () {
+    const pgpool = Effect.gen(function* () {
       const replica = yield* started(() => startPostgres({ primary: server }))
-      const { url } = yield* started(() => startPgpool(server, replica))
+      return { replica, url: (yield* started(() => startPgpool(server, replica))).url }
+    })
+
+    test("slow queries run on behind a Pgpool-II that has no room for the probe", function* () {
+      const pool = yield* db.Pool.make({ url: (yield* pgpool).url, maxSize: 4, silenceCheckInterval: 500 })
+      const calls = Effect.replicateEffect(ask(pool, db.sleep(13)), 4, { concurrency: 4 })
+      expect(yield* Effect.zipRight(full(pool), calls)).toEqual([0, 0, 0, 0])
+    })
+
+    test("behind Pgpool-II statements go where they would from pg, a cancel arrives, and loans are clean", function* () {
+      const { url, replica } = yield* pgpool
       const pool = yield* db.Pool.make({ url, maxSize: 1, silenceCheckInterval: 500 })
-      // What travels with a cleaning goes to the primary.
-      const onReplica = (sql) => pool.use((c) => Effect.zipRight(c.query("SELECT 1"), valueOf(c, sql)))
-      expect(yield* onReplica("SELECT inet_server_port() AS value FROM pg_sleep(5)")).toBe(replica.port)
-      yield* Effect.ignore(Effect.timeout(onReplica(db.sleep(46)), 500))
-      yield* ask(pool, db.setVariable("left"))
-      expect(yield* ask(pool, db.getVariable)).toBe(null)
-      const sessions = Effect.promise(() => Promise.all([server, replica].map(({ admin }) => admin(db.sessions))))
-      yield* eventually(sessions, (rows) => expect(rows.flat().map((row) => row.running)).not.toContain(db.sleep(46)))
-      const script = ask(pool, "INSERT INTO items VALUES (1); DELETE FROM items; SELECT 2 AS value")
-      const calls = Array(10)
-        .fill([script, ask(pool, "SELECT 1 AS value")])
-        .flat()
-      expect(yield* Effect.all(calls, { concurrency: 4 })).toEqual(Array(10).fill([2, 1]).flat())
+      const loan = (...texts) => pool.use((c) => Effect.forEach(texts, (sql) => valueOf(c, sql)))
+      expect(yield* ask(pool, "SELECT inet_server_port() AS value FROM pg_sleep(5)")).toBe(replica.port)
+      for (let round = 0; round < 2; round++) {
+        expect((yield* loan("PREPARE p AS SELECT 1 AS value", "EXECUTE p"))[1]).toBe(1)
+        const setting = "SELECT set_config('app.x', 'left', false) AS value"
+        expect(yield* loan(db.getVariable, setting, db.getVariable)).toEqual([null, "left", "left"])
+        expect(yield* ask(pool, "INSERT INTO items VALUES (1); DELETE FROM items; SELECT 2 AS value")).toBe(2)
+        expect(yield* ask(pool, "SELECT $1::int AS value", [3])).toBe(3)
+      }
+      expect((yield* pool.stats).opened).toBe(1)
+      yield* Effect.ignore(Effect.timeout(ask(pool, db.sleep(46)), 500))
+      yield* eventually(
+        Effect.promise(() => replica.admin(db.sessions)),
+        (rows) => expect(rows.map((row) => row.running)).not.toContain(db.sleep(46))
+      )
+    })
+
+    test("Pool's first caller waits for a distant server", function* () {
+      const proxy = Object.assign(yield* proxyTo(server), { delay: 550 })
+      const pool = new Pool({ connectionString: server.urlAt(proxy.port), max: 1 })
+      yield* Effect.addFinalizer(() => Effect.promise(() => pool.end()))
+      expect((yield* Effect.promise(() => pool.query("SELECT 1 AS n"))).rows).toEqual([{ n: 1 }])
+    })
+
+    test("a cleaning that waits for a lock holds up no caller", function* () {
+      const pool = yield* Effect.tap(db.Pool.make({ url: server.url, maxSize: 2 }), full)
+      const locked = yield* pool.use((c) =>
+        Effect.gen(function* () {
+          const schema = yield* valueOf(c, "CREATE TEMP TABLE t (); SELECT pg_my_temp_schema()::regnamespace AS value")
+          const sql = `COMMENT ON TABLE ${schema}.t IS NULL; SELECT pg_sleep(4)`
+          const fiber = yield* Effect.forkScoped(server.sql(sql))
+          const sleepers = server.sql(`SELECT FROM pg_stat_activity WHERE query = '${sql}' AND wait_event = 'PgSleep'`)
+          return yield* Effect.as(
+            eventually(sleepers, (rows) => expect(rows).toHaveLength(1)),
+            fiber
+          )
+        })
+      )
+      yield* ask(pool, "SELECT 1")
+      expect(locked.unsafePoll()).toBe(null)
+      yield* Fiber.join(locked)
     })
   }
 })

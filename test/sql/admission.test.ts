@@ -1,5 +1,5 @@
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, Exit, Scope, TestClock, TestContext } from "effect"
+import { Context, Effect, Exit, Scope, Stream, TestClock, TestContext } from "effect"
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
@@ -23,6 +23,16 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
     const { sql } = yield* connect(db.ours, server.urlAt(proxy.port), { silenceCheckInterval: Infinity })
     const stalling = sql.withTransaction(Effect.zipRight(sql`INSERT INTO items VALUES (1)`, Effect.sync(proxy.stall)))
     expect((yield* Effect.flip(Effect.timeout(stalling, 500)))._tag).toBe("TimeoutException")
+    proxy.cut()
+  })
+
+  test("a timeout ends a stream that gets no answer, before the connection is given up", function* () {
+    const proxy = yield* proxyTo(server)
+    const { sql, context } = yield* connect(db.ours, server.urlAt(proxy.port), { validateAfter: Infinity })
+    proxy.silent = true
+    proxy.stall()
+    yield* Effect.flip(Effect.timeout(Stream.runDrain(sql`SELECT 1`.stream), 200))
+    expect((yield* Context.get(context, db.tag).stats).closed).toBe(0)
     proxy.cut()
   })
 

@@ -106,7 +106,7 @@ ${["socket_dir", "pcp_socket_dir", "logdir"].map((name) => `${name} = '${dir}'`)
 pid_file_name = '${dir}/pid'
 pool_passwd = '${workshop.write("passwords", `app:TEXT${PASSWORD}\n`)}'
 sr_check_user = 'postgres'
-num_init_children = 8
+num_init_children = 4
 write_function_list = 'pg_backend_pid,pg_postmaster_start_time,pg_.*_backend'
 ${backends.join("\n")}
 `
