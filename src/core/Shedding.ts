@@ -5,9 +5,8 @@ const LONGEST_WINDOW = 5_000
 const LOST_SHARE = 0.2
 /** By how many standard deviations losses must pass that share, to be more than chance. */
 const CERTAINTY = 3
-/** The part of their patience that callers may be expected to wait, and the most that a trial can make of it. */
+/** The part of their patience that callers may be expected to wait. */
 const HEADROOM = 0.8
-const LEAST_HEADROOM = 0.9
 /** Callers may have become more patient. So this long after a loss, a trial lets a few of them wait longer. */
 const TRIAL_AFTER = 3_000
 /** As parts of their patience: how long those wait, and for how long they are let in. */
@@ -37,7 +36,7 @@ export class Shedding {
   private returnedAt = -Infinity
   private neededAt = -Infinity
   private trial: Trial | undefined = undefined
-  /** The longest wait in the last trial, if that lost nobody. */
+  /** A wait that trials have shown to lose nobody. */
   private safeWait = 0
   private nextTrialAt = 0
   private windowStart = 0
@@ -91,7 +90,8 @@ export class Shedding {
   private beginTrial(now: number): void {
     const { longestWait = 0, lostAny = true } = this.trial ?? {}
     this.patience = Math.max(this.patience, longestWait + this.cycle)
-    this.safeWait = lostAny ? 0 : Math.min(longestWait, LEAST_HEADROOM * (this.patience - this.cycle))
+    // One good trial may have come to the very edge, so it takes a second to leave no headroom.
+    this.safeWait = lostAny ? 0 : longestWait * (this.safeWait > 0 ? 1 : HEADROOM)
     this.trial = { until: now + TRIAL_LENGTH * this.patience, longestWait: 0, lostAny: false }
     this.nextTrialAt = this.trial.until + TRIAL_WAIT * this.patience + this.cycle + SHORTEST_WINDOW
   }

@@ -125,7 +125,7 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
       const locked = yield* pool.use((c) =>
         Effect.gen(function* () {
           const schema = yield* valueOf(c, "CREATE TEMP TABLE t (); SELECT pg_my_temp_schema()::regnamespace AS value")
-          const sql = `COMMENT ON TABLE ${schema}.t IS NULL; SELECT pg_sleep(4)`
+          const sql = `COMMENT ON TABLE ${String(schema)}.t IS NULL; SELECT pg_sleep(4)`
           const fiber = yield* Effect.forkScoped(server.sql(sql))
           const sleepers = server.sql(`SELECT FROM pg_stat_activity WHERE query = '${sql}' AND wait_event = 'PgSleep'`)
           return yield* Effect.as(

@@ -99,11 +99,11 @@ describe("overload, under default options", () => {
       yield* load.run(3_000)
       expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served"]))
       load.stalledUntil = 7_000
-      yield* load.run(11_000)
+      yield* load.run(13_000)
       expect(load.outcomes.some(({ kind }) => kind === (patience ? "gave up" : "WaitTimeoutError"))).toBe(true)
       expect([
-        load.between(12_000, Infinity, "WaitQueueFullError"),
-        load.between(12_000, 14_000, "served").length
+        load.between(14_000, Infinity, "WaitQueueFullError"),
+        load.between(14_000, 16_000, "served").length
       ]).toEqual([[], 400])
     })
   }
@@ -112,9 +112,9 @@ describe("overload, under default options", () => {
     const load = yield* makeLoad
     yield* load.run(2_000, () => Array.from({ length: 4 }, () => load.call({ hold: 50, patience: 300 })))
     load.workers(100, { hold: 50 })
-    yield* load.run(9_000)
+    yield* load.run(10_000)
     expect(load.between(2_000, 3_000, "WaitQueueFullError")).not.toEqual([])
-    expect(load.between(9_000, Infinity, "WaitQueueFullError")).toEqual([])
+    expect(load.between(10_000, Infinity, "WaitQueueFullError")).toEqual([])
   })
 
   test("a burst's impatient tenth, who all leave at once, get nobody refused", function* () {

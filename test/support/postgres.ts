@@ -40,6 +40,8 @@ export const startPostgres = async ({
     `unix_socket_directories=${dir}`,
     `hba_file=${workshop.write("hba.conf", [...access, ...logins].join("\n"))}`,
     "fsync=off",
+    // Two replicas may be copied at once.
+    "wal_keep_size=128MB",
     "ssl=on",
     `ssl_cert_file=${tls.cert}`,
     `ssl_key_file=${tls.key}`,
