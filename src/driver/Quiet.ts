@@ -12,7 +12,7 @@ interface Handle {
 }
 
 /** The bytes that the system has yet to take. Node's public count falls only when a whole write is done. */
-export const unsentBytes = (socket: Socket): number => {
+const unsentBytes = (socket: Socket): number => {
   const handle = (socket as { _handle?: Handle })._handle
   return (handle?._parent ?? handle)?.writeQueueSize ?? 0
 }

@@ -70,3 +70,6 @@ export const released = (): QueryError =>
 /** For a statement that the pool does not send. */
 export const refused = (message: string, code?: string): QueryError =>
   new QueryError({ reason: "rejected", message, code, cause: Object.assign(new Error(message), code && { code }) })
+
+export const cleaningFailed = (cause: Error): Error =>
+  new Error(`the session could not be cleaned of its last loan: ${cause.message}`, { cause })

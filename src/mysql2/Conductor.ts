@@ -1,4 +1,5 @@
 import type mysql from "mysql2"
+import { cleaningFailed } from "../driver/queryErrors.js"
 import type { Statement } from "../driver/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import type { Cleaner } from "./Cleaner.js"
@@ -7,9 +8,6 @@ import { ALLOW_SCRIPTS, AUTOCOMMIT, FORBID_SCRIPTS, IN_TRANSACTION, type Line } 
 
 /** With these the client may have to send a file, which nothing must come ahead of. */
 const mayLoad = /\b(load|execute)\b/i
-
-const cleaningFailed = (cause: Error): Error =>
-  new Error(`the session could not be cleaned of its last loan: ${cause.message}`, { cause })
 
 /** One statement on its way through. */
 export interface Trip {

@@ -1,3 +1,4 @@
+import { cleaningFailed } from "../driver/queryErrors.js"
 import type { Link, Statement, WireContext, WireEvents } from "../driver/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
@@ -16,9 +17,6 @@ const HAS_WRITTEN = step("SELECT pg_catalog.txid_current_if_assigned()")
 const neverWrites = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
 )
-
-const cleaningFailed = (cause: Error): Error =>
-  new Error(`the session could not be cleaned of its last loan: ${cause.message}`, { cause })
 
 /** One statement on its way through. */
 export interface Trip {

@@ -16,13 +16,12 @@ type MysqlLease = Lease<mysql.Connection, MysqlResult>
  * a read is cancelled, and anything else runs to its end.
  */
 export const rowStream = (lease: MysqlLease, { last, ...statement }: Statement): Stream.Stream<any, QueryError> => {
-  const { classify } = lease.session.context
-  if (!last) return pausing(lease, statement, classify(statement.text).onlyReads)
+  const { verb, single, onlyReads } = lease.session.context.classify(statement.text)
+  if (!last) return pausing(lease, statement, onlyReads)
+  if (!single || !/^(select|with|values|table|show)$/.test(verb)) return pausing(lease, statement, false)
   // With the loan to itself, the server can vouch for it: it refuses a write before it sends any row.
   const asRead = Effect.as(lease.run({ text: "SET TRANSACTION READ ONLY" }), pausing(lease, statement, true))
   const asWrite = Stream.unwrap(Effect.as(lease.run({ text: "ROLLBACK" }), pausing(lease, statement, false)))
-  const { verb, single } = classify(statement.text)
-  if (!single || !/^(select|with|values|table|show)$/.test(verb)) return pausing(lease, statement, false)
   return Stream.catchAll(Stream.unwrap(asRead), (error) =>
     error.code === READ_ONLY_TRANSACTION ? asWrite : Stream.fail(error)
   )
