@@ -2,13 +2,13 @@ import { fileURLToPath } from "node:url"
 import { defineConfig } from "vitest/config"
 
 const source = fileURLToPath(new URL("src", import.meta.url))
-const needServers = ["test/{driver,differential,pg,mysql2,sql,http,examples}/**/*.test.ts"]
+const needServers = ["test/{session,differential,postgres,mysql,sql,http,examples}/**/*.test.ts"]
 
 export default defineConfig({
   resolve: {
     alias: [
-      { find: /^effect-connection-pool$/, replacement: `${source}/index.ts` },
-      { find: /^effect-connection-pool\/(.+)$/, replacement: `${source}/$1/index.ts` }
+      { find: /^effect-connection-pool$/, replacement: `${source}/entries/index.ts` },
+      { find: /^effect-connection-pool\/(.+)$/, replacement: `${source}/entries/$1.ts` }
     ]
   },
   test: {

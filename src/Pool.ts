@@ -1,34 +1,220 @@
-import type { Duration, Effect, Scope } from "effect"
-import type { Diagnosis } from "./Diagnosis.js"
-import type { ConnectionPoolError, PoolConfigError } from "./PoolError.js"
-import type { Stats } from "./Stats.js"
+import { Cause, Effect, Exit, Scope } from "effect"
+import pg from "pg"
+import { badOption } from "./options/rules.js"
+import { checkStandalone, type Remedies } from "./session/standalone.js"
+import { reveal } from "./options/url.js"
+import { property } from "./session/Wire.js"
+import { Site } from "./diagnostics/site.js"
+import type { Observable } from "./pool/api.js"
+import { ConnectError } from "./pool/errors.js"
+import { refuse } from "./pool/turns.js"
+import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
+import type { PgPool } from "./PgPool.js"
+import type { PgWire } from "./postgres/PgWire.js"
+import { type OwnedPool, type PoolConfig, startOwnedPool } from "./postgres/poolConfig.js"
+import { type PgLease, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
 
-/** The part of a pool that monitoring needs. */
-export interface Observable {
-  readonly stats: Effect.Effect<Stats>
-  /** Says why callers are waiting, who holds the connections, and what to change. */
-  readonly diagnose: Effect.Effect<Diagnosis>
+type Release = (error?: Error | boolean) => void
+type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
+
+const shared = Symbol("shared")
+type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
+
+/** Enough to reach the user's line from inside a query builder. */
+const SITE_DEPTH = 24
+
+const remedies: Remedies = {
+  transaction: "a client from pool.connect() for the whole transaction",
+  session: "a client from pool.connect(), kept for as long as it is needed"
 }
 
-/** A bounded set of connections of type `A`, lent in order of arrival. */
-export interface ConnectionPool<A> extends Observable {
-  /** Borrows a connection for the length of `f`. */
-  readonly use: <B, E, R>(
-    f: (connection: A) => Effect.Effect<B, E, R>,
-    options?: { readonly waitTimeout?: Duration.DurationInput | undefined }
-  ) => Effect.Effect<B, E | ConnectionPoolError, R>
-  /** Borrows a connection until the current `Scope` closes. */
-  readonly get: Effect.Effect<A, ConnectionPoolError, Scope.Scope>
-  /** Closes this connection when it is released, and replaces it. */
-  readonly invalidate: (connection: A) => Effect.Effect<void>
-  /** The same for every connection: idle, borrowed or still connecting. */
-  readonly invalidateAll: Effect.Effect<void>
-  /** Changes the size while running. A surplus closes as it is released. */
-  readonly resize: (sizes: {
-    readonly maxSize?: number | undefined
-    readonly minSize?: number | undefined
-  }) => Effect.Effect<void, PoolConfigError>
-  /** Holds new borrowers in the queue and opens no connection, as during a planned switch-over. */
-  readonly suspend: Effect.Effect<void>
-  readonly resume: Effect.Effect<void>
+const realError = (cause: Cause.Cause<unknown>): unknown => {
+  const error = Cause.originalError(Cause.squash(cause))
+  return error instanceof ConnectError ? error.cause : error
+}
+
+const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> =>
+  Exit.getOrElse(await Effect.runPromiseExit(effect), (cause) => {
+    throw realError(cause)
+  })
+
+/** Hands a result to the callback if there is one, outside the promise so that what it throws is not swallowed. */
+const answer = <A>(promise: Promise<A>, callback: unknown, extra?: (value?: A) => unknown): any => {
+  if (typeof callback !== "function") return promise
+  promise.then(
+    (value) => process.nextTick(callback, undefined, value, extra?.(value)),
+    (error) => process.nextTick(callback, error, undefined, extra?.())
+  )
+}
+
+/** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
+export class Pool extends pg.Pool {
+  readonly #running: RunningPg
+  readonly #owned: OwnedPool | undefined
+  readonly #config: PoolConfig
+  readonly #introduced = new WeakSet<PgSession>()
+  readonly #loans = new Map<PgSession, () => void>()
+  readonly #connecting = new Set<Promise<unknown>>()
+  /** The pool's own timers do not hold the process open, so this one does while there is work. */
+  readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref()
+  #work = 0
+  /** The pool's `stats` and `diagnose`. */
+  readonly observable: Observable
+
+  /** Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open. */
+  static from(pool: PgPool): Pool {
+    const running = runningPools.get(pool)
+    if (!running) throw badOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql.")
+    return new Pool({ max: running.engine.settings.maxSize, [shared]: running } as PoolConfig)
+  }
+
+  /** Connects on first use. Throws `PoolConfigError` for a bad option. */
+  constructor(config: PoolConfig = {}) {
+    const { [shared]: running, connectionString, url, password, ...visible } = config as SharedConfig
+    super(visible as pg.PoolConfig)
+    // Libraries open clients of their own from `options`. Not enumerable, the secrets stay out of logs.
+    Object.defineProperties(this.options, {
+      connectionString: { value: url ? reveal(url) : connectionString },
+      password: { value: password }
+    })
+    this.#config = config
+    this.#owned = running ? undefined : startOwnedPool(config)
+    this.#running = running ?? this.#owned!.running
+    this.observable = this.#running.pool
+    const { state } = this.#running.engine
+    Object.defineProperties(this, {
+      totalCount: { get: () => state.open + state.connecting },
+      idleCount: { get: () => state.idle.length + state.checking },
+      waitingCount: { get: () => state.waiters.size },
+      expiredCount: {
+        get: () => state.loans.filter((loan) => loan.slot!.expiresAt <= this.#running.engine.host.now()).length
+      }
+    })
+  }
+
+  override connect(): Promise<pg.PoolClient>
+  override connect(callback: ConnectCallback): void
+  override connect(callback?: ConnectCallback): Promise<pg.PoolClient> | void {
+    const borrowing = this.#borrow(this.#captureSites ? new Site(SITE_DEPTH) : undefined)
+    // oxlint-disable-next-line typescript/unbound-method -- release is a closure
+    return answer(borrowing, callback, (client) => client?.release ?? (() => {}))
+  }
+
+  override query(...args: Array<any>): any {
+    const callback: unknown = typeof args.at(-1) === "function" ? args.pop() : undefined
+    const site = this.#captureSites ? new Site(SITE_DEPTH) : undefined
+    const text: unknown = typeof args[0] === "string" ? args[0] : property(args[0], "text")
+    const refusal = typeof text === "string" && checkStandalone(this.#running.context, text, site, remedies)
+    if (refusal) return answer(run(refuse(refusal)), callback)
+    const result = this.#borrow(site, true).then(async (client) => {
+      try {
+        return await client.query(...(args as [string]))
+      } finally {
+        client.release()
+      }
+    })
+    return answer(result, callback)
+  }
+
+  override end(): Promise<void>
+  override end(callback: () => void): void
+  override end(callback?: () => void): Promise<void> | void {
+    if (this.ending) return answer(Promise.reject(new Error("Called end on pool more than once")), callback)
+    Object.assign(this, { ending: true })
+    this.#addWork(1)
+    // Calls made before `end` still get their turn.
+    const ending = Promise.allSettled(this.#connecting).then(async () => {
+      await run(this.#owned?.close ?? Effect.void)
+      clearInterval(this.#keepAlive)
+      Object.assign(this, { ended: true })
+    })
+    return answer(ending, callback)
+  }
+
+  get #captureSites(): boolean {
+    return this.#running.engine.settings.captureSites
+  }
+
+  #addWork(amount: number): void {
+    this.#work += amount
+    if (this.#work > 0) this.#keepAlive.ref()
+    else this.#keepAlive.unref()
+  }
+
+  async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
+    if (this.ending) return run(refuse(new Error("Cannot use a pool after calling end on the pool")))
+    this.#addWork(1)
+    const borrowing = run(
+      Effect.gen(this, function* () {
+        const scope = yield* Scope.make()
+        yield* Scope.addFinalizer(
+          scope,
+          Effect.sync(() => this.#addWork(-1))
+        )
+        return yield* (this.#owned?.wake ?? Effect.void).pipe(
+          Effect.zipRight(
+            Scope.extend(this.#running.lender.get(site, this.#running.engine.settings.dropInTimeout), scope)
+          ),
+          Effect.tap((lease) => this.#introduce(lease)),
+          Effect.map((lease) => {
+            const client = this.#lend(lease, scope)
+            if (forOneStatement) lease.session.expectLast()
+            return client
+          }),
+          Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
+        )
+      })
+    )
+    this.#connecting.add(borrowing)
+    try {
+      return await borrowing
+    } finally {
+      this.#connecting.delete(borrowing)
+    }
+  }
+
+  #lend(lease: PgLease, scope: Scope.CloseableScope): pg.PoolClient {
+    const { session } = lease
+    let released = false
+    const giveBack = (): void => {
+      if (this.#loans.get(session) === giveBack) this.#loans.delete(session)
+      this.#running.engine.host.run(Scope.close(scope, Exit.void))
+    }
+    const release: Release = (error) => {
+      if (released) throw new Error("Release called on client which has already been released to the pool.")
+      released = true
+      lease.revoke()
+      if (error) session.spoil()
+      // As with pg.Pool, statements that were sent before the release still run to their end.
+      if (error || (session.wire as PgWire).hasCursor) giveBack()
+      else session.whenIdle(giveBack)
+      this.emit("release", error, client)
+    }
+    const client = Object.assign(lease.client, { release })
+    this.#loans.set(session, giveBack)
+    this.emit("acquire", client)
+    return client
+  }
+
+  /** The first time that a connection is lent here, it meets the hooks and listeners, whose statements are recorded. */
+  #introduce(lease: PgLease): Effect.Effect<void, unknown> {
+    const { session } = lease
+    if (this.#introduced.has(session)) return Effect.void
+    this.#introduced.add(session)
+    const { host, settings } = this.#running.engine
+    let known = lease.client
+    host.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
+    const hooks = connectHooks(this, this.#config)
+    if (hooks.length === 0) return Effect.void
+    return runConnectHooks(session, [(client) => (known = client), ...hooks], settings.connectTimeout)
+  }
+
+  #lost(session: PgSession, client: pg.Client): void {
+    const giveBack = this.#loans.get(session)
+    giveBack?.()
+    // An error event that nobody listens to would end the process.
+    if (!giveBack && !session.failure?.retired && this.listenerCount("error") > 0)
+      this.emit("error", session.failure?.cause, client)
+    this.emit("remove", client)
+  }
 }

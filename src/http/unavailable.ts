@@ -2,7 +2,7 @@ import * as HttpApiError from "@effect/platform/HttpApiError"
 import * as HttpApp from "@effect/platform/HttpApp"
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import { Cause, Chunk, Effect, Predicate } from "effect"
-import { type ConnectionPoolError, isConnectionPoolError } from "../PoolError.js"
+import { type ConnectionPoolError, isConnectionPoolError } from "../pool/errors.js"
 import { beginBody } from "./streamedBody.js"
 
 const RETRY_AFTER = { "retry-after": "1" }

@@ -1,14 +1,14 @@
 import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
 import type { Effect, Scope, Stream } from "effect"
-import type { Lease } from "../driver/Lease.js"
-import type { Remedies } from "../driver/standalone.js"
-import type { DatabasePool } from "../driver/startDriver.js"
-import type { Statement } from "../driver/Wire.js"
-import type { Site } from "../insight/site.js"
-import type { ConnectionPoolError } from "../PoolError.js"
-import type { QueryError } from "../QueryError.js"
-import type { AnyFiber } from "../runtime/Loan.js"
+import type { Lease } from "../session/LentConnection.js"
+import type { Remedies } from "../session/standalone.js"
+import type { DatabasePool } from "../session/startDatabasePool.js"
+import type { Statement } from "../session/Wire.js"
+import type { Site } from "../diagnostics/site.js"
+import type { ConnectionPoolError } from "../pool/errors.js"
+import type { QueryError } from "../session/QueryError.js"
+import type { AnyFiber } from "../pool/FiberLoan.js"
 
 /** Where statements go, and on what terms. */
 export interface Route<Client extends EventEmitter, Result> {

@@ -1,7 +1,7 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
 import { Effect, type Effectable, Option } from "effect"
-import type { AnyFiber } from "../runtime/Loan.js"
+import type { AnyFiber } from "../pool/FiberLoan.js"
 
 type Rows = Effect.Effect<ReadonlyArray<unknown>, SqlError>
 type Runnable = Statement.Statement<unknown> & Effectable.Class<ReadonlyArray<unknown>, SqlError>

@@ -1,7 +1,7 @@
 import { SqlError } from "@effect/sql/SqlError"
 import { Effect, Predicate } from "effect"
-import { type ConnectionPoolError, isConnectionPoolError, type PoolConfigError } from "../PoolError.js"
-import type { QueryError } from "../QueryError.js"
+import { type ConnectionPoolError, isConnectionPoolError, type PoolConfigError } from "../pool/errors.js"
+import type { QueryError } from "../session/QueryError.js"
 
 /** A rejected statement has the driver's error as its `cause`, as with the stock clients. */
 export const toSqlError = (error: QueryError | ConnectionPoolError | PoolConfigError | SqlError): SqlError =>

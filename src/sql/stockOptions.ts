@@ -1,7 +1,7 @@
 import { Duration, Option, Redacted } from "effect"
-import { readOption } from "../config/rules.js"
-import type { DriverOptions, Secret } from "../driver/options.js"
-import type { PoolOptions } from "../PoolOptions.js"
+import { readOption } from "../options/rules.js"
+import type { DriverOptions, Secret } from "../session/options.js"
+import type { PoolOptions } from "../pool/PoolOptions.js"
 
 /** The options that both stock clients have, and the pool does not. */
 export interface StockOptions {

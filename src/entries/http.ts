@@ -1,0 +1,1 @@
+export * as PoolHttp from "../PoolHttp.js"

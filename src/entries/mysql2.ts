@@ -1,0 +1,2 @@
+export { QueryError } from "../session/QueryError.js"
+export * as MysqlPool from "../MysqlPool.js"

@@ -1,0 +1,1 @@
+export * as MysqlSql from "../MysqlSql.js"

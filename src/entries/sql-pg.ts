@@ -1,0 +1,1 @@
+export * as PgSql from "../PgSql.js"

@@ -1,0 +1,1 @@
+export * as TestDriver from "../TestDriver.js"

@@ -1,1 +1,0 @@
-export * as PoolHttp from "./PoolHttp.js"

@@ -1,0 +1,320 @@
+import { connect, type Socket } from "node:net"
+import { Effect } from "effect"
+import mysql from "mysql2"
+import { type Ask, type Done, type Endpoint, type Link, property, type Run, type ServerState } from "../session/Wire.js"
+import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
+import type { QueryError } from "../session/QueryError.js"
+import type { Traits } from "../sqltext/classify.js"
+import { Cleaner, type Habits } from "./Cleaner.js"
+import { Conductor } from "./Conductor.js"
+import { EndedTransaction } from "./EndedTransaction.js"
+import { collectCommands, type Command, divertPrepared, internalsOf, nameHostForTls } from "./internals.js"
+import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
+
+/** The two results of mysql2's callback. */
+export interface MysqlResult {
+  readonly result: unknown
+  readonly fields: unknown
+}
+
+interface RawStatement extends Statement {
+  readonly commands: ReadonlyArray<Command>
+}
+
+/** ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE */
+const readOnlyErrors = new Set<unknown>([1290, 1792, 1836])
+const asText = {
+  rowsAsArray: true,
+  nestTables: false,
+  namedPlaceholders: false,
+  typeCast: (field: mysql.TypeCastField): string | null => field.string("utf8")
+}
+const controlTexts: Record<string, string> = {
+  beginTransaction: "START TRANSACTION",
+  commit: "COMMIT",
+  rollback: "ROLLBACK"
+}
+/** These hand out a way round the guard, or undo the connection's set-up. */
+const spoilers = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])
+const enders = new Set(["end", "destroy", "close"])
+/** Client and server both keep the text of a prepared statement, so a longer one is closed after use. */
+const LONGEST_KEPT = 10_000
+
+const stateSql =
+  "SELECT @@global.read_only, @@innodb_read_only, DATABASE() /*!80000 , CURRENT_ROLE() */ /*M! , CURRENT_ROLE() */"
+
+/** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
+const failCommand = (command: Command, error: unknown): void => {
+  if (command.onResult) command.onResult(error)
+  else if (command.listenerCount("error") > 0) command.emit("error", error)
+}
+
+/** Hears of a command's errors, in whichever way it reports them, and lets it call back only once. */
+const watchErrors = (command: Command, onError: (error: unknown) => void): void => {
+  const { onResult } = command
+  if (!onResult) return void command.on("error", onError)
+  let answered = false
+  command.onResult = (error, ...results) => {
+    if (answered) return
+    answered = true
+    if (error) onError(error)
+    onResult.call(command, error, ...results)
+  }
+}
+
+/** A mysql2 connection, with the pool's commands slipped in between it and its socket. */
+export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
+  readonly client: mysql.Connection
+  #link: Link = "proxied"
+  private readonly line: Line
+  private cleaner: Cleaner | undefined = undefined
+  private conductor: Conductor | undefined = undefined
+  private ended: EndedTransaction | undefined = undefined
+  /** The command that mysql2 has been given, until it ends. */
+  private running: Command | undefined = undefined
+  /** The open transaction has had a statement other than a read. */
+  private hasWritten = false
+
+  constructor(
+    config: mysql.ConnectionOptions,
+    { host, port, address }: Endpoint,
+    private readonly events: WireEvents,
+    private readonly context: WireContext,
+    private readonly habits: Habits
+  ) {
+    const stream = config.stream ?? (address && ((): Socket => connect({ host: address, port, noDelay: true })))
+    const place = host.startsWith("/") ? { socketPath: host } : { host, port }
+    this.client = mysql.createConnection({ ...config, ...place, ...(stream && { stream }) })
+    if (config.ssl) nameHostForTls(this.client, host)
+    this.line = new Line(this.client, () => this.cleaner?.noteChange())
+    this.client.on("error", (error) => this.died(error))
+    this.client.on("end", () => this.died(new Error("the server closed the connection")))
+  }
+
+  get socket(): Socket {
+    return internalsOf(this.client).stream
+  }
+
+  get sessionId(): string {
+    return String(this.client.threadId)
+  }
+
+  get link(): Link {
+    return this.#link
+  }
+
+  get transaction(): "none" | "open" | "unknown" {
+    const { status } = this.line
+    if (!(status & IN_TRANSACTION)) return this.ended ? "unknown" : "none"
+    // With autocommit off, a mere read opens a transaction.
+    return status & AUTOCOMMIT || this.hasWritten ? "open" : "unknown"
+  }
+
+  get paused(): boolean {
+    return this.socket.isPaused()
+  }
+
+  get dirty(): boolean {
+    return this.cleaner?.dirty ?? false
+  }
+
+  get cleaning(): boolean {
+    return !this.line.idle
+  }
+
+  get connect(): Effect.Effect<void, unknown> {
+    return Effect.async<void, unknown>((resume) => {
+      this.client.connect((error) => resume(error ? Effect.fail(error) : Effect.void))
+    })
+  }
+
+  send(statement: Statement, traits: Traits, done: Done<MysqlResult>): void {
+    let failure: unknown
+    let result: MysqlResult | undefined
+    let commands: ReadonlyArray<Command>
+    const refusal = statement.internal ? undefined : this.ended?.refusal(traits)
+    if (traits.transaction !== "same") this.ended = undefined
+    try {
+      if (refusal) throw refusal
+      commands =
+        (statement as Partial<RawStatement>).commands ??
+        this.commandsFor(statement, (error, value, fields) => (result = error ? undefined : { result: value, fields }))
+    } catch (error) {
+      statement.raw?.refuse(error)
+      return process.nextTick(done, error)
+    }
+    statement.raw?.start()
+    // A reset keeps the texts that the profiler has recorded.
+    if (traits.verb === "set" && !statement.internal && !this.events.settingUp && /profiling/i.test(statement.text))
+      this.events.spoil()
+    const last = commands.at(-1)!
+    const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
+    this.hasWritten &&= wasOpen
+    const onError = (error: unknown): void => {
+      failure ??= error
+      if (!property(error, "fatal")) return
+      this.running = undefined
+      this.died(error)
+    }
+    for (const command of commands) watchErrors(command, onError)
+    this.watchStatus(last, statement.onRow)
+
+    const finish = (): void => {
+      this.running = undefined
+      if (statement.prepare && statement.text.length > LONGEST_KEPT)
+        this.client.unprepare(optionsOf(statement) as never)
+      if (!failure) return done(undefined, result ?? { result: undefined, fields: undefined })
+      this.afterError(failure, () => {
+        const lost = wasOpen && !(this.line.status & IN_TRANSACTION) && traits.transaction === "same"
+        if (lost) this.ended = new EndedTransaction(traits)
+        done(lost && !statement.raw ? this.ended!.explain(failure) : failure)
+      })
+    }
+    // mysql2 calls back on the tick after a command ends, and is in the middle of a packet until then.
+    const trip = { statement, traits, commands, done: () => process.nextTick(finish) }
+    this.running = last
+    this.line.whenFree(() => {
+      if (this.conductor) return this.conductor.send(trip)
+      last.once("end", trip.done)
+      for (const command of commands) internalsOf(this.client).addCommand(command)
+    })
+  }
+
+  textRows({ result }: MysqlResult): ReadonlyArray<TextRow> {
+    return Array.isArray(result) ? (result as Array<TextRow>) : []
+  }
+
+  setPaused(paused: boolean): void {
+    if (paused) this.client.pause()
+    else if (this.paused) this.client.resume()
+  }
+
+  call(method: string, args: Array<unknown>, guard: mysql.Connection): unknown {
+    const { client, events } = this
+    if (spoilers.has(method)) events.spoil()
+    // The promise wrapper keeps its `this`, which must be the guard.
+    const call = (): unknown =>
+      Reflect.apply(Reflect.get(client, method) as () => unknown, method === "promise" ? guard : client, args)
+    if (enders.has(method) || method === "unprepare" || method === "resume") {
+      const returned = call()
+      if (enders.has(method)) events.died(new Error("the borrower ended the connection"))
+      return returned
+    }
+    const [returned, commands] = collectCommands(client, call)
+    if (commands.length === 0) return returned
+    const text = controlTexts[method] ?? (typeof args[0] === "string" ? args[0] : property(args[0], "sql"))
+    const values = (typeof args[1] === "function" ? undefined : args[1]) ?? property(args[0], "values")
+    if (method === "prepare") divertPrepared(commands[0]!, (command) => this.enqueue([command], text, undefined))
+    this.enqueue(commands, text, values)
+    return returned
+  }
+
+  readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
+    return Effect.map(ask(stateSql), (row) => {
+      const readOnly = row.slice(0, 2).some((flag) => flag !== "0" && flag !== "OFF")
+      return { readOnly, standby: readOnly, fingerprint: JSON.stringify(row.slice(2)) }
+    })
+  }
+
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
+    return Effect.gen(this, function* () {
+      const { client, line } = this
+      this.#link = link
+      if (this.context.reset === "never") return
+      const pipelines = link === "direct" && !internalsOf(client).config.compress
+      const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, this.habits))
+      yield* cleaner.adopt(run, setUp, pipelines)
+      this.conductor ??= new Conductor(client, line, cleaner, pipelines, (error) => {
+        this.events.died(error, false)
+        this.destroy(error)
+      })
+    })
+  }
+
+  endLoan(): boolean {
+    const { cleaner } = this
+    this.ended = undefined
+    cleaner?.endLoan()
+    return this.transaction === "none" && (!cleaner?.owed || (cleaner.isQuick && this.conductor!.pipelines))
+  }
+
+  cleanUnwatched(): void {
+    this.conductor?.cleanUnwatched()
+  }
+
+  clean(run: Run): Effect.Effect<boolean, unknown> {
+    return Effect.suspend(() => {
+      const { cleaner } = this
+      if (!cleaner) return Effect.as(run({ text: "ROLLBACK" }), false)
+      // A reset rolls back, too.
+      if (this.transaction !== "none") cleaner.noteChange()
+      return cleaner.clean(run, this.conductor!.pipelines)
+    })
+  }
+
+  end(): void {
+    this.client.end()
+  }
+
+  destroy(error: Error): void {
+    // The client's own destroy() waits for the server, and leaves a running query without an answer.
+    this.socket.destroy(error)
+    this.died(error)
+  }
+
+  private enqueue(commands: ReadonlyArray<Command>, text: unknown, values: unknown): void {
+    let started = false
+    const refuse = (error: unknown): void => {
+      if (!started) process.nextTick(failCommand, commands.at(-1), error)
+      started = true
+    }
+    const statement: RawStatement = {
+      commands,
+      text: typeof text === "string" ? text : "",
+      values: values as Array<unknown> | undefined,
+      raw: { start: () => (started = true), refuse }
+    }
+    this.events.enqueueRaw(statement)
+  }
+
+  private commandsFor(statement: Statement, callback: NonNullable<Command["onResult"]>): Array<Command> {
+    const { client } = this
+    const options = optionsOf(statement)
+    const values = (statement.values ?? []) as Array<never>
+    return collectCommands(client, () => {
+      if (statement.onRow) client.query(options, values)
+      else if (statement.prepare) client.execute(options, values, callback)
+      else client.query(options, values, callback)
+    })[1]
+  }
+
+  private watchStatus(command: Command, onRow: Statement["onRow"]): void {
+    // A command with a callback keeps its rows, and so tells only of the packets that end a write.
+    let isOkPacket = true
+    if (!command.onResult) command.on("fields", (fields) => (isOkPacket = fields === undefined))
+    command.on("result", (packet: mysql.ResultSetHeader) => {
+      onRow?.(packet)
+      if (!isOkPacket) return
+      this.line.noteStatus(packet.serverStatus)
+      this.hasWritten = true
+    })
+  }
+
+  /** An error says neither whether the transaction survived, nor whether the connection did, nor what it changed. */
+  private afterError(error: unknown, next: () => void): void {
+    if (readOnlyErrors.has(property(error, "errno"))) this.events.refusedWrite()
+    this.cleaner?.noteChange()
+    this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
+  }
+
+  private died(error: unknown): void {
+    const { running } = this
+    this.running = undefined
+    this.events.died(error)
+    // A stream that was left behind at the release has nobody to tell, and would throw.
+    if (running && (running.onResult || this.events.lent)) failCommand(running, error)
+  }
+}
+
+const optionsOf = ({ text, internal, rowsAsArrays }: Statement): mysql.QueryOptions =>
+  internal ? { sql: text, ...asText } : rowsAsArrays ? { sql: text, rowsAsArray: true } : { sql: text }

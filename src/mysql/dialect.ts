@@ -1,0 +1,69 @@
+import mysql from "mysql2"
+import { type Dialect, property } from "../session/Wire.js"
+import type { Habits } from "./Cleaner.js"
+import { type MysqlResult, MysqlWire } from "./MysqlWire.js"
+
+/** What `query` gives. Of several results, as from a CALL, `rows` are those of the last that has any. */
+export interface QueryResult<Row> {
+  readonly rows: Array<Row>
+  readonly fields: ReadonlyArray<mysql.FieldPacket>
+  readonly affectedRows: number
+  readonly insertId: number | string
+}
+
+const present = ({ result, fields }: MysqlResult): QueryResult<unknown> => {
+  const several = Array.isArray(fields) && fields.some((item) => item === undefined || Array.isArray(item))
+  const results = (several ? result : [result]) as Array<unknown>
+  const index = results.findLastIndex((item) => Array.isArray(item))
+  const header = results.findLast((item) => !Array.isArray(item)) as mysql.ResultSetHeader | undefined
+  return {
+    rows: (results[index] ?? []) as Array<unknown>,
+    fields: ((several ? fields[index] : fields) ?? []) as Array<mysql.FieldPacket>,
+    affectedRows: header?.affectedRows ?? 0,
+    insertId: header?.insertId ?? 0
+  }
+}
+
+/** Access denied, no such database, an unsupported login, an expired password, a locked account. */
+const permanentErrors = new Set<unknown>([1044, 1045, 1049, 1251, 1698, 1820, 1862, 3118, 4151])
+/** Duplicate entries, syntax errors, and values of the wrong form. */
+const quotingErrors = new Set<unknown>([1062, 1064, 1105, 1366, 1411, 1525, 1586, 1761, 1762, 1859])
+
+const server = "CONCAT(@@hostname, ':', @@port)"
+
+/** Ids start again after a restart, and over a Unix socket or a proxy a stranger's address can be the same as ours. */
+const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
+  FROM /*M! information_schema.GLOBAL_STATUS */ /*!50706 performance_schema.global_status */ WHERE VARIABLE_NAME = 'Uptime')`
+
+export const mysqlDialect = (
+  config: mysql.ConnectionOptions,
+  habits: Habits = { readsSequences: false }
+): Dialect<mysql.Connection, MysqlResult> => ({
+  syntax: "mysql",
+  createWire: (endpoint, password, events, context) =>
+    new MysqlWire({ ...config, ...(password && { password }) }, endpoint, events, context, habits),
+  identitySql: (
+    select
+  ) => `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}, ${select.slice("SELECT".length)}
+    FROM (SELECT 1) one LEFT JOIN information_schema.PROCESSLIST ON ID = CONNECTION_ID()`,
+  statusSql: (identity, silentSeconds) => {
+    const [id, , clientAddress, ourServer, ourStart] = identity.map((value) => mysql.escape(value))
+    return `SELECT CASE WHEN ${server} <> ${ourServer} THEN 'unknown'
+      WHEN ABS(${serverStart} - ${ourStart}) >= 1 THEN IF(UNIX_TIMESTAMP() - ${serverStart} <= ${silentSeconds}, 'gone', 'unknown')
+      ELSE COALESCE((
+        SELECT IF(COMMAND = 'Sleep' OR STATE IN ('Writing to net', 'Sending to client'), 'resting', 'working')
+        FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone')
+      END`
+  },
+  stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
+  present,
+  isPermanent: (error) =>
+    permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
+  isCancelled: (error) => property(error, "errno") === 1317,
+  quoting: (error) =>
+    quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")
+      ? "data"
+      : undefined,
+  promiseMethods: [],
+  settingsField: "config"
+})

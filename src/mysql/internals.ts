@@ -1,0 +1,88 @@
+// Everything that this library uses of mysql2 beyond its documented API. test/mysql/internals.test.ts guards it.
+import type { EventEmitter } from "node:events"
+import type { Socket } from "node:net"
+import mysql from "mysql2"
+
+/** What `query`, `execute` and their kin return. Each emits `end`, unless the connection dies first. */
+export interface Command extends EventEmitter {
+  /** Set when the command was given a callback. */
+  onResult?: ((error: unknown, ...results: Array<unknown>) => void) | undefined
+  sql?: string
+  readonly timeout?: number
+  /** Set on a text query. */
+  readonly _queryOptions?: unknown
+  /** Writes it to the socket. Returns nothing if that has failed. */
+  start(packet: undefined, client: unknown): unknown
+}
+
+/** One packet from the server. */
+export interface Reply {
+  isEOF(): boolean
+  isError(): boolean
+  eofStatusFlags(): number
+  asError(encoding: string): Error
+  skip(bytes: number): void
+  readLengthCodedNumber(): unknown
+  readInt16(): number
+}
+
+export interface ClientInternals {
+  readonly stream: Socket & { _host?: string | null }
+  readonly config: { charsetNumber: number; clientFlags: number; compress: boolean; multipleStatements: boolean }
+  readonly serverCapabilityFlags: number
+  /** The command that the next reply is for. */
+  readonly _command: unknown
+  readonly _paused: boolean
+  /** What `execute` has prepared. */
+  readonly _statements: { clear(): void }
+  /** Decides how strings are escaped. */
+  serverStatus: number
+  addCommand(command: object): unknown
+  handlePacket(reply?: Reply): void
+  write(bytes: Buffer): void
+  _resetSequenceId(): void
+  _bumpSequenceId(count: number): void
+}
+
+export const internalsOf = (client: mysql.Connection): ClientInternals => client as unknown as ClientInternals
+
+/** Makes a call on the client, and gives the commands that it made instead of letting them start. */
+export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A, Array<Command>] => {
+  const internals = internalsOf(client)
+  const commands: Array<Command> = []
+  // oxlint-disable-next-line typescript/unbound-method -- it is put back, not called
+  const { addCommand } = internals
+  const collect = (command: object): unknown => (commands.push(command as Command), command)
+  internals.addCommand = collect
+  try {
+    return [call(), commands]
+  } finally {
+    if (internals.addCommand === collect) internals.addCommand = addCommand
+  }
+}
+
+/** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
+export const divertPrepared = (preparing: Command, add: (command: Command) => void): void => {
+  const { onResult } = preparing
+  preparing.onResult = (error, statement) => {
+    if (statement)
+      Object.assign(statement, { _connection: { addCommand: (command: Command) => (add(command), command) } })
+    onResult?.(error, statement)
+  }
+}
+
+/** mysql2 names no host to TLS when the host is an address, and Node then checks the certificate for localhost. */
+export const nameHostForTls = (client: mysql.Connection, host: string): void => {
+  internalsOf(client).stream._host = host
+}
+
+/** The TLS settings that mysql2 ships under a name, such as "Amazon RDS". */
+export const tlsProfile = (name: string): object | undefined => {
+  try {
+    return (
+      mysql as unknown as { ConnectionConfig: { getSSLProfile(name: string): object } }
+    ).ConnectionConfig.getSSLProfile(name)
+  } catch {
+    return undefined
+  }
+}

@@ -1,2 +1,0 @@
-export { QueryError } from "../QueryError.js"
-export * as MysqlPool from "./MysqlPool.js"

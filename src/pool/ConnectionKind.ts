@@ -1,0 +1,52 @@
+import { Cause, type Effect, type Scope } from "effect"
+import type { Disposition } from "../core/model.js"
+import type { Lifecycle } from "./PoolOptions.js"
+
+/** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
+export type Outcome = "success" | "failure" | "cut-short"
+
+export const outcomeOf = (cause: Cause.Cause<unknown>): Outcome =>
+  Cause.isInterrupted(cause) || Cause.isDie(cause) ? "cut-short" : "failure"
+
+/** What a driver can see of the current loan. */
+export interface Activity {
+  readonly queryMillis: (now: number) => number
+  /** With its literals removed. */
+  readonly runningStatement: () => string | undefined
+  readonly inTransaction: () => boolean
+}
+
+/** What the runtime needs from a kind of connection `C`, whose borrowers are given an `A`. */
+export interface Driver<C, A> {
+  readonly acquire: Effect.Effect<C, unknown, Scope.Scope>
+  readonly ping: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
+  readonly reset: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
+  readonly awaitDeath: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
+  readonly isPermanent: (error: unknown) => boolean
+  readonly lend: (connection: C) => A
+  /** Ends the borrower's access. It runs on the borrower's path, so it only decides. */
+  readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
+  readonly activity: ((connection: C) => Activity) | undefined
+  /** The milliseconds that a question and its answer took while it connected. */
+  readonly roundTrip?: (connection: C) => number
+  /** Whether the server has said anything to a connection that is open or opening. */
+  readonly isAnswered?: () => boolean
+}
+
+/** A driver that lends the connection itself and cannot see what is done with it. */
+export const genericDriver = <A, E>(lifecycle: Lifecycle<A, E>): Driver<A, A> => {
+  const { acquire, ping, reset, awaitDeath } = lifecycle
+  const afterOutcome: Record<Outcome, Disposition> = reset
+    ? { success: "reset", failure: "reset", "cut-short": "reset" }
+    : { success: "keep", failure: ping ? "ping" : "keep", "cut-short": "close" }
+  return {
+    acquire,
+    ping,
+    reset,
+    awaitDeath,
+    isPermanent: (error) => lifecycle.isPermanent?.(error as E) ?? false,
+    lend: (connection) => connection,
+    takeBack: (_connection, _handle, outcome) => afterOutcome[outcome],
+    activity: undefined
+  }
+}

@@ -1,0 +1,147 @@
+import type { Rejection } from "../core/model.js"
+import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import { describeSite } from "../diagnostics/site.js"
+import { describeError, formatMillis } from "../diagnostics/words.js"
+import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "./errors.js"
+import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
+import type { Engine } from "./Engine.js"
+import { throttledWarnings } from "./Background.js"
+import { currentFailure, readDiagnosis } from "./inspect.js"
+import type { Loan } from "./FiberLoan.js"
+
+const DIAGNOSIS_LIFETIME = 1_000
+
+/** One diagnosis, with the errors made from it. */
+interface Episode {
+  readonly at: number
+  readonly diagnosis: Diagnosis
+  readonly timeouts: Map<number, WaitTimeoutError>
+  queueFull?: WaitQueueFullError
+  shed?: WaitQueueFullError
+}
+
+export const connectError = (pool: string, cause: unknown): ConnectError =>
+  new ConnectError({
+    pool,
+    cause,
+    message: `Pool "${pool}" could not connect: ${describeError(cause)}. Check that the server is running, and the address and credentials.`
+  })
+
+/** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */
+export class Rejections<C, A> {
+  private episode: Episode | undefined = undefined
+  private readonly warn: (message: string) => void
+
+  constructor(private readonly engine: Engine<C, A>) {
+    this.warn = throttledWarnings(engine.host)
+  }
+
+  /** Call it before expired waiters leave the queue: they are part of the evidence. */
+  examine(now: number): Episode {
+    if (!this.episode || now - this.episode.at >= DIAGNOSIS_LIFETIME) {
+      this.engine.lastTurnedAway = now
+      this.episode = { at: now, diagnosis: readDiagnosis(this.engine), timeouts: new Map() }
+    }
+    return this.episode
+  }
+
+  queueFull(): ConnectionPoolError {
+    const { settings, state, meters, host, load } = this.engine
+    if (state.closed) return this.closed()
+    const now = host.now()
+    const episode = this.examine(now)
+    load.arrived(now)
+    meters.refusals.add()
+    episode.queueFull ??= new WaitQueueFullError({
+      pool: settings.name,
+      message: this.explain(`is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`, episode)
+    })
+    return episode.queueFull
+  }
+
+  errorFor(loan: Loan<C, A>, why: Rejection): ConnectionPoolError {
+    switch (why) {
+      case "timeout":
+        return this.timedOut(loan)
+      case "shed":
+        return this.shed()
+      case "closed":
+        return this.closed()
+      case "unreachable":
+        return connectError(this.engine.settings.name, this.engine.state.backoff.failure?.cause)
+      case "deadlock":
+        return this.deadlocked(loan)
+    }
+  }
+
+  private shed(): WaitQueueFullError {
+    const { settings, state, meters, host } = this.engine
+    const { shedding, waiters, open } = state
+    const episode = this.examine(host.now())
+    meters.refusals.add()
+    episode.shed ??= new WaitQueueFullError({
+      pool: settings.name,
+      message: this.explain(
+        `is overloaded. Callers have been timing out or giving up after about ${formatMillis(shedding.patience)}, and ` +
+          `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`,
+        episode
+      )
+    })
+    return episode.shed
+  }
+
+  private timedOut(loan: Loan<C, A>): WaitTimeoutError {
+    const { settings, meters, host, state } = this.engine
+    const now = host.now()
+    const episode = this.episode ?? this.examine(now)
+    const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
+    const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
+    meters.timeouts.add()
+    let error = episode.timeouts.get(timeout)
+    if (!error) {
+      const failure = currentFailure(this.engine, now)
+      error = new WaitTimeoutError({
+        pool: settings.name,
+        message: this.explain(`had no connection to lend within ${formatMillis(timeout)}`, episode),
+        diagnosis: episode.diagnosis,
+        ...(failure && { cause: failure.cause })
+      })
+      episode.timeouts.set(timeout, error)
+    }
+    return error
+  }
+
+  private closed(): PoolClosedError {
+    const pool = this.engine.settings.name
+    return new PoolClosedError({
+      pool,
+      message: `Pool "${pool}" is closed. Use it only while the scope or layer that made it is open.`
+    })
+  }
+
+  private deadlocked(loan: Loan<C, A>): DeadlockError {
+    const pool = this.engine.settings.name
+    const heldAt = describeSite(this.engine.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
+    const askedAt = describeSite(loan.site)
+    return new DeadlockError({
+      pool,
+      heldAt,
+      askedAt,
+      message: this.logged(
+        `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
+          `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
+          "Pass the first connection down instead of borrowing again."
+      )
+    })
+  }
+
+  private explain(what: string, { diagnosis }: Episode): string {
+    return this.logged(`Pool "${this.engine.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`)
+  }
+
+  /** An HTTP handler turns the error into a bare 503, and the engineer on call must still see it. */
+  private logged(message: string): string {
+    this.warn(message)
+    return message
+  }
+}

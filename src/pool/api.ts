@@ -1,0 +1,34 @@
+import type { Duration, Effect, Scope } from "effect"
+import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import type { ConnectionPoolError, PoolConfigError } from "./errors.js"
+import type { Stats } from "../diagnostics/Stats.js"
+
+/** The part of a pool that monitoring needs. */
+export interface Observable {
+  readonly stats: Effect.Effect<Stats>
+  /** Says why callers are waiting, who holds the connections, and what to change. */
+  readonly diagnose: Effect.Effect<Diagnosis>
+}
+
+/** A bounded set of connections of type `A`, lent in order of arrival. */
+export interface ConnectionPool<A> extends Observable {
+  /** Borrows a connection for the length of `f`. */
+  readonly use: <B, E, R>(
+    f: (connection: A) => Effect.Effect<B, E, R>,
+    options?: { readonly waitTimeout?: Duration.DurationInput | undefined }
+  ) => Effect.Effect<B, E | ConnectionPoolError, R>
+  /** Borrows a connection until the current `Scope` closes. */
+  readonly get: Effect.Effect<A, ConnectionPoolError, Scope.Scope>
+  /** Closes this connection when it is released, and replaces it. */
+  readonly invalidate: (connection: A) => Effect.Effect<void>
+  /** The same for every connection: idle, borrowed or still connecting. */
+  readonly invalidateAll: Effect.Effect<void>
+  /** Changes the size while running. A surplus closes as it is released. */
+  readonly resize: (sizes: {
+    readonly maxSize?: number | undefined
+    readonly minSize?: number | undefined
+  }) => Effect.Effect<void, PoolConfigError>
+  /** Holds new borrowers in the queue and opens no connection, as during a planned switch-over. */
+  readonly suspend: Effect.Effect<void>
+  readonly resume: Effect.Effect<void>
+}

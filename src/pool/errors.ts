@@ -1,0 +1,58 @@
+import { Data, Predicate } from "effect"
+import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+
+const PoolErrorId = Symbol.for("effect-connection-pool/ConnectionPoolError")
+
+/** No connection became free within `waitTimeout`. `cause` is the last connect failure, if connects are failing. */
+export class WaitTimeoutError extends Data.TaggedError("WaitTimeoutError")<{
+  readonly pool: string
+  readonly message: string
+  readonly diagnosis: Diagnosis
+  readonly cause?: unknown
+}> {}
+
+/** Borrowers and waiters already number `maxSize + maxWait`, or the pool is overloaded and a wait would be in vain. */
+export class WaitQueueFullError extends Data.TaggedError("WaitQueueFullError")<{
+  readonly pool: string
+  readonly message: string
+}> {}
+
+/** The first connect failed at start-up, or connects fail for a reason that waiting will not cure. */
+export class ConnectError extends Data.TaggedError("ConnectError")<{
+  readonly pool: string
+  readonly message: string
+  readonly cause: unknown
+}> {}
+
+/** Every connection is held by a fiber that is waiting for another. */
+export class DeadlockError extends Data.TaggedError("DeadlockError")<{
+  readonly pool: string
+  readonly message: string
+  /** The line that holds a connection. */
+  readonly heldAt: string
+  /** The line that asked for another. */
+  readonly askedAt: string
+}> {}
+
+/** The pool's scope has closed. */
+export class PoolClosedError extends Data.TaggedError("PoolClosedError")<{
+  readonly pool: string
+  readonly message: string
+}> {}
+
+/** Every way in which a borrow can fail. */
+export type ConnectionPoolError = WaitTimeoutError | WaitQueueFullError | ConnectError | DeadlockError | PoolClosedError
+
+for (const { prototype } of [WaitTimeoutError, WaitQueueFullError, ConnectError, DeadlockError, PoolClosedError]) {
+  Object.defineProperty(prototype, PoolErrorId, { value: true })
+}
+
+/** Tests a symbol rather than the class, so it holds when a program loads two copies of the library. */
+export const isConnectionPoolError = (error: unknown): error is ConnectionPoolError =>
+  Predicate.hasProperty(error, PoolErrorId)
+
+/** An option has a value that the pool cannot use. */
+export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{
+  readonly option: string
+  readonly message: string
+}> {}

@@ -1,0 +1,34 @@
+import { type Effect, FiberRef } from "effect"
+import type { Ticket } from "../core/model.js"
+import { innermostLoan } from "../core/nesting.js"
+import type { AnyFiber } from "./FiberLoan.js"
+
+interface Cell {
+  readonly owner: AnyFiber | undefined
+  latest: Ticket | undefined
+}
+
+const empty: Cell = { owner: undefined, latest: undefined }
+
+/**
+ * Knows which loan each fiber is inside, its own or that of the fiber that forked it. Setting a `FiberRef` copies all
+ * of a fiber's refs, so each fiber sets it once, to a cell that it then changes in place. All pools share it, because
+ * a fiber keeps every ref that it has set.
+ */
+const lineage = FiberRef.unsafeMake(empty, {
+  fork: (cell): Cell => {
+    const latest = innermostLoan(cell.latest)
+    return latest ? { owner: undefined, latest } : empty
+  },
+  join: (parent) => parent
+})
+
+export const enclosingLoan = (fiber: AnyFiber): Ticket | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
+
+/** Returns the effect that is still to be run, if this is the fiber's first loan. */
+export const enterLoan = (fiber: AnyFiber, loan: Ticket): Effect.Effect<void> | undefined => {
+  const cell = fiber.getFiberRef(lineage)
+  if (cell.owner !== fiber) return FiberRef.set(lineage, { owner: fiber, latest: loan })
+  cell.latest = loan
+  return undefined
+}

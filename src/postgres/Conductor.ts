@@ -1,0 +1,264 @@
+import { cleaningFailed } from "../session/queryErrors.js"
+import type { Link, Statement, WireContext, WireEvents } from "../session/Wire.js"
+import type { Traits } from "../sqltext/classify.js"
+import { words } from "../sqltext/tokens.js"
+import type { Cleaner } from "./Cleaner.js"
+import { BEGIN, BEGIN_READ_ONLY, CHECK_CONSTRAINTS, type Frame, frame, ROLLBACK, seat } from "./frame.js"
+import { type Failure, type Packet, type Packets, type Passenger, type Step, step } from "./Packets.js"
+
+/** An empty transaction, which keeps a pooler from giving the session to somebody else. */
+const PIN = [BEGIN, step("SET LOCAL idle_in_transaction_session_timeout = 0")].map((step): Step => ({
+  ...step,
+  cleans: true
+}))
+const END_OURS: Step = { ...ROLLBACK, cleans: true }
+const WRITES_ITSELF: Passenger = { messages: [], endsPacket: true }
+const HAS_WRITTEN = step("SELECT pg_catalog.txid_current_if_assigned()")
+const neverWrites = words(
+  "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
+)
+
+/** One statement on its way through. */
+export interface Trip {
+  readonly statement: Statement
+  readonly traits: Traits
+  /** What pg wrote for it. `discarded` is true when the server will have dropped all named statements by then. */
+  readonly messages?: (discarded: boolean) => ReadonlyArray<Buffer>
+  /** A cursor or COPY has this instead, which lets it write for itself. */
+  readonly start?: () => void
+  /** `told` is false for an error that pg has not had. */
+  readonly done: (error: Error | undefined, told: boolean) => void
+}
+
+/** One attempt at a trip. */
+interface Leg {
+  readonly trip: Trip
+  readonly framed: Frame
+  readonly shared: boolean
+  /** These two are as they were before it. */
+  readonly transaction: Conductor["transaction"]
+  readonly carried: boolean
+}
+
+/** Decides what travels with each statement: cleaning, BEGIN, and what a pooler needs. It owns that state. */
+export class Conductor {
+  private cleaner: Cleaner | undefined = undefined
+  #link: Link = "proxied"
+  /** A BEGIN that waits for the transaction's first statement. */
+  private opener: Step | undefined = undefined
+  /** The transaction that the server has open, if any, is not the borrower's. */
+  private oursIsOpen = false
+  /** The loan keeps its server session behind a pooler. */
+  private pinned = false
+  /** A pin has carried the session past the end of a transaction, so the borrower may rely on what is in it. */
+  private carried = false
+  private lostSession = false
+
+  constructor(
+    private readonly packets: Packets,
+    private readonly context: WireContext,
+    private readonly events: WireEvents,
+    private readonly kill: (error: Error) => void
+  ) {}
+
+  get link(): Link {
+    return this.#link
+  }
+
+  get transaction(): "none" | "open" | "failed" {
+    const { status } = this.packets
+    if (status === "I" || this.oursIsOpen || this.cleaner?.owed) return this.opener ? "open" : "none"
+    return status === "E" ? "failed" : "open"
+  }
+
+  use(link: Link, cleaner: Cleaner | undefined): void {
+    this.#link = link
+    this.cleaner = cleaner
+  }
+
+  beginLater(readOnly: boolean): void {
+    this.opener = {
+      bytes: (readOnly ? BEGIN_READ_ONLY : BEGIN).bytes,
+      count: 1,
+      onDone: () => (this.opener = undefined)
+    }
+  }
+
+  /** Returns false when a transaction is open or the cleaning may be slow, which must not be left to the next borrower. */
+  endLoan(): boolean {
+    // With no packet in flight, the status is the loan's own.
+    const leftOpen = this.packets.idle && this.packets.status !== "I"
+    // Behind a pooler, a session that is no longer ours was cleaned as it went.
+    this.cleaner?.endLoan(this.#link === "shared" ? leftOpen : undefined)
+    this.opener = undefined
+    this.oursIsOpen ||= leftOpen
+    this.pinned = this.carried = this.lostSession = false
+    return !leftOpen && !this.cleaner?.mayBeSlow
+  }
+
+  /** Rolls back and cleans, in a packet of its own. */
+  clean(done: (error?: Error) => void): void {
+    const before = this.clearing(false, this.#link !== "shared")
+    if (before.length === 0) return done()
+    const finish = (failure: Failure | undefined): void => {
+      this.oursIsOpen = true
+      if (!failure) return done()
+      if (!this.cleaner?.failed(failure.error.code)) return done(cleaningFailed(failure.error))
+      // A statement that is already on its way has a cleaning of its own.
+      if (this.packets.idle) this.clean(done)
+    }
+    this.packets.send({ before, done: finish })
+  }
+
+  send(trip: Trip): void {
+    const { statement, traits } = trip
+    if (this.lostSession)
+      return this.kill(new Error("the pooler took this loan's session back when a statement failed"))
+    const { transaction, cleaner, packets } = this
+    const shared = this.#link === "shared" && cleaner !== undefined && this.needsSession(statement, traits)
+    const framed = frame(statement, traits, { transaction, shared, whole: trip.messages !== undefined })
+    const leg: Leg = { trip, framed, shared, transaction, carried: this.carried }
+
+    const discarded = cleaner !== undefined && cleaner.discardsAll && (cleaner.owed || shared)
+    const before = this.clearing(shared && packets.status === "I", true)
+    const forgetting = statement.internal ? undefined : cleaner?.note(traits, transaction)
+    if (forgetting) before.push(forgetting)
+    if (this.opener) before.push(this.opener)
+    for (const step of framed.before) before.push(step)
+
+    const check = this.writeCheck(statement, traits)
+    const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
+    // A router picks one server for all that shares a packet, and loses its place at a simple query.
+    const alone = this.#link === "routed"
+    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers && !alone)
+    const joined = passenger !== undefined && !passenger.endsPacket && !alone
+    if (check && !joined) check.onRow!(["it may have"])
+    if (!passenger || alone) return this.sendApart(leg, before, passenger)
+    const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
+    if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
+    else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })
+  }
+
+  /** `closed` when the frame's last steps were in the packet. */
+  private arrive(leg: Leg, failure: Failure | undefined, closed: boolean): void {
+    const { trip, framed, shared, transaction, carried } = leg
+    const failed = failure?.step
+    if (failure && failed?.cleans && !failure.reached) return this.retry(trip, failure)
+    if (!failure && !closed && (framed.after.length > 0 || framed.releases)) {
+      return this.packets.send({
+        before: this.closing(framed),
+        done: (late) => this.arrive(leg, late && { ...late, reached: true }, true)
+      })
+    }
+    const inOurs = failed !== undefined && (transaction === "none" || failed === CHECK_CONSTRAINTS || !!failed.cleans)
+    this.oursIsOpen = framed.wraps === true || inOurs || (!failure && framed.releases === true)
+    if (failed?.cleans) this.cleaner?.failed(failure!.error.code)
+    const finish = (): void => trip.done(failed?.cleans ? undefined : failure?.error, failed === undefined)
+    const slipped = shared && this.packets.status === "I" && !(!failure && framed.releases)
+    this.pinned &&= !slipped
+    this.lostSession = slipped && carried
+    if (slipped || (failure && this.oursIsOpen)) this.recover(shared, finish)
+    else finish()
+  }
+
+  /** A pooler keeps the session for a client that has another packet on its way, even if the first one fails. */
+  private sendWithParting({ trip }: Leg, packet: Omit<Packet, "done">): void {
+    const { packets, carried } = this
+    let failure: Failure | undefined
+    const first = (result: Failure | undefined): void => {
+      failure = result
+      this.oursIsOpen = packets.status === "I"
+    }
+    const second = (late: Failure | undefined): void => {
+      if (failure?.step?.cleans) {
+        this.carried = carried
+        return this.retry(trip, failure)
+      }
+      // In a transaction of the borrower's that has failed, the parting fails too, and is not yet needed.
+      if (late && this.oursIsOpen) this.cleaner!.failed(late.error.code)
+      trip.done(failure?.error, failure?.step === undefined)
+    }
+    packets.sendBoth({ ...packet, done: first }, { before: this.parting(), done: second })
+  }
+
+  /** Starts when no reply of ours is on its way, as a COPY stream needs, which reads the socket itself. */
+  private sendApart(leg: Leg, before: ReadonlyArray<Step>, passenger: Passenger = WRITES_ITSELF): void {
+    const { trip } = leg
+    const start = (failure?: Failure): void => {
+      if (failure?.step?.cleans) return this.retry(trip, failure)
+      if (failure) return this.kill(failure.error)
+      this.oursIsOpen = false
+      this.packets.send({ before: [], passenger, done: (failure) => this.arrive(leg, failure, false) })
+      trip.start?.()
+    }
+    if (before.length === 0 && this.packets.idle) start()
+    else this.packets.send({ before, done: start })
+  }
+
+  /** The cleaning failed, so the statement was skipped. */
+  private retry(trip: Trip, { error }: Failure): void {
+    this.oursIsOpen = true
+    if (this.carried || !this.cleaner?.failed(error.code)) this.kill(cleaningFailed(error))
+    else if (this.events.cancelling && trip.messages) trip.done(error, false)
+    else this.send(trip)
+  }
+
+  /** After a failure: ends our own transaction, and does what the skipped steps would have done for a pooler. */
+  private recover(shared: boolean, done: () => void): void {
+    const before = [...(this.packets.status === "I" ? [] : [END_OURS]), ...(shared ? this.parting() : [])]
+    if (before.length === 0) return done()
+    const finish = (failure: Failure | undefined): void => {
+      this.oursIsOpen = true
+      if (failure) this.cleaner?.failed(failure.error.code)
+      done()
+    }
+    this.packets.send({ before, done: finish })
+  }
+
+  /** The steps that give a statement a session with nothing in it but its own loan's doing. */
+  private clearing(isStrangers: boolean, withSetUp: boolean): Array<Step> {
+    const { cleaner } = this
+    const steps = cleaner && (cleaner.owed || isStrangers) ? cleaner.steps(this.#link, withSetUp) : []
+    if (this.oursIsOpen && this.packets.status !== "I" && this.packets.idle) steps.unshift(END_OURS)
+    return steps
+  }
+
+  private closing({ after, releases }: Frame): ReadonlyArray<Step> {
+    return releases ? [...after, ...this.parting()] : after
+  }
+
+  /** What follows a transaction behind a pooler. */
+  private parting(): ReadonlyArray<Step> {
+    this.carried = this.pinned
+    return this.pinned ? PIN : this.cleaner!.steps("shared", false)
+  }
+
+  /** Decides whether the loan keeps its session. False for a statement of ours that any session can answer. */
+  private needsSession(statement: Statement, traits: Traits): boolean {
+    const { settingUp } = this.events
+    if (traits.verb === "listen" && !settingUp) {
+      this.context.warnOnce(
+        "listen",
+        () => "LISTEN hears nothing through a transaction pooler. Connect directly for it."
+      )
+    } else if (statement.last) {
+      this.pinned = false
+    } else {
+      this.pinned ||= statement.pins === true || (!statement.internal && (settingUp || !traits.plain))
+    }
+    return this.pinned || !statement.internal
+  }
+
+  /** The step that asks whether a query wrote. Of any other statement that can write, it is assumed. */
+  private writeCheck({ internal, readOnly, onWrite }: Statement, traits: Traits): Step | undefined {
+    if (!(this.context.watchesWrites || onWrite) || internal || readOnly) return undefined
+    const wrote = (): void => {
+      this.events.wrote()
+      onWrite?.()
+    }
+    if (traits.isQuery || traits.verb === "fetch")
+      return { bytes: HAS_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
+    if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
+    return undefined
+  }
+}

@@ -1,0 +1,78 @@
+import type pg from "pg"
+import type { Statement } from "../session/Wire.js"
+import { encode, interceptMessages, internalsOf, type Protocol } from "./internals.js"
+import type { Packets } from "./Packets.js"
+
+const [BIND, EXECUTE, SIMPLE_QUERY, SYNC] = Buffer.from("BEQS")
+
+interface Pending {
+  readonly messages: Array<Buffer>
+  readonly written: (messages: ReadonlyArray<Buffer>) => void
+  readonly refused: (thrown?: unknown) => void
+}
+
+/**
+ * Lets pg write a statement as it always does, but takes the messages before they reach the socket, and tells pg
+ * that the statement has ended only when the pool's own steps have too.
+ */
+export class Handover {
+  private readonly protocol: Protocol
+  private pending: Pending | undefined = undefined
+
+  constructor(
+    client: pg.Client,
+    private readonly packets: Packets
+  ) {
+    this.protocol = internalsOf(client).connection
+    interceptMessages(this.protocol, (message) => this.take(message))
+    // A statement that pg refuses ends without a message.
+    client.on("drain", () => this.giveUp(undefined))
+  }
+
+  /** Runs `submit`, and calls `written` with what pg writes, or `refused` on a later tick if that is nothing. */
+  begin(submit: () => void, written: Pending["written"], refused: Pending["refused"]): void {
+    this.pending = { messages: [], written, refused }
+    try {
+      submit()
+      // Older versions of pg break off without a Sync at a value that they cannot send.
+      if (this.pending?.messages.length) this.take(Buffer.of(SYNC!))
+    } catch (thrown) {
+      this.giveUp(thrown)
+    }
+  }
+
+  /** `error` is one that pg has not had. */
+  end(error: Error | undefined): void {
+    if (error) this.packets.deliver("errorMessage", error)
+    this.packets.deliver("readyForQuery", { status: this.packets.status })
+  }
+
+  /** For a named statement that pg took the server to have, though a cleaning is about to drop it. */
+  withParse(messages: ReadonlyArray<Buffer>, { text, raw }: Statement): ReadonlyArray<Buffer> {
+    if (messages[0]![0] !== BIND) return messages
+    return [encode((protocol) => protocol.parse({ name: raw?.name, text })), ...messages]
+  }
+
+  private take(message: Buffer): boolean {
+    const { pending } = this
+    if (!pending) return false
+    const { messages } = pending
+    messages.push(message)
+    if (message[0] !== SYNC && message[0] !== SIMPLE_QUERY) return true
+    this.pending = undefined
+    if (message[0] === SIMPLE_QUERY || messages.at(-2)?.[0] === EXECUTE) pending.written(messages)
+    // A value could not be turned into text. pg reports that itself, and waits for the server all the same.
+    else process.nextTick(() => (this.forgetUnsent(), this.end(undefined), pending.refused()))
+    return true
+  }
+
+  private forgetUnsent(): void {
+    if (this.protocol.submittedNamedStatements) this.protocol.submittedNamedStatements = {}
+  }
+
+  private giveUp(thrown: unknown): void {
+    const { pending } = this
+    this.pending = undefined
+    if (pending) process.nextTick(pending.refused, thrown)
+  }
+}

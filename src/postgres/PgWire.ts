@@ -1,0 +1,275 @@
+import type { Socket } from "node:net"
+import { TLSSocket } from "node:tls"
+import { Effect } from "effect"
+import pg from "pg"
+import type { Ask, Done, Endpoint, Link, Run, ServerState, Statement, TextRow } from "../session/Wire.js"
+import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
+import type { QueryError } from "../session/QueryError.js"
+import type { Traits } from "../sqltext/classify.js"
+import { keepGiven, keepSetUp } from "./baseline.js"
+import { requestCancel } from "./cancel.js"
+import type { Catalog } from "./Catalog.js"
+import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
+import { Cleaner, type CleanerEvents } from "./Cleaner.js"
+import { Conductor } from "./Conductor.js"
+import { configFor } from "./dial.js"
+import { Handover } from "./Handover.js"
+import { internalsOf, isCursor, isReading, makeQuery, type Protocol, type QueryLike } from "./internals.js"
+import { Packets } from "./Packets.js"
+import { holdQuery, type RawQuery } from "./rawQuery.js"
+
+/** A text with several statements has several results. */
+export type PgResult = pg.QueryResult | Array<pg.QueryResult>
+
+export interface PgConfig extends pg.ClientConfig {
+  readonly requireChannelBinding?: boolean
+  readonly Client?: typeof pg.Client | undefined
+}
+
+const READ_ONLY_TRANSACTION = "25006"
+const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
+
+export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
+
+const rolledBack = (): Error =>
+  Object.assign(new Error("COMMIT became a rollback, because a statement in the transaction had failed"), {
+    code: "25P02"
+  })
+
+/** A pg client, with the pool's packets slipped in between it and its socket. */
+export class PgWire implements Wire<pg.Client, PgResult> {
+  readonly client: pg.Client
+  private readonly protocol: Protocol
+  private readonly packets: Packets
+  private readonly conductor: Conductor
+  private readonly handover: Handover
+  private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
+  private cleaner: Cleaner | undefined = undefined
+  private channels: ReadonlyArray<string> = []
+  private cursor: QueryLike | undefined = undefined
+  private lastError: unknown = undefined
+  private standby = false
+  private pid: string | undefined = undefined
+
+  constructor(
+    private readonly config: PgConfig,
+    endpoint: Endpoint,
+    private readonly events: WireEvents,
+    private readonly context: WireContext,
+    private readonly catalog: Catalog
+  ) {
+    const client = (this.client = new (config.Client ?? pg.Client)(configFor(config, endpoint)))
+    this.protocol = internalsOf(client).connection
+    this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
+    this.handover = new Handover(client, this.packets)
+    this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
+    if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
+    // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
+    client.on("error", (error) => events.died(this.lastError ?? error))
+    client.on("end", () => events.died(new Error("the connection has ended")))
+  }
+
+  get socket(): Socket {
+    return this.protocol.stream
+  }
+
+  get sessionId(): string {
+    return String(internalsOf(this.client).processID)
+  }
+
+  get link(): Link {
+    return this.conductor.link
+  }
+
+  get transaction(): "none" | "open" {
+    return this.conductor.transaction === "none" ? "none" : "open"
+  }
+
+  get paused(): boolean {
+    return this.cursor !== undefined && !isReading(this.cursor)
+  }
+
+  get hasCursor(): boolean {
+    return this.cursor !== undefined
+  }
+
+  get dirty(): boolean {
+    return this.cleaner?.dirty ?? false
+  }
+
+  get cleaning(): boolean {
+    return !this.packets.idle
+  }
+
+  get connect(): Effect.Effect<void, unknown> {
+    return Effect.asVoid(Effect.tryPromise({ try: () => this.client.connect(), catch: (error) => error }))
+  }
+
+  requestCancel(peer: Endpoint): Effect.Effect<void, unknown> {
+    return requestCancel(this.client, configFor(this.config, peer))
+  }
+
+  send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
+    const { raw } = statement
+    const doomed = traits.commits && this.conductor.transaction === "failed"
+    let outcome: { readonly error: unknown; readonly result: PgResult } | undefined
+    const finish = (error: Error | undefined, told: boolean): void => {
+      const failure = error ?? (doomed ? rolledBack() : undefined)
+      this.cursor = undefined
+      try {
+        this.handover.end(error && told ? undefined : failure)
+      } finally {
+        done(outcome?.error ?? failure, outcome?.result)
+      }
+    }
+    if (raw?.streams) {
+      const { query } = statement as RawQuery
+      if (isCursor(query)) this.cursor = query
+      return this.conductor.send({ statement, traits, start: () => raw.start(), done: finish })
+    }
+    this.handover.begin(
+      () => (raw ? raw.start() : this.query(statement, (error, result) => (outcome ??= { error, result }))),
+      (messages) =>
+        this.conductor.send({
+          statement,
+          traits,
+          messages: (discarded) => (discarded ? this.handover.withParse(messages, statement) : messages),
+          done: finish
+        }),
+      (thrown) => {
+        const error = thrown ?? outcome?.error ?? new Error("pg did not send the statement")
+        raw?.refuse(error)
+        done(error)
+      }
+    )
+  }
+
+  beginLater(readOnly: boolean): void {
+    this.conductor.beginLater(readOnly)
+  }
+
+  textRows(result: PgResult): ReadonlyArray<TextRow> {
+    return lastResult(result).rows as Array<TextRow>
+  }
+
+  call(method: string, args: Array<unknown>): unknown {
+    const { client, events } = this
+    if (method === "query") return holdQuery(client, args, (statement) => events.enqueueRaw(statement))
+    // What a set-up does to the client is meant to last.
+    if (method === "setTypeParser" && !events.settingUp) events.spoil()
+    const result: unknown = Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
+    if (method === "end") events.died(new Error("the borrower ended the connection"))
+    return result
+  }
+
+  readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
+    return Effect.map(
+      ask("SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"),
+      ([readOnly, standby, port]) => ({
+        readOnly: readOnly === "on",
+        standby: standby === "t",
+        relayed: port !== String(this.socket.localPort)
+      })
+    )
+  }
+
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
+    return Effect.gen(this, function* () {
+      if (this.context.reset === "never") return this.conductor.use(link, undefined)
+      if (this.cleaner) {
+        this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context, link)
+        this.conductor.endLoan()
+        this.cleaner.owe()
+        return yield* Effect.asVoid(this.clean())
+      }
+      const events: CleanerEvents = {
+        deallocated: () => (this.protocol.parsedStatements = {}),
+        ranIn: (pid) => this.ranIn(pid)
+      }
+      const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")
+      yield* keepGiven(run, cleaner)
+      this.conductor.use(link, (this.cleaner = cleaner))
+      // The first statement takes one along, and with it the look at the catalog that the next one needs.
+      cleaner.owe()
+    })
+  }
+
+  endLoan(): boolean {
+    return this.conductor.endLoan()
+  }
+
+  cleanUnwatched(): void {
+    if (this.cleaner?.owed && this.packets.idle) this.conductor.clean((error) => error && this.fail(error))
+  }
+
+  clean(): Effect.Effect<boolean, unknown> {
+    return Effect.async((resume) => {
+      const closed = (): void => resume(Effect.fail(this.lastError ?? new Error("the connection has ended")))
+      this.socket.once("close", closed)
+      this.conductor.clean((error) => {
+        this.socket.off("close", closed)
+        resume(error ? Effect.fail(error) : Effect.succeed(false))
+      })
+    })
+  }
+
+  end(): void {
+    this.client.end(() => {})
+  }
+
+  destroy(error: Error): void {
+    // A socket that pg has not begun to connect has no listener yet.
+    this.socket.on("error", () => {}).destroy(error)
+  }
+
+  private query(statement: Statement, callback: (error: unknown, result: PgResult) => void): void {
+    const { text, internal } = statement
+    const config = internal
+      ? { text, rowMode: "array", types: asText }
+      : statement.rowsAsArrays
+        ? { text, rowMode: "array" }
+        : text
+    this.client.query(makeQuery(config, statement.values, callback))
+  }
+
+  /** Ends the connection before the running statement has reached the server's session. */
+  private fail(error: Error): void {
+    this.events.died(error, false)
+    this.destroy(error)
+  }
+
+  /** A proxy that moves us to another session is a transaction pooler, whatever it seemed at first. */
+  private ranIn(pid: string): void {
+    if (pid !== (this.pid ??= pid) && this.link === "proxied") this.conductor.use("shared", this.cleaner)
+  }
+
+  private watch(event: string, message: any, isPgs: boolean): boolean {
+    if (this.lacksBinding?.(event, message)) {
+      this.destroy(new Error(UNBOUND))
+      return true
+    }
+    switch (event) {
+      case "commandComplete":
+        if (isPgs) this.cleaner?.noteTag(message.text)
+        return false
+      case "errorMessage":
+        this.lastError = message
+        if (message.code === READ_ONLY_TRANSACTION) this.events.refusedWrite()
+        return false
+      case "readyForQuery":
+        this.lastError = undefined
+        return false
+      case "parameterStatus":
+        if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
+        if (message.parameterName !== "in_hot_standby") return false
+        if (this.standby && message.parameterValue === "off") this.events.promoted()
+        this.standby = message.parameterValue === "on"
+        return false
+      case "notification":
+        // It is for the last borrower, whose LISTEN is about to be undone.
+        return this.cleaner?.owed === true && !this.channels.includes(message.channel)
+      default:
+        return false
+    }
+  }
+}

@@ -1,0 +1,141 @@
+import { Effect } from "effect"
+import pg from "pg"
+import { chooseRepeats } from "../session/setUp.js"
+import type { Link, Run, Statement, WireContext } from "../session/Wire.js"
+import { USERS_OWN } from "./Catalog.js"
+import type { Cleaner, SetUpSteps } from "./Cleaner.js"
+import { type Step, step } from "./Packets.js"
+
+const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
+
+/** Code that sets a setting whose name is only known when it runs. Both regex engines read this. */
+const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::\w+)?\s*,)|execute\s+(format\s*\(\s*)?'set\s`
+
+// No view lists custom settings such as app.tenant, so every name that could be one is tried.
+const snapshotSql = String.raw`WITH setters AS (
+    SELECT prosrc FROM pg_catalog.pg_proc
+    WHERE ${USERS_OWN} AND ($3 OR EXISTS (SELECT FROM pg_catalog.pg_event_trigger WHERE evtevent = 'login'))
+      AND prosrc ~* E'set_config|\\mset\\M')
+  SELECT
+  (SELECT pg_catalog.json_object_agg(name, value) FROM (
+    SELECT name, pg_catalog.current_setting(name, true) AS value FROM (
+      SELECT name FROM pg_catalog.pg_settings
+        WHERE source = 'session' AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable')
+      UNION SELECT pg_catalog.unnest($1::text[])
+      UNION SELECT (pg_catalog.regexp_matches(prosrc, $2, 'g'))[1] FROM setters
+    ) names) settings WHERE value IS NOT NULL),
+  (SELECT pg_catalog.json_agg(channel) FROM pg_catalog.pg_listening_channels() channel),
+  (SELECT pg_catalog.json_agg(pg_catalog.concat('lock', CASE mode WHEN 'ShareLock' THEN '_shared' END, '(', CASE objsubid
+      WHEN 1 THEN pg_catalog.quote_literal(classid::int8 << 32 | objid::int8) || '::int8'
+      ELSE pg_catalog.format('%L::int4, %L::int4', classid::int4, objid::int4) END, ')'))
+    FROM pg_catalog.pg_locks WHERE $3 AND locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()),
+  (SELECT pg_catalog.string_agg(name, ' ' ORDER BY name) FROM (
+    SELECT relname::text AS name FROM pg_catalog.pg_class WHERE relnamespace = pg_catalog.pg_my_temp_schema()
+    UNION ALL SELECT proname::text FROM pg_catalog.pg_proc WHERE pronamespace = pg_catalog.pg_my_temp_schema()
+    UNION ALL SELECT name FROM pg_catalog.pg_cursors WHERE is_holdable
+    UNION ALL SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
+  ) objects WHERE $3),
+  EXISTS (SELECT FROM setters WHERE prosrc ~* $4 OR prosrc ~* E'set_config\\s*\\(\\s*\\$')`
+
+interface Snapshot {
+  readonly settings: Readonly<Record<string, string>>
+  readonly channels: ReadonlyArray<string>
+  /** For each, the end of the call that takes it, such as `lock_shared('7'::int8)`. */
+  readonly locks: ReadonlyArray<string>
+  /** The names of its temporary objects, cursors and prepared statements. */
+  readonly objects: string | null
+  readonly routinesComputeNames: boolean
+}
+
+const takeSnapshot = (run: Run, setUp: ReadonlyArray<Statement>): Effect.Effect<Snapshot, unknown> => {
+  const mentioned = setUp.flatMap(({ text, values = [] }) =>
+    [text, ...values.filter((value) => typeof value === "string")].flatMap(
+      (source) => source.replaceAll('"', "").match(new RegExp(DOTTED, "g")) ?? []
+    )
+  )
+  const names = ["role", ...(setUp.length > 0 ? ["session_authorization"] : []), ...new Set(mentioned)]
+  const values = [names, DOTTED, setUp.length > 0, COMPUTED_NAME]
+  return Effect.map(run({ text: snapshotSql, values, pins: true }), (rows) => {
+    const [settings, channels, locks, objects, computes] = rows[0]!
+    return {
+      settings: JSON.parse(settings!) as Record<string, string>,
+      channels: JSON.parse(channels ?? "[]") as Array<string>,
+      locks: JSON.parse(locks ?? "[]") as Array<string>,
+      objects: objects!,
+      routinesComputeNames: computes === "t"
+    }
+  })
+}
+
+/** A role may lack the right to set what was set before it was taken. */
+const order = (name: string): number => (name === "session_authorization" ? -1 : name === "role" ? 1 : 0)
+
+const restoring = (wanted: Snapshot["settings"], present: Snapshot["settings"]): Array<Step> => {
+  const changes = Object.entries(wanted).filter(([name, value]) => value !== present[name])
+  if (changes.length === 0) return []
+  const json = JSON.stringify(Object.fromEntries(changes.sort(([a], [b]) => order(a) - order(b))))
+  return [step("SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)", [json])]
+}
+
+/** Keeps what a new session came with and a reset would undo: a pooler's settings, or a login trigger's. */
+export const keepGiven = (run: Run, cleaner: Cleaner): Effect.Effect<void, unknown> =>
+  takeSnapshot(run, []).pipe(
+    Effect.map(({ settings }) => cleaner.keepGiven(restoring(settings, { role: "none" }))),
+    // A server that merely speaks the protocol may lack these catalogs.
+    Effect.catchIf(
+      (error) => (error as { reason?: string }).reason === "rejected",
+      () => Effect.void
+    )
+  )
+
+/** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
+const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
+  const calls = (kind: string): string => locks.map((lock) => `pg_catalog.pg_try_advisory_${kind}${lock}`).join(" AND ")
+  // It fails if a borrower has given one up and a rival has it now.
+  return locks.length === 0
+    ? { before: [], after: [] }
+    : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }
+}
+
+/** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
+export const keepSetUp = (
+  run: Run,
+  cleaner: Cleaner,
+  setUp: ReadonlyArray<Statement>,
+  { classify, resetTimeout }: WireContext,
+  link: Link
+): Effect.Effect<ReadonlyArray<string>, unknown> =>
+  Effect.gen(function* () {
+    const wanted = yield* takeSnapshot(run, setUp)
+    const locks = keepingLocks(link === "shared" ? [] : wanted.locks)
+    const clean = Effect.sync(() => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe()))
+    const computesName = (text: string): boolean =>
+      new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
+    const repeats =
+      wanted.objects === null && !setUp.some(({ text }) => computesName(text))
+        ? yield* Effect.as(clean, [])
+        : yield* chooseRepeats(setUp, {
+            syntax: "postgres",
+            classify,
+            clean,
+            mayBeNeeded: computesName,
+            attempt: (statement, readOnly) => run({ ...statement, readOnly, pins: true }),
+            isRestored: Effect.map(takeSnapshot(run, setUp), ({ objects }) => objects === wanted.objects)
+          })
+    const { settings } = yield* takeSnapshot(run, setUp)
+    // A table that they read may be locked, and the borrower behind them must not wait for that.
+    const deadline =
+      repeats.length > 0 && resetTimeout < 2 ** 31 ? [step(`SET LOCAL lock_timeout = ${Math.ceil(resetTimeout)}`)] : []
+    cleaner.keepSetUp({
+      before: locks.before,
+      after: [
+        ...locks.after,
+        ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
+        ...deadline,
+        ...repeats.map(({ text, values }) => step(text, values)),
+        ...restoring(wanted.settings, settings)
+      ],
+      prepares: setUp.some(({ text }) => classify(text).prepares)
+    })
+    return wanted.channels
+  })

@@ -1,0 +1,18 @@
+import { Socket } from "node:net"
+import type pg from "pg"
+import type { Endpoint } from "../session/Wire.js"
+
+/** The config for one endpoint. With an address, the socket goes there, and TLS still checks the host's name. */
+export const configFor = <Config extends pg.ClientConfig>(
+  config: Config,
+  { host, port, address }: Endpoint
+): Config => {
+  const stream = (...args: []): Socket => {
+    const socket = (config.stream?.(...args) ?? new Socket()) as Socket
+    const connect = socket.connect.bind(socket)
+    return Object.assign(socket, { connect: () => connect(port, address!) })
+  }
+  // Older versions of pg check the certificate of an IP address against "localhost". The key is not enumerable.
+  const ssl = config.ssl && Object.defineProperties({ host }, Object.getOwnPropertyDescriptors(config.ssl as object))
+  return { ...config, host, port, ssl, ...(address && { stream }) }
+}

@@ -1,0 +1,58 @@
+import pg from "pg"
+import { type Dialect, property } from "../session/Wire.js"
+import type { Quoting } from "../sqltext/redact.js"
+import { Catalog } from "./Catalog.js"
+import { UNBOUND } from "./channelBinding.js"
+import { lastResult, type PgConfig, type PgResult, PgWire } from "./PgWire.js"
+
+const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
+const serverAddress = "concat(inet_server_addr(), ':', inet_server_port())"
+const sessionStart = "extract(epoch FROM backend_start)::text"
+
+/** Wrong credentials, no such database, no right to it. */
+const permanentCodes = /^(28|3D000|42501)/
+/** The same from PgBouncer, and from pg itself when it has no password or the server no TLS. */
+const permanentMessages = /authentication failed|^SASL:|does not support SSL/
+
+const quoting = (error: unknown): Quoting => {
+  const code = String(property(error, "code"))
+  // The server says so when it was reading a parameter, whatever the type and so whatever the code.
+  if (code.startsWith("22") || /portal .*parameter \$\d/.test(String(property(error, "where")))) return "data"
+  return /^(42|3[DF]|0A)/.test(code) ? "names" : undefined
+}
+
+export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<pg.Client, PgResult> => ({
+  syntax: "postgres",
+  createWire: (endpoint, password, events, context) =>
+    new PgWire({ ...config, password }, endpoint, events, context, catalog),
+  // A server in single-user mode, as PGlite is, has one session for all its clients.
+  identitySql: (select) => `SELECT pid,
+      current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+        - coalesce(current_setting('reserved_connections', true)::int, 0),
+      ${sessionStart}, ${serverStart}, ${serverAddress}, asked.*
+    FROM (${select}) asked
+      LEFT JOIN pg_stat_activity ON pid = pg_backend_pid() AND backend_type <> 'standalone backend'`,
+  routerSql: "SHOW pool_version /* effect-connection-pool: an error only means that this is not Pgpool-II */",
+  sessionMarkSql: `SELECT concat(pg_backend_pid(), ' ', ${serverStart})`,
+  statusSql: (identity, silentSeconds) => {
+    const [pid, , ourStart, ourServerStart, ourAddress] = identity.map((value) => pg.escapeLiteral(value ?? ""))
+    return `SELECT CASE
+      WHEN ${serverStart} = ${ourServerStart} THEN coalesce((
+        SELECT CASE WHEN state LIKE 'idle%' OR wait_event IN ('ClientRead', 'ClientWrite') THEN 'resting' ELSE 'working' END
+        FROM pg_stat_activity WHERE pid = ${pid} AND coalesce(${sessionStart} = ${ourStart}, true)), 'gone')
+      WHEN ${serverAddress} = ${ourAddress} AND ${serverStart}::numeric > ${ourStart}
+        AND extract(epoch FROM now() - pg_postmaster_start_time()) < ${silentSeconds} THEN 'gone'
+      ELSE 'unknown' END`
+  },
+  stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
+  present: lastResult,
+  isPermanent: (error) =>
+    permanentCodes.test(String(property(error, "code"))) ||
+    permanentMessages.test(String(property(error, "message"))) ||
+    property(error, "message") === UNBOUND,
+  // A statement timeout has the same code, and in another language it is taken for one.
+  isCancelled: (error) =>
+    property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
+  quoting,
+  promiseMethods: ["query", "connect", "end"]
+})

@@ -1,0 +1,87 @@
+import type { Statement } from "../session/Wire.js"
+import type { Traits } from "../sqltext/classify.js"
+import { words } from "../sqltext/tokens.js"
+import { encode } from "./internals.js"
+import { type Passenger, type Step, step } from "./Packets.js"
+
+export const BEGIN = step("BEGIN")
+export const BEGIN_READ_ONLY = step("BEGIN READ ONLY")
+export const ROLLBACK = step("ROLLBACK")
+const COMMIT = step("COMMIT")
+/** A COMMIT that fails gives the session back to the pooler. This fails in its place, and keeps it. */
+export const CHECK_CONSTRAINTS = step("SET CONSTRAINTS ALL IMMEDIATE")
+// Releasing the savepoint makes the transaction writable again.
+const ENTER_READ_ONLY = [step("SAVEPOINT read_only"), step("SET TRANSACTION READ ONLY")]
+/** For a text with transactions of its own. Its loan is read-only throughout, and the cleaning undoes this. */
+const READ_ONLY_SESSION = [BEGIN, step("SET default_transaction_read_only = on"), COMMIT]
+const LEAVE_READ_ONLY = [step("RELEASE read_only")]
+
+/** What goes round one statement, apart from cleaning. */
+export interface Frame {
+  readonly before: ReadonlyArray<Step>
+  readonly after: ReadonlyArray<Step>
+  /** `before` opens a transaction that is the pool's own, and `after` ends it. */
+  readonly wraps?: boolean
+  /** No transaction is open afterwards, so a pooler would give the session to somebody else. */
+  readonly releases?: boolean
+  /** It may commit and then fail, so what a pooler needs follows in a second packet, which keeps the session too. */
+  readonly partsBehind?: boolean
+}
+
+const bare: Frame = { before: [], after: [] }
+
+const needsTopLevel = words("vacuum call cluster reindex discard lock declare")
+const mayNeedTopLevel = /\b(concurrently|database|tablespace|system|subscription|commit|rollback)\b/i
+
+/** Whether it means the same between BEGIN and COMMIT. A script is one transaction anyway. */
+const fitsTransaction = ({ text }: Statement, traits: Traits): boolean =>
+  !traits.controlsTransaction &&
+  (!traits.single || traits.isQuery || !(needsTopLevel.has(traits.verb) || mayNeedTopLevel.test(text)))
+
+export interface Footing {
+  /** The borrower's transaction. */
+  readonly transaction: "none" | "open" | "failed"
+  /** The server's session is ours only while a transaction is open. */
+  readonly shared: boolean
+  /** pg writes it whole, so that more can be sent behind it. */
+  readonly whole: boolean
+}
+
+export const frame = (statement: Statement, traits: Traits, footing: Footing): Frame => {
+  const { transaction, shared, whole } = footing
+  const open = transaction !== "none"
+  if (statement.readOnly && traits.controlsTransaction) {
+    const rest = frame({ text: statement.text }, traits, footing)
+    return open ? rest : { ...rest, before: [...READ_ONLY_SESSION, ...rest.before] }
+  }
+  if (statement.readOnly && open) return { before: ENTER_READ_ONLY, after: LEAVE_READ_ONLY }
+  const commit = shared ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
+  if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: shared }
+
+  const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
+  if (!releases) return bare
+  if (!open && fitsTransaction(statement, traits)) return { before: [BEGIN], after: commit, wraps: true, releases }
+  if (whole && !(open && traits.single)) return { before: [], after: [], partsBehind: true }
+  return { before: traits.commits && transaction === "open" ? [CHECK_CONSTRAINTS] : [], after: [], releases }
+}
+
+const SIMPLE_QUERY = 0x51
+
+/** Fits what pg wrote into a packet. Where steps must follow, a simple query is sent in the form that allows that. */
+export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
+  const first = messages[0]!
+  if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
+  if (!hasFollowers) return { messages, endsPacket: true }
+  const text = first.toString("utf8", 5, first.length - 1)
+  // COPY reads what follows it as data, and a $1 without a value is another error in the other form.
+  if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {
+    return { messages, endsPacket: true }
+  }
+  const extended = encode((protocol) => {
+    protocol.parse({ text })
+    protocol.bind({})
+    protocol.describe({ type: "P" })
+    protocol.execute({})
+  })
+  return { messages: [extended], endsPacket: false }
+}

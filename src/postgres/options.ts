@@ -1,0 +1,102 @@
+import { unescape } from "node:querystring"
+import type { Effect } from "effect"
+import pg from "pg"
+import { driverFields, type DriverOptions, type Secret } from "../session/options.js"
+import type { Plan } from "../session/startDatabasePool.js"
+import { readTarget } from "../options/target.js"
+import { isTlsParam } from "../options/tls.js"
+import { type DatabaseUrl, parseUrl, reveal, urlLimit } from "../options/url.js"
+import type { QueryError } from "../session/QueryError.js"
+import { pgDialect } from "./dialect.js"
+import type { PgConfig, PgResult } from "./PgWire.js"
+import { readSecurity } from "./tls.js"
+
+/** A borrowed connection. Both members refuse work once the loan has ended. */
+export interface PgConnection {
+  /** Interrupting it cancels the statement on the server. Of several statements, it gives the last one's result. */
+  readonly query: <Row extends pg.QueryResultRow = any>(
+    text: string,
+    values?: ReadonlyArray<unknown>
+  ) => Effect.Effect<pg.QueryResult<Row>, QueryError>
+  /** pg's own client, for libraries that need it. */
+  readonly client: pg.Client
+}
+
+/** pg's fields, less those that a pool option replaces. */
+type ClientFields = Omit<
+  pg.ClientConfig,
+  "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
+>
+
+export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {}
+
+/** What `Pool` and replicas add. */
+export interface PgExtras {
+  readonly Client?: typeof pg.Client | undefined
+  /** The primary's, for the TLS settings that a replica leaves out. */
+  readonly inherits?: PgConfig | undefined
+}
+
+export interface PgPlan extends Plan<pg.Client, PgResult> {
+  readonly config: PgConfig
+}
+
+/** Those of a URL's parameters that pg acts on. Others, such as Prisma's `schema`, are ignored, as pg ignores them. */
+const passedParams = new Set(
+  `application_name fallback_application_name options client_encoding sslnegotiation
+  statement_timeout lock_timeout idle_in_transaction_session_timeout`.split(/\s+/)
+)
+
+/** pg's two forms for a Unix socket: `socket://user:password@/folder?db=name`, and `/folder name`. */
+const socketForm = /^(?:socket:(?:\/\/([^/]*@)?)?(\/[^?]*)(\?.*)?|(\/\S*)(?: (\S+))?)$/
+
+export const parsePgUrl = (given: Secret | undefined): DatabaseUrl | undefined => {
+  if (given === undefined) return undefined
+  const [matched, credentials = "", path, query = "", folder = path, name] = socketForm.exec(reveal(given).trim()) ?? []
+  const url = parseUrl(matched ? `postgres://${credentials}/${query}` : given, /postgres|^pg$/, "postgres")
+  if (!matched) return url
+  const { db = name ?? "", encoding, ...params } = url.params
+  return {
+    ...url,
+    database: db,
+    params: { ...params, ...(encoding && { client_encoding: encoding }), host: unescape(folder!) }
+  }
+}
+
+/** pg skips a field such as `sslmode`, and connects in the clear. */
+const tlsFields = (options: object): Record<string, string> =>
+  Object.fromEntries(
+    Object.entries(options).filter(([name, value]) => name !== "ssl" && isTlsParam(name) && typeof value === "string")
+  )
+
+/** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
+export const planPg = ({ inherits, ...options }: PgOptions<unknown> & PgExtras): PgPlan => {
+  const { env } = process
+  const url = parsePgUrl(options.url)
+  const params = url?.params ?? {}
+  const config = {
+    keepAlive: true,
+    keepAliveInitialDelayMillis: 10_000,
+    ...driverFields(options),
+    ...Object.fromEntries(Object.entries(params).filter(([name]) => passedParams.has(name))),
+    user: url?.user || options.user,
+    database: params.dbname || url?.database || options.database,
+    ...readSecurity({ ...tlsFields(options), ...params }, options.ssl, inherits),
+    connectionString: undefined,
+    pipeline: false
+  }
+  return {
+    config,
+    dialect: pgDialect(config),
+    urlPassword: url?.password,
+    urlOptions: {
+      queryTimeout: urlLimit(params.query_timeout),
+      connectTimeout: urlLimit(params.connect_timeout, 1_000)
+    },
+    target: readTarget(url, {
+      host: options.host || env.PGHOST || pg.defaults.host || "localhost",
+      port: options.port ?? (env.PGPORT || pg.defaults.port || 5432),
+      role: options.targetSessionAttrs ?? (env.PGTARGETSESSIONATTRS || undefined)
+    })
+  }
+}

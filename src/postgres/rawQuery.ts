@@ -1,0 +1,47 @@
+import { AsyncResource } from "node:async_hooks"
+import type pg from "pg"
+import type { Statement } from "../session/Wire.js"
+import { cursorOf, internalsOf, isCursor, type QueryLike } from "./internals.js"
+
+export interface RawQuery extends Statement {
+  readonly query: QueryLike
+}
+
+/**
+ * Makes a borrower's `client.query(...args)` when `enqueue` starts it, and returns at once what pg would have: the
+ * submittable, nothing if there is a callback, or else a promise.
+ */
+export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (statement: RawQuery) => void): unknown => {
+  const call = (): unknown => Reflect.apply(Reflect.get(client, "query") as () => unknown, client, args)
+  const query = (typeof args[0] === "string" ? { text: args[0] } : args[0]) as QueryLike | null | undefined
+  const callback = args.findLast((arg) => typeof arg === "function") ?? query?.callback
+  // pg throws at once for these.
+  if (query == null || (callback && typeof callback !== "function" && !query.submit)) return call()
+
+  const { connection } = internalsOf(client)
+  const { text = connection.parsedStatements[query.name!], values } = cursorOf(query)
+  let outcome: { readonly returned: unknown } | undefined
+  let settle: ((returned: unknown) => void) | undefined
+  let start = (): void => {
+    outcome = { returned: call() }
+    settle?.(outcome.returned)
+  }
+  const refuse = (error: unknown): void => {
+    if (outcome) return
+    outcome = { returned: query.submit ? query : callback ? undefined : Promise.reject(error) }
+    if (query.submit) process.nextTick(() => Object.assign(query, { callback }).handleError?.(error, connection))
+    else if (callback) process.nextTick(callback as () => void, error)
+    settle?.(outcome.returned)
+  }
+  enqueue({
+    query,
+    text: typeof text === "string" ? text : "",
+    values: Array.isArray(args[1]) ? args[1] : Array.isArray(values) ? values : undefined,
+    raw: { start: () => start(), refuse, streams: isCursor(query) || !!query.rows, name: query.name }
+  })
+  if (outcome) return outcome.returned
+
+  // Its turn will come in the async context of whichever statement ends before it.
+  start = AsyncResource.bind(start)
+  return query.submit ? query : callback ? undefined : new Promise((resolve) => (settle = resolve))
+}

@@ -1,0 +1,195 @@
+import type { EventEmitter } from "node:events"
+import type { Socket } from "node:net"
+import type { Effect } from "effect"
+import type { QueryError } from "./QueryError.js"
+import type { Classify, Traits } from "../sqltext/classify.js"
+import type { Quoting } from "../sqltext/redact.js"
+import type { Syntax } from "../sqltext/tokens.js"
+
+/** A call that a borrower made on the driver's own client, held back until its turn. The driver answers it. */
+export interface RawCall {
+  start(): void
+  /** Tells the borrower that it will never start. */
+  refuse(error: unknown): void
+  /** A cursor or COPY, which talks to the server by itself and ends only when its user sees to it. */
+  readonly streams?: boolean
+  /** The name that the borrower gave to its prepared statement. */
+  readonly name?: string | undefined
+}
+
+export interface Statement {
+  readonly text: string
+  readonly values?: ReadonlyArray<unknown> | undefined
+  readonly rowsAsArrays?: boolean
+  /** On MySQL, send the values apart from the text, as mysql2's `execute` does. */
+  readonly prepare?: boolean
+  /** The pool's own: its rows are arrays of text whatever parsers the user has set, and it is not part of a loan. */
+  readonly internal?: boolean
+  /** The server must refuse it if it writes. */
+  readonly readOnly?: boolean
+  /** Nothing follows it in this loan, so the cleaning may travel with it. */
+  readonly last?: boolean
+  /** Behind a transaction pooler, the rest of the loan must reach the same server session. */
+  readonly pins?: boolean
+  /** Takes rows as they arrive, in place of the result. */
+  readonly onRow?: (row: unknown) => void
+  /** Called if the server says that the statement's transaction has written. */
+  readonly onWrite?: () => void
+  /** Its caller's interruption leaves it running, since a cancel would abort the transaction round it. */
+  readonly spared?: boolean
+  /** The borrower's statement that this one serves, as FETCH does a query. Errors and diagnoses speak of that. */
+  readonly serves?: Statement
+  readonly raw?: RawCall
+}
+
+export type TextRow = ReadonlyArray<string | null>
+
+/** Runs one of the pool's own statements, and gives its first row. */
+export type Ask = (sql: string) => Effect.Effect<TextRow, QueryError>
+
+/** The same, for any statement and all its rows. */
+export type Run = (statement: Statement) => Effect.Effect<ReadonlyArray<TextRow>, QueryError>
+
+export interface Endpoint {
+  /** A name, an address, or the path of a Unix socket. */
+  readonly host: string
+  readonly port: number
+  /** Dial this address instead of looking `host` up. */
+  readonly address?: string | undefined
+}
+
+/**
+ * Whose the server's session is: ours with nothing in between, ours through a proxy, ours only until each transaction
+ * ends, or one of several between which a proxy routes each statement.
+ */
+export type Link = "direct" | "proxied" | "shared" | "routed"
+
+export interface ServerState {
+  readonly readOnly: boolean
+  readonly standby: boolean
+  /** The server does not see our own socket. */
+  readonly relayed?: boolean
+  /** Session state that cleaning cannot restore. A connection on which it has changed is replaced. */
+  readonly fingerprint?: string
+}
+
+export const IDENTITY_LENGTH = 5
+
+export const resetModes = ["auto", "always", "never"] as const
+
+/** What the wires of one pool share. */
+export interface WireContext {
+  readonly reset: (typeof resetModes)[number]
+  readonly resetTimeout: number
+  /** Somebody needs to know when a write is committed. */
+  readonly watchesWrites: boolean
+  readonly classify: Classify
+  readonly now: () => number
+  /** Logs a warning the first time that it sees `key`. */
+  readonly warnOnce: (key: string, message: () => string) => void
+}
+
+/** What a wire tells its session, and may ask of it. */
+export interface WireEvents {
+  /** The connection is being set up. */
+  readonly settingUp: boolean
+  /** A borrower has it. */
+  readonly lent: boolean
+  /** Nobody wants the running statement any more. */
+  readonly cancelling: boolean
+  enqueueRaw(statement: Statement): void
+  /** The borrower has changed the client in a way that no cleaning undoes. */
+  spoil(): void
+  /** The running statement has written, or may have. */
+  wrote(): void
+  /** The server has refused a write because it is read-only. */
+  refusedWrite(): void
+  /** The server, which was a standby, has been promoted. */
+  promoted(): void
+  /** `sent` is false when the running statement is known not to have run. */
+  died(error: unknown, sent?: boolean): void
+}
+
+export type Done<Result> = (error: unknown, result?: Result) => void
+
+/** One physical connection, as a driver library offers it. It keeps each loan from the next. */
+export interface Wire<Client extends EventEmitter, Result> {
+  readonly client: Client
+  readonly socket: Socket
+  /** The number by which the client was told to know its session. */
+  readonly sessionId: string
+  readonly link: Link
+  /** The borrower's transaction. */
+  readonly transaction: "none" | "open" | "unknown"
+  /** A statement is open, but its reader is not asking for more. */
+  readonly paused: boolean
+  /** The server may still hold something of a borrower's. */
+  readonly dirty: boolean
+  /** A cleaning that went by itself has not been answered. */
+  readonly cleaning: boolean
+  readonly connect: Effect.Effect<void, unknown>
+  /**
+   * Sends a statement, with any cleaning that is owed. Calls back on a later tick, once the connection is ready for
+   * the next one, and not at all if it dies first.
+   */
+  send(statement: Statement, traits: Traits, done: Done<Result>): void
+  /** Opens a transaction along with the next statement, for protocols that can. */
+  beginLater?(readOnly: boolean): void
+  textRows(result: Result): ReadonlyArray<TextRow>
+  setPaused?(paused: boolean): void
+  /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds. */
+  call(method: string, args: Array<unknown>, guard: Client): unknown
+  /** Asks for the running statement to be stopped, for protocols that can. Nothing confirms that it has arrived. */
+  requestCancel?(peer: Endpoint): Effect.Effect<void, unknown>
+  readState(ask: Ask): Effect.Effect<ServerState, QueryError>
+  /** Takes the session's present state, which `setUp` led to, as the one that cleaning returns to. */
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown>
+  /** Cleaning is owed from now on. True when it can travel with the next statement; otherwise `clean` must run. */
+  endLoan(): boolean
+  /** Sends the cleaning that is owed, without holding up a statement that comes meanwhile. */
+  cleanUnwatched(): void
+  /** Rolls back and cleans. Gives true if the loan may have changed what `ServerState.fingerprint` covers. */
+  clean(run: Run): Effect.Effect<boolean, unknown>
+  /** Says goodbye. The server then closes the socket. */
+  end(): void
+  destroy(error: Error): void
+}
+
+/** What is the same for all wires to one family of servers. */
+export interface Dialect<Client extends EventEmitter, Result> {
+  readonly syntax: Syntax
+  createWire(
+    endpoint: Endpoint,
+    password: string | undefined,
+    events: WireEvents,
+    context: WireContext
+  ): Wire<Client, Result>
+  /**
+   * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.
+   * After those `IDENTITY_LENGTH` columns come those of `select`, which is a SELECT with no FROM.
+   */
+  identitySql(select: string): string
+  /** Succeeds only on a proxy that sends some statements to other servers than the one that it names. */
+  readonly routerSql?: string
+  /** One value that differs between any two server sessions, where poolers may share those out. */
+  readonly sessionMarkSql?: string
+  /**
+   * One value: `working`, `resting` (waiting for its client), `gone`, or `unknown` when another server answers.
+   * One at the same address is ours restarted only if it has come up in the `silentSeconds` since we heard from ours.
+   */
+  statusSql(identity: TextRow, silentSeconds: number): string
+  stopSql(id: number, what: "statement" | "session"): string
+  /** The driver's result as `query` gives it. */
+  readonly present: (result: Result) => unknown
+  isPermanent(error: unknown): boolean
+  /** The statement ended because a cancel reached it. */
+  isCancelled(error: unknown): boolean
+  quoting(error: unknown): Quoting
+  /** The client's methods that return a promise when they are given no callback. */
+  readonly promiseMethods: ReadonlyArray<string>
+  /** The client's field that holds settings which borrowers change in place. */
+  readonly settingsField?: string
+}
+
+export const property = (value: unknown, name: string): unknown =>
+  (value as Record<string, unknown> | undefined)?.[name]

@@ -1,0 +1,48 @@
+import { Cause, Effect } from "effect"
+import { describeError } from "../diagnostics/words.js"
+import type { ServerRole } from "../options/target.js"
+import type { Endpoint, ServerState } from "./Wire.js"
+
+/** How long one host has to itself before the next is tried beside it. */
+const HEAD_START = 500
+
+export const fitsRole = (state: ServerState, role: ServerRole): boolean => {
+  switch (role) {
+    case "read-write":
+      return !state.readOnly
+    case "read-only":
+      return state.readOnly
+    case "primary":
+      return !state.standby
+    case "standby":
+      return state.standby
+    default:
+      return true
+  }
+}
+
+/** Tries the hosts in order and gives the first success. A silent host delays the next by its head start only. */
+export const firstHost = <A, R>(
+  endpoints: ReadonlyArray<Endpoint>,
+  attempt: (endpoint: Endpoint) => Effect.Effect<A, unknown, R>
+): Effect.Effect<A, unknown, R> =>
+  Effect.suspend(() => {
+    if (endpoints.length === 1) return attempt(endpoints[0]!)
+    const errors: Array<unknown> = []
+    const turns = endpoints.map((_, index) => Effect.unsafeMakeLatch(index === 0))
+    const attempts = endpoints.map((endpoint, index) => {
+      const letNextStart = turns[index + 1]?.open ?? Effect.void
+      return turns[index]!.await.pipe(
+        Effect.zipRight(Effect.fork(Effect.delay(letNextStart, HEAD_START))),
+        Effect.zipRight(attempt(endpoint)),
+        Effect.tapErrorCause((cause) => {
+          errors[index] = Cause.squash(cause)
+          return letNextStart
+        })
+      )
+    })
+    return Effect.orElseFail(Effect.raceAll(attempts), () => {
+      const reasons = endpoints.map(({ host, port }, index) => `${host}:${port}: ${describeError(errors[index])}`)
+      return new AggregateError(errors, `no host would do (${reasons.join("; ")})`)
+    })
+  })

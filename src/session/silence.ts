@@ -1,0 +1,89 @@
+import { randomBytes } from "node:crypto"
+import type { EventEmitter } from "node:events"
+import { Array as Arr, Duration, Effect } from "effect"
+import { sleepAwake } from "../pool/fibers.js"
+import { addressOf, type Connector } from "./Connector.js"
+import { Quiet, TRUSTED_BYTES_PER_MILLI } from "./Quiet.js"
+import type { Session } from "./Session.js"
+import type { Ask } from "./Wire.js"
+
+/** Time for a reply that was already on its way when the server said that it had finished. */
+const REPLY_GRACE = 1_000
+/** A probe that has taken this long is joined by pings, since the way may be shut to new connections only. */
+const SLOW_PROBE = 2_000
+/** Any working link carries a smaller statement within one round. */
+const SMALL_UPLOAD = 8_000
+const SAMPLE_BYTES = 128_000
+/** A sample flatters a link that lets bursts through. */
+const MARGIN = 4
+
+/** Times an upload, since nothing tells how far one has come that the system has taken. */
+const measureSlowness = (ask: Ask): Effect.Effect<number, unknown> =>
+  Effect.map(Effect.timed(ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`)), ([time]) =>
+    Math.max(1, (MARGIN * Duration.toMillis(time) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
+  )
+
+/** What the watch needs of its pool. */
+export interface Watched<S> {
+  readonly sessions: () => Iterable<S>
+  readonly borrows: () => number
+  readonly pingIdle: Effect.Effect<void>
+  /** Ends with the next loan. */
+  readonly stirring: Effect.Effect<void>
+}
+
+/**
+ * One round of the watch for sockets that have gone silent. Only the server can tell those from slow statements, so a
+ * statement is given up only when the server says that it is not working on it, or when nothing at all comes from there.
+ */
+export const watchSilence = <Client extends EventEmitter, Result>(
+  pool: Watched<Session<Client, Result>>,
+  connector: Connector<Client, Result>,
+  interval: number
+): Effect.Effect<void> => {
+  type S = Session<Client, Result>
+  const quiet = new WeakMap<S, Quiet>()
+  const isStuck = (session: S): boolean => quiet.get(session)?.lasts(session) === true
+
+  const examine = (session: S, other: S): Effect.Effect<void, unknown> =>
+    Effect.gen(function* () {
+      const status = yield* connector.statusOf(session, other)
+      if (status !== "gone") {
+        const silence = quiet.get(session)!
+        if (status !== "resting" || !silence.owesReply(session)) return
+        if (session.upload > SMALL_UPLOAD && !silence.owesReply(session, yield* measureSlowness(other.ask))) return
+      }
+      yield* sleepAwake(REPLY_GRACE)
+      if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
+    })
+
+  const probe = (stuck: Arr.NonEmptyArray<S>): Effect.Effect<void> =>
+    Effect.gen(function* () {
+      const neighbours = [...pool.sessions()].filter(({ peer }) => addressOf(peer) === addressOf(stuck[0].peer))
+      const before = neighbours.map(({ wire }) => wire.socket.bytesRead)
+      // Those that have only just begun to wait will have done so for the whole probe.
+      const waits = neighbours.map((session) => Quiet.observe(session, undefined, 0))
+      const known = stuck.filter(({ identity }) => identity)
+      const asking = connector.probe(stuck[0], (other) =>
+        Effect.forEach(known, (session) => examine(session, other), { concurrency: "unbounded", discard: true })
+      )
+      const pinging = Effect.zipRight(Effect.delay(pool.pingIdle, SLOW_PROBE), Effect.never)
+      const answered = yield* Effect.raceFirst(asking, pinging)
+      // A connection that the pool has closed meanwhile may have had a word from the proxy in between.
+      const heard = neighbours.some(({ wire, failure }, index) => !failure && wire.socket.bytesRead > before[index]!)
+      if (answered || heard) return
+      const lost = neighbours.filter((session, index) => waits[index]!.lasts(session))
+      for (const session of lost) session.kill("nothing comes back from the server any more")
+    })
+
+  return Effect.gen(function* () {
+    const borrows = pool.borrows()
+    for (const session of pool.sessions()) quiet.set(session, Quiet.observe(session, quiet.get(session), interval))
+    yield* sleepAwake(interval)
+    const stuck = [...pool.sessions()].filter(isStuck)
+    for (const session of stuck) quiet.get(session)!.add(interval)
+    const byServer = Object.values(Arr.groupBy(stuck, ({ peer }) => addressOf(peer)))
+    yield* Effect.forEach(byServer, probe, { concurrency: "unbounded", discard: true })
+    if (pool.borrows() === borrows && stuck.length === 0) yield* pool.stirring
+  })
+}

@@ -1,0 +1,44 @@
+import type { EventEmitter } from "node:events"
+import { describeSite, type Site } from "../diagnostics/site.js"
+import type { QueryError } from "./QueryError.js"
+import { redact } from "../sqltext/redact.js"
+import { refused } from "./queryErrors.js"
+import type { SessionContext } from "./Session.js"
+
+/** What to use instead, in the words of one entry point. */
+export interface Remedies {
+  readonly transaction: string
+  readonly session: string
+}
+
+/**
+ * A standalone statement has a loan to itself, so what it leaves in the session is gone before its caller can use it.
+ * Gives the error for one whose caller would then go on under a lock or in a transaction that does not exist.
+ */
+export const checkStandalone = <Client extends EventEmitter, Result>(
+  { classify, dialect, reset, warnOnce }: SessionContext<Client, Result>,
+  text: string,
+  site: Site | undefined,
+  remedies: Remedies
+): QueryError | undefined => {
+  const traits = classify(text)
+  const alone = "This statement has a connection to itself, which is cleaned as soon as it ends"
+  if (traits.transaction === "open") {
+    return refused(`${alone}, so its transaction would be rolled back. Use ${remedies.transaction}.`)
+  }
+  if (reset === "never") return undefined
+  if (traits.takesLock) {
+    return refused(`${alone}, so its lock would be released at once. Take the lock with ${remedies.session}.`)
+  }
+  if (traits.setsSession) {
+    const statement = redact(text, dialect.syntax)
+    const line = describeSite(site)
+    warnOnce(
+      site ? line : statement,
+      () =>
+        `${JSON.stringify(statement)} at ${line} has no lasting effect. ${alone}. ` +
+        `Use onConnect for every connection, or ${remedies.session}.`
+    )
+  }
+  return undefined
+}

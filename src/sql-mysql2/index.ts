@@ -1,1 +1,0 @@
-export * as MysqlSql from "./MysqlSql.js"

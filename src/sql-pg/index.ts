@@ -1,1 +1,0 @@
-export * as PgSql from "./PgSql.js"

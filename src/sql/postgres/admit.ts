@@ -1,0 +1,59 @@
+import { Effect } from "effect"
+import type { PgSession, RunningPg } from "../../postgres/start.js"
+import { isRefusal, parsePosition } from "./WalPositions.js"
+
+/** The longest header of a WAL page. The primary's position can be just past one, where no record has yet begun. */
+const PAGE_HEADER = 40n
+
+const standbySql = "SELECT pg_is_in_recovery()"
+const replayedSql = `${standbySql}, pg_last_wal_replay_lsn(), current_setting('wal_block_size')`
+
+interface Sighting {
+  readonly standby: boolean
+  readonly replayed: bigint
+  /** The promotions that its pool had seen by then. */
+  readonly promotions: number
+  /** The server does not tell how far it has replayed. */
+  readonly silent?: boolean
+}
+
+/** By connection, because one address may lead to several servers. */
+const sightings = new WeakMap<PgSession, Sighting>()
+
+const look = (session: PgSession, withPosition: boolean): Effect.Effect<Sighting, unknown> => {
+  const { promotions } = session.context.seen
+  return session.runOwn({ text: withPosition ? replayedSql : standbySql, pins: true }).pipe(
+    Effect.map((rows): Sighting => {
+      const [standby, text, pageSize] = rows[0]!
+      const replayed = parsePosition(text) ?? 0n
+      const endsPage = replayed > 0n && replayed % BigInt(pageSize!) === 0n
+      return { standby: standby === "t", replayed: endsPage ? replayed + PAGE_HEADER : replayed, promotions }
+    }),
+    Effect.catchIf(
+      (error) => withPosition && isRefusal(error),
+      () => Effect.map(look(session, false), (sighting) => ({ ...sighting, silent: true }))
+    )
+  )
+}
+
+/** Whether this connection leads to a standby that has replayed `position`. */
+export const admits = (replica: RunningPg, session: PgSession, position: bigint): Effect.Effect<boolean> => {
+  const { context } = session
+  const fits = ({ standby, replayed }: Sighting): boolean => standby && replayed >= position
+  // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
+  const last = session.wire.link === "shared" ? undefined : sightings.get(session)
+  const current = last?.promotions === context.seen.promotions && last.standby === session.standing.state?.standby
+  if (current && (fits(last) || !last.standby || last.silent)) return Effect.succeed(fits(last))
+  return look(session, position > 0n).pipe(
+    Effect.map((sighting) => {
+      sightings.set(session, sighting)
+      const { name } = replica.engine.settings
+      if (!sighting.standby)
+        context.warnOnce("promoted", () => `Replica "${name}" is not a standby, so reads pass it over.`)
+      return fits(sighting)
+    }),
+    Effect.interruptible,
+    Effect.timeout(replica.engine.settings.pingTimeout),
+    Effect.orElseSucceed(() => false)
+  )
+}

@@ -1,0 +1,82 @@
+import { Chunk, Effect, Exit, Option, Stream } from "effect"
+import type { Statement } from "../../session/Wire.js"
+import { lastResult } from "../../postgres/PgWire.js"
+import type { PgLease } from "../../postgres/start.js"
+import type { QueryError } from "../../session/QueryError.js"
+import { within } from "../../pool/fibers.js"
+import { Scanner, words } from "../../sqltext/tokens.js"
+import type { PgRoute } from "./readOnly.js"
+
+const BATCH = 128
+const HURRIED_COMMIT = 250
+const queryVerbs = words("select with values table")
+const changeWords = words("insert update delete merge into")
+let cursors = 0
+
+/** A cursor takes queries only, not statements that change data. */
+const isQuery = (sql: string): boolean => {
+  const all: Array<string> = []
+  for (const token = new Scanner(sql, "postgres"); token.next();) if (token.kind === "word") all.push(token.folded)
+  const locksRows = (index: number): boolean => all[index - 1] === "for" || all[index - 1] === "key"
+  return queryVerbs.has(all[0] ?? "") && !all.some((word, index) => changeWords.has(word) && !locksRows(index))
+}
+
+/**
+ * Reads through an SQL cursor. Each fetch is an ordinary statement, so it can be cancelled and watched like any other,
+ * and the connection is free for other statements in between.
+ */
+export const cursorStream = (lease: PgLease, statement: Statement, route: PgRoute): Stream.Stream<any, QueryError> => {
+  const rowsOf = (statement: Statement): Effect.Effect<Array<unknown>, QueryError> =>
+    Effect.map(route.run(lease, statement), (result) => lastResult(result).rows)
+  // The server works out all that such a statement returns before it sends any of it.
+  if (!isQuery(statement.text)) return Stream.fromIterableEffect(rowsOf(statement))
+
+  return Stream.unwrapScoped(
+    Effect.gen(function* () {
+      const name = `stream_${cursors++}`
+      const ownsTransaction = !lease.session.inTransaction()
+      let [finished, wrote, handedOut] = [false, false, false]
+      const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
+        if (finished) return Effect.void
+        finished = true
+        if (ownsTransaction) return lease.run({ text: "COMMIT", last: statement.last === true })
+        return Effect.sync(() => lease.lent && lease.session.post({ text: `CLOSE ${name}` }))
+      })
+      // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
+      const leave = Effect.addFinalizer((exit) => {
+        if (wrote && handedOut && ownsTransaction) return Effect.orDie(finish)
+        // The end of its own loan rolls back, so a silent server need not hold up an interruption.
+        const hurries = statement.last && Exit.isInterrupted(exit)
+        return hurries ? within(HURRIED_COMMIT, "The commit", finish) : Effect.ignore(finish)
+      })
+      const declare = rowsOf({
+        text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
+        values: statement.values,
+        serves: statement
+      })
+      yield* ownsTransaction
+        ? Effect.all([leave, Effect.suspend(() => route.begin(lease)), declare])
+        : Effect.all([declare, leave])
+
+      const fetch = Effect.tapError(
+        rowsOf({
+          text: `FETCH ${BATCH} FROM ${name}`,
+          serves: statement,
+          spared: !ownsTransaction,
+          onWrite: () => (wrote = true)
+        }),
+        () => Effect.sync(() => (handedOut = false))
+      )
+      return Stream.paginateChunkEffect(undefined, () =>
+        // A cancel would roll those changes back.
+        Effect.flatMap(wrote ? Effect.uninterruptible(fetch) : fetch, (rows) => {
+          const chunk = Chunk.unsafeFromArray(rows)
+          handedOut = true
+          return rows.length === BATCH
+            ? Effect.succeed([chunk, Option.some(undefined)] as const)
+            : Effect.as(Effect.uninterruptible(finish), [chunk, Option.none<undefined>()] as const)
+        })
+      )
+    })
+  )
+}

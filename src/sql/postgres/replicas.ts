@@ -1,0 +1,43 @@
+import { Effect, Redacted, type Scope } from "effect"
+import { checkOptions } from "../../options/settings.js"
+import { definedFields, type Secret } from "../../session/options.js"
+import { parsePgUrl, type PgOptions, type PgPlan } from "../../postgres/options.js"
+import { type RunningPg, startPg } from "../../postgres/start.js"
+import type { ConnectError, PoolConfigError } from "../../pool/errors.js"
+
+/** A URL, or driver options. What it leaves out is as for the primary. */
+export type Replica<R> = Secret | (PgOptions<R> & { readonly username?: string | undefined })
+
+/** How long start-up waits for a replica, so that the first reads need not go to the primary. */
+const START_UP_PATIENCE = 1_000
+
+export const startReplica = <R>(
+  replica: Replica<R>,
+  index: number,
+  primary: PgOptions<R>,
+  plan: PgPlan
+): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
+  Effect.gen(function* () {
+    const own = typeof replica === "string" || Redacted.isRedacted(replica) ? { url: replica } : replica
+    const url = yield* checkOptions(() => parsePgUrl(own.url))
+    const minSize = own.minSize ?? primary.minSize
+    const running = yield* startPg<R>({
+      ...plan.urlOptions,
+      ...definedFields(primary),
+      ...plan.config,
+      ...plan.target.endpoints[0],
+      url: undefined,
+      ssl: undefined,
+      inherits: plan.config,
+      password: url?.password ?? primary.password ?? plan.urlPassword,
+      name: `${primary.name ?? "default"}-replica-${index + 1}`,
+      targetSessionAttrs: "any",
+      ...(own.username && { user: own.username }),
+      ...own,
+      // The connection that it keeps open is how the router knows that it is up.
+      minSize: minSize === undefined ? undefined : Math.min(minSize || 1, own.maxSize ?? Infinity),
+      failFast: false
+    })
+    yield* Effect.ignore(Effect.timeout(Effect.interruptible(running.firstConnect), START_UP_PATIENCE))
+    return running
+  })

@@ -1,1 +1,0 @@
-export * as TestDriver from "./TestDriver.js"
