@@ -5,9 +5,9 @@ import { checkOptions, readSettings } from "./options/settings.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable, Lifecycle, PoolOptions } from "./pool/PoolOptions.js"
-import { genericDriver } from "./pool/ConnectionKind.js"
+import { genericKind } from "./pool/ConnectionKind.js"
 import { expose } from "./pool/expose.js"
-import { makeHost } from "./pool/Background.js"
+import { makeBackground } from "./pool/Background.js"
 import { startPool } from "./pool/startPool.js"
 
 export type { Diagnosis, Holder, LoanReport, Sizing, Verdict } from "./diagnostics/Diagnosis.js"
@@ -26,9 +26,9 @@ export const make = <A, E = never, R = never>(
     if (!Effect.isEffect(options.acquire)) {
       return yield* badOption("acquire", "is not an Effect. Set it to Effect.acquireRelease(open, close).")
     }
-    // The host runs the lifecycle in the present context, which has R.
-    const driver = genericDriver(options as Lifecycle<A, E>)
-    return expose(yield* startPool(settings, driver, yield* makeHost(settings.name)))
+    // The background runs the lifecycle in the present context, which has R.
+    const kind = genericKind(options as Lifecycle<A, E>)
+    return expose(yield* startPool(settings, kind, yield* makeBackground(settings.name)))
   })
 
 /** Provides a pool under `tag`. */

@@ -2,7 +2,7 @@ import { type ConfigError, Context, Effect, Layer, type Scope } from "effect"
 import type mysql from "mysql2"
 import { layerFromConfig } from "./pool/layerFromConfig.js"
 import { checkOptions } from "./options/settings.js"
-import { startDriver } from "./session/startDatabasePool.js"
+import { startDatabasePool } from "./session/startDatabasePool.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
@@ -22,7 +22,7 @@ export const make = <R = never>(
   options: MysqlOptions<R>
 ): Effect.Effect<MysqlPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
   checkOptions(() => planMysql(options)).pipe(
-    Effect.flatMap((plan) => startDriver<mysql.Connection, MysqlResult, R>(options, plan)),
+    Effect.flatMap((plan) => startDatabasePool<mysql.Connection, MysqlResult, R>(options, plan)),
     Effect.map(({ pool }) => pool as ConnectionPool<any>)
   )
 

@@ -8,7 +8,7 @@ import type mysql from "mysql2"
 import { layerFromConfig } from "./pool/layerFromConfig.js"
 import { checkOptions } from "./options/settings.js"
 import { checkStandalone } from "./session/standalone.js"
-import { startDriver } from "./session/startDatabasePool.js"
+import { startDatabasePool } from "./session/startDatabasePool.js"
 import { MysqlPool } from "./MysqlPool.js"
 import type { MysqlResult } from "./mysql/MysqlWire.js"
 import { type MysqlOptions, planMysql } from "./mysql/options.js"
@@ -58,7 +58,7 @@ const make = <R>(
   Effect.gen(function* () {
     const poolOptions = yield* checkOptions(() => toPoolOptions(options))
     const plan = yield* checkOptions(() => planMysql(poolOptions))
-    const running = yield* startDriver<mysql.Connection, MysqlResult, R>(poolOptions, plan)
+    const running = yield* startDatabasePool<mysql.Connection, MysqlResult, R>(poolOptions, plan)
     const route = directRoute(running)
     const { host, port } = plan.target.endpoints[0]
     const { database, user } = plan.config

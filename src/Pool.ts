@@ -12,7 +12,7 @@ import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
 import type { PgPool } from "./PgPool.js"
 import type { PgWire } from "./postgres/PgWire.js"
 import { type OwnedPool, type PoolConfig, startOwnedPool } from "./postgres/poolConfig.js"
-import { type PgLease, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
+import { type LentPg, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
 
 type Release = (error?: Error | boolean) => void
 type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
@@ -87,7 +87,7 @@ export class Pool extends pg.Pool {
       idleCount: { get: () => state.idle.length + state.checking },
       waitingCount: { get: () => state.waiters.size },
       expiredCount: {
-        get: () => state.loans.filter((loan) => loan.slot!.expiresAt <= this.#running.engine.host.now()).length
+        get: () => state.loans.filter((loan) => loan.slot!.expiresAt <= this.#running.engine.background.now()).length
       }
     })
   }
@@ -155,10 +155,10 @@ export class Pool extends pg.Pool {
           Effect.zipRight(
             Scope.extend(this.#running.lender.get(site, this.#running.engine.settings.dropInTimeout), scope)
           ),
-          Effect.tap((lease) => this.#introduce(lease)),
-          Effect.map((lease) => {
-            const client = this.#lend(lease, scope)
-            if (forOneStatement) lease.session.expectLast()
+          Effect.tap((lent) => this.#introduce(lent)),
+          Effect.map((lent) => {
+            const client = this.#lend(lent, scope)
+            if (forOneStatement) lent.session.expectLast()
             return client
           }),
           Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
@@ -173,37 +173,37 @@ export class Pool extends pg.Pool {
     }
   }
 
-  #lend(lease: PgLease, scope: Scope.CloseableScope): pg.PoolClient {
-    const { session } = lease
+  #lend(lent: LentPg, scope: Scope.CloseableScope): pg.PoolClient {
+    const { session } = lent
     let released = false
     const giveBack = (): void => {
       if (this.#loans.get(session) === giveBack) this.#loans.delete(session)
-      this.#running.engine.host.run(Scope.close(scope, Exit.void))
+      this.#running.engine.background.run(Scope.close(scope, Exit.void))
     }
     const release: Release = (error) => {
       if (released) throw new Error("Release called on client which has already been released to the pool.")
       released = true
-      lease.revoke()
+      lent.revoke()
       if (error) session.spoil()
       // As with pg.Pool, statements that were sent before the release still run to their end.
       if (error || (session.wire as PgWire).hasCursor) giveBack()
       else session.whenIdle(giveBack)
       this.emit("release", error, client)
     }
-    const client = Object.assign(lease.client, { release })
+    const client = Object.assign(lent.client, { release })
     this.#loans.set(session, giveBack)
     this.emit("acquire", client)
     return client
   }
 
   /** The first time that a connection is lent here, it meets the hooks and listeners, whose statements are recorded. */
-  #introduce(lease: PgLease): Effect.Effect<void, unknown> {
-    const { session } = lease
+  #introduce(lent: LentPg): Effect.Effect<void, unknown> {
+    const { session } = lent
     if (this.#introduced.has(session)) return Effect.void
     this.#introduced.add(session)
-    const { host, settings } = this.#running.engine
-    let known = lease.client
-    host.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
+    const { background, settings } = this.#running.engine
+    let known = lent.client
+    background.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
     const hooks = connectHooks(this, this.#config)
     if (hooks.length === 0) return Effect.void
     return runConnectHooks(session, [(client) => (known = client), ...hooks], settings.connectTimeout)

@@ -3,7 +3,7 @@ import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
 import { Chores } from "./Chores.js"
 import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
 import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
-import { Slot, type Ticket } from "./model.js"
+import { Slot, type Loan } from "./model.js"
 import { blockOuterLoans, deadlockVictim } from "./nesting.js"
 import { Shedding } from "./Shedding.js"
 import { WaitQueue } from "./WaitQueue.js"
@@ -22,7 +22,7 @@ const REPRIEVE = 250
  * All of the pool's decisions, with no I/O: time and randomness are passed in, and the work to be done is left in
  * `actions`. Every public method leaves the state consistent.
  */
-export class PoolState<T extends Ticket> {
+export class PoolState<T extends Loan> {
   readonly slots = new Set<Slot<T>>()
   /** Longest idle first. Lending from the end lets the surplus reach `idleTimeout`. */
   readonly idle: Array<Slot<T>> = []
@@ -61,41 +61,41 @@ export class PoolState<T extends Ticket> {
     return [...this.slots].flatMap(({ loan }) => (loan?.phase === "lent" ? loan : []))
   }
 
-  /** Returns true when it has lent at once. Otherwise an action will answer the ticket. */
-  request(ticket: T, now: number): boolean {
+  /** Returns true when it has lent at once. Otherwise an action will answer the loan. */
+  request(loan: T, now: number): boolean {
     this.excuseStall(now)
     const { waiters } = this
-    ticket.phase = "waiting"
-    ticket.since = now
+    loan.phase = "waiting"
+    loan.since = now
     const slot = waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
     if (slot) {
-      this.lend(slot, ticket, now)
-      ticket.phase = "lent"
+      this.lend(slot, loan, now)
+      loan.phase = "lent"
     } else {
-      const shed = this.sheds(ticket, now)
-      waiters.add(ticket)
+      const shed = this.sheds(loan, now)
+      waiters.add(loan)
       this.backlog.arrived()
-      if (this.closed || shed) this.reject(ticket, this.closed ? "closed" : "shed")
-      else this.approach(waiters.deadline(ticket), waiters.timeoutOf(ticket), now)
-      if (ticket.outer) blockOuterLoans(ticket, this.slots)
+      if (this.closed || shed) this.reject(loan, this.closed ? "closed" : "shed")
+      else this.approach(waiters.deadline(loan), waiters.timeoutOf(loan), now)
+      if (loan.outer) blockOuterLoans(loan, this.slots)
     }
     this.balance(now)
-    if (ticket.outer) this.breakDeadlock()
+    if (loan.outer) this.breakDeadlock()
     return slot !== undefined
   }
 
   /** The caller has come for the connection that it was granted. Until then, it keeps its place if that one dies. */
-  claim(ticket: T): void {
-    ticket.phase = "lent"
-    ticket.since = ticket.slot!.lentAt
+  claim(loan: T): void {
+    loan.phase = "lent"
+    loan.since = loan.slot!.lentAt
   }
 
-  /** Ends a ticket in any phase. Doing so twice is harmless. `gaveUp` when its caller was interrupted. */
-  release(ticket: T, disposition: Disposition, gaveUp: boolean, now: number): void {
+  /** Ends a loan in any phase. Doing so twice is harmless. `gaveUp` when its caller was interrupted. */
+  release(loan: T, disposition: Disposition, gaveUp: boolean, now: number): void {
     this.excuseStall(now)
-    const { phase, slot } = ticket
-    if (phase === "waiting") this.leave(ticket, now)
-    ticket.phase = "over"
+    const { phase, slot } = loan
+    if (phase === "waiting") this.leave(loan, now)
+    loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
     slot.completed = !gaveUp
@@ -182,17 +182,15 @@ export class PoolState<T extends Ticket> {
   /** The waiter that the next tick would time out first. */
   expired(now: number): T | undefined {
     this.excuseStall(now)
-    return this.waiters.mostUrgent.find(
-      (ticket) => this.waiters.deadline(ticket) <= now && !this.isReprieved(ticket, now)
-    )
+    return this.waiters.mostUrgent.find((loan) => this.waiters.deadline(loan) <= now && !this.isReprieved(loan, now))
   }
 
   /** Does all that has fallen due: timeouts, expiry and the next connect. */
   tick(now: number): void {
     const { waiters, limits, chores } = this
-    for (let ticket = this.expired(now); ticket; ticket = this.expired(now)) {
-      this.leave(ticket, now)
-      this.answer(ticket, "timeout")
+    for (let loan = this.expired(now); loan; loan = this.expired(now)) {
+      this.leave(loan, now)
+      this.answer(loan, "timeout")
     }
     for (const slot of this.idle.slice()) {
       if (idleDeadline(slot, limits, this.open) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
@@ -206,9 +204,9 @@ export class PoolState<T extends Ticket> {
 
     this.due = Infinity
     this.backlog.sample(now)
-    for (const ticket of waiters.mostUrgent) {
-      const deadline = waiters.deadline(ticket)
-      this.approach(deadline > now ? deadline : now + REPRIEVE, waiters.timeoutOf(ticket), now)
+    for (const loan of waiters.mostUrgent) {
+      const deadline = waiters.deadline(loan)
+      this.approach(deadline > now ? deadline : now + REPRIEVE, waiters.timeoutOf(loan), now)
     }
     for (const slot of this.idle) this.wakeBy(idleDeadline(slot, limits, this.open))
     this.watchChores(now)
@@ -229,22 +227,22 @@ export class PoolState<T extends Ticket> {
   private excuseStall(now: number): void {
     const stall = now - this.due - LATENESS
     if (!(stall > 0)) return
-    for (const ticket of this.waiters) ticket.since += stall
+    for (const loan of this.waiters) loan.since += stall
     for (const slot of this.chores.slots) slot.choreSince += stall
     this.due = now
   }
 
   /** A caller that holds a connection, or has asked to wait longer than it would have to, is never shed. */
-  private sheds(ticket: T, now: number): boolean {
+  private sheds(loan: T, now: number): boolean {
     const { waiters, shedding, open } = this
     if (this.suspended || !shedding.refuses(waiters.size, open, now)) return false
-    const { timeout, outer } = ticket
+    const { timeout, outer } = loan
     const outlasts = typeof timeout === "number" && timeout > Math.max(this.limits.waitTimeout, shedding.patience)
     return !outlasts && !this.slots.has(outer?.slot as Slot<T>)
   }
 
-  private isReprieved(ticket: T, now: number): boolean {
-    if (ticket.timeout !== "patient" || now - ticket.since >= LONGEST_PATIENCE) return false
+  private isReprieved(loan: T, now: number): boolean {
+    if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENCE) return false
     if (this.backlog.isShrinking(now)) return true
     return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered()))
   }
@@ -334,13 +332,13 @@ export class PoolState<T extends Ticket> {
   /** Takes a slot out of the counts of its phase. The caller gives it the next one. */
   private detach(slot: Slot<T>): void {
     if (slot.phase === "lent") {
-      const ticket = slot.loan!
+      const loan = slot.loan!
       this.lent--
       slot.loan = slot.blockedOn = undefined
-      ticket.phase = ticket.phase === "granted" ? "waiting" : "over"
-      if (ticket.phase === "over") return
-      this.waiters.putBack(ticket)
-      this.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(ticket)))
+      loan.phase = loan.phase === "granted" ? "waiting" : "over"
+      if (loan.phase === "over") return
+      this.waiters.putBack(loan)
+      this.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(loan)))
     } else if (slot.phase === "idle") {
       if (this.idle[this.idle.length - 1] === slot) this.idle.pop()
       else this.idle.splice(this.idle.indexOf(slot), 1)
@@ -360,39 +358,39 @@ export class PoolState<T extends Ticket> {
     this.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, idleDeadline(idle[0]!, this.limits, this.open))))
   }
 
-  private lend(slot: Slot<T>, ticket: T, now: number): void {
+  private lend(slot: Slot<T>, loan: T, now: number): void {
     slot.phase = "lent"
-    slot.loan = ticket
+    slot.loan = loan
     slot.uses++
     slot.lentAt = now
-    slot.waited = now - ticket.since
-    ticket.slot = slot
+    slot.waited = now - loan.since
+    loan.slot = slot
     this.lent++
     this.infantDeaths = 0
   }
 
-  private grant(slot: Slot<T>, ticket: T, now: number): void {
-    this.waiters.remove(ticket)
+  private grant(slot: Slot<T>, loan: T, now: number): void {
+    this.waiters.remove(loan)
     this.backlog.granted()
-    this.lend(slot, ticket, now)
-    ticket.phase = "granted"
-    this.actions.push({ type: "grant", ticket, waited: slot.waited })
+    this.lend(slot, loan, now)
+    loan.phase = "granted"
+    this.actions.push({ type: "grant", loan, waited: slot.waited })
   }
 
   /** A waiter has run out of time or of patience. */
-  private leave(ticket: T, now: number): void {
-    this.shedding.leftQueue(now - ticket.since, now - this.waiters.oldest!.since, now)
-    this.waiters.remove(ticket)
+  private leave(loan: T, now: number): void {
+    this.shedding.leftQueue(now - loan.since, now - this.waiters.oldest!.since, now)
+    this.waiters.remove(loan)
   }
 
-  private reject(ticket: T, why: Rejection): void {
-    this.waiters.remove(ticket)
-    this.answer(ticket, why)
+  private reject(loan: T, why: Rejection): void {
+    this.waiters.remove(loan)
+    this.answer(loan, why)
   }
 
-  private answer(ticket: T, why: Rejection): void {
-    ticket.phase = "over"
-    this.actions.push({ type: "reject", ticket, why })
+  private answer(loan: T, why: Rejection): void {
+    loan.phase = "over"
+    this.actions.push({ type: "reject", loan, why })
   }
 
   private rejectAll(why: Rejection): void {

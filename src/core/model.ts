@@ -68,7 +68,7 @@ export class Slot<T> {
 }
 
 /** One borrow, from the request to the release. */
-export class Ticket {
+export class Loan {
   phase: "new" | "waiting" | "granted" | "lent" | "over" = "new"
   slot: Slot<this> | undefined = undefined
   /** When the wait began, less any stall of the process. Once it is lent, when the loan did. */
@@ -87,14 +87,14 @@ export class Ticket {
     /** True when nobody but `owner` can end the loan. */
     readonly endsWithOwner: boolean,
     /** The innermost loan, of any pool, that `owner`, or whoever started it, held when it asked. */
-    public outer: Ticket | undefined
+    public outer: Loan | undefined
   ) {}
 }
 
 /** Work that a transition leaves to its caller, so that no callback runs in the middle of one. */
 export type Action<T> =
-  | { readonly type: "grant"; readonly ticket: T; readonly waited: number }
-  | { readonly type: "reject"; readonly ticket: T; readonly why: Rejection }
+  | { readonly type: "grant"; readonly loan: T; readonly waited: number }
+  | { readonly type: "reject"; readonly loan: T; readonly why: Rejection }
   | { readonly type: "connect"; readonly slot: Slot<T> }
   | { readonly type: "check"; readonly slot: Slot<T>; readonly check: Check }
   | { readonly type: "overdue"; readonly slot: Slot<T>; readonly allowance: number }

@@ -1,8 +1,8 @@
-import type { Slot, Ticket } from "./model.js"
+import type { Slot, Loan } from "./model.js"
 
-/** The nearest loan that is still out, starting at `ticket` and going outwards. */
-export const innermostLoan = (ticket: Ticket | undefined): Ticket | undefined => {
-  let loan = ticket
+/** The nearest loan that is still out, starting at `start` and going outwards. */
+export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
+  let loan = start
   while (loan && loan.phase !== "lent") loan = loan.outer
   // Dropping finished links keeps a run of overlapping loans from growing into a chain.
   if (loan?.outer) loan.outer = innermostLoan(loan.outer)
@@ -10,7 +10,7 @@ export const innermostLoan = (ticket: Ticket | undefined): Ticket | undefined =>
 }
 
 /** Notes on each loan that cannot end before `waiter` is served that it is stuck behind it. */
-export const blockOuterLoans = (waiter: Ticket, slots: ReadonlySet<unknown>): void => {
+export const blockOuterLoans = (waiter: Loan, slots: ReadonlySet<unknown>): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
     if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner && slots.has(loan.slot))
       loan.slot!.blockedOn = waiter
@@ -18,7 +18,7 @@ export const blockOuterLoans = (waiter: Ticket, slots: ReadonlySet<unknown>): vo
 }
 
 /** When every slot's holder is itself waiting, the one of those waiters that came last. */
-export const deadlockVictim = <T extends Ticket>(slots: Iterable<Slot<T>>): T | undefined => {
+export const deadlockVictim = <T extends Loan>(slots: Iterable<Slot<T>>): T | undefined => {
   let victim: T | undefined
   for (const slot of slots) {
     const waiter = slot.blockedOn

@@ -1,5 +1,5 @@
 import { Metric, MetricBoundaries, MetricKey, type MetricKeyType, MetricLabel, MutableHashMap } from "effect"
-import { type CloseReason, closeReasons, type Ticket } from "../core/model.js"
+import { type CloseReason, closeReasons, type Loan } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 
 const PREFIX = "db.client.connection."
@@ -114,7 +114,7 @@ export class Meters {
     for (const key of this.keys) unregister(key)
   }
 
-  publishLevels<T extends Ticket>(state: PoolState<T>): void {
+  publishLevels<T extends Loan>(state: PoolState<T>): void {
     this.idle.set(state.idle.length + state.checking)
     this.used.set(state.lent)
     this.pending.set(state.waiters.size)

@@ -2,7 +2,7 @@ import type { ConnectionOptions } from "node:tls"
 import { type Effect, Option } from "effect"
 import type mysql from "mysql2"
 import { badOption, readOption } from "../options/rules.js"
-import { definedFields, driverFields, type DriverOptions } from "../session/options.js"
+import { definedFields, driverFields, type DatabaseOptions } from "../session/options.js"
 import type { Plan } from "../session/startDatabasePool.js"
 import { readTarget } from "../options/target.js"
 import { isTlsParam, mergeTls, readTlsParams } from "../options/tls.js"
@@ -26,7 +26,7 @@ export interface MysqlConnection {
 /** mysql2's fields, less those that a pool option replaces. */
 type ClientFields = Omit<
   mysql.ConnectionOptions,
-  | keyof DriverOptions<unknown>
+  | keyof DatabaseOptions<unknown>
   | "uri"
   | "pipelining"
   | "connectionLimit"
@@ -35,7 +35,7 @@ type ClientFields = Omit<
   | "waitForConnections"
 >
 
-export interface MysqlOptions<R = never> extends DriverOptions<MysqlConnection, R>, ClientFields {}
+export interface MysqlOptions<R = never> extends DatabaseOptions<MysqlConnection, R>, ClientFields {}
 
 export interface MysqlPlan extends Plan<mysql.Connection, MysqlResult> {
   readonly config: mysql.ConnectionOptions

@@ -1,7 +1,7 @@
 import { type Clock, Effect, type Fiber, Runtime } from "effect"
 
 /** The clock and the context of whoever made the pool. Background work runs there, never in a borrower's. */
-export interface Host {
+export interface Background {
   /** Monotonic milliseconds: a step of the wall clock must not move a deadline. */
   readonly now: () => number
   readonly clock: Clock.Clock
@@ -11,7 +11,7 @@ export interface Host {
   readonly run: <A, E>(effect: Effect.Effect<A, E>) => Fiber.RuntimeFiber<A, E>
 }
 
-export const makeHost = (poolName: string): Effect.Effect<Host> =>
+export const makeBackground = (poolName: string): Effect.Effect<Background> =>
   Effect.gen(function* () {
     const clock = yield* Effect.clock
     const origin = clock.unsafeCurrentTimeNanos()
@@ -27,24 +27,24 @@ export const makeHost = (poolName: string): Effect.Effect<Host> =>
 const LOG_INTERVAL = 10_000
 
 /** A log for one kind of warning that can come in storms. It drops those that follow another too closely. */
-export const throttledWarnings = (host: Host): ((message: string) => void) => {
+export const throttledWarnings = (background: Background): ((message: string) => void) => {
   let loggedAt = -Infinity
   return (message) => {
-    const now = host.now()
+    const now = background.now()
     if (now - loggedAt < LOG_INTERVAL) return
     loggedAt = now
-    host.fork(Effect.logWarning(message))
+    background.fork(Effect.logWarning(message))
   }
 }
 
 const MOST_REMEMBERED = 1_000
 
 /** A log for advice that is worth giving once. Past a bound it says no more, rather than remember without end. */
-export const warningsOnce = (host: Host): ((key: string, message: () => string) => void) => {
+export const warningsOnce = (background: Background): ((key: string, message: () => string) => void) => {
   const given = new Set<string>()
   return (key, message) => {
     if (given.has(key) || given.size >= MOST_REMEMBERED) return
     given.add(key)
-    host.fork(Effect.logWarning(message()))
+    background.fork(Effect.logWarning(message()))
   }
 }

@@ -8,7 +8,7 @@ export type Outcome = "success" | "failure" | "cut-short"
 export const outcomeOf = (cause: Cause.Cause<unknown>): Outcome =>
   Cause.isInterrupted(cause) || Cause.isDie(cause) ? "cut-short" : "failure"
 
-/** What a driver can see of the current loan. */
+/** What a kind can see of the current loan. */
 export interface Activity {
   readonly queryMillis: (now: number) => number
   /** With its literals removed. */
@@ -17,7 +17,7 @@ export interface Activity {
 }
 
 /** What the runtime needs from a kind of connection `C`, whose borrowers are given an `A`. */
-export interface Driver<C, A> {
+export interface ConnectionKind<C, A> {
   readonly acquire: Effect.Effect<C, unknown, Scope.Scope>
   readonly ping: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
   readonly reset: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
@@ -33,8 +33,8 @@ export interface Driver<C, A> {
   readonly isAnswered?: () => boolean
 }
 
-/** A driver that lends the connection itself and cannot see what is done with it. */
-export const genericDriver = <A, E>(lifecycle: Lifecycle<A, E>): Driver<A, A> => {
+/** A kind that lends the connection itself and cannot see what is done with it. */
+export const genericKind = <A, E>(lifecycle: Lifecycle<A, E>): ConnectionKind<A, A> => {
   const { acquire, ping, reset, awaitDeath } = lifecycle
   const afterOutcome: Record<Outcome, Disposition> = reset
     ? { success: "reset", failure: "reset", "cut-short": "reset" }

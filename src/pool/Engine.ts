@@ -4,14 +4,14 @@ import type { Action, Slot } from "../core/model.js"
 import { PoolState } from "../core/PoolState.js"
 import { Meters } from "../diagnostics/Meters.js"
 import { RecentLoad } from "../diagnostics/RecentLoad.js"
-import type { Driver } from "./ConnectionKind.js"
-import type { Host } from "./Background.js"
-import type { Loan } from "./FiberLoan.js"
+import type { ConnectionKind } from "./ConnectionKind.js"
+import type { Background } from "./Background.js"
+import type { FiberLoan } from "./FiberLoan.js"
 
 /** What the parts of a running pool share. Whoever changes `state` calls `flush` before anything else can run. */
 export class Engine<C, A> {
-  readonly state: PoolState<Loan<C, A>>
-  readonly connections = new Map<Slot<Loan<C, A>>, C>()
+  readonly state: PoolState<FiberLoan<C, A>>
+  readonly connections = new Map<Slot<FiberLoan<C, A>>, C>()
   readonly meters: Meters
   readonly load = new RecentLoad()
   /** Opened when something falls due before `alarmAt`, the time that the alarm fiber sleeps until. */
@@ -22,12 +22,12 @@ export class Engine<C, A> {
 
   constructor(
     readonly settings: Settings,
-    readonly driver: Driver<C, A>,
-    readonly host: Host,
-    private readonly perform: (action: Action<Loan<C, A>>) => void
+    readonly kind: ConnectionKind<C, A>,
+    readonly background: Background,
+    private readonly perform: (action: Action<FiberLoan<C, A>>) => void
   ) {
     const minSize = settings.minSize ?? settings.maxSize
-    this.state = new PoolState({ ...settings, minSize, canPing: driver.ping !== undefined }, driver.isAnswered)
+    this.state = new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered)
     this.meters = new Meters(settings.name)
   }
 
@@ -52,9 +52,9 @@ export class Engine<C, A> {
     })
   }
 
-  transition(change: (state: PoolState<Loan<C, A>>, now: number) => void): Effect.Effect<void> {
+  transition(change: (state: PoolState<FiberLoan<C, A>>, now: number) => void): Effect.Effect<void> {
     return Effect.sync(() => {
-      change(this.state, this.host.now())
+      change(this.state, this.background.now())
       this.flush()
     })
   }

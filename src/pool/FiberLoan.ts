@@ -1,5 +1,5 @@
 import type { Exit, Fiber, Tracer } from "effect"
-import { Ticket, type Timeout } from "../core/model.js"
+import { Loan, type Timeout } from "../core/model.js"
 import type { Site } from "../diagnostics/site.js"
 import type { ConnectionPoolError } from "./errors.js"
 
@@ -14,8 +14,8 @@ export interface Holding<C, A> {
   reportedAsLeak: boolean
 }
 
-/** A ticket with all that the Effect side knows of it. */
-export class Loan<C, A> extends Ticket {
+/** A loan with all that the Effect side knows of it. */
+export class FiberLoan<C, A> extends Loan {
   declare readonly owner: AnyFiber
   held: Holding<C, A> | undefined = undefined
   /** Who takes the answer to a queued request. */
@@ -26,7 +26,7 @@ export class Loan<C, A> extends Ticket {
     timeout: Timeout,
     owner: AnyFiber,
     endsWithOwner: boolean,
-    outer: Ticket | undefined
+    outer: Loan | undefined
   ) {
     super(timeout, owner, endsWithOwner, outer)
   }

@@ -4,7 +4,7 @@ import { describeError } from "../diagnostics/words.js"
 import type { Engine } from "./Engine.js"
 import { detached, noAnswer, within } from "./fibers.js"
 import { throttledWarnings } from "./Background.js"
-import type { Loan } from "./FiberLoan.js"
+import type { FiberLoan } from "./FiberLoan.js"
 
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 export const FINALIZER_GRACE = 1_000
@@ -30,54 +30,54 @@ export class Keepers<C, A> {
   readonly firstConnect = Deferred.unsafeMake<void, unknown>(FiberId.none)
   /** Opens when the pool is closed and its last slot is gone. */
   readonly drained = Effect.unsafeMakeLatch()
-  private readonly keepers = new Map<Slot<Loan<C, A>>, Keeper>()
+  private readonly keepers = new Map<Slot<FiberLoan<C, A>>, Keeper>()
   private readonly warn: (message: string) => void
 
   constructor(private readonly engine: Engine<C, A>) {
     this.permits = Effect.unsafeMakeSemaphore(engine.settings.maxSize)
-    this.warn = throttledWarnings(engine.host)
+    this.warn = throttledWarnings(engine.background)
   }
 
-  connect(slot: Slot<Loan<C, A>>): void {
+  connect(slot: Slot<FiberLoan<C, A>>): void {
     const { engine } = this
     const life = Effect.acquireUseRelease(
       Scope.make(),
       (scope) => this.keep(slot, scope),
       (scope) => this.finalize(scope)
     )
-    const fiber = engine.host.fork(this.permits.withPermits(1)(life))
+    const fiber = engine.background.fork(this.permits.withPermits(1)(life))
     this.keepers.set(slot, { fiber })
     fiber.addObserver(() => {
       this.keepers.delete(slot)
       engine.connections.delete(slot)
-      engine.state.vacate(slot, engine.host.now())
+      engine.state.vacate(slot, engine.background.now())
       engine.flush()
       if (engine.state.closed && this.keepers.size === 0) this.drained.unsafeOpen()
     })
   }
 
-  check(slot: Slot<Loan<C, A>>, check: Check): void {
+  check(slot: Slot<FiberLoan<C, A>>, check: Check): void {
     const keeper = this.keepers.get(slot)
     if (keeper) keeper.overdue = undefined
     keeper?.orders?.unsafeOffer(check)
   }
 
-  overdue(slot: Slot<Loan<C, A>>, allowance: number): void {
+  overdue(slot: Slot<FiberLoan<C, A>>, allowance: number): void {
     const keeper = this.keepers.get(slot)
     if (keeper) keeper.overdue = allowance
     keeper?.onOverdue?.()
   }
 
-  close(slot: Slot<Loan<C, A>>, reason: CloseReason | undefined): void {
+  close(slot: Slot<FiberLoan<C, A>>, reason: CloseReason | undefined): void {
     if (reason) this.engine.meters.closes[reason].add()
     this.keepers.get(slot)?.fiber.unsafeInterruptAsFork(FiberId.none)
   }
 
-  private keep(slot: Slot<Loan<C, A>>, scope: Scope.Scope): Effect.Effect<void> {
+  private keep(slot: Slot<FiberLoan<C, A>>, scope: Scope.Scope): Effect.Effect<void> {
     const { engine } = this
-    const { driver } = engine
+    const { kind } = engine
     return Effect.gen(this, function* () {
-      const opening = yield* this.untilOverdue(slot, Scope.extend(driver.acquire, scope))
+      const opening = yield* this.untilOverdue(slot, Scope.extend(kind.acquire, scope))
       if (Exit.isFailure(opening)) return yield* this.connectFailed(slot, opening.cause)
 
       const connection = opening.value
@@ -86,10 +86,10 @@ export class Keepers<C, A> {
       yield* engine.transition((state, now) => {
         engine.connections.set(slot, connection)
         engine.meters.createTime.add(now - slot.startedAt)
-        state.connected(slot, random, driver.roundTrip?.(connection) ?? 0, now)
+        state.connected(slot, random, kind.roundTrip?.(connection) ?? 0, now)
       })
       yield* Deferred.succeed(this.firstConnect, undefined)
-      const { awaitDeath } = driver
+      const { awaitDeath } = kind
       if (awaitDeath) {
         const died = engine.transition((state, now) => state.died(slot, now))
         yield* Effect.fork(Effect.zipRight(Effect.exit(Effect.suspend(() => awaitDeath(connection))), died))
@@ -99,10 +99,12 @@ export class Keepers<C, A> {
         const check = yield* Effect.orDie(orders.take)
         const result = yield* this.untilOverdue(
           slot,
-          Effect.suspend(() => driver[check]!(connection))
+          Effect.suspend(() => kind[check]!(connection))
         )
         if (Exit.isFailure(result)) {
-          engine.host.fork(Effect.logDebug(`A connection failed its ${check}: ${describeError(errorOf(result.cause))}`))
+          engine.background.fork(
+            Effect.logDebug(`A connection failed its ${check}: ${describeError(errorOf(result.cause))}`)
+          )
         }
         yield* engine.transition((state, now) => state.checked(slot, check, Exit.isSuccess(result), now))
       }
@@ -111,7 +113,7 @@ export class Keepers<C, A> {
 
   /** Gives up on a chore when the alarm says so, even if it cannot be interrupted. */
   private untilOverdue<B>(
-    slot: Slot<Loan<C, A>>,
+    slot: Slot<FiberLoan<C, A>>,
     chore: Effect.Effect<B, unknown>
   ): Effect.Effect<Exit.Exit<B, unknown>> {
     const keeper = this.keepers.get(slot)!
@@ -124,12 +126,12 @@ export class Keepers<C, A> {
     )
   }
 
-  private connectFailed(slot: Slot<Loan<C, A>>, failure: Cause.Cause<unknown>): Effect.Effect<void> {
+  private connectFailed(slot: Slot<FiberLoan<C, A>>, failure: Cause.Cause<unknown>): Effect.Effect<void> {
     const { engine } = this
     return Effect.gen(this, function* () {
       const cause = errorOf(failure)
       const judge = (): boolean =>
-        Cause.isFailure(failure) && !Cause.isTimeoutException(cause) && engine.driver.isPermanent(cause)
+        Cause.isFailure(failure) && !Cause.isTimeoutException(cause) && engine.kind.isPermanent(cause)
       // A predicate that throws must not cost the slot.
       const permanent = Option.contains(Option.liftThrowable(judge)(), true)
       const random = yield* Random.next

@@ -7,7 +7,7 @@ import { type Outcome, outcomeOf } from "./ConnectionKind.js"
 import type { Engine } from "./Engine.js"
 import { logLeakReturned } from "./leaks.js"
 import { enclosingLoan, enterLoan } from "./lineage.js"
-import { type AnyFiber, Loan } from "./FiberLoan.js"
+import { type AnyFiber, FiberLoan } from "./FiberLoan.js"
 import { type Desk, Turn } from "./Turn.js"
 
 /** The borrower's side of the pool. It runs on every borrow, so each Effect operation here has to earn its place. */
@@ -35,7 +35,7 @@ export class Lender<C, A> implements Desk<C, A> {
   }
 
   get(site: Site | undefined, timeout: Timeout = "usual"): Effect.Effect<A, ConnectionPoolError, Scope.Scope> {
-    const release = (loan: Loan<C, A>, exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
+    const release = (loan: FiberLoan<C, A>, exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
       Effect.suspend(() => {
         const complaint = this.end(loan, Exit.isSuccess(exit) ? "success" : outcomeOf(exit.cause))
         return complaint ? Effect.logWarning(complaint) : Effect.void
@@ -56,13 +56,13 @@ export class Lender<C, A> implements Desk<C, A> {
     return Effect.uninterruptible(this.admission.scoped(borrow))
   }
 
-  private newLoan(fiber: AnyFiber, site: Site | undefined, timeout: Timeout, endsWithOwner: boolean): Loan<C, A> {
-    return new Loan(site, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+  private newLoan(fiber: AnyFiber, site: Site | undefined, timeout: Timeout, endsWithOwner: boolean): FiberLoan<C, A> {
+    return new FiberLoan(site, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
   }
 
-  request(loan: Loan<C, A>): boolean {
+  request(loan: FiberLoan<C, A>): boolean {
     const { engine } = this
-    const now = engine.host.now()
+    const now = engine.background.now()
     engine.load.arrived(now)
     const served = engine.state.request(loan, now)
     if (served) engine.meters.waitTime.add(0)
@@ -70,31 +70,31 @@ export class Lender<C, A> implements Desk<C, A> {
     return served
   }
 
-  begin<B, E, R>(loan: Loan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R> {
-    const { connections, driver, state } = this.engine
+  begin<B, E, R>(loan: FiberLoan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R> {
+    const { connections, kind, state } = this.engine
     state.claim(loan)
     const connection = connections.get(loan.slot!)!
-    const handle = driver.lend(connection)
+    const handle = kind.lend(connection)
     loan.held = { connection, handle, span: loan.owner.currentSpan, reportedAsLeak: false }
     const firstLoan = enterLoan(loan.owner, loan)
     return firstLoan ? Effect.flatMap(firstLoan, () => f(handle)) : f(handle)
   }
 
-  end(loan: Loan<C, A>, outcome: Outcome): string | undefined {
+  end(loan: FiberLoan<C, A>, outcome: Outcome): string | undefined {
     const { engine } = this
-    const { driver } = engine
+    const { kind } = engine
     const { held } = loan
-    const now = engine.host.now()
+    const now = engine.background.now()
     let disposition: Disposition = "keep"
     let leftOpen = false
     if (held) {
-      const activity = driver.activity?.(held.connection)
+      const activity = kind.activity?.(held.connection)
       const heldMillis = now - loan.since
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
       engine.load.returned(heldMillis, activity?.queryMillis(now) ?? 0, now)
       engine.meters.useTime.add(heldMillis)
       if (held.reportedAsLeak) logLeakReturned(engine, loan, heldMillis)
-      disposition = driver.takeBack(held.connection, held.handle, outcome)
+      disposition = kind.takeBack(held.connection, held.handle, outcome)
       loan.held = undefined
     }
     loan.waiter = undefined
@@ -103,7 +103,7 @@ export class Lender<C, A> implements Desk<C, A> {
     return leftOpen ? this.leftOpen(loan) : undefined
   }
 
-  private leftOpen(loan: Loan<C, A>): string {
+  private leftOpen(loan: FiberLoan<C, A>): string {
     return (
       `The connection that ${describeSite(loan.site)} borrowed from pool "${this.engine.settings.name}" came back ` +
       "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."

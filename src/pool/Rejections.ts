@@ -7,7 +7,7 @@ import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
 import type { Engine } from "./Engine.js"
 import { throttledWarnings } from "./Background.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
-import type { Loan } from "./FiberLoan.js"
+import type { FiberLoan } from "./FiberLoan.js"
 
 const DIAGNOSIS_LIFETIME = 1_000
 
@@ -33,7 +33,7 @@ export class Rejections<C, A> {
   private readonly warn: (message: string) => void
 
   constructor(private readonly engine: Engine<C, A>) {
-    this.warn = throttledWarnings(engine.host)
+    this.warn = throttledWarnings(engine.background)
   }
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
@@ -46,9 +46,9 @@ export class Rejections<C, A> {
   }
 
   queueFull(): ConnectionPoolError {
-    const { settings, state, meters, host, load } = this.engine
+    const { settings, state, meters, background, load } = this.engine
     if (state.closed) return this.closed()
-    const now = host.now()
+    const now = background.now()
     const episode = this.examine(now)
     load.arrived(now)
     meters.refusals.add()
@@ -59,7 +59,7 @@ export class Rejections<C, A> {
     return episode.queueFull
   }
 
-  errorFor(loan: Loan<C, A>, why: Rejection): ConnectionPoolError {
+  errorFor(loan: FiberLoan<C, A>, why: Rejection): ConnectionPoolError {
     switch (why) {
       case "timeout":
         return this.timedOut(loan)
@@ -75,9 +75,9 @@ export class Rejections<C, A> {
   }
 
   private shed(): WaitQueueFullError {
-    const { settings, state, meters, host } = this.engine
+    const { settings, state, meters, background } = this.engine
     const { shedding, waiters, open } = state
-    const episode = this.examine(host.now())
+    const episode = this.examine(background.now())
     meters.refusals.add()
     episode.shed ??= new WaitQueueFullError({
       pool: settings.name,
@@ -90,9 +90,9 @@ export class Rejections<C, A> {
     return episode.shed
   }
 
-  private timedOut(loan: Loan<C, A>): WaitTimeoutError {
-    const { settings, meters, host, state } = this.engine
-    const now = host.now()
+  private timedOut(loan: FiberLoan<C, A>): WaitTimeoutError {
+    const { settings, meters, background, state } = this.engine
+    const now = background.now()
     const episode = this.episode ?? this.examine(now)
     const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
@@ -119,7 +119,7 @@ export class Rejections<C, A> {
     })
   }
 
-  private deadlocked(loan: Loan<C, A>): DeadlockError {
+  private deadlocked(loan: FiberLoan<C, A>): DeadlockError {
     const pool = this.engine.settings.name
     const heldAt = describeSite(this.engine.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
     const askedAt = describeSite(loan.site)

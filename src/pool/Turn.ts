@@ -1,17 +1,17 @@
 import { Cause, Effect, Effectable, Exit, FiberRef } from "effect"
 import type { ConnectionPoolError } from "./errors.js"
 import { type Outcome, outcomeOf } from "./ConnectionKind.js"
-import type { Answer, Loan } from "./FiberLoan.js"
+import type { Answer, FiberLoan } from "./FiberLoan.js"
 import { refuse } from "./turns.js"
 
 type Resume = (next: Effect.Effect<any, any, any>) => void
 
 export interface Desk<C, A> {
   /** Returns true when there is no need to wait. */
-  request(loan: Loan<C, A>): boolean
-  begin<B, E, R>(loan: Loan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R>
+  request(loan: FiberLoan<C, A>): boolean
+  begin<B, E, R>(loan: FiberLoan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R>
   /** Ends a loan in any phase. Returns a complaint when the borrower succeeded with its transaction still open. */
-  end(loan: Loan<C, A>, outcome: Outcome): string | undefined
+  end(loan: FiberLoan<C, A>, outcome: Outcome): string | undefined
 }
 
 /**
@@ -24,7 +24,7 @@ export class Turn<C, A, B, E, R> extends Effectable.Class<B, E | ConnectionPoolE
 
   constructor(
     private readonly desk: Desk<C, A>,
-    private readonly loan: Loan<C, A>,
+    private readonly loan: FiberLoan<C, A>,
     private readonly f: (handle: A) => Effect.Effect<B, E, R>,
     private readonly interruptible: boolean
   ) {

@@ -1,12 +1,12 @@
 import type { ConnectFailure } from "../core/Backoff.js"
-import type { Ticket } from "../core/model.js"
+import type { Loan } from "../core/model.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { diagnose, type SitedLoan } from "../diagnostics/diagnose.js"
 import { describeSite } from "../diagnostics/site.js"
 import { describeError, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { Engine } from "./Engine.js"
-import type { Loan } from "./FiberLoan.js"
+import type { FiberLoan } from "./FiberLoan.js"
 
 /** A connect or a wait that has lasted this long is not about to finish. */
 const OVERDUE = 1_000
@@ -36,11 +36,11 @@ const findOutage = <C, A>(engine: Engine<C, A>, now: number, turningAway: boolea
 
 export const reportLoan = <C, A>(
   engine: Engine<C, A>,
-  loan: Loan<C, A>,
+  loan: FiberLoan<C, A>,
   waitsForAnother: boolean,
   now: number
 ): SitedLoan => {
-  const activity = loan.held && engine.driver.activity?.(loan.held.connection)
+  const activity = loan.held && engine.kind.activity?.(loan.held.connection)
   return {
     site: describeSite(loan.site),
     span: loan.held?.span?._tag === "Span" ? loan.held.span.name : undefined,
@@ -54,8 +54,8 @@ export const reportLoan = <C, A>(
 
 export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
   const { state, settings } = engine
-  const now = engine.host.now()
-  const blocked = new Set<Ticket>()
+  const now = engine.background.now()
+  const blocked = new Set<Loan>()
   for (const waiter of state.waiters) {
     for (let loan = waiter.outer; loan; loan = loan.outer) {
       // A loan that was a leak before the wait began is not held up by it.
@@ -69,7 +69,7 @@ export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
     maxSize: state.limits.maxSize,
     leakTimeout: settings.leakTimeout,
     ceiling: settings.sizeCeiling,
-    seesQueries: engine.driver.activity !== undefined,
+    seesQueries: engine.kind.activity !== undefined,
     suspended: state.suspended,
     starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - engine.lastTurnedAway < FAILURE_MEMORY)),
     outage: findOutage(engine, now, now - engine.lastTurnedAway < OVERDUE)
@@ -90,7 +90,7 @@ export const readStats = <C, A>(engine: Engine<C, A>): Stats => {
     maxSize: state.limits.maxSize,
     minSize: state.limits.minSize,
     suspended: state.suspended,
-    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(engine, engine.host.now(), false)),
+    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(engine, engine.background.now(), false)),
     borrows: meters.waitTime.count,
     releases: meters.useTime.count,
     timeouts: meters.timeouts.count,

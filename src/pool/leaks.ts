@@ -4,7 +4,7 @@ import { describeSite } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import type { Engine } from "./Engine.js"
 import { reportLoan } from "./inspect.js"
-import type { Loan } from "./FiberLoan.js"
+import type { FiberLoan } from "./FiberLoan.js"
 
 /**
  * Reports the loans that are overdue, then sleeps until the next could be. A loan made meanwhile falls due later
@@ -13,7 +13,7 @@ import type { Loan } from "./FiberLoan.js"
 export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
   Effect.gen(function* () {
     const { leakTimeout, name } = engine.settings
-    const now = engine.host.now()
+    const now = engine.background.now()
     const unreported = engine.state.loans.filter((loan) => !loan.held?.reportedAsLeak)
     const warnings: Array<string> = []
     let next = now + leakTimeout
@@ -36,9 +36,9 @@ export const watchLeaks = <C, A>(engine: Engine<C, A>): Effect.Effect<void> =>
     if (engine.meters.waitTime.count === borrows) yield* engine.stirring
   })
 
-export const logLeakReturned = <C, A>(engine: Engine<C, A>, loan: Loan<C, A>, heldMillis: number): void => {
+export const logLeakReturned = <C, A>(engine: Engine<C, A>, loan: FiberLoan<C, A>, heldMillis: number): void => {
   const borrowed = `The connection that ${describeSite(loan.site)} borrowed`
-  engine.host.fork(
+  engine.background.fork(
     Effect.logInfo(`${borrowed} is back in pool "${engine.settings.name}" after ${formatMillis(heldMillis)}.`)
   )
 }

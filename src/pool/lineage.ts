@@ -1,11 +1,11 @@
 import { type Effect, FiberRef } from "effect"
-import type { Ticket } from "../core/model.js"
+import type { Loan } from "../core/model.js"
 import { innermostLoan } from "../core/nesting.js"
 import type { AnyFiber } from "./FiberLoan.js"
 
 interface Cell {
   readonly owner: AnyFiber | undefined
-  latest: Ticket | undefined
+  latest: Loan | undefined
 }
 
 const empty: Cell = { owner: undefined, latest: undefined }
@@ -23,10 +23,10 @@ const lineage = FiberRef.unsafeMake(empty, {
   join: (parent) => parent
 })
 
-export const enclosingLoan = (fiber: AnyFiber): Ticket | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
+export const enclosingLoan = (fiber: AnyFiber): Loan | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
 
 /** Returns the effect that is still to be run, if this is the fiber's first loan. */
-export const enterLoan = (fiber: AnyFiber, loan: Ticket): Effect.Effect<void> | undefined => {
+export const enterLoan = (fiber: AnyFiber, loan: Loan): Effect.Effect<void> | undefined => {
   const cell = fiber.getFiberRef(lineage)
   if (cell.owner !== fiber) return FiberRef.set(lineage, { owner: fiber, latest: loan })
   cell.latest = loan

@@ -4,14 +4,14 @@ import type { Action } from "../core/model.js"
 import type { ConnectError } from "./errors.js"
 import { makeAdmission } from "./Admission.js"
 import { ringAlarm } from "./alarm.js"
-import type { Driver } from "./ConnectionKind.js"
+import type { ConnectionKind } from "./ConnectionKind.js"
 import { Engine } from "./Engine.js"
 import { closeOnError, supervise } from "./fibers.js"
-import type { Host } from "./Background.js"
+import type { Background } from "./Background.js"
 import { Keepers } from "./Keepers.js"
 import { watchLeaks } from "./leaks.js"
 import { Lender } from "./Lender.js"
-import type { Answer, Loan } from "./FiberLoan.js"
+import type { Answer, FiberLoan } from "./FiberLoan.js"
 import { connectError, Rejections } from "./Rejections.js"
 import { shutDown } from "./shutDown.js"
 import { traceWait } from "./traceWait.js"
@@ -25,7 +25,7 @@ export interface RunningPool<C, A> {
 }
 
 const perform = <C, A>(
-  action: Action<Loan<C, A>>,
+  action: Action<FiberLoan<C, A>>,
   engine: Engine<C, A>,
   keepers: Keepers<C, A>,
   rejections: Rejections<C, A>
@@ -33,12 +33,12 @@ const perform = <C, A>(
   switch (action.type) {
     case "grant":
       engine.meters.waitTime.add(action.waited)
-      action.ticket.waiter?.answer(Exit.void)
-      return traceWait(engine, action.ticket, action.waited, Exit.void)
+      action.loan.waiter?.answer(Exit.void)
+      return traceWait(engine, action.loan, action.waited, Exit.void)
     case "reject": {
-      const answer: Answer = Exit.fail(rejections.errorFor(action.ticket, action.why))
-      action.ticket.waiter?.answer(answer)
-      return traceWait(engine, action.ticket, engine.host.now() - action.ticket.since, answer)
+      const answer: Answer = Exit.fail(rejections.errorFor(action.loan, action.why))
+      action.loan.waiter?.answer(answer)
+      return traceWait(engine, action.loan, engine.background.now() - action.loan.since, answer)
     }
     case "connect":
       return keepers.connect(action.slot)
@@ -53,11 +53,11 @@ const perform = <C, A>(
 
 export const startPool = <C, A>(
   settings: Settings,
-  driver: Driver<C, A>,
-  host: Host
+  kind: ConnectionKind<C, A>,
+  background: Background
 ): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> =>
   Effect.gen(function* () {
-    const engine: Engine<C, A> = new Engine(settings, driver, host, (action) =>
+    const engine: Engine<C, A> = new Engine(settings, kind, background, (action) =>
       perform(action, engine, keepers, rejections)
     )
     const keepers: Keepers<C, A> = new Keepers(engine)
@@ -65,7 +65,7 @@ export const startPool = <C, A>(
     const admission = makeAdmission(settings.maxSize, settings.maxWait, () => rejections.queueFull())
 
     if (settings.leakTimeout < Infinity) yield* supervise("leak timer", watchLeaks(engine))
-    if (driver.ping && settings.heartbeatInterval < Infinity) {
+    if (kind.ping && settings.heartbeatInterval < Infinity) {
       const beat = engine.transition((state, now) => state.heartbeat(now))
       const open = Effect.suspend(() => (engine.state.slots.size > 0 ? Effect.void : engine.stirring))
       yield* supervise("heartbeat", Effect.zipRight(open, Effect.delay(beat, settings.heartbeatInterval)))

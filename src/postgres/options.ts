@@ -1,7 +1,7 @@
 import { unescape } from "node:querystring"
 import type { Effect } from "effect"
 import pg from "pg"
-import { driverFields, type DriverOptions, type Secret } from "../session/options.js"
+import { driverFields, type DatabaseOptions, type Secret } from "../session/options.js"
 import type { Plan } from "../session/startDatabasePool.js"
 import { readTarget } from "../options/target.js"
 import { isTlsParam } from "../options/tls.js"
@@ -28,7 +28,7 @@ type ClientFields = Omit<
   "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
 >
 
-export interface PgOptions<R = never> extends DriverOptions<PgConnection, R>, ClientFields {}
+export interface PgOptions<R = never> extends DatabaseOptions<PgConnection, R>, ClientFields {}
 
 /** What `Pool` and replicas add. */
 export interface PgExtras {

@@ -2,11 +2,11 @@ import { Socket } from "node:net"
 import { Clock, Duration, Effect, Either, Exit, Scope } from "effect"
 import type pg from "pg"
 import { readSizes } from "../options/settings.js"
-import type { DriverOptions } from "../session/options.js"
+import type { DatabaseOptions } from "../session/options.js"
 import type { PgConnection, PgExtras, PgOptions } from "./options.js"
 import { type RunningPg, startPg } from "./start.js"
 
-type OurOptions = Omit<DriverOptions<PgConnection>, "password" | "onConnect" | "failFast">
+type OurOptions = Omit<DatabaseOptions<PgConnection>, "password" | "onConnect" | "failFast">
 
 /** pg's options with pg's meanings, and this library's. Where both name one thing, this library's wins. */
 export interface PoolConfig extends Omit<pg.PoolConfig, keyof OurOptions | "onConnect" | "verify">, OurOptions {

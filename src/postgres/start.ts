@@ -1,14 +1,14 @@
 import { Effect, type Scope } from "effect"
 import type pg from "pg"
 import { checkOptions } from "../options/settings.js"
-import type { Lease } from "../session/LentConnection.js"
-import { type DatabasePool, startDriver } from "../session/startDatabasePool.js"
+import type { LentConnection } from "../session/LentConnection.js"
+import { type DatabasePool, startDatabasePool } from "../session/startDatabasePool.js"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
 import { type PgExtras, type PgOptions, type PgPlan, planPg } from "./options.js"
 import type { PgResult } from "./PgWire.js"
 
-export type PgLease = Lease<pg.Client, PgResult>
-export type PgSession = PgLease["session"]
+export type LentPg = LentConnection<pg.Client, PgResult>
+export type PgSession = LentPg["session"]
 
 export interface RunningPg extends DatabasePool<pg.Client, PgResult> {
   readonly plan: PgPlan
@@ -23,7 +23,7 @@ export const startPg = <R>(
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const plan = yield* checkOptions(() => planPg(options))
-    const running = { ...(yield* startDriver<pg.Client, PgResult, R>(options, plan, watchesWrites)), plan }
+    const running = { ...(yield* startDatabasePool<pg.Client, PgResult, R>(options, plan, watchesWrites)), plan }
     runningPools.set(running.pool, running)
     return running
   })

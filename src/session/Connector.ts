@@ -47,7 +47,7 @@ export class Connector<Client extends EventEmitter, Result> {
   ) {
     this.lastGood = target.endpoints[0]
     this.links = new Links(context.dialect, context.reset !== "never")
-    this.sides = new SideSessions(context.host)
+    this.sides = new SideSessions(context.background)
   }
 
   /** Whether a connection that is open or opening has had a word from its server. */

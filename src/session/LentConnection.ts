@@ -7,10 +7,10 @@ import type { Session } from "./Session.js"
 import type { Statement } from "./Wire.js"
 
 /** What a borrower holds: a way to the session that closes when the loan ends. */
-export class Lease<Client extends EventEmitter, Result> {
+export class LentConnection<Client extends EventEmitter, Result> {
   readonly #session: Session<Client, Result>
   #guard: Guard<Client> | undefined = undefined
-  #lent = true
+  #revoked = false
 
   constructor(session: Session<Client, Result>) {
     this.#session = session
@@ -20,13 +20,13 @@ export class Lease<Client extends EventEmitter, Result> {
     return this.#session
   }
 
-  get lent(): boolean {
-    return this.#lent
+  get revoked(): boolean {
+    return this.#revoked
   }
 
   get client(): Client {
     this.#guard ??= guardClient(this.#session)
-    if (!this.#lent) this.#guard.revoke()
+    if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
   }
 
@@ -46,13 +46,13 @@ export class Lease<Client extends EventEmitter, Result> {
   begin(readOnly: boolean): Effect.Effect<unknown, QueryError> {
     const { wire } = this.#session
     if (!wire.beginLater) return this.run({ text: readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
-    if (this.#lent) wire.beginLater(readOnly)
+    if (!this.#revoked) wire.beginLater(readOnly)
     return Exit.void
   }
 
   revoke(): void {
-    if (!this.#lent) return
-    this.#lent = false
+    if (this.#revoked) return
+    this.#revoked = true
     this.#guard?.revoke()
     this.#session.revoke()
   }

@@ -5,8 +5,8 @@ import type { Ask, Endpoint, Link } from "./Wire.js"
 type Second = Effect.Effect<Ask, unknown, Scope.Scope>
 
 const PROBE_TIMEOUT = 2_000
-/** Whether it hands sessions out newest first or in rotation, a transaction pooler shows itself in these turns. */
-const TURNS = [0, 0, 1, 1, 0, 1, 0, 1] as const
+/** Whether it hands sessions out newest first or in rotation, a transaction pooler shows itself to clients that ask in this order. */
+const ORDER = [0, 0, 1, 1, 0, 1, 0, 1] as const
 
 /**
  * Finds out whether a proxy gives each client a server session of its own, by watching which sessions two clients
@@ -18,7 +18,7 @@ const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<L
     const look = (client: 0 | 1, ask: Ask): Effect.Effect<unknown, unknown> =>
       Effect.map(ask(markSql), ([mark]) => marks[client].add(mark))
     const watch = Effect.flatMap(dialSecond, (second) =>
-      Effect.forEach(TURNS, (client) => look(client, client === 0 ? first : second), { discard: true })
+      Effect.forEach(ORDER, (client) => look(client, client === 0 ? first : second), { discard: true })
     )
     const watched = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(watch))
     const [ours, theirs] = marks

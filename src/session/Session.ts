@@ -3,7 +3,7 @@ import { setImmediate } from "node:timers"
 import { Effect, Exit, type Fiber, FiberId } from "effect"
 import type { QueryError } from "./QueryError.js"
 import type { Activity } from "../pool/ConnectionKind.js"
-import type { Host } from "../pool/Background.js"
+import type { Background } from "../pool/Background.js"
 import { sleepAwake } from "../pool/fibers.js"
 import { refuse } from "../pool/turns.js"
 import { redact } from "../sqltext/redact.js"
@@ -16,7 +16,7 @@ import type { Ask, Dialect, Endpoint, Run, Statement, TextRow, Wire, WireContext
 /** What the sessions of one pool share. */
 export interface SessionContext<Client extends EventEmitter, Result> extends WireContext {
   readonly dialect: Dialect<Client, Result>
-  readonly host: Host
+  readonly background: Background
   readonly queryTimeout: number
   /** Stops the session's running statement from another session. */
   readonly stop: (session: Session<Client, Result>, stillRunning: () => boolean) => Effect.Effect<void, unknown>
@@ -136,11 +136,11 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
   /** Interrupting it cancels the statement on the server. */
   run<A = Result>(
     statement: Statement,
-    lease?: { readonly lent: boolean },
+    lent?: { readonly revoked: boolean },
     present?: (result: Result) => A
   ): Effect.Effect<A, QueryError> {
     const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job<Result> | undefined => {
-      if (lease && !lease.lent) return (resume(refuse(released())), undefined)
+      if (lent && lent.revoked) return (resume(refuse(released())), undefined)
       if (this.#failure) return (resume(refuse(connectionLost(this.#failure.cause, false))), undefined)
       const job = new Job<Result>(statement, (error, result) =>
         resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result!) : (result as A)))
@@ -233,7 +233,7 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
       letGo: () => queue.letGo(),
       giveUp: (why) => this.kill(why)
     })
-    context.host.fork(this.cancellation.run)
+    context.background.fork(this.cancellation.run)
   }
 
   kill(why: string): void {
@@ -299,14 +299,14 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   private start(job: Job<Result>): void {
     const { statement } = job
-    const { host, queryTimeout, classify, dialect } = this.context
+    const { background, queryTimeout, classify, dialect } = this.context
     if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
       const expire = (): void => {
         if (job !== this.queue.current) return
         job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
         this.cancelRunning()
       }
-      this.timer = host.fork(Effect.map(sleepAwake(queryTimeout), expire))
+      this.timer = background.fork(Effect.map(sleepAwake(queryTimeout), expire))
     }
     this.writtenBefore = this.wire.socket.bytesWritten
     this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))

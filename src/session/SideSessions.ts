@@ -1,5 +1,5 @@
 import { Deferred, Effect, Fiber, FiberId, type Scope } from "effect"
-import type { Host } from "../pool/Background.js"
+import type { Background } from "../pool/Background.js"
 
 /** Cancels come in storms, and a login for each would add to the overload that caused them. */
 const LINGER = 1_000
@@ -16,7 +16,7 @@ interface Side<S> {
 export class SideSessions<S extends { readonly failure: unknown }> {
   private readonly sides = new Map<string, Side<S>>()
 
-  constructor(private readonly host: Host) {}
+  constructor(private readonly background: Background) {}
 
   get close(): Effect.Effect<void> {
     return Effect.suspend(() => Fiber.interruptAll([...this.sides.values()].map(({ keeper }) => keeper)))
@@ -60,7 +60,7 @@ export class SideSessions<S extends { readonly failure: unknown }> {
       }
       if (this.sides.get(key) === side) this.sides.delete(key)
     })
-    const side: Side<S> = { opening, keeper: this.host.fork(Effect.scoped(keep)), users: 0, used: true }
+    const side: Side<S> = { opening, keeper: this.background.fork(Effect.scoped(keep)), users: 0, used: true }
     this.sides.set(key, side)
     return side
   }

@@ -29,10 +29,10 @@ export const firstHost = <A, R>(
   Effect.suspend(() => {
     if (endpoints.length === 1) return attempt(endpoints[0]!)
     const errors: Array<unknown> = []
-    const turns = endpoints.map((_, index) => Effect.unsafeMakeLatch(index === 0))
+    const starts = endpoints.map((_, index) => Effect.unsafeMakeLatch(index === 0))
     const attempts = endpoints.map((endpoint, index) => {
-      const letNextStart = turns[index + 1]?.open ?? Effect.void
-      return turns[index]!.await.pipe(
+      const letNextStart = starts[index + 1]?.open ?? Effect.void
+      return starts[index]!.await.pipe(
         Effect.zipRight(Effect.fork(Effect.delay(letNextStart, HEAD_START))),
         Effect.zipRight(attempt(endpoint)),
         Effect.tapErrorCause((cause) => {

@@ -6,7 +6,7 @@ import type { ServerRole } from "../options/target.js"
 export type Secret = string | Redacted.Redacted
 
 /** The options that `PgPool` and `MysqlPool` share. */
-export interface DriverOptions<Connection, R = never> extends PoolOptions {
+export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
   /** What it states overrides the driver's own fields, except `password`, and what `ssl` adds to its TLS settings. */
   readonly url?: Secret | undefined
   /** An Effect is run for each connect. */

@@ -3,7 +3,7 @@ import { Effect } from "effect"
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
 import { type Syntax, words } from "../sqltext/tokens.js"
-import { Lease } from "./LentConnection.js"
+import { LentConnection } from "./LentConnection.js"
 import type { Session } from "./Session.js"
 import type { Statement } from "./Wire.js"
 
@@ -13,7 +13,7 @@ const records = new WeakMap<object, Array<Statement>>()
 /** Lends the session for its set-up, and makes the state that this leaves the one in which it is always lent. */
 export const setUpSession = <Client extends EventEmitter, Result, E, R>(
   session: Session<Client, Result>,
-  setUp: (lease: Lease<Client, Result>) => Effect.Effect<unknown, E, R>
+  setUp: (lent: LentConnection<Client, Result>) => Effect.Effect<unknown, E, R>
 ): Effect.Effect<void, unknown, R> =>
   Effect.gen(function* () {
     const { wire } = session
@@ -21,9 +21,9 @@ export const setUpSession = <Client extends EventEmitter, Result, E, R>(
     const recordedBefore = record.length
     records.set(session, record)
     session.recordInto(record)
-    const lease = new Lease(session)
-    yield* Effect.suspend(() => Effect.zipRight(setUp(lease), session.idle)).pipe(
-      Effect.ensuring(Effect.sync(() => (session.recordInto(undefined), lease.revoke())))
+    const lent = new LentConnection(session)
+    yield* Effect.suspend(() => Effect.zipRight(setUp(lent), session.idle)).pipe(
+      Effect.ensuring(Effect.sync(() => (session.recordInto(undefined), lent.revoke())))
     )
     if (session.inTransaction())
       return yield* Effect.fail(new Error("the set-up of a new connection left a transaction open"))

@@ -5,16 +5,16 @@ import { checkOptions, readChoice, readSettings } from "../options/settings.js"
 import type { ConnectionPool } from "../pool/api.js"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
 import type { PoolOptions } from "../pool/PoolOptions.js"
-import type { Driver } from "../pool/ConnectionKind.js"
+import type { ConnectionKind } from "../pool/ConnectionKind.js"
 import { expose } from "../pool/expose.js"
 import { supervise } from "../pool/fibers.js"
-import { makeHost, warningsOnce } from "../pool/Background.js"
+import { makeBackground, warningsOnce } from "../pool/Background.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
 import { CANCEL_WAIT } from "./Cancellation.js"
 import { Connector, isCertificateError } from "./Connector.js"
-import { Lease } from "./LentConnection.js"
-import { definedFields, type DriverOptions } from "./options.js"
+import { LentConnection } from "./LentConnection.js"
+import { definedFields, type DatabaseOptions } from "./options.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
 import { type Watched, watchSilence } from "./silence.js"
@@ -29,15 +29,15 @@ export interface Plan<Client extends EventEmitter, Result> {
   readonly target: Target
   readonly urlPassword: string | undefined
   /** The pool's options that the URL states. */
-  readonly urlOptions: PoolOptions & Pick<DriverOptions<unknown>, "queryTimeout">
+  readonly urlOptions: PoolOptions & Pick<DatabaseOptions<unknown>, "queryTimeout">
 }
 
 /** A database pool, with the parts that the integrations build on. */
 export interface DatabasePool<Client extends EventEmitter, Result> extends RunningPool<
   Session<Client, Result>,
-  Lease<Client, Result>
+  LentConnection<Client, Result>
 > {
-  readonly pool: ConnectionPool<Lease<Client, Result>>
+  readonly pool: ConnectionPool<LentConnection<Client, Result>>
   readonly context: SessionContext<Client, Result>
   readonly connector: Connector<Client, Result>
 }
@@ -51,8 +51,8 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
   )
 }
 
-export const startDriver = <Client extends EventEmitter, Result, R>(
-  given: DriverOptions<Lease<Client, Result>, R>,
+export const startDatabasePool = <Client extends EventEmitter, Result, R>(
+  given: DatabaseOptions<LentConnection<Client, Result>, R>,
   { dialect, target, urlPassword, urlOptions }: Plan<Client, Result>,
   watchesWrites = false
 ): Effect.Effect<DatabasePool<Client, Result>, ConnectError | PoolConfigError, R | Scope.Scope> =>
@@ -66,24 +66,24 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       silenceCheckInterval: readOption(options, "silenceCheckInterval", 5_000),
       instances: readOption(options, "instances", undefined)
     }))
-    // The host runs these two in the present context, which has R.
-    const { password = urlPassword, onConnect } = options as DriverOptions<Lease<Client, Result>>
-    const host = yield* makeHost(settings.name)
+    // The background runs these two in the present context, which has R.
+    const { password = urlPassword, onConnect } = options as DatabaseOptions<LentConnection<Client, Result>>
+    const background = yield* makeBackground(settings.name)
     const context: SessionContext<Client, Result> = {
       dialect,
-      host,
+      background,
       watchesWrites,
-      now: host.now,
+      now: background.now,
       reset: own.reset,
       resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,
       classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
-      warnOnce: warningsOnce(host),
+      warnOnce: warningsOnce(background),
       stop: (session, stillRunning) => connector.stop(session, "statement", stillRunning),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const secret = Effect.isEffect(password) ? password : Effect.succeed(password)
-    let started: RunningPool<OurSession, Lease<Client, Result>> | undefined
+    let started: RunningPool<OurSession, LentConnection<Client, Result>> | undefined
     const connector: Connector<Client, Result> = new Connector(
       context,
       target,
@@ -99,7 +99,7 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
         ? error.errors.some(isPermanent)
         : dialect.isPermanent(error) || isCertificateError(error)
 
-    const driver: Driver<OurSession, Lease<Client, Result>> = {
+    const kind: ConnectionKind<OurSession, LentConnection<Client, Result>> = {
       acquire: Effect.gen(function* () {
         const session = yield* connector.open
         if (onConnect) yield* setUpSession(session, onConnect)
@@ -114,17 +114,17 @@ export const startDriver = <Client extends EventEmitter, Result, R>(
       isPermanent,
       lend: (session) => {
         session.beginLoan()
-        return new Lease(session)
+        return new LentConnection(session)
       },
-      takeBack: (session, lease, outcome) => {
-        lease.revoke()
+      takeBack: (session, lent, outcome) => {
+        lent.revoke()
         return takeBack(session, outcome)
       },
       activity: (session) => session,
       roundTrip: (session) => session.roundTrip,
       isAnswered: () => connector.isAnswered
     }
-    const running = (started = yield* startPool(settings, driver, host))
+    const running = (started = yield* startPool(settings, kind, background))
     if (own.silenceCheckInterval < Infinity) {
       const { engine } = running
       const watched: Watched<OurSession> = {

@@ -1,7 +1,7 @@
 import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
 import type { Effect, Scope, Stream } from "effect"
-import type { Lease } from "../session/LentConnection.js"
+import type { LentConnection } from "../session/LentConnection.js"
 import type { Remedies } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Statement } from "../session/Wire.js"
@@ -14,13 +14,13 @@ import type { AnyFiber } from "../pool/FiberLoan.js"
 export interface Route<Client extends EventEmitter, Result> {
   readonly use: <A, E, R>(
     site: Site | undefined,
-    f: (lease: Lease<Client, Result>) => Effect.Effect<A, E, R>
+    f: (lent: LentConnection<Client, Result>) => Effect.Effect<A, E, R>
   ) => Effect.Effect<A, E | ConnectionPoolError | SqlError, R>
   readonly get: (
     site: Site | undefined
-  ) => Effect.Effect<Lease<Client, Result>, ConnectionPoolError | SqlError, Scope.Scope>
-  readonly begin: (lease: Lease<Client, Result>) => Effect.Effect<unknown, QueryError>
-  readonly run: (lease: Lease<Client, Result>, statement: Statement) => Effect.Effect<Result, QueryError>
+  ) => Effect.Effect<LentConnection<Client, Result>, ConnectionPoolError | SqlError, Scope.Scope>
+  readonly begin: (lent: LentConnection<Client, Result>) => Effect.Effect<unknown, QueryError>
+  readonly run: (lent: LentConnection<Client, Result>, statement: Statement) => Effect.Effect<Result, QueryError>
 }
 
 /** What an `@effect/sql` client needs from one family of servers. */
@@ -34,7 +34,7 @@ export interface Backend<Client extends EventEmitter, Result> {
   readonly raw: (result: Result) => unknown
   /** `last` is set on the statement when the stream has the loan to itself. */
   readonly stream: (
-    lease: Lease<Client, Result>,
+    lent: LentConnection<Client, Result>,
     statement: Statement,
     route: Route<Client, Result>
   ) => Stream.Stream<any, QueryError>
@@ -51,6 +51,6 @@ export const directRoute = <Client extends EventEmitter, Result>({
 }: DatabasePool<Client, Result>): Route<Client, Result> => ({
   use: (site, f) => lender.use(site, f, engine.settings.dropInTimeout),
   get: (site) => lender.get(site, engine.settings.dropInTimeout),
-  begin: (lease) => lease.begin(false),
-  run: (lease, statement) => lease.run(statement)
+  begin: (lent) => lent.begin(false),
+  run: (lent, statement) => lent.run(statement)
 })

@@ -2,7 +2,7 @@ import type { EventEmitter } from "node:events"
 import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import { Chunk, Effect, Exit, Stream } from "effect"
-import type { Lease } from "../session/LentConnection.js"
+import type { LentConnection } from "../session/LentConnection.js"
 import type { Statement } from "../session/Wire.js"
 import type { Site } from "../diagnostics/site.js"
 import { refuse } from "../pool/turns.js"
@@ -13,48 +13,48 @@ type Values = ReadonlyArray<unknown>
 type Transform = Parameters<Connection["execute"]>[2]
 type Rows = Effect.Effect<ReadonlyArray<any>, SqlError>
 
-/** Runs statements on the given lease or, when there is none, borrows for each. */
+/** Runs statements on the given lent or, when there is none, borrows for each. */
 export class RoutedConnection<Client extends EventEmitter, Result> implements Connection {
   readonly #backend: Backend<Client, Result>
   readonly #route: Route<Client, Result>
   readonly #site: Site | undefined
-  readonly #lease: Lease<Client, Result> | undefined
+  readonly #lent: LentConnection<Client, Result> | undefined
 
   constructor(
     backend: Backend<Client, Result>,
     route: Route<Client, Result>,
     site: Site | undefined,
-    lease: Lease<Client, Result> | undefined
+    lent: LentConnection<Client, Result> | undefined
   ) {
     this.#backend = backend
     this.#route = route
     this.#site = site
-    this.#lease = lease
+    this.#lent = lent
   }
 
   execute(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values, prepare: true, last: !this.#lease }, transform)
+    return this.#rows({ text, values, prepare: true, last: !this.#lent }, transform)
   }
 
   executeUnprepared(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values, last: !this.#lease }, transform)
+    return this.#rows({ text, values, last: !this.#lent }, transform)
   }
 
   executeValues(text: string, values: Values): Rows {
-    return this.#rows({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lease }, undefined)
+    return this.#rows({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lent }, undefined)
   }
 
   executeRaw(text: string, values: Values): Effect.Effect<unknown, SqlError> {
-    return this.#run({ text, values, prepare: true, last: !this.#lease }, this.#backend.raw)
+    return this.#run({ text, values, prepare: true, last: !this.#lent }, this.#backend.raw)
   }
 
   executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, SqlError> {
     const refusal = this.#refusal(text)
     if (refusal) return refuse(refusal)
-    const last = !this.#lease
-    const lease = this.#lease ? Effect.succeed(this.#lease) : this.#route.get(this.#site)
+    const last = !this.#lent
+    const lent = this.#lent ? Effect.succeed(this.#lent) : this.#route.get(this.#site)
     const rows = Stream.unwrapScoped(
-      Effect.map(lease, (lease) => this.#backend.stream(lease, { text, values, last }, this.#route))
+      Effect.map(lent, (lent) => this.#backend.stream(lent, { text, values, last }, this.#route))
     )
     return Stream.mapError(
       transform
@@ -65,7 +65,7 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
   }
 
   #refusal(text: string): SqlError | undefined {
-    const error = this.#lease || typeof text !== "string" ? undefined : this.#backend.checkStandalone(text, this.#site)
+    const error = this.#lent || typeof text !== "string" ? undefined : this.#backend.checkStandalone(text, this.#site)
     return error && toSqlError(error)
   }
 
@@ -79,7 +79,7 @@ export class RoutedConnection<Client extends EventEmitter, Result> implements Co
     const refusal = this.#refusal(statement.text)
     if (refusal) return refuse(refusal)
     return Effect.matchEffect(
-      this.#lease ? route.run(this.#lease, statement) : route.use(this.#site, (lease) => route.run(lease, statement)),
+      this.#lent ? route.run(this.#lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement)),
       { onFailure: (error) => Exit.fail(toSqlError(error)), onSuccess: (result) => Exit.succeed(present(result)) }
     )
   }

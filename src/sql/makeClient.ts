@@ -34,7 +34,7 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
     const { spanAttributes, captureSites } = backend
 
     const connectionFor = (fiber: AnyFiber, site: Site | undefined): Connection =>
-      new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lease)
+      new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lent)
     const acquirerAt = (site: Site | undefined): Connection.Acquirer =>
       Effect.withFiberRuntime((fiber) => Exit.succeed(connectionFor(fiber, site)))
     const withTransaction: SqlClient.SqlClient["withTransaction"] = (effect) =>
@@ -45,7 +45,7 @@ export const makeClient = <Client extends EventEmitter, Result, Extras extends o
         const route = backend.routeFor(fiber)
         return Effect.mapBoth(route.get(site), {
           onFailure: toSqlError,
-          onSuccess: (lease) => new RoutedConnection(backend, route, site, lease)
+          onSuccess: (lent) => new RoutedConnection(backend, route, site, lent)
         })
       })
     }

@@ -1,6 +1,6 @@
 import { Duration, Option, Redacted } from "effect"
 import { readOption } from "../options/rules.js"
-import type { DriverOptions, Secret } from "../session/options.js"
+import type { DatabaseOptions, Secret } from "../session/options.js"
 import type { PoolOptions } from "../pool/PoolOptions.js"
 
 /** The options that both stock clients have, and the pool does not. */
@@ -29,7 +29,7 @@ export const stockSizes = (
 })
 
 /** For the client's `config`, from which the migrators build their dump commands. */
-export const redacted = (secret: DriverOptions<never, unknown>["password"]): Redacted.Redacted | undefined =>
+export const redacted = (secret: DatabaseOptions<never, unknown>["password"]): Redacted.Redacted | undefined =>
   typeof secret === "string"
     ? Redacted.make(secret)
     : Redacted.isRedacted(secret)

@@ -1,7 +1,7 @@
 import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
 import { Cause, Clock, Context, Effect, Exit, FiberRef, Tracer } from "effect"
-import type { Lease } from "../session/LentConnection.js"
+import type { LentConnection } from "../session/LentConnection.js"
 import type { Site } from "../diagnostics/site.js"
 import type { QueryError } from "../session/QueryError.js"
 import type { AnyFiber } from "../pool/FiberLoan.js"
@@ -10,10 +10,10 @@ import { toSqlError } from "./errors.js"
 import { addTransaction, findTransaction } from "./transactionContext.js"
 
 interface Transaction<Client extends EventEmitter, Result> {
-  readonly lease: Lease<Client, Result>
+  readonly lent: LentConnection<Client, Result>
   readonly depth: number
-  /** Transactions nested side by side take turns: rolling one back would undo the other's work too. */
-  turns?: Effect.Semaphore
+  /** Transactions nested side by side run one at a time: rolling one back would undo the other's work too. */
+  siblings?: Effect.Semaphore
 }
 
 export const transactionOf = <Client extends EventEmitter, Result>(
@@ -36,9 +36,9 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
       const clock = Context.get(fiber.currentDefaultServices, Clock.Clock)
       const route = backend.routeFor(fiber)
 
-      const enter = (lease: Lease<Client, Result>, depth: number): Effect.Effect<A, E | SqlError, R> => {
+      const enter = (lent: LentConnection<Client, Result>, depth: number): Effect.Effect<A, E | SqlError, R> => {
         const savepoint = `SAVEPOINT effect_sql_${depth}`
-        const context = addTransaction(fiber.currentContext, backend, { lease, depth })
+        const context = addTransaction(fiber.currentContext, backend, { lent, depth })
         const body = Effect.locally(effect, FiberRef.currentContext, Context.add(context, Tracer.ParentSpan, span))
 
         return Effect.uninterruptibleMask((restore) => {
@@ -46,7 +46,7 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
           const commit = (value: A): Effect.Effect<A, SqlError> => {
             span.event(depth > 0 ? "db.transaction.savepoint" : "db.transaction.commit", clock.unsafeCurrentTimeNanos())
             if (depth > 0) return Exit.succeed(value)
-            return Effect.matchEffect(restore(lease.run({ text: "COMMIT", last: true })), {
+            return Effect.matchEffect(restore(lent.run({ text: "COMMIT", last: true })), {
               onFailure: failAsSqlError,
               onSuccess: () => Exit.succeed(value)
             })
@@ -55,17 +55,17 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
             span.event("db.transaction.rollback", clock.unsafeCurrentTimeNanos())
             const statement = depth > 0 ? { text: `ROLLBACK TO ${savepoint}` } : { text: "ROLLBACK", last: true }
             if (Cause.isInterruptedOnly(cause)) {
-              if (depth > 0 && lease.lent) lease.session.post(statement)
+              if (depth > 0 && !lent.revoked) lent.session.post(statement)
               return Exit.failCause(cause)
             }
             // A savepoint's rollback must not be dropped, or the outer transaction would commit its work.
-            return Effect.matchEffect(depth > 0 ? lease.run(statement) : restore(lease.run(statement)), {
+            return Effect.matchEffect(depth > 0 ? lent.run(statement) : restore(lent.run(statement)), {
               onFailure: (error) => Exit.failCause(Cause.sequential(cause, Cause.fail(toSqlError(error)))),
               onSuccess: () => Exit.failCause(cause)
             })
           }
           const run = Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
-          const begin = depth > 0 ? lease.run({ text: savepoint }) : route.begin(lease)
+          const begin = depth > 0 ? lent.run({ text: savepoint }) : route.begin(lent)
           if (begin === Exit.void) return run
           return Effect.matchEffect(restore(begin), { onFailure: failAsSqlError, onSuccess: () => run })
         })
@@ -73,14 +73,14 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
 
       const outer = transactionOf(backend, fiber)
       if (outer) {
-        outer.turns ??= Effect.unsafeMakeSemaphore(1)
-        return outer.turns.withPermits(1)(enter(outer.lease, outer.depth + 1))
+        outer.siblings ??= Effect.unsafeMakeSemaphore(1)
+        return outer.siblings.withPermits(1)(enter(outer.lent, outer.depth + 1))
       }
       // A pool error from the body is the user's own, and passes through as it is.
       let borrowed = false
-      const loan = route.use(site, (lease) => {
+      const loan = route.use(site, (lent) => {
         borrowed = true
-        return enter(lease, 0)
+        return enter(lent, 0)
       })
       return Effect.catchAllCause(loan, (cause) =>
         Exit.failCause(borrowed ? cause : Cause.map(cause, (error) => toSqlError(error as SqlError)))

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest"
-import { Ticket } from "../../src/core/model.js"
+import { Loan } from "../../src/core/model.js"
 import { PoolState } from "../../src/core/PoolState.js"
 
 const defaults = {
@@ -28,9 +28,9 @@ const start = (limits = {}, roundTrip = 0) => {
     taken,
     did: () => taken().map(({ type, why, check }) => why ?? check ?? type),
     ask: (timeout = "usual") => {
-      const ticket = new Ticket(timeout, {}, true, undefined)
-      state.request(ticket, now)
-      return ticket
+      const loan = new Loan(timeout, {}, true, undefined)
+      state.request(loan, now)
+      return loan
     },
     /** Rings the alarm on time, up to `time`. */
     until: (time) => {
@@ -45,13 +45,13 @@ describe("a stall of the process", () => {
   it("is held against no waiter, ping or connect", () => {
     const { state, taken, did, ask, until, stallUntil } = start({ maxSize: 3, minSize: 1 })
     until(600)
-    const tickets = [ask(), ask(2_000)]
+    const loans = [ask(), ask(2_000)]
     const [ping, connect] = taken()
     stallUntil(20_000)
     expect(did()).not.toContain("overdue")
     state.checked(ping.slot, "ping", true, 20_001)
     state.connected(connect.slot, 0, 0, 20_002)
-    expect(tickets.map(({ phase }) => phase)).toEqual(["granted", "granted"])
+    expect(loans.map(({ phase }) => phase)).toEqual(["granted", "granted"])
   })
 
   it("does not put a deadline off for ever, however often it comes", () => {
@@ -64,7 +64,7 @@ describe("a stall of the process", () => {
   it("gives nothing to a caller that comes after it", () => {
     const { state, ask, until } = start()
     const [, early] = [ask(), ask()]
-    const late = new Ticket("usual", {}, true, undefined)
+    const late = new Loan("usual", {}, true, undefined)
     state.request(late, 10_000)
     until(12_999)
     expect([early.phase, late.phase]).toEqual(["over", "waiting"])
@@ -156,16 +156,16 @@ describe("a patient caller", () => {
   const burst = ({ count, timeout = "patient", rate = 0, stuckAt = Infinity, secondAt = Infinity }) => {
     const { state, taken, ask, until } = start()
     let holder = ask()
-    const tickets = new Set(Array.from({ length: count }, () => ask(timeout)))
+    const loans = new Set(Array.from({ length: count }, () => ask(timeout)))
     const outcome = { served: 0, firstTimeout: undefined }
-    for (let now = 10; tickets.size > 0; now += 10) {
+    for (let now = 10; loans.size > 0; now += 10) {
       until(now)
       for (let n = 0; n < rate / 100; n++) ask(timeout)
-      if (now === secondAt) for (let n = 0; n < count; n++) tickets.add(ask(timeout))
+      if (now === secondAt) for (let n = 0; n < count; n++) loans.add(ask(timeout))
       if (now < stuckAt) state.release(holder, "keep", false, now)
-      for (const { type, ticket } of taken()) {
-        if (type === "grant") state.claim((holder = ticket))
-        if (!tickets.delete(ticket)) continue
+      for (const { type, loan } of taken()) {
+        if (type === "grant") state.claim((holder = loan))
+        if (!loans.delete(loan)) continue
         if (type === "grant") outcome.served++
         else outcome.firstTimeout ??= now
       }

@@ -1,6 +1,6 @@
 import { FastCheck as fc } from "effect"
 import { expect, it } from "vitest"
-import { Ticket } from "../../src/core/model.js"
+import { Loan } from "../../src/core/model.js"
 import { WaitQueue } from "../../src/core/WaitQueue.js"
 
 it("agrees with a plain array on who is oldest and whose deadline is first", () => {
@@ -10,16 +10,16 @@ it("agrees with a plain array on who is oldest and whose deadline is first", () 
     const model = []
     operations.forEach(([kind, number, timeout], now) => {
       if (kind > 0) {
-        model.push(Object.assign(new Ticket(timeout ?? number, undefined, true, undefined), { since: now }))
+        model.push(Object.assign(new Loan(timeout ?? number, undefined, true, undefined), { since: now }))
         queue.add(model.at(-1))
       } else if (model.length > 0) {
-        const ticket = model[number % model.length]
-        queue.remove(ticket)
-        if (timeout) model.splice(model.indexOf(ticket), 1)
-        else queue.putBack(ticket)
+        const loan = model[number % model.length]
+        queue.remove(loan)
+        if (timeout) model.splice(model.indexOf(loan), 1)
+        else queue.putBack(loan)
       }
       expect(queue.oldest).toBe(model[0])
-      const first = (tickets) => Math.min(...tickets.map((ticket) => queue.deadline(ticket)))
+      const first = (loans) => Math.min(...loans.map((loan) => queue.deadline(loan)))
       expect(first(queue.mostUrgent)).toBe(first(model))
       expect([queue.size, [...queue].length]).toEqual([model.length, model.length])
     })

@@ -52,7 +52,7 @@ export class WalPositions {
   private covering(writes: number): Effect.Effect<bigint, SqlError> {
     if (this.known.writes >= writes) return Effect.succeed(this.known.position)
     if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(BEYOND)
-    if (this.asking?.unsafePoll() !== null) this.asking = this.primary.engine.host.fork(this.askPrimary())
+    if (this.asking?.unsafePoll() !== null) this.asking = this.primary.engine.background.fork(this.askPrimary())
     return Effect.flatMap(Effect.flatten(Fiber.await(this.asking)), () => this.covering(writes))
   }
 

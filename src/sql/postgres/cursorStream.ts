@@ -1,7 +1,7 @@
 import { Chunk, Effect, Exit, Option, Stream } from "effect"
 import type { Statement } from "../../session/Wire.js"
 import { lastResult } from "../../postgres/PgWire.js"
-import type { PgLease } from "../../postgres/start.js"
+import type { LentPg } from "../../postgres/start.js"
 import type { QueryError } from "../../session/QueryError.js"
 import { within } from "../../pool/fibers.js"
 import { Scanner, words } from "../../sqltext/tokens.js"
@@ -25,22 +25,22 @@ const isQuery = (sql: string): boolean => {
  * Reads through an SQL cursor. Each fetch is an ordinary statement, so it can be cancelled and watched like any other,
  * and the connection is free for other statements in between.
  */
-export const cursorStream = (lease: PgLease, statement: Statement, route: PgRoute): Stream.Stream<any, QueryError> => {
+export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute): Stream.Stream<any, QueryError> => {
   const rowsOf = (statement: Statement): Effect.Effect<Array<unknown>, QueryError> =>
-    Effect.map(route.run(lease, statement), (result) => lastResult(result).rows)
+    Effect.map(route.run(lent, statement), (result) => lastResult(result).rows)
   // The server works out all that such a statement returns before it sends any of it.
   if (!isQuery(statement.text)) return Stream.fromIterableEffect(rowsOf(statement))
 
   return Stream.unwrapScoped(
     Effect.gen(function* () {
       const name = `stream_${cursors++}`
-      const ownsTransaction = !lease.session.inTransaction()
+      const ownsTransaction = !lent.session.inTransaction()
       let [finished, wrote, handedOut] = [false, false, false]
       const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
         if (finished) return Effect.void
         finished = true
-        if (ownsTransaction) return lease.run({ text: "COMMIT", last: statement.last === true })
-        return Effect.sync(() => lease.lent && lease.session.post({ text: `CLOSE ${name}` }))
+        if (ownsTransaction) return lent.run({ text: "COMMIT", last: statement.last === true })
+        return Effect.sync(() => !lent.revoked && lent.session.post({ text: `CLOSE ${name}` }))
       })
       // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
       const leave = Effect.addFinalizer((exit) => {
@@ -55,7 +55,7 @@ export const cursorStream = (lease: PgLease, statement: Statement, route: PgRout
         serves: statement
       })
       yield* ownsTransaction
-        ? Effect.all([leave, Effect.suspend(() => route.begin(lease)), declare])
+        ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), declare])
         : Effect.all([declare, leave])
 
       const fetch = Effect.tapError(

@@ -2,7 +2,7 @@ import type { SqlError } from "@effect/sql/SqlError"
 import { Effect, Exit, Mailbox, Option, RcRef, type Scope, Stream } from "effect"
 import pg from "pg"
 import type { PgOptions } from "../../postgres/options.js"
-import { type PgLease, type RunningPg, startPg } from "../../postgres/start.js"
+import { type LentPg, type RunningPg, startPg } from "../../postgres/start.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
 import { within } from "../../pool/fibers.js"
 import { toSqlError } from "../errors.js"
@@ -18,7 +18,7 @@ interface Subscriber {
   readonly channel: string
   readonly mailbox: Mailbox.Mailbox<ChannelEvent, SqlError>
   /** The connection on which it last began to listen. */
-  lease: PgLease | undefined
+  lent: LentPg | undefined
 }
 
 const RETRY_PAUSE = 250
@@ -36,15 +36,15 @@ export const makeNotifications = <R>(
     }
 
     /** Makes what the server sends match what the subscribers want. */
-    const reconcile = (lease: PgLease, channels: Set<string>): Effect.Effect<void, unknown> =>
+    const reconcile = (lent: LentPg, channels: Set<string>): Effect.Effect<void, unknown> =>
       Effect.gen(function* () {
         for (const subscriber of subscribers) {
-          if (subscriber.lease === lease) continue
-          const result = yield* Effect.either(lease.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`))
+          if (subscriber.lent === lent) continue
+          const result = yield* Effect.either(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`))
           if (result._tag === "Right") {
             channels.add(subscriber.channel)
-            subscriber.mailbox.unsafeOffer({ _tag: subscriber.lease ? "Gap" : "Listening" })
-            subscriber.lease = lease
+            subscriber.mailbox.unsafeOffer({ _tag: subscriber.lent ? "Gap" : "Listening" })
+            subscriber.lent = lent
           } else if (result.left.reason === "rejected") {
             fail(subscriber, toSqlError(result.left))
           } else {
@@ -54,30 +54,30 @@ export const makeNotifications = <R>(
         const wanted = new Set([...subscribers].map(({ channel }) => channel))
         for (const channel of channels) {
           if (!wanted.has(channel) && channels.delete(channel))
-            yield* lease.query(`UNLISTEN ${pg.escapeIdentifier(channel)}`)
+            yield* lent.query(`UNLISTEN ${pg.escapeIdentifier(channel)}`)
         }
       })
 
-    const serve = ({ engine }: RunningPg, lease: PgLease): Effect.Effect<never, unknown> =>
+    const serve = ({ engine }: RunningPg, lent: LentPg): Effect.Effect<never, unknown> =>
       Effect.gen(function* () {
         const { heartbeatInterval, pingTimeout } = engine.settings
         const channels = new Set<string>()
-        lease.client.on("end", () => changed.unsafeOpen())
-        lease.client.on("notification", ({ channel, payload = "" }) => {
+        lent.client.on("end", () => changed.unsafeOpen())
+        lent.client.on("notification", ({ channel, payload = "" }) => {
           for (const subscriber of subscribers) {
             if (subscriber.channel === channel) subscriber.mailbox.unsafeOffer({ _tag: "Notification", payload })
           }
         })
         while (true) {
           changed.unsafeClose()
-          yield* reconcile(lease, channels)
+          yield* reconcile(lent, channels)
           const woken = yield* Effect.timeoutOption(changed.await, heartbeatInterval)
           // A silent socket and a quiet channel look alike until something is sent.
-          if (Option.isNone(woken) || lease.session.failure) {
-            yield* Effect.flatten(within(pingTimeout, "The ping", engine.driver.ping!(lease.session)))
+          if (Option.isNone(woken) || lent.session.failure) {
+            yield* Effect.flatten(within(pingTimeout, "The ping", engine.kind.ping!(lent.session)))
           }
         }
-      }).pipe(Effect.onError(() => Effect.sync(() => lease.session.spoil())))
+      }).pipe(Effect.onError(() => Effect.sync(() => lent.session.spoil())))
 
     const listener = yield* RcRef.make({
       acquire: Effect.gen(function* () {
@@ -87,12 +87,12 @@ export const makeNotifications = <R>(
         const afterFailure = (error: unknown): Effect.Effect<void> => {
           // Those who were listening wait for the server to return. Those who never were are told.
           for (const subscriber of subscribers) {
-            if (!subscriber.lease && isConnectionPoolError(error)) fail(subscriber, toSqlError(error))
+            if (!subscriber.lent && isConnectionPoolError(error)) fail(subscriber, toSqlError(error))
           }
           return isConnectionPoolError(error) ? Effect.sleep(RETRY_PAUSE) : Effect.void
         }
         const session = Effect.catchAll(
-          running.lender.use(undefined, (lease) => serve(running, lease)),
+          running.lender.use(undefined, (lent) => serve(running, lent)),
           afterFailure
         )
         yield* Effect.forkScoped(Effect.interruptible(Effect.forever(session)))
@@ -105,7 +105,7 @@ export const makeNotifications = <R>(
           const subscriber: Subscriber = {
             channel,
             mailbox: yield* Mailbox.make<ChannelEvent, SqlError>(),
-            lease: undefined
+            lent: undefined
           }
           const announce = (change: () => unknown): Effect.Effect<void> =>
             Effect.zipRight(Effect.sync(change), changed.open)

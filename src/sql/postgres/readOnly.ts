@@ -4,7 +4,7 @@ import type pg from "pg"
 import { refused } from "../../session/queryErrors.js"
 import type { Site } from "../../diagnostics/site.js"
 import type { PgResult } from "../../postgres/PgWire.js"
-import type { PgLease, RunningPg } from "../../postgres/start.js"
+import type { LentPg, RunningPg } from "../../postgres/start.js"
 import { type ConnectionPoolError, isConnectionPoolError } from "../../pool/errors.js"
 import type { QueryError } from "../../session/QueryError.js"
 import { closeOnError } from "../../pool/fibers.js"
@@ -27,12 +27,12 @@ export const currentReadOptions: FiberRef.FiberRef<ReadOptions | undefined> = Fi
   ReadOptions | undefined
 >(undefined, { join: (parent) => parent })
 
-const inReadOnlyTransaction = new WeakSet<PgLease>()
+const inReadOnlyTransaction = new WeakSet<LentPg>()
 
 const load = ({ engine: { state } }: RunningPg): number => (state.lent + state.waiters.size) / state.limits.maxSize
 const isUp = (replica: RunningPg): boolean => replica.engine.state.open > 0
 
-const liftsReadOnly = ({ session }: PgLease, text: string): boolean =>
+const liftsReadOnly = ({ session }: LentPg, text: string): boolean =>
   /\bread\s+write\b|transaction_read_only\s*(=|to)/i.test(text) && !session.context.classify(text).isQuery
 
 const asksToWrite = (): QueryError => refused("A transaction inside readOnly cannot be made READ WRITE.", "25006")
@@ -42,7 +42,7 @@ class Behind {}
 /** How often the replicas are tried again while the primary has no connection either. */
 const catchingUp = Schedule.union(Schedule.exponential(2), Schedule.spaced(200))
 
-type Admit = (lease: PgLease) => Effect.Effect<void, Behind>
+type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
 type Borrow<A, E, R> = (server: RunningPg, admit: Admit) => Effect.Effect<A, E | Behind, R>
 
 /** Goes to the least busy replica that is up and has caught up, or else to the primary. */
@@ -62,7 +62,7 @@ export const makeReadRoutes = (
       return stale ? Effect.succeed(token) : Effect.map(positions.required, (own) => (own > token ? own : token))
     })
 
-  /** `borrow` runs `admit` on the lease first. Only what happens before that has passed moves on to the next replica. */
+  /** `borrow` runs `admit` on the lent first. Only what happens before that has passed moves on to the next replica. */
   const onReplica = <A, E, R>(position: bigint, borrow: Borrow<A, E, R>): Effect.Effect<A, E | Behind, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
@@ -84,7 +84,7 @@ export const makeReadRoutes = (
     })
 
   const getting =
-    (site: Site | undefined): Borrow<PgLease, ConnectionPoolError, Scope.Scope> =>
+    (site: Site | undefined): Borrow<LentPg, ConnectionPoolError, Scope.Scope> =>
     ({ lender, engine }, admit) =>
       closeOnError(Effect.tap(lender.get(site, engine.settings.dropInTimeout), admit))
 
@@ -92,7 +92,7 @@ export const makeReadRoutes = (
   const whicheverComesFirst = (
     site: Site | undefined,
     position: bigint
-  ): Effect.Effect<PgLease, ConnectionPoolError, Scope.Scope> =>
+  ): Effect.Effect<LentPg, ConnectionPoolError, Scope.Scope> =>
     Effect.raceFirst(
       Effect.interruptible(closeOnError(primary.lender.get(site, primary.engine.settings.dropInTimeout))),
       Effect.interruptible(Effect.orDie(Effect.retry(onReplica(position, getting(site)), catchingUp)))
@@ -102,7 +102,7 @@ export const makeReadRoutes = (
     options: ReadOptions,
     site: Site | undefined,
     borrow: Borrow<A, E, R>,
-    withLease: (lease: Effect.Effect<PgLease, ConnectionPoolError, Scope.Scope>) => Effect.Effect<A, E, R2>
+    withLent: (lent: Effect.Effect<LentPg, ConnectionPoolError, Scope.Scope>) => Effect.Effect<A, E, R2>
   ): Effect.Effect<A, E | SqlError, R | R2> =>
     Effect.flatMap(wanted(options), (position) =>
       Effect.catchIf(
@@ -111,28 +111,28 @@ export const makeReadRoutes = (
         (): Effect.Effect<A, E | Behind, R | R2> =>
           position === BEYOND || hasRoom(primary)
             ? borrow(primary, () => Effect.void)
-            : withLease(whicheverComesFirst(site, position))
+            : withLent(whicheverComesFirst(site, position))
       )
     ) as Effect.Effect<A, E | SqlError, R | R2>
 
   return (options) => ({
-    use: <A, E, R>(site: Site | undefined, f: (lease: PgLease) => Effect.Effect<A, E, R>) =>
+    use: <A, E, R>(site: Site | undefined, f: (lent: LentPg) => Effect.Effect<A, E, R>) =>
       onBestServer<A, E | ConnectionPoolError, R, R>(
         options,
         site,
         ({ lender, engine }, admit) =>
-          lender.use(site, (lease) => Effect.flatMap(admit(lease), () => f(lease)), engine.settings.dropInTimeout),
-        (lease) => Effect.scopedWith((scope) => Effect.flatMap(Scope.extend(lease, scope), f))
+          lender.use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), engine.settings.dropInTimeout),
+        (lent) => Effect.scopedWith((scope) => Effect.flatMap(Scope.extend(lent, scope), f))
       ),
-    get: (site) => onBestServer(options, site, getting(site), (lease) => lease),
-    begin: (lease) => {
-      inReadOnlyTransaction.add(lease)
-      return lease.begin(true)
+    get: (site) => onBestServer(options, site, getting(site), (lent) => lent),
+    begin: (lent) => {
+      inReadOnlyTransaction.add(lent)
+      return lent.begin(true)
     },
     // On a replica too: it may be promoted at any moment.
-    run: (lease, statement) =>
-      liftsReadOnly(lease, statement.text)
+    run: (lent, statement) =>
+      liftsReadOnly(lent, statement.text)
         ? refuse(asksToWrite())
-        : lease.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lease) && lease.session.inTransaction()) })
+        : lent.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lent) && lent.session.inTransaction()) })
   })
 }
