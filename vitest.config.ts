@@ -7,6 +7,8 @@ const needServers = ["test/{session,differential,postgres,mysql,sql,http,example
 export default defineConfig({
   resolve: {
     alias: [
+      { find: /^#effect$/, replacement: `${source}/effect3/index.ts` },
+      { find: /^#effect\/(.+)$/, replacement: `${source}/effect3/$1.ts` },
       { find: /^effect-connection-pool$/, replacement: `${source}/entries/index.ts` },
       { find: /^effect-connection-pool\/(.+)$/, replacement: `${source}/entries/$1.ts` }
     ]

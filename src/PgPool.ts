@@ -1,30 +1,40 @@
-import { type ConfigError, Context, Effect, Layer, type Scope } from "effect"
-import { layerFromConfig } from "./pool/layerFromConfig.js"
+import { Effect, type Layer, type Scope } from "effect"
+import { type ConfigError, type Key, layerScoped, makeKey } from "#effect"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
-import type { PgConnection, PgOptions } from "./postgres/options.js"
-import { startPg } from "./postgres/start.js"
+import { layerFromConfig } from "./pool/readOptions.js"
+import { type PgConnection, type PgOptions, startPg } from "./postgres/start.js"
 
 export type { PgConnection as Connection, PgOptions as Options }
 
 /** A pool of PostgreSQL connections. */
 export interface PgPool extends ConnectionPool<PgConnection> {}
 
-export const PgPool: Context.Tag<PgPool, PgPool> = Context.GenericTag("effect-connection-pool/PgPool")
+export const PgPool: Key<PgPool, PgPool> = makeKey("effect-connection-pool/PgPool")
 
-/** Makes a pool that lasts until the scope closes. With no options it follows the `PG*` variables. */
+/**
+ * Makes a pool that lasts until the scope closes. With no options it follows the `PG*` variables.
+ * @example const pool = yield* PgPool.make({ url: "postgres://app@localhost/shop" })
+ */
 export const make = <R = never>(
   options: PgOptions<R> = {}
 ): Effect.Effect<PgPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.map(startPg(options), ({ pool }) => pool as ConnectionPool<any>)
+  Effect.map(startPg(options), ({ pool }) => pool)
 
+/**
+ * Provides `PgPool`.
+ * @example const DbLive = PgPool.layer({ host: "localhost", database: "shop", maxSize: 20 })
+ */
 export const layer = <R = never>(
   options: PgOptions<R> = {}
-): Layer.Layer<PgPool, ConnectError | PoolConfigError, Exclude<R, Scope.Scope>> => Layer.scoped(PgPool, make(options))
+): Layer.Layer<PgPool, ConnectError | PoolConfigError, Exclude<R, Scope.Scope>> => layerScoped(PgPool, make(options))
 
-/** Like `layer`, where any option may be a `Config`. */
+/**
+ * Like `layer`, where any option may be a `Config`.
+ * @example const DbLive = PgPool.layerConfig({ url: urlConfig, maxSize: 20 })
+ */
 export const layerConfig = <R = never>(
   options: Configurable<PgOptions<R>>
-): Layer.Layer<PgPool, ConnectError | PoolConfigError | ConfigError.ConfigError, Exclude<R, Scope.Scope>> =>
+): Layer.Layer<PgPool, ConnectError | PoolConfigError | ConfigError, Exclude<R, Scope.Scope>> =>
   layerFromConfig(options, layer<R>)

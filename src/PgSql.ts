@@ -1,137 +1,58 @@
-import type * as Reactivity from "@effect/experimental/Reactivity"
-import * as PgClient from "@effect/sql-pg/PgClient"
-import * as SqlClient from "@effect/sql/SqlClient"
-import type { SqlError } from "@effect/sql/SqlError"
-import * as Statement from "@effect/sql/Statement"
-import { type ConfigError, Context, Effect, Function, Layer, Option, type Scope, Stream } from "effect"
-import type pg from "pg"
-import { layerFromConfig } from "./pool/layerFromConfig.js"
-import { checkOptions } from "./options/settings.js"
-import { checkStandalone } from "./session/standalone.js"
+import { PgClient } from "@effect/sql-pg/PgClient"
+import { Context, Effect, Function, type Layer, type Scope, Stream } from "effect"
+import { type ConfigError, layerUnwrap } from "#effect"
+import type * as Client from "#effect/sql/postgres"
 import { PgPool } from "./PgPool.js"
-import type { PgResult } from "./postgres/PgWire.js"
-import { startPg } from "./postgres/start.js"
-import type { ConnectionPool } from "./pool/api.js"
+import { lazily } from "./pool/fibers.js"
 import type { Configurable } from "./pool/PoolOptions.js"
-import { type Backend, directRoute, remedies } from "./sql/Backend.js"
-import { toSqlError } from "./sql/errors.js"
-import { makeClient, withReactivity } from "./sql/makeClient.js"
-import { cursorStream } from "./sql/postgres/cursorStream.js"
-import { type ChannelEvent, makeNotifications } from "./sql/postgres/notifications.js"
-import { type PgSqlOptions, toClientConfig, toPoolOptions } from "./sql/postgres/options.js"
-import { currentReadOptions, makeReadRoutes, type ReadOptions } from "./sql/postgres/readOnly.js"
-import { startReplica } from "./sql/postgres/replicas.js"
-import { formatPosition, WalPositions } from "./sql/postgres/WalPositions.js"
+import { layerFromConfig } from "./pool/readOptions.js"
+import type { PgBackend } from "./sql/postgres/backend.js"
+import type { ChannelEvent } from "./sql/postgres/notifications.js"
+import { currentReadOptions, type ReadOptions } from "./sql/postgres/readOnly.js"
 
-export { unwrapPoolError } from "./sql/errors.js"
-export type { ChannelEvent, PgSqlOptions as Options, ReadOptions }
+export type { Options } from "#effect/sql/postgres"
+export { unwrapPoolError } from "./sql/unwrapPoolError.js"
+export type { ChannelEvent, ReadOptions }
 
 /** What `layer` provides. */
-export type Services = PgClient.PgClient | SqlClient.SqlClient | PgPool
+export type Services = PgClient | Client.SqlClient | PgPool
 
-/** What our client has beyond the stock one. */
-interface Additions {
-  readonly replicas: ReadonlyArray<PgPool>
-  readonly positions: WalPositions
-  readonly notifications: (channel: string) => Stream.Stream<ChannelEvent, SqlError>
-}
+const client = lazily(() => import("#effect/sql/postgres"))
+const backends = new WeakMap<PgClient, PgBackend<Client.SqlError>>()
 
-const additionsByClient = new WeakMap<PgClient.PgClient, Additions>()
-
-const additions = Effect.flatMap(PgClient.PgClient, (client) => {
-  const found = additionsByClient.get(client)
-  return found ? Effect.succeed(found) : Effect.dieMessage("This PgClient is a stock one. Provide it with PgSql.layer.")
+const backend = Effect.gen(function* () {
+  const found = backends.get(yield* PgClient)
+  return found ?? (yield* Effect.die(new Error("This PgClient is a stock one. Provide it with PgSql.layer.")))
 })
 
-/** The stock `listen` can carry payloads only, so it logs a gap. */
-const payloadsOf = (
-  events: Stream.Stream<ChannelEvent, SqlError>,
-  channel: string
-): Stream.Stream<string, SqlError> => {
-  const gap = `Listening on ${JSON.stringify(channel)} again after a lost connection; notifications may have been missed. Use PgSql.notifications to act on gaps.`
-  return events.pipe(
-    Stream.tap((event) => (event._tag === "Gap" ? Effect.logWarning(gap) : Effect.void)),
-    Stream.filterMap((event) => (event._tag === "Notification" ? Option.some(event.payload) : Option.none()))
+/**
+ * Replaces `PgClient.layer`.
+ * @example const SqlLive = PgSql.layer({ url: "postgres://app@localhost/shop", maxConnections: 10 })
+ */
+export const layer = <R = never>(
+  options: Client.Options<R>
+): Layer.Layer<Services, Client.SqlError, Exclude<R, Scope.Scope>> =>
+  layerUnwrap(
+    Effect.map(client, ({ layerOf, make }) =>
+      layerOf(make(options), ({ sql, backend }) => {
+        backends.set(sql, backend)
+        return Context.add(Context.make(PgClient, sql), PgPool, backend.running.pool)
+      })
+    )
   )
-}
 
-const make = <R>(
-  options: PgSqlOptions<R>
-): Effect.Effect<Context.Context<Services>, SqlError, R | Scope.Scope | Reactivity.Reactivity> =>
-  Effect.gen(function* () {
-    const poolOptions = yield* checkOptions(() => toPoolOptions(options))
-    const primary = yield* startPg(poolOptions, Boolean(options.replicas?.length))
-    const replicas = yield* Effect.forEach(
-      options.replicas ?? [],
-      (replica, index) => startReplica(replica, index, poolOptions, primary.plan),
-      { concurrency: "unbounded" }
-    )
-    const positions = new WalPositions(primary)
-    const notifications = yield* makeNotifications(poolOptions)
-    const writeRoute = directRoute(primary)
-    const readRoute = makeReadRoutes(primary, replicas, positions)
-    const config = toClientConfig(options, primary.plan)
-
-    const backend: Backend<pg.Client, PgResult> = {
-      captureSites: primary.engine.settings.captureSites,
-      checkStandalone: (text, site) => checkStandalone(primary.context, text, site, remedies),
-      spanAttributes: Object.entries({
-        ...options.spanAttributes,
-        "db.system.name": "postgresql",
-        "db.namespace": config.database ?? config.username ?? "postgres",
-        "server.address": config.host,
-        "server.port": config.port
-      }),
-      routeFor: (fiber) => {
-        const reading = fiber.getFiberRef(currentReadOptions)
-        return reading ? readRoute(reading) : writeRoute
-      },
-      rows: (result) => (Array.isArray(result) ? result.map(({ rows }) => rows) : result.rows),
-      raw: Function.identity,
-      stream: cursorStream
-    }
-    const { transformQueryNames, transformResultNames, transformJson } = options
-    const transformRows = transformResultNames && Statement.defaultTransforms(transformResultNames, transformJson).array
-    const json = Statement.custom<PgClient.PgCustom>("PgJson")
-    const client: PgClient.PgClient = yield* makeClient(
-      backend,
-      PgClient.makeCompiler(transformQueryNames, transformJson),
-      transformRows,
-      {
-        [PgClient.TypeId]: PgClient.TypeId,
-        config,
-        json: (value: unknown) => json(value),
-        listen: (channel: string) => payloadsOf(notifications(channel), channel),
-        // A replica cannot notify.
-        notify: (channel: string, payload: string): Effect.Effect<void, SqlError> =>
-          Effect.locally(
-            Effect.asVoid(client.unsafe("SELECT pg_notify($1, $2)", [channel, payload])),
-            currentReadOptions,
-            undefined
-          )
-      }
-    )
-    const publicPool = ({ pool }: typeof primary): PgPool => pool as ConnectionPool<any>
-    additionsByClient.set(client, { replicas: replicas.map(publicPool), positions, notifications })
-    return Context.make(PgClient.PgClient, client).pipe(
-      Context.add(SqlClient.SqlClient, client),
-      Context.add(PgPool, publicPool(primary))
-    )
-  }).pipe(Effect.mapError(toSqlError))
-
-/** Replaces `PgClient.layer`. */
-export const layer = <R = never>(options: PgSqlOptions<R>): Layer.Layer<Services, SqlError, Exclude<R, Scope.Scope>> =>
-  withReactivity<Services, SqlError, R>(Layer.scopedContext(make(options)))
-
-/** Replaces `PgClient.layerConfig`. Plain values may stand beside the `Config`s. */
+/**
+ * Replaces `PgClient.layerConfig`. Plain values may stand beside the `Config`s.
+ * @example const SqlLive = PgSql.layerConfig({ url: urlConfig, waitTimeout: "2 seconds" })
+ */
 export const layerConfig = <R = never>(
-  options: Configurable<PgSqlOptions<R>>
-): Layer.Layer<Services, SqlError | ConfigError.ConfigError, Exclude<R, Scope.Scope>> =>
-  layerFromConfig(options, layer<R>)
+  options: Configurable<Client.Options<R>>
+): Layer.Layer<Services, Client.SqlError | ConfigError, Exclude<R, Scope.Scope>> => layerFromConfig(options, layer<R>)
 
 /**
  * Runs the statements and transactions inside `effect` on the least busy replica that has this client's writes, or
  * else on the primary. A write inside it fails with SQLSTATE 25006 wherever it lands.
+ * @example const orders = yield* PgSql.readOnly(sql`SELECT * FROM orders`, { stale: true })
  */
 export const readOnly: {
   <A, E, R>(effect: Effect.Effect<A, E, R>, options?: ReadOptions): Effect.Effect<A, E, R>
@@ -139,21 +60,29 @@ export const readOnly: {
 } = Function.dual(
   (args) => Effect.isEffect(args[0]),
   <A, E, R>(effect: Effect.Effect<A, E, R>, options?: ReadOptions) =>
-    Effect.locallyWith(effect, currentReadOptions, (outer) => ({ ...options, after: options?.after ?? outer?.after }))
+    currentReadOptions.update(effect, (outer) => ({ ...options, after: options?.after ?? outer?.after }))
 )
 
-/** Stands for every write that this client has committed so far. Give it to `readOnly` as `after`, in any process. */
-export const writeToken: Effect.Effect<string, SqlError, PgClient.PgClient> = Effect.flatMap(
-  additions,
-  ({ positions }) => Effect.map(positions.token, formatPosition)
+/**
+ * Stands for every write that this client has committed so far. Give it to `readOnly` as `after`, in any process.
+ * @example const orders = yield* PgSql.readOnly(sql`SELECT * FROM orders`, { after: yield* PgSql.writeToken })
+ */
+export const writeToken: Effect.Effect<string, Client.SqlError, PgClient> = Effect.flatMap(
+  backend,
+  ({ token }) => token
 )
 
-/** Like the client's `listen`, and also tells when listening has begun and when there was a gap. */
-export const notifications = (channel: string): Stream.Stream<ChannelEvent, SqlError, PgClient.PgClient> =>
-  Stream.unwrap(Effect.map(additions, (found) => found.notifications(channel)))
+/**
+ * Like the client's `listen`, and also tells when listening has begun and when there was a gap.
+ * @example yield* Stream.runForEach(PgSql.notifications("prices"), (event) => Effect.log(event._tag))
+ */
+export const notifications = (channel: string): Stream.Stream<ChannelEvent, Client.SqlError, PgClient> =>
+  Stream.unwrap(Effect.map(backend, ({ events }) => events(channel)))
 
-/** The replicas' pools, for their stats and diagnoses. */
-export const replicaPools: Effect.Effect<ReadonlyArray<PgPool>, never, PgClient.PgClient> = Effect.map(
-  additions,
-  ({ replicas }) => replicas
+/**
+ * The replicas' pools, for their stats and diagnoses.
+ * @example const stats = yield* Effect.forEach(yield* PgSql.replicaPools, (replica) => replica.stats)
+ */
+export const replicaPools: Effect.Effect<ReadonlyArray<PgPool>, never, PgClient> = Effect.map(backend, ({ replicas }) =>
+  replicas.map(({ pool }) => pool)
 )

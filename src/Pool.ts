@@ -1,18 +1,17 @@
-import { Cause, Effect, Exit, Scope } from "effect"
+import { Effect, Exit, Scope } from "effect"
 import pg from "pg"
-import { badOption } from "./options/rules.js"
-import { checkStandalone, type Remedies } from "./session/standalone.js"
-import { reveal } from "./options/url.js"
-import { property } from "./session/Wire.js"
+import { errorOf, inScope } from "#effect"
 import { Site } from "./diagnostics/site.js"
-import type { Observable } from "./pool/api.js"
-import { ConnectError } from "./pool/errors.js"
-import { refuse } from "./pool/turns.js"
-import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
+import { property } from "./diagnostics/words.js"
 import type { PgPool } from "./PgPool.js"
-import type { PgWire } from "./postgres/PgWire.js"
+import type { Observable } from "./pool/api.js"
+import { ConnectError, PoolConfigError } from "./pool/errors.js"
+import { refuse } from "./pool/fibers.js"
+import { reveal } from "./pool/readOptions.js"
+import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
 import { type OwnedPool, type PoolConfig, startOwnedPool } from "./postgres/poolConfig.js"
 import { type LentPg, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
+import { checkStandalone, type Remedies } from "./session/standalone.js"
 
 type Release = (error?: Error | boolean) => void
 type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
@@ -28,15 +27,12 @@ const remedies: Remedies = {
   session: "a client from pool.connect(), kept for as long as it is needed"
 }
 
-const realError = (cause: Cause.Cause<unknown>): unknown => {
-  const error = Cause.originalError(Cause.squash(cause))
-  return error instanceof ConnectError ? error.cause : error
+const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> => {
+  const exit = await Effect.runPromiseExit(effect)
+  if (Exit.isSuccess(exit)) return exit.value
+  const error = errorOf(exit.cause)
+  throw error instanceof ConnectError ? error.cause : error
 }
-
-const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> =>
-  Exit.getOrElse(await Effect.runPromiseExit(effect), (cause) => {
-    throw realError(cause)
-  })
 
 /** Hands a result to the callback if there is one, outside the promise so that what it throws is not swallowed. */
 const answer = <A>(promise: Promise<A>, callback: unknown, extra?: (value?: A) => unknown): any => {
@@ -47,7 +43,10 @@ const answer = <A>(promise: Promise<A>, callback: unknown, extra?: (value?: A) =
   )
 }
 
-/** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
+/**
+ * A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool.
+ * @example const rows = new Pool({ connectionString: "postgres://app@localhost/shop" }).query("SELECT 1")
+ */
 export class Pool extends pg.Pool {
   readonly #running: RunningPg
   readonly #owned: OwnedPool | undefined
@@ -61,11 +60,18 @@ export class Pool extends pg.Pool {
   /** The pool's `stats` and `diagnose`. */
   readonly observable: Observable
 
-  /** Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open. */
+  /**
+   * Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open.
+   * @example const forKysely = Pool.from(yield* PgPool.PgPool)
+   */
   static from(pool: PgPool): Pool {
     const running = runningPools.get(pool)
-    if (!running) throw badOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql.")
-    return new Pool({ max: running.engine.settings.maxSize, [shared]: running } as PoolConfig)
+    if (!running)
+      throw new PoolConfigError({
+        option: "pool",
+        message: "Option pool is not a PgPool. Pass one made by PgPool or PgSql."
+      })
+    return new Pool({ max: running.settings.maxSize, [shared]: running } as PoolConfig)
   }
 
   /** Connects on first use. Throws `PoolConfigError` for a bad option. */
@@ -81,14 +87,12 @@ export class Pool extends pg.Pool {
     this.#owned = running ? undefined : startOwnedPool(config)
     this.#running = running ?? this.#owned!.running
     this.observable = this.#running.pool
-    const { state } = this.#running.engine
+    const { stats, expired } = this.#running
     Object.defineProperties(this, {
-      totalCount: { get: () => state.open + state.connecting },
-      idleCount: { get: () => state.idle.length + state.checking },
-      waitingCount: { get: () => state.waiters.size },
-      expiredCount: {
-        get: () => state.loans.filter((loan) => loan.slot!.expiresAt <= this.#running.engine.background.now()).length
-      }
+      totalCount: { get: () => stats().total + stats().connecting },
+      idleCount: { get: () => stats().idle + stats().checking },
+      waitingCount: { get: () => stats().pending },
+      expiredCount: { get: expired }
     })
   }
 
@@ -132,7 +136,7 @@ export class Pool extends pg.Pool {
   }
 
   get #captureSites(): boolean {
-    return this.#running.engine.settings.captureSites
+    return this.#running.settings.captureSites
   }
 
   #addWork(amount: number): void {
@@ -144,26 +148,24 @@ export class Pool extends pg.Pool {
   async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
     if (this.ending) return run(refuse(new Error("Cannot use a pool after calling end on the pool")))
     this.#addWork(1)
+    const { get, settings } = this.#running
     const borrowing = run(
-      Effect.gen(this, function* () {
-        const scope = yield* Scope.make()
-        yield* Scope.addFinalizer(
+      Effect.flatMap(Scope.make(), (scope) =>
+        Scope.addFinalizer(
           scope,
           Effect.sync(() => this.#addWork(-1))
-        )
-        return yield* (this.#owned?.wake ?? Effect.void).pipe(
-          Effect.zipRight(
-            Scope.extend(this.#running.lender.get(site, this.#running.engine.settings.dropInTimeout), scope)
-          ),
+        ).pipe(
+          Effect.andThen(this.#owned?.wake ?? Effect.void),
+          Effect.andThen(inScope(get(site, settings.dropInTimeout), scope)),
           Effect.tap((lent) => this.#introduce(lent)),
           Effect.map((lent) => {
-            const client = this.#lend(lent, scope)
+            const client = this.#lend(lent, Scope.close(scope, Exit.void))
             if (forOneStatement) lent.session.expectLast()
             return client
           }),
           Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
         )
-      })
+      )
     )
     this.#connecting.add(borrowing)
     try {
@@ -173,12 +175,12 @@ export class Pool extends pg.Pool {
     }
   }
 
-  #lend(lent: LentPg, scope: Scope.CloseableScope): pg.PoolClient {
+  #lend(lent: LentPg, close: Effect.Effect<void>): pg.PoolClient {
     const { session } = lent
     let released = false
     const giveBack = (): void => {
       if (this.#loans.get(session) === giveBack) this.#loans.delete(session)
-      this.#running.engine.background.run(Scope.close(scope, Exit.void))
+      this.#running.background.run(close)
     }
     const release: Release = (error) => {
       if (released) throw new Error("Release called on client which has already been released to the pool.")
@@ -186,7 +188,7 @@ export class Pool extends pg.Pool {
       lent.revoke()
       if (error) session.spoil()
       // As with pg.Pool, statements that were sent before the release still run to their end.
-      if (error || (session.wire as PgWire).hasCursor) giveBack()
+      if (error || session.wire.hasCursor) giveBack()
       else session.whenIdle(giveBack)
       this.emit("release", error, client)
     }
@@ -201,9 +203,9 @@ export class Pool extends pg.Pool {
     const { session } = lent
     if (this.#introduced.has(session)) return Effect.void
     this.#introduced.add(session)
-    const { background, settings } = this.#running.engine
+    const { settings } = this.#running
     let known = lent.client
-    background.fork(Effect.map(session.death.await, () => process.nextTick(() => this.#lost(session, known))))
+    session.whenDead(() => setImmediate(() => this.#lost(session, known)))
     const hooks = connectHooks(this, this.#config)
     if (hooks.length === 0) return Effect.void
     return runConnectHooks(session, [(client) => (known = client), ...hooks], settings.connectTimeout)

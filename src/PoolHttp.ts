@@ -1,2 +1,114 @@
-export { middleware, orUnavailable } from "./http/unavailable.js"
-export { type Authorization, diagnosis, readiness, stats, statusPage } from "./http/routes.js"
+import { Array as Arr, type Cause, Effect } from "effect"
+import { catchCause, errorsOf } from "#effect"
+import type * as Http from "#effect/http"
+import { page, pagePolicy } from "./http/page.js"
+import { beginBody } from "./http/streamedBody.js"
+import type { Observable } from "./pool/api.js"
+import { type ConnectionPoolError, PoolConfigError, poolErrorIn } from "./pool/errors.js"
+import { lazily } from "./pool/fibers.js"
+
+type Pools = Observable | ReadonlyArray<Observable>
+
+/** Who may see file names and statements. Anything but `true` gets a 403. */
+export interface Authorization<E = never, R = never> {
+  readonly authorize: (request: Http.Request) => boolean | Effect.Effect<boolean, E, R>
+}
+
+const platform = lazily(() => import("#effect/http"))
+const RETRY_AFTER = { "retry-after": "1" }
+const headers = { "cache-control": "no-store", "x-content-type-options": "nosniff" }
+
+const respond = (...text: Parameters<typeof Http.text>): Effect.Effect<Http.Response> =>
+  Effect.map(platform, (http) => http.text(...text))
+const json = (body: unknown): Effect.Effect<Http.Response> =>
+  respond(JSON.stringify(body), { headers, contentType: "application/json" })
+const unavailable = respond("Service Unavailable", { status: 503, headers: RETRY_AFTER })
+
+/** Defects count too: `Model` repositories, and many handlers, turn an `SqlError` into one. */
+const onPoolError = <A, E, R, B, E2, R2>(
+  self: Effect.Effect<A, E, R>,
+  recover: Effect.Effect<B, E2, R2>
+): Effect.Effect<A | B, Exclude<E, ConnectionPoolError> | E2, R | R2> =>
+  catchCause(
+    Effect.flatMap(platform, (http) => Effect.flatMap(self, (value) => beginBody(http, value))),
+    (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2, R2> =>
+      errorsOf(cause).some((error) => poolErrorIn(error))
+        ? recover
+        : Effect.failCause(cause as Cause.Cause<Exclude<E, ConnectionPoolError>>)
+  )
+
+/**
+ * Answers any pool error, also as the cause of another error, with a 503 that has `Retry-After` and no detail. Apply
+ * it to the app or router: what `HttpServer.serve` takes as middleware runs after the 500 has been sent.
+ * @example const app = PoolHttp.middleware(Effect.as(pool.use(Effect.succeed), HttpServerResponse.text("done")))
+ */
+export const middleware = <E, R>(
+  app: Effect.Effect<Http.Response, E, R>
+): Effect.Effect<Http.Response, Exclude<E, ConnectionPoolError>, R> => onPoolError(app, unavailable)
+
+/**
+ * The same for an `HttpApi` handler. Declare `HttpApiError.ServiceUnavailable` as an error of the API.
+ * @example const handler = () => PoolHttp.orUnavailable(pool.use(({ query }) => query("SELECT 1")))
+ */
+export const orUnavailable = <A, E, R>(
+  handler: Effect.Effect<A, E, R>
+): Effect.Effect<A, Exclude<E, ConnectionPoolError> | Http.ServiceUnavailable, R | Http.UnavailableNeeds> =>
+  onPoolError(
+    handler,
+    Effect.flatMap(platform, (http) => http.failUnavailable(RETRY_AFTER))
+  )
+
+/**
+ * 200 while every pool can reach its server, however busy it is; otherwise 503. It borrows nothing.
+ * @example const ready = PoolHttp.readiness([pool])
+ */
+export const readiness = (pools: Pools): Http.App =>
+  Effect.flatMap(
+    Effect.forEach(Arr.ensure(pools), (pool) => pool.stats),
+    (all) => (all.every(({ ready }) => ready) ? respond("ready", { headers }) : unavailable)
+  )
+
+/**
+ * The pool's `stats` as JSON.
+ * @example const stats = PoolHttp.stats(pool)
+ */
+export const stats = (pool: Observable): Http.App => Effect.flatMap(pool.stats, json)
+
+const guarded = <E, R>(
+  options: Authorization<E, R> | undefined,
+  answer: (request: Http.Request) => Effect.Effect<Http.Response>
+): Http.App<E, R> => {
+  if (typeof options?.authorize !== "function") {
+    const message = "Option authorize is missing. This route shows file names and statements, so say who may see it."
+    throw new PoolConfigError({ option: "authorize", message })
+  }
+  return Effect.gen(function* () {
+    const http = yield* platform
+    const request = yield* http.Request
+    const decision = options.authorize(request)
+    const allowed: unknown = Effect.isEffect(decision) ? yield* decision : decision
+    return allowed === true ? yield* answer(request) : http.empty({ status: 403 })
+  })
+}
+
+/**
+ * The pool's diagnosis as JSON.
+ * @example const diagnosis = PoolHttp.diagnosis(pool, { authorize: (request) => request.headers["x-role"] === "admin" })
+ */
+export const diagnosis = <E = never, R = never>(pool: Observable, options: Authorization<E, R>): Http.App<E, R> =>
+  guarded(options, () => Effect.flatMap(pool.diagnose, json))
+
+/**
+ * A live page for one or more pools. It gets its data from its own URL, so one route and one check cover both.
+ * @example const page = PoolHttp.statusPage([pool], { authorize: (request) => request.headers["x-role"] === "admin" })
+ */
+export const statusPage = <E = never, R = never>(pools: Pools, options: Authorization<E, R>): Http.App<E, R> => {
+  const data = Effect.forEach(Arr.ensure(pools), (pool) => Effect.all({ stats: pool.stats, diagnosis: pool.diagnose }))
+  const html = {
+    contentType: "text/html; charset=utf-8",
+    headers: { ...headers, "content-security-policy": pagePolicy }
+  }
+  return guarded(options, (request) =>
+    request.headers.accept === "application/json" ? Effect.flatMap(data, json) : respond(page, html)
+  )
+}

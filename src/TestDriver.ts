@@ -1,4 +1,5 @@
-import { Data, Deferred, type Duration, Effect, type Scope } from "effect"
+import { Data, Deferred, Effect, type Scope } from "effect"
+import { callback, type DurationInput } from "#effect"
 import type { Lifecycle } from "./pool/PoolOptions.js"
 
 /** The steps of a fake connection's life that a test can script. */
@@ -13,15 +14,21 @@ export class TestDriverError extends Data.TaggedError("TestDriverError")<{
 }> {}
 
 export const succeed: Behaviour = Effect.void
-export const delay = (duration: Duration.DurationInput): Behaviour => Effect.sleep(duration)
-export const fail = (message = "scripted failure"): Behaviour => new TestDriverError({ message, permanent: false })
-/** As a connect: a failure that waiting will not cure, like a wrong password. */
+/** @example yield* driver.always("query", TestDriver.delay("20 millis")) */
+export const delay = (duration: DurationInput): Behaviour => Effect.sleep(duration)
+/** @example yield* driver.next("ping", TestDriver.fail("gone")) */
+export const fail = (message = "scripted failure"): Behaviour =>
+  Effect.fail(new TestDriverError({ message, permanent: false }))
+/**
+ * As a connect: a failure that waiting will not cure.
+ * @example yield* driver.always("connect", TestDriver.failForGood("wrong password"))
+ */
 export const failForGood = (message = "scripted permanent failure"): Behaviour =>
-  new TestDriverError({ message, permanent: true })
+  Effect.fail(new TestDriverError({ message, permanent: true }))
 /** Never ends, and keeps no timer that would hold the process open. */
-export const hang: Behaviour = Effect.async(() => {})
+export const hang: Behaviour = callback(() => {})
 /** Dies with a defect. */
-export const crash: Behaviour = Effect.dieMessage("scripted defect")
+export const crash: Behaviour = Effect.die(new Error("scripted defect"))
 
 export interface Connection {
   /** 1 for the first connection that was opened, and so on. */
@@ -61,7 +68,10 @@ export interface TestDriver {
   readonly connections: Effect.Effect<ReadonlyArray<Connection>>
 }
 
-/** Fake connections. Every step succeeds at once unless `defaults` or a later script says otherwise. */
+/**
+ * Fake connections. Every step succeeds at once unless `defaults` or a later script says otherwise.
+ * @example const fakes = yield* ConnectionPool.make((yield* TestDriver.make({ ping: TestDriver.hang })).lifecycle)
+ */
 export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effect.Effect<TestDriver> =>
   Effect.sync(() => {
     const usual = { ...defaults }
@@ -91,7 +101,7 @@ export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effec
         id: 0,
         isOpen: true,
         query: Effect.suspend((): Connection["query"] => runOn(connection, "query")),
-        kill: Effect.asVoid(Effect.zipRight(killSilently, Deferred.succeed(life.death, undefined))),
+        kill: Effect.asVoid(Effect.andThen(killSilently, Deferred.succeed(life.death, undefined))),
         killSilently
       }
       internals.set(connection, life)
@@ -108,7 +118,7 @@ export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effec
 
     return {
       lifecycle: {
-        acquire: Effect.zipRight(run("connect"), Effect.uninterruptible(open)),
+        acquire: Effect.andThen(run("connect"), Effect.uninterruptible(open)),
         ping: (connection) => runOn(connection, "ping"),
         reset: (connection) => runOn(connection, "reset"),
         awaitDeath: (connection) => Deferred.await(internals.get(connection)!.death),

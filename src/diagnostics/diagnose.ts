@@ -1,4 +1,3 @@
-import { Array as Arr } from "effect"
 import type { Diagnosis, Holder, LoanReport, Sizing, Verdict } from "./Diagnosis.js"
 import type { LoadSummary } from "./RecentLoad.js"
 import { adviseSize, withOpenLoans } from "./sizing.js"
@@ -55,10 +54,9 @@ const judge = (evidence: Evidence): Finding => {
   if (evidence.suspended) return { verdict: "suspended", culprits: [] }
   if (evidence.outage) return { verdict: "unreachable", culprits: [] }
   const nested = loans.filter((loan) => loan.waitsForAnother)
-  const [others, leaked] = Arr.partition(
-    loans,
-    (loan) => loan.heldMillis >= evidence.leakTimeout && !loan.statement && !loan.waitsForAnother
-  )
+  const isLeak = (loan: SitedLoan): boolean =>
+    loan.heldMillis >= evidence.leakTimeout && !loan.statement && !loan.waitsForAnother
+  const [leaked, others] = [loans.filter(isLeak), loans.filter((loan) => !isLeak(loan))]
   if (!evidence.starved) return { verdict: leaked.length > 0 ? "leak" : "healthy", culprits: leaked }
   // A stray leak or nested borrow must not hide what the rest of the pool is doing.
   const worst: Finding =
@@ -71,8 +69,9 @@ const judge = (evidence: Evidence): Finding => {
 const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyArray<SitedLoan>): Array<Holder> => {
   const oldestFirst = loans.toSorted((a, b) => b.heldMillis - a.heldMillis)
   const blame = (holder: Holder): number => totalHeld(culprits.filter(({ site }) => site === holder.site))
-  return Object.values(Arr.groupBy(oldestFirst, (loan) => loan.site))
-    .map((group) => ({ ...group[0], count: group.length, loans: group.map(({ site: _, ...loan }) => loan) }))
+  return [...new Set(oldestFirst.map(({ site }) => site))]
+    .map((line) => oldestFirst.filter(({ site }) => site === line))
+    .map((group) => ({ ...group[0]!, count: group.length, loans: group.map(({ site: _, ...loan }) => loan) }))
     .sort((a, b) => blame(b) - blame(a) || totalHeld(b.loans) - totalHeld(a.loans))
 }
 

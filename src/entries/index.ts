@@ -1,3 +1,4 @@
 export * as ConnectionPool from "../ConnectionPool.js"
-export * from "../pool/errors.js"
-export * from "../session/QueryError.js"
+export { ConnectError, type ConnectionPoolError, DeadlockError, isConnectionPoolError } from "../pool/errors.js"
+export { PoolClosedError, PoolConfigError, WaitQueueFullError, WaitTimeoutError } from "../pool/errors.js"
+export { QueryError } from "../session/QueryError.js"

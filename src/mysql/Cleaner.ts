@@ -1,6 +1,5 @@
-import { Effect } from "effect"
 import type mysql from "mysql2"
-import { chooseRepeats } from "../session/setUp.js"
+import { chooseRepeats, succeeds } from "../session/repeats.js"
 import type { Run, Statement, WireContext } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { readAssignments, readExtras, readVariables, TRACKER } from "./baseline.js"
@@ -143,95 +142,87 @@ export class Cleaner {
   }
 
   /** Gives true if the loan may have changed what no cleaning restores. */
-  clean(run: Run, together: boolean): Effect.Effect<boolean, unknown> {
-    return Effect.gen(this, function* () {
-      const { unusual } = this
-      yield* this.command((done) => this.sendUntilClean(together, done))
-      for (const statement of this.repeats) {
-        const [row] = yield* run(statement)
-        const missed = this.context.classify(statement.text).takesLock && row?.length === 1 && row[0] === "0"
-        if (missed) return yield* Effect.fail(new Error("a lock that its set-up took is somebody else's now"))
-      }
-      // Running again, they may have set a variable to another value than the first time.
-      if (this.repeats.length > 0) yield* this.restoreAgain
-      this.used = this.changed = false
-      return unusual
-    })
+  async clean(run: Run, together: boolean): Promise<boolean> {
+    const { unusual } = this
+    await this.command((done) => this.sendUntilClean(together, done))
+    for (const statement of this.repeats) {
+      const [row] = await run(statement)
+      const missed = this.context.classify(statement.text).takesLock && row?.length === 1 && row[0] === "0"
+      if (missed) throw new Error("a lock that its set-up took is somebody else's now")
+    }
+    // Running again, they may have set a variable to another value than the first time.
+    if (this.repeats.length > 0) await this.restoreAgain()
+    this.used = this.changed = false
+    return unusual
   }
 
   /** It resets only if it must: MariaDB no longer counts a connection that was reset against its user's limit. */
-  adopt(run: Run, setUp: ReadonlyArray<Statement>, together: boolean): Effect.Effect<void, unknown> {
-    return Effect.gen(this, function* () {
-      const texts = setUp.map(({ text, values }) => this.client.format(text, values as Array<never>))
-      this.charset = this.internals.config.charsetNumber
-      const variables = yield* readVariables(run)
-      const sources = [...texts, variables.session.get("init_connect") ?? ""]
-      const extras = yield* readExtras(run, variables.session, sources)
-      const list = [...(yield* readAssignments(run, variables, sources)), ...extras, FORGET_ROWS]
-      // The trials make the server report a character set that `init_connect` chose, which mysql2 would take up.
-      this.internals.config.charsetNumber = this.charset
-      this.tracks = variables.session.has(TRACKER)
-      this.restoreSql = `SET ${[...list, ...(this.tracks ? [TRACK] : [])].join(", ")}`
-      this.bytes.wipe = this.line.statement(WIPE)
-      this.bytes.restore = this.line.statement(this.restoreSql)
-      this.bytes.again = this.line.statement(`SET ${[...list, ...(this.tracks ? [`${TRACKER} = 1`] : [])].join(", ")}`)
+  async adopt(run: Run, setUp: ReadonlyArray<Statement>, together: boolean): Promise<void> {
+    const texts = setUp.map(({ text, values }) => this.client.format(text, values as Array<never>))
+    this.charset = this.internals.config.charsetNumber
+    const variables = await readVariables(run)
+    const sources = [...texts, variables.session.get("init_connect") ?? ""]
+    const extras = await readExtras(run, variables.session, sources)
+    const list = [...(await readAssignments(run, variables, sources)), ...extras, FORGET_ROWS]
+    // The trials make the server report a character set that `init_connect` chose, which mysql2 would take up.
+    this.internals.config.charsetNumber = this.charset
+    this.tracks = variables.session.has(TRACKER)
+    this.restoreSql = `SET ${[...list, ...(this.tracks ? [TRACK] : [])].join(", ")}`
+    this.bytes.wipe = this.line.statement(WIPE)
+    this.bytes.restore = this.line.statement(this.restoreSql)
+    this.bytes.again = this.line.statement(`SET ${[...list, ...(this.tracks ? [`${TRACKER} = 1`] : [])].join(", ")}`)
 
-      this.canWipe = false
-      const fromServer = /\b(temporary|get_lock|prepare)\b/i.test(sources.at(-1)!) ? [sources.at(-1)!] : []
-      const repeats = (this.repeats = yield* this.chooseRepeats(run, [...fromServer, ...texts], together))
-      yield* this.restoreAgain
-      const mayWipe = this.tracks && repeats.length === 0 && this.context.reset === "auto"
-      this.canWipe = mayWipe && (yield* Effect.isSuccess(this.command((done) => this.line.send(this.bytes.wipe, done))))
-      this.used = this.changed = this.unusual = false
-      if (!this.canWipe) yield* this.clean(run, together)
-    })
+    this.canWipe = false
+    const fromServer = /\b(temporary|get_lock|prepare)\b/i.test(sources.at(-1)!) ? [sources.at(-1)!] : []
+    const repeats = (this.repeats = await this.chooseRepeats(run, [...fromServer, ...texts], together))
+    await this.restoreAgain()
+    const mayWipe = this.tracks && repeats.length === 0 && this.context.reset === "auto"
+    this.canWipe = mayWipe && (await succeeds(this.command((done) => this.line.send(this.bytes.wipe, done))))
+    this.used = this.changed = this.unusual = false
+    if (!this.canWipe) await this.clean(run, together)
   }
 
   /** Past mysql2, which would change its own encoding to a character set that `init_connect` chose. */
-  private get restoreAgain(): Effect.Effect<void, unknown> {
+  private restoreAgain(): Promise<void> {
     return this.command((done) => this.line.send(this.bytes.again, done))
   }
 
   /** What SET does is restored by value, so only other statements may need to run again. */
-  private chooseRepeats(
-    run: Run,
-    texts: ReadonlyArray<string>,
-    together: boolean
-  ): Effect.Effect<Array<Statement>, unknown> {
+  private async chooseRepeats(run: Run, texts: ReadonlyArray<string>, together: boolean): Promise<Array<Statement>> {
     const { classify } = this.context
-    const mode = (name: string): Effect.Effect<unknown, unknown> =>
-      run({ text: `SET SESSION TRANSACTION READ ${name}` })
-    const temporaryTables = Effect.map(run({ text: "SHOW SESSION STATUS LIKE 'Com_create_temporary_table'" }), String)
-    const reset = this.command((done) => this.send(together, done))
+    const temporaryTables = async (): Promise<string> =>
+      String(await run({ text: "SHOW SESSION STATUS LIKE 'Com_create_temporary_table'" }))
+    const reset = (): Promise<void> => this.command((done) => this.send(together, done))
     const keepsLocks = !texts.some((text) => /\brelease_(all_)?lock/i.test(text))
-    if (texts.every((text) => classify(text).single && classify(text).verb === "set")) return Effect.succeed([])
-    return Effect.flatMap(temporaryTables, (made) =>
-      chooseRepeats(
-        texts.map((text) => ({ text })),
-        {
-          syntax: "mysql",
-          classify,
-          clean: reset,
-          mayBeNeeded: (text) => (keepsLocks && classify(text).takesLock) || classify(text).callsRoutine,
-          attempt: (statement, readOnly) =>
-            classify(statement.text).verb === "set"
-              ? Effect.fail("not needed")
-              : Effect.zipRight(mode(readOnly ? "ONLY" : "WRITE"), run(statement)),
-          isRestored: Effect.map(temporaryTables, (count) => count === made)
-        }
-      )
-    ).pipe(Effect.zipLeft(reset))
+    if (texts.every((text) => classify(text).single && classify(text).verb === "set")) return []
+    const made = await temporaryTables()
+    const setUp = texts.map((text) => ({ text }))
+    const repeats = await chooseRepeats(setUp, {
+      syntax: "mysql",
+      classify,
+      clean: reset,
+      mayBeNeeded: (text) => (keepsLocks && classify(text).takesLock) || classify(text).callsRoutine,
+      attempt: async (statement, readOnly) => {
+        if (classify(statement.text).verb === "set") throw new Error("not needed")
+        await run({ text: `SET SESSION TRANSACTION READ ${readOnly ? "ONLY" : "WRITE"}` })
+        await run(statement)
+      },
+      isRestored: async () => (await temporaryTables()) === made
+    })
+    await reset()
+    return repeats
   }
 
-  private command(send: (done: Listener) => void): Effect.Effect<void, unknown> {
-    return Effect.async((resume) => {
+  private command(send: (done: Listener) => void): Promise<void> {
+    return new Promise((resolve, reject) => {
       const { stream } = this.internals
-      const closed = (): void => resume(Effect.fail(new Error("the server closed the connection")))
+      const closed = (): void => reject(new Error("the server closed the connection"))
       stream.once("close", closed)
       this.line.whenFree(() =>
         send((error) => {
           stream.off("close", closed)
-          resume(error ? Effect.fail(error) : Effect.void)
+          if (error) reject(error)
+          else resolve()
         })
       )
     })

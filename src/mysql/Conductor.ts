@@ -1,6 +1,5 @@
 import type mysql from "mysql2"
-import { cleaningFailed } from "../session/queryErrors.js"
-import type { Statement } from "../session/Wire.js"
+import { cleaningFailed, type Statement } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import type { Cleaner } from "./Cleaner.js"
 import { type ClientInternals, type Command, internalsOf } from "./internals.js"

@@ -1,21 +1,16 @@
 import { connect, type Socket } from "node:net"
-import { Effect } from "effect"
 import mysql from "mysql2"
-import { type Ask, type Done, type Endpoint, type Link, property, type Run, type ServerState } from "../session/Wire.js"
+import { property } from "../diagnostics/words.js"
+import type { Endpoint } from "../options/target.js"
+import type { Ask, Done, Link, Run, ServerState } from "../session/Wire.js"
 import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
-import type { QueryError } from "../session/QueryError.js"
 import type { Traits } from "../sqltext/classify.js"
 import { Cleaner, type Habits } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
 import { collectCommands, type Command, divertPrepared, internalsOf, nameHostForTls } from "./internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
-
-/** The two results of mysql2's callback. */
-export interface MysqlResult {
-  readonly result: unknown
-  readonly fields: unknown
-}
+import { type MysqlResult, present } from "./results.js"
 
 interface RawStatement extends Statement {
   readonly commands: ReadonlyArray<Command>
@@ -65,6 +60,7 @@ const watchErrors = (command: Command, onError: (error: unknown) => void): void 
 /** A mysql2 connection, with the pool's commands slipped in between it and its socket. */
 export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   readonly client: mysql.Connection
+  readonly present = present
   #link: Link = "proxied"
   private readonly line: Line
   private cleaner: Cleaner | undefined = undefined
@@ -122,10 +118,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     return !this.line.idle
   }
 
-  get connect(): Effect.Effect<void, unknown> {
-    return Effect.async<void, unknown>((resume) => {
-      this.client.connect((error) => resume(error ? Effect.fail(error) : Effect.void))
-    })
+  connect(): Promise<void> {
+    return new Promise((resolve, reject) => this.client.connect((error) => (error ? reject(error) : resolve())))
   }
 
   send(statement: Statement, traits: Traits, done: Done<MysqlResult>): void {
@@ -209,25 +203,22 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     return returned
   }
 
-  readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
-    return Effect.map(ask(stateSql), (row) => {
-      const readOnly = row.slice(0, 2).some((flag) => flag !== "0" && flag !== "OFF")
-      return { readOnly, standby: readOnly, fingerprint: JSON.stringify(row.slice(2)) }
-    })
+  async readState(ask: Ask): Promise<ServerState> {
+    const row = await ask(stateSql)
+    const readOnly = row.slice(0, 2).some((flag) => flag !== "0" && flag !== "OFF")
+    return { readOnly, standby: readOnly, fingerprint: JSON.stringify(row.slice(2)) }
   }
 
-  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
-    return Effect.gen(this, function* () {
-      const { client, line } = this
-      this.#link = link
-      if (this.context.reset === "never") return
-      const pipelines = link === "direct" && !internalsOf(client).config.compress
-      const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, this.habits))
-      yield* cleaner.adopt(run, setUp, pipelines)
-      this.conductor ??= new Conductor(client, line, cleaner, pipelines, (error) => {
-        this.events.died(error, false)
-        this.destroy(error)
-      })
+  async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
+    const { client, line } = this
+    this.#link = link
+    if (this.context.reset === "never") return
+    const pipelines = link === "direct" && !internalsOf(client).config.compress
+    const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, this.habits))
+    await cleaner.adopt(run, setUp, pipelines)
+    this.conductor ??= new Conductor(client, line, cleaner, pipelines, (error) => {
+      this.events.died(error, false)
+      this.destroy(error)
     })
   }
 
@@ -242,14 +233,12 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.conductor?.cleanUnwatched()
   }
 
-  clean(run: Run): Effect.Effect<boolean, unknown> {
-    return Effect.suspend(() => {
-      const { cleaner } = this
-      if (!cleaner) return Effect.as(run({ text: "ROLLBACK" }), false)
-      // A reset rolls back, too.
-      if (this.transaction !== "none") cleaner.noteChange()
-      return cleaner.clean(run, this.conductor!.pipelines)
-    })
+  clean(run: Run): Promise<boolean> {
+    const { cleaner } = this
+    if (!cleaner) return run({ text: "ROLLBACK" }).then(() => false)
+    // A reset rolls back, too.
+    if (this.transaction !== "none") cleaner.noteChange()
+    return cleaner.clean(run, this.conductor!.pipelines)
   }
 
   end(): void {

@@ -1,6 +1,5 @@
-import { Effect } from "effect"
 import mysql from "mysql2"
-import type { Run, TextRow } from "../session/Wire.js"
+import type { Run } from "../session/Wire.js"
 import { words } from "../sqltext/tokens.js"
 
 export const TRACKER = "session_track_state_change"
@@ -13,20 +12,17 @@ const fromHandshake = words("character_set_client character_set_results collatio
 
 export type Variables = ReadonlyMap<string, string>
 
-const show = (run: Run, scope: string): Effect.Effect<Map<string, string>, unknown> =>
-  Effect.map(run({ text: `SHOW ${scope} VARIABLES` }), (rows) => new Map(rows as Array<[string, string]>))
+const show = async (run: Run, scope: string): Promise<Map<string, string>> =>
+  new Map((await run({ text: `SHOW ${scope} VARIABLES` })) as Array<[string, string]>)
 
-export const readVariables = (run: Run): Effect.Effect<{ session: Variables; global: Variables }, unknown> =>
-  Effect.gen(function* () {
-    const both = Effect.all({ session: show(run, "SESSION"), global: show(run, "GLOBAL") })
-    const shown = yield* both
-    if (shown.session.has("wait_timeout")) return shown
-    // The session's limit on rows has cut the lists short.
-    const limit = (yield* run({ text: "SELECT @@sql_select_limit LIMIT 1" }))[0]![0]!
-    const whole = yield* Effect.zipRight(run({ text: "SET sql_select_limit = 100000" }), both)
-    whole.session.set("sql_select_limit", limit)
-    return whole
-  })
+export const readVariables = async (run: Run): Promise<{ session: Variables; global: Variables }> => {
+  const session = await show(run, "SESSION")
+  if (session.has("wait_timeout")) return { session, global: await show(run, "GLOBAL") }
+  // The session's limit on rows has cut the list short.
+  const limit = (await run({ text: "SELECT @@sql_select_limit LIMIT 1" }))[0]![0]!
+  await run({ text: "SET sql_select_limit = 100000" })
+  return { session: (await show(run, "SESSION")).set("sql_select_limit", limit), global: await show(run, "GLOBAL") }
+}
 
 /** Written so that it reads the same in any `sql_mode` and character set. */
 const literal = (value: string): string => {
@@ -37,51 +33,46 @@ const literal = (value: string): string => {
 const readOnlyVariable = new Set<unknown>(["ER_VARIABLE_IS_READONLY", "ER_INCORRECT_GLOBAL_LOCAL_VAR"])
 
 /** The assignments that bring the session's system variables back after a reset. `texts` are what set it up. */
-export const readAssignments = (
+export const readAssignments = async (
   run: Run,
   { session, global }: { session: Variables; global: Variables },
   texts: ReadonlyArray<string>
-): Effect.Effect<Array<string>, unknown> =>
-  Effect.gen(function* () {
-    const mentioned = new Set(texts.join(" ").toLowerCase().match(/\w+/g))
-    const assignments: Array<string> = []
-    for (const [name, value] of session) {
-      const differs = global.has(name) ? value !== global.get(name) : mentioned.has(name)
-      if (name === TRACKER || fleeting.has(name) || !(differs || fromHandshake.has(name))) continue
-      const assignment = `@@session.${name} = ${name === "character_set_results" && !value ? "NULL" : literal(value)}`
-      const tried = fromHandshake.has(name) ? undefined : yield* Effect.either(run({ text: `SET ${assignment}` }))
-      if (tried?._tag !== "Left" || !readOnlyVariable.has(tried.left.code)) assignments.push(assignment)
-    }
-    return assignments
-  })
-
-const userVariableTables = ["information_schema.USER_VARIABLES", "performance_schema.user_variables_by_thread"]
+): Promise<Array<string>> => {
+  const mentioned = new Set(texts.join(" ").toLowerCase().match(/\w+/g))
+  const assignments: Array<string> = []
+  for (const [name, value] of session) {
+    const differs = global.has(name) ? value !== global.get(name) : mentioned.has(name)
+    if (name === TRACKER || fleeting.has(name) || !(differs || fromHandshake.has(name))) continue
+    const assignment = `@@session.${name} = ${name === "character_set_results" && !value ? "NULL" : literal(value)}`
+    const refusal = fromHandshake.has(name) || (await run({ text: `SET ${assignment}` }).catch(({ code }) => code))
+    if (!readOnlyVariable.has(refusal)) assignments.push(assignment)
+  }
+  return assignments
+}
 
 /** The assignments that bring back the session's user variables, and a clock that it has stopped. */
-export const readExtras = (
+export const readExtras = async (
   run: Run,
   variables: Variables,
   texts: ReadonlyArray<string>
-): Effect.Effect<Array<string>, unknown> =>
-  Effect.gen(function* () {
-    if (texts.every((text) => text === "")) return []
-    const listed = yield* Effect.firstSuccessOf([
-      ...userVariableTables.map((table) => run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })),
-      Effect.succeed<ReadonlyArray<TextRow>>([])
-    ])
-    // Not every user may list them.
-    const mentioned = texts.flatMap((text) => text.match(/(?<=(?<!@)@[`'"]?)[\w$.]+/g) ?? [])
-    const names = [...new Set([...listed.map(([name]) => name!), ...mentioned])].map(
-      (name) => `@${mysql.escapeId(name, true)}`
-    )
-    // Only of a number is the hexadecimal form not that of its text.
-    const asLiteral = (name: string): string => `IF(HEX(${name}) <> HEX(CONCAT(${name})), CONCAT(${name}),
+): Promise<Array<string>> => {
+  if (texts.every((text) => text === "")) return []
+  const list = (table: string): ReturnType<Run> => run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })
+  const listed = await list("information_schema.USER_VARIABLES")
+    .catch(() => list("performance_schema.user_variables_by_thread"))
+    .catch(() => [])
+  // Not every user may list them.
+  const mentioned = texts.flatMap((text) => text.match(/(?<=(?<!@)@[`'"]?)[\w$.]+/g) ?? [])
+  const names = [...new Set([...listed.map(([name]) => name!), ...mentioned])].map(
+    (name) => `@${mysql.escapeId(name, true)}`
+  )
+  // Only of a number is the hexadecimal form not that of its text.
+  const asLiteral = (name: string): string => `IF(HEX(${name}) <> HEX(CONCAT(${name})), CONCAT(${name}),
       CONCAT('_', CHARSET(${name}), ' X''', HEX(${name}), ''' COLLATE \`', COLLATION(${name}), '\`'))`
-    const [[clock, ...values] = []] = yield* run({ text: `SELECT ${["@@timestamp", ...names.map(asLiteral)].join()}` })
-    const stopped =
-      Number(clock) === Number(variables.get("timestamp")) && texts.some((text) => /timestamp/i.test(text))
-    return [
-      ...names.flatMap((name, index) => (values[index] ? `${name} = ${values[index]}` : [])),
-      ...(stopped ? [`@@session.timestamp = ${literal(clock!)}`] : [])
-    ]
-  })
+  const [[clock, ...values] = []] = await run({ text: `SELECT ${["@@timestamp", ...names.map(asLiteral)].join()}` })
+  const stopped = Number(clock) === Number(variables.get("timestamp")) && texts.some((text) => /timestamp/i.test(text))
+  return [
+    ...names.flatMap((name, index) => (values[index] ? `${name} = ${values[index]}` : [])),
+    ...(stopped ? [`@@session.timestamp = ${literal(clock!)}`] : [])
+  ]
+}

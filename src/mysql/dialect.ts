@@ -1,28 +1,8 @@
 import mysql from "mysql2"
-import { type Dialect, property } from "../session/Wire.js"
+import { property } from "../diagnostics/words.js"
+import type { Dialect } from "../session/Wire.js"
 import type { Habits } from "./Cleaner.js"
-import { type MysqlResult, MysqlWire } from "./MysqlWire.js"
-
-/** What `query` gives. Of several results, as from a CALL, `rows` are those of the last that has any. */
-export interface QueryResult<Row> {
-  readonly rows: Array<Row>
-  readonly fields: ReadonlyArray<mysql.FieldPacket>
-  readonly affectedRows: number
-  readonly insertId: number | string
-}
-
-const present = ({ result, fields }: MysqlResult): QueryResult<unknown> => {
-  const several = Array.isArray(fields) && fields.some((item) => item === undefined || Array.isArray(item))
-  const results = (several ? result : [result]) as Array<unknown>
-  const index = results.findLastIndex((item) => Array.isArray(item))
-  const header = results.findLast((item) => !Array.isArray(item)) as mysql.ResultSetHeader | undefined
-  return {
-    rows: (results[index] ?? []) as Array<unknown>,
-    fields: ((several ? fields[index] : fields) ?? []) as Array<mysql.FieldPacket>,
-    affectedRows: header?.affectedRows ?? 0,
-    insertId: header?.insertId ?? 0
-  }
-}
+import { MysqlWire } from "./MysqlWire.js"
 
 /** Access denied, no such database, an unsupported login, an expired password, a locked account. */
 const permanentErrors = new Set<unknown>([1044, 1045, 1049, 1251, 1698, 1820, 1862, 3118, 4151])
@@ -38,7 +18,7 @@ const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
 export const mysqlDialect = (
   config: mysql.ConnectionOptions,
   habits: Habits = { readsSequences: false }
-): Dialect<mysql.Connection, MysqlResult> => ({
+): Dialect<MysqlWire> => ({
   syntax: "mysql",
   createWire: (endpoint, password, events, context) =>
     new MysqlWire({ ...config, ...(password && { password }) }, endpoint, events, context, habits),
@@ -56,7 +36,6 @@ export const mysqlDialect = (
       END`
   },
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
-  present,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
   isCancelled: (error) => property(error, "errno") === 1317,

@@ -1,21 +1,28 @@
-import { Duration, Option } from "effect"
-import { PoolConfigError } from "../pool/errors.js"
-
-/** What one kind of option accepts. */
-export interface Rule {
-  readonly accepted: string
-  /** The value as a count or in milliseconds; `undefined` when it is refused. */
-  readonly read: (value: unknown) => number | undefined
-  /** The value that a person means by this text. */
-  readonly fromText: (text: string) => unknown
+/** An option has a value that cannot be used. Users get it as a `PoolConfigError`. */
+export class BadOption extends Error {
+  constructor(
+    readonly option: string,
+    problem: string
+  ) {
+    super(`Option ${option} ${problem}`)
+  }
 }
 
-const count = (least: number, unlimited: boolean): Rule => ({
-  accepted: `a whole number of ${least} or more${unlimited ? ", or Infinity for no limit" : ""}`,
-  read: (value) =>
-    typeof value === "number" && value >= least && (Number.isInteger(value) || (unlimited && value === Infinity))
-      ? value
-      : undefined,
+/** What one option accepts, and is when it is left out. */
+export interface Rule<A> {
+  readonly fallback: A
+  readonly advice: string
+  readonly accepts: (value: unknown) => boolean
+  /** It is in milliseconds here, and any `Duration` input for users. */
+  readonly isTime?: boolean
+  /** The value that a person means by this text. */
+  readonly fromText?: (text: string) => unknown
+}
+
+export const count = <A extends number | undefined>(least: number, fallback: A): Rule<number | A> => ({
+  fallback,
+  advice: `Set it to a whole number of ${least} or more${fallback === Infinity ? ", or Infinity for no limit" : ""}.`,
+  accepts: (value) => value === fallback || (Number.isInteger(value) && (value as number) >= least),
   fromText: (text) => (/^\d+$/.test(text) ? Number(text) : /^infinity$/i.test(text) ? Infinity : text)
 })
 
@@ -36,70 +43,39 @@ const timeFromText = (text: string): unknown => {
   return millis === undefined ? text : Number(amount) * millis
 }
 
-// Duration.decode turns a negative time or NaN into zero without a word.
-const isNegativeOrNaN = (value: unknown): boolean =>
-  [value].flat().some((part) => !Duration.isDuration(part) && !(Number.parseFloat(String(part)) >= 0))
-
-const time = (zeroAllowed: boolean): Rule => ({
-  accepted: `a time ${zeroAllowed ? "of zero or more" : "above zero"} such as "3 seconds" or "500 millis", or Infinity to turn it off`,
-  read: (value) =>
-    Duration.decodeUnknown(value).pipe(
-      Option.map(Duration.toMillis),
-      Option.filter((millis) => millis > 0 || (zeroAllowed && !isNegativeOrNaN(value))),
-      Option.getOrUndefined
-    ),
+export const time = <A extends number | undefined>(
+  range: "above zero" | "of zero or more",
+  fallback: A
+): Rule<number | A> => ({
+  fallback,
+  advice: `Set it to a time ${range} such as "3 seconds" or "500 millis", or Infinity to turn it off.`,
+  accepts: (value) => typeof value === "number" && (range === "above zero" ? value > 0 : value >= 0),
+  isTime: true,
   fromText: timeFromText
 })
 
-const rules = {
-  maxSize: count(1, false),
-  minSize: count(0, false),
-  maxWait: count(0, true),
-  maxUses: count(1, true),
-  databaseCores: count(1, false),
-  databaseDisks: count(0, false),
-  waitTimeout: time(true),
-  connectTimeout: time(false),
-  idleTimeout: time(false),
-  maxLifetime: time(false),
-  validateAfter: time(true),
-  heartbeatInterval: time(false),
-  pingTimeout: time(false),
-  resetTimeout: time(false),
-  leakTimeout: time(false),
-  closeTimeout: time(true),
-  // The database drivers.
-  instances: count(1, false),
-  queryTimeout: time(false),
-  silenceCheckInterval: time(false),
-  maxPreparedStatements: count(0, false),
-  // The names that the stock @effect/sql clients use.
-  maxConnections: count(1, false),
-  minConnections: count(0, false),
-  connectionTTL: time(false)
-} satisfies Record<string, Rule>
+/** The first is the default. */
+export const choice = <const A>(...choices: readonly [A, ...Array<A>]): Rule<A> => ({
+  fallback: choices[0],
+  advice: `Set it to one of: ${choices.join(", ")}.`,
+  accepts: (value) => choices.includes(value as A)
+})
 
-export type NumericOption = keyof typeof rules
+/** For an option that is checked where it is used, if at all. */
+export const anything = <A>(fallback: A): Rule<A> => ({ fallback, advice: "", accepts: () => true })
 
-export const numericOptions: ReadonlyArray<string> = Object.keys(rules)
+export const refusal = (rule: Rule<unknown>, value: unknown): string =>
+  `is ${typeof value === "string" ? JSON.stringify(value) : String(value)}. ${rule.advice}`
 
-export const ruleFor = (option: string): Rule | undefined => (rules as Record<string, Rule>)[option]
-
-export const badOption = (option: string, problem: string): PoolConfigError =>
-  new PoolConfigError({ option, message: `Option ${option} ${problem}` })
-
-export const refusal = (rule: Rule, value: unknown): string =>
-  `is ${typeof value === "string" ? JSON.stringify(value) : String(value)}. Set it to ${rule.accepted}.`
-
-/** Throws `PoolConfigError` for a value that the option's rule refuses. */
-export const readOption = <Fallback extends number | undefined>(
-  options: { readonly [K in NumericOption]?: unknown },
-  option: NumericOption,
-  fallback: Fallback
-): number | Fallback => {
-  const value = options[option]
-  if (value === undefined) return fallback
-  const number = rules[option].read(value)
-  if (number === undefined) throw badOption(option, refusal(rules[option], value))
-  return number
+export const read = <A>(option: string, value: unknown, rule: Rule<A>): A => {
+  if (value === undefined) return rule.fallback
+  if (!rule.accepts(value)) throw new BadOption(option, refusal(rule, value))
+  return value as A
 }
+
+export type Values<Rules> = { readonly [K in keyof Rules]: Rules[K] extends Rule<infer A> ? A : never }
+
+export const readAll = <Rules extends Record<string, Rule<unknown>>>(rules: Rules, options: object): Values<Rules> =>
+  Object.fromEntries(
+    Object.entries(rules).map(([option, rule]) => [option, read(option, Reflect.get(options, option), rule)])
+  ) as Values<Rules>

@@ -1,79 +1,83 @@
-import { Effect } from "effect"
-import { PoolConfigError } from "../pool/errors.js"
-import type { PoolOptions } from "../pool/PoolOptions.js"
-import { badOption, readOption } from "./rules.js"
+// Each option's name, rule and default stand here once. Everything that lists options reads these tables.
+import { anything, BadOption, choice, count, read, readAll, type Rule, time, type Values } from "./rules.js"
 
-/** `PoolOptions` checked, with defaults filled in and times in milliseconds. */
-export interface Settings {
-  readonly name: string
-  readonly maxSize: number
+export const poolRules = {
+  name: anything<string>("default"),
+  maxSize: count(1, 10),
   /** `undefined` follows `maxSize`, also through a resize. */
-  readonly minSize: number | undefined
-  readonly maxWait: number
-  readonly maxUses: number
-  readonly waitTimeout: number
-  readonly connectTimeout: number
-  readonly idleTimeout: number
-  readonly maxLifetime: number
-  readonly validateAfter: number
-  readonly heartbeatInterval: number
-  readonly pingTimeout: number
-  readonly resetTimeout: number
+  minSize: count(0, undefined),
+  maxWait: count(0, Infinity),
+  maxUses: count(1, Infinity),
+  waitTimeout: time("of zero or more", 3_000),
+  connectTimeout: time("above zero", 10_000),
+  idleTimeout: time("above zero", 600_000),
+  maxLifetime: time("above zero", 1_800_000),
+  validateAfter: time("of zero or more", 500),
+  heartbeatInterval: time("above zero", 30_000),
+  pingTimeout: time("above zero", 1_000),
+  resetTimeout: time("above zero", 2_000),
+  leakTimeout: time("above zero", 20_000),
+  closeTimeout: time("of zero or more", 5_000),
+  captureSites: choice(true, false),
+  failFast: choice(true, false),
+  databaseCores: count(1, undefined),
+  databaseDisks: count(0, 1)
+}
+
+export const databaseRules = {
+  url: anything(undefined),
+  password: anything(undefined),
+  onConnect: anything(undefined),
+  targetSessionAttrs: anything(undefined),
+  reset: choice("auto", "always", "never"),
+  harmlessFunctions: anything<ReadonlyArray<string>>([]),
+  queryTimeout: time("above zero", Infinity),
+  silenceCheckInterval: time("above zero", 5_000),
+  instances: count(1, undefined)
+}
+
+/** Those that the stock `@effect/sql` clients and mysql2 have. */
+export const stockRules = {
+  maxConnections: count(1, undefined),
+  minConnections: count(0, 0),
+  connectionTTL: time("of zero or more", undefined),
+  acquireTimeout: time("of zero or more", undefined),
+  maxPreparedStatements: count(0, 0)
+}
+
+export const allRules: ReadonlyMap<string, Rule<unknown>> = new Map(
+  Object.entries({ ...poolRules, ...databaseRules, ...stockRules })
+)
+
+/** A pool's options, checked, with defaults filled in and times in milliseconds. */
+export interface Settings extends Values<typeof poolRules> {
+  /** Which timeouts the user has left to the pool. */
   readonly stretches: { readonly ping: boolean; readonly reset: boolean }
   /** How the drop-ins wait. What they replace waits for ever, and programs count on that to get a burst through. */
   readonly dropInTimeout: "usual" | "patient"
-  readonly leakTimeout: number
-  readonly closeTimeout: number
-  readonly captureSites: boolean
-  readonly failFast: boolean
-  readonly sizeCeiling: number | undefined
 }
 
-export type Sizes = Pick<PoolOptions, "maxSize" | "minSize">
+type Given = { readonly [K in keyof typeof poolRules]?: unknown }
 
-export const readSizes = (sizes: Sizes, currentMax: number): Pick<Settings, "maxSize" | "minSize"> => {
-  const maxSize = readOption(sizes, "maxSize", currentMax)
-  const minSize = readOption(sizes, "minSize", undefined)
+export const readSizes = (sizes: Given, currentMax: number): Pick<Settings, "maxSize" | "minSize"> => {
+  const maxSize = read("maxSize", sizes.maxSize, count(1, currentMax))
+  const minSize = read("minSize", sizes.minSize, poolRules.minSize)
   if (minSize !== undefined && minSize > maxSize) {
-    throw badOption("minSize", `is ${minSize}, above maxSize. Set it to a whole number from 0 to ${maxSize}.`)
+    throw new BadOption("minSize", `is ${minSize}, above maxSize. Set it to a whole number from 0 to ${maxSize}.`)
   }
   return { maxSize, minSize }
 }
 
-export const readChoice = <A>(option: string, value: A | undefined, choices: readonly [A, ...Array<A>]): A => {
-  if (value === undefined) return choices[0]
-  if (choices.includes(value)) return value
-  throw badOption(option, `is ${JSON.stringify(value)}. Set it to one of: ${choices.join(", ")}.`)
-}
+export const readSettings = (options: Given): Settings => ({
+  ...readAll(poolRules, { ...options, failFast: options.failFast ?? options.minSize !== 0 }),
+  ...readSizes(options, poolRules.maxSize.fallback),
+  stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
+  dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"
+})
 
-export const readSettings = (options: PoolOptions): Settings => {
-  const cores = readOption(options, "databaseCores", undefined)
-  const disks = readOption(options, "databaseDisks", 1)
-  return {
-    name: options.name ?? "default",
-    ...readSizes(options, 10),
-    maxWait: readOption(options, "maxWait", Infinity),
-    maxUses: readOption(options, "maxUses", Infinity),
-    waitTimeout: readOption(options, "waitTimeout", 3_000),
-    connectTimeout: readOption(options, "connectTimeout", 10_000),
-    idleTimeout: readOption(options, "idleTimeout", 600_000),
-    maxLifetime: readOption(options, "maxLifetime", 1_800_000),
-    validateAfter: readOption(options, "validateAfter", 500),
-    heartbeatInterval: readOption(options, "heartbeatInterval", 30_000),
-    pingTimeout: readOption(options, "pingTimeout", 1_000),
-    resetTimeout: readOption(options, "resetTimeout", 2_000),
-    stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
-    dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual",
-    leakTimeout: readOption(options, "leakTimeout", 20_000),
-    closeTimeout: readOption(options, "closeTimeout", 5_000),
-    captureSites: readChoice("captureSites", options.captureSites, [true, false]),
-    failFast: readChoice("failFast", options.failFast ?? options.minSize !== 0, [true, false]),
-    sizeCeiling: cores === undefined ? undefined : cores * 2 + disks
-  }
-}
+export const definedFields = <A extends object>(record: A): A =>
+  Object.fromEntries(Object.entries(record).filter(([, value]) => value !== undefined)) as A
 
-/** Runs code that reads options, and makes a typed failure of the `PoolConfigError` that it may throw. */
-export const checkOptions = <A>(read: () => A): Effect.Effect<A, PoolConfigError> =>
-  Effect.catchAllDefect(Effect.sync(read), (defect) =>
-    defect instanceof PoolConfigError ? Effect.fail(defect) : Effect.die(defect)
-  )
+/** The fields that are meant for the driver. */
+export const driverFields = (options: object): Record<string, unknown> =>
+  Object.fromEntries(Object.entries(options).filter(([name, value]) => value !== undefined && !allRules.has(name)))

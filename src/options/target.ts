@@ -1,12 +1,23 @@
-import { badOption } from "./rules.js"
-import { readChoice } from "./settings.js"
+import { BadOption, choice, read } from "./rules.js"
 import type { DatabaseUrl } from "./url.js"
-import type { Endpoint } from "../session/Wire.js"
 
 const roles = ["any", "read-write", "read-only", "primary", "standby", "prefer-standby"] as const
 
 /** Which of several hosts to connect to, as libpq's `target_session_attrs`. */
 export type ServerRole = (typeof roles)[number]
+
+export interface Endpoint {
+  /** A name, an address, or the path of a Unix socket. */
+  readonly host: string
+  readonly port: number
+  /** Dial this address instead of looking `host` up. */
+  readonly address?: string | undefined
+}
+
+export interface Address {
+  readonly url?: string | undefined
+  readonly targetSessionAttrs?: ServerRole | undefined
+}
 
 /** Where a pool connects. */
 export interface Target {
@@ -26,10 +37,10 @@ export const readTarget = (
     const inAuthority = url?.params.port ? "" : own || url?.hosts[index]?.port
     const port = Number(inAuthority || (ports[index] ?? ports[0]))
     if (!Number.isInteger(port) || port < 1 || port > 65_535) {
-      throw badOption("port", "is not a port. Set it to a whole number from 1 to 65535.")
+      throw new BadOption("port", "is not a port. Set it to a whole number from 1 to 65535.")
     }
     return { host: host.trim(), port }
   }) as [Endpoint, ...Array<Endpoint>]
   const role = url?.params.target_session_attrs ?? fallback.role ?? (endpoints.length > 1 ? "read-write" : "any")
-  return { endpoints, role: readChoice("targetSessionAttrs", role as ServerRole, roles) }
+  return { endpoints, role: read("targetSessionAttrs", role as ServerRole, choice(...roles)) }
 }

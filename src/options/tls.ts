@@ -1,7 +1,6 @@
 import { readFileSync } from "node:fs"
 import type { ConnectionOptions } from "node:tls"
-import { badOption } from "./rules.js"
-import { readChoice } from "./settings.js"
+import { BadOption, choice, read } from "./rules.js"
 import { describeError } from "../diagnostics/words.js"
 
 /** Weakest first. */
@@ -69,7 +68,7 @@ const readFile = (name: string, path: string): string => {
   try {
     return readFileSync(path, "utf8")
   } catch (error) {
-    throw badOption(name, `names a file that cannot be read: ${describeError(error)}. Correct the path.`)
+    throw new BadOption(name, `names a file that cannot be read: ${describeError(error)}. Correct the path.`)
   }
 }
 
@@ -83,12 +82,12 @@ export const readTlsParams = (params: Readonly<Record<string, string | undefined
     if (!value || !isTlsParam(name)) continue
     const word = value.trim().toLowerCase().replaceAll("_", "-")
     if (modeNames.test(key)) {
-      const mode = readChoice(name, Object.hasOwn(otherModes, word) ? otherModes[word] : (word as TlsMode), modes)
+      const mode = read(name, Object.hasOwn(otherModes, word) ? otherModes[word] : (word as TlsMode), choice(...modes))
       asked.push(mode)
       if (key === "sslmode") named = mode
       trustsAny ||= mode === "no-verify"
     } else if (switches[key]) {
-      const on = /^(true|1|yes|on)$/.test(readChoice(name, word, ["true", "false", "1", "0", "yes", "no", "on", "off"]))
+      const on = /^(true|1|yes|on)$/.test(read(name, word, choice("true", "false", "1", "0", "yes", "no", "on", "off")))
       if (on) asked.push(switches[key])
       trustsAny ||= !on && key === "verifyservercertificate"
     } else if (files[key]) {
@@ -97,7 +96,10 @@ export const readTlsParams = (params: Readonly<Record<string, string | undefined
     } else if (texts[key]) {
       fields[texts[key]] = value
     } else if (!harmless.test(key)) {
-      throw badOption(name, "is a TLS setting that the pool cannot honour. Use sslmode, sslrootcert or the ssl option.")
+      throw new BadOption(
+        name,
+        "is a TLS setting that the pool cannot honour. Use sslmode, sslrootcert or the ssl option."
+      )
     }
   }
   const strongest = modes.findLast((mode) => asked.includes(mode))
@@ -120,7 +122,7 @@ export const mergeTls = (
   const given = typeof option === "object" ? option : {}
   const verifies = mode === "verify-ca" || mode === "verify-full"
   if (verifies && given.rejectUnauthorized === false) {
-    throw badOption("ssl", `has rejectUnauthorized: false, but sslmode is ${mode}. Remove one of the two.`)
+    throw new BadOption("ssl", `has rejectUnauthorized: false, but sslmode is ${mode}. Remove one of the two.`)
   }
   // A public CA signs anybody's certificate, so without a private one only the host's name says who has answered.
   const skipsHost = mode === "verify-ca" && Boolean(given.ca ?? fields.ca)

@@ -1,6 +1,5 @@
 import { unescape } from "node:querystring"
-import { Redacted } from "effect"
-import { badOption } from "./rules.js"
+import { BadOption } from "./rules.js"
 
 export interface DatabaseUrl {
   /** Each with or without a port. Empty when the URL names none. */
@@ -12,9 +11,6 @@ export interface DatabaseUrl {
   readonly params: Readonly<Record<string, string>>
 }
 
-export const reveal = (secret: string | Redacted.Redacted): string =>
-  Redacted.isRedacted(secret) ? Redacted.value(secret) : secret
-
 const shape = /^(?:jdbc:)?([\w+.-]+):\/\/([^/?#]*@)?([^/?#]*)(.*)$/
 
 /** A URL's limit, where 0 means none. Text that is no number is left for the option's rule to refuse. */
@@ -24,14 +20,14 @@ export const urlLimit = (text: string | undefined, unit = 1): number | undefined
 const vitessTarget = /^\/[\w$:-]*@(primary|master|replica|rdonly)(?=\?|$)/i
 
 /** Reads a URL that may list several hosts, as libpq's may. No message repeats any of it: it holds a password. */
-export const parseUrl = (secret: string | Redacted.Redacted, schemes: RegExp, example: string): DatabaseUrl => {
-  const refusal = badOption(
+export const parseUrl = (text: string, schemes: RegExp, example: string): DatabaseUrl => {
+  const refusal = new BadOption(
     "url",
     `is not of the form ${example}://user:password@host:port/database. ` +
       "Leave out any quotes around it, and percent-encode / ? and # in the password (%2F, %3F, %23) " +
       "and @ in the database (%40)."
   )
-  const [, scheme = "", credentials = "", hostList = "", rest = ""] = shape.exec(reveal(secret).trim()) ?? []
+  const [, scheme = "", credentials = "", hostList = "", rest = ""] = shape.exec(text.trim()) ?? []
   const url = URL.parse(`db://${credentials}host${rest}`)
   const hosts = hostList
     .split(",")

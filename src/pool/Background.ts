@@ -1,28 +1,12 @@
-import { type Clock, Effect, type Fiber, Runtime } from "effect"
+import { Effect } from "effect"
+import { captureRunner, type Fiber } from "#effect"
+import type { Runner } from "../effect/shapes.js"
 
 /** The clock and the context of whoever made the pool. Background work runs there, never in a borrower's. */
-export interface Background {
-  /** Monotonic milliseconds: a step of the wall clock must not move a deadline. */
-  readonly now: () => number
-  readonly clock: Clock.Clock
-  /** Starts a fiber on the next turn, so never in the middle of the caller's bookkeeping. */
-  readonly fork: <A, E>(effect: Effect.Effect<A, E>) => Fiber.RuntimeFiber<A, E>
-  /** Starts one at once, for a caller that has no bookkeeping under way. */
-  readonly run: <A, E>(effect: Effect.Effect<A, E>) => Fiber.RuntimeFiber<A, E>
-}
+export type Background = Runner<Fiber>
 
 export const makeBackground = (poolName: string): Effect.Effect<Background> =>
-  Effect.gen(function* () {
-    const clock = yield* Effect.clock
-    const origin = clock.unsafeCurrentTimeNanos()
-    const runFork = Runtime.runFork(yield* Effect.annotateLogs(Effect.runtime(), "pool", poolName))
-    return {
-      now: () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
-      clock,
-      run: (effect) => runFork(effect),
-      fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
-    }
-  })
+  Effect.annotateLogs(captureRunner, "pool", poolName)
 
 const LOG_INTERVAL = 10_000
 

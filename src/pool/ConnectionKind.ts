@@ -1,14 +1,15 @@
-import { Cause, type Effect, type Scope } from "effect"
+import type { Cause, Effect, Scope } from "effect"
+import { hasDies, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
 import type { Lifecycle } from "./PoolOptions.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
 export type Outcome = "success" | "failure" | "cut-short"
 
-export const outcomeOf = (cause: Cause.Cause<unknown>): Outcome =>
-  Cause.isInterrupted(cause) || Cause.isDie(cause) ? "cut-short" : "failure"
+export const outcomeOf = (cause: Cause.Cause<unknown> | undefined): Outcome =>
+  !cause ? "success" : hasInterrupts(cause) || hasDies(cause) ? "cut-short" : "failure"
 
-/** What a kind can see of the current loan. */
+/** What can be seen of the current loan. */
 export interface Activity {
   readonly queryMillis: (now: number) => number
   /** With its literals removed. */
@@ -16,7 +17,7 @@ export interface Activity {
   readonly inTransaction: () => boolean
 }
 
-/** What the runtime needs from a kind of connection `C`, whose borrowers are given an `A`. */
+/** What the pool needs from a kind of connection `C`, whose borrowers are given an `A`. */
 export interface ConnectionKind<C, A> {
   readonly acquire: Effect.Effect<C, unknown, Scope.Scope>
   readonly ping: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
@@ -33,7 +34,7 @@ export interface ConnectionKind<C, A> {
   readonly isAnswered?: () => boolean
 }
 
-/** A kind that lends the connection itself and cannot see what is done with it. */
+/** Lends the connection itself, and cannot see what is done with it. */
 export const genericKind = <A, E>(lifecycle: Lifecycle<A, E>): ConnectionKind<A, A> => {
   const { acquire, ping, reset, awaitDeath } = lifecycle
   const afterOutcome: Record<Outcome, Disposition> = reset

@@ -1,112 +1,197 @@
-import { Effect, Exit, RuntimeFlags, Scope } from "effect"
+// A borrow, from top to bottom. It runs on every loan, so each Effect operation here has to earn its place.
+import { type Cause, Effect, Exit, Option, Scope } from "effect"
+import { addPastSpan, callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
+import { spanOf, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
+import { POOL_NAME } from "../diagnostics/Monitor.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
+import { formatMillis } from "../diagnostics/words.js"
+import { outcomeOf } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
-import type { Admission } from "./Admission.js"
-import { type Outcome, outcomeOf } from "./ConnectionKind.js"
-import type { Engine } from "./Engine.js"
-import { logLeakReturned } from "./leaks.js"
-import { enclosingLoan, enterLoan } from "./lineage.js"
-import { type AnyFiber, FiberLoan } from "./FiberLoan.js"
-import { type Desk, Turn } from "./Turn.js"
+import { refuse } from "./fibers.js"
+import type { Keepers } from "./Keepers.js"
+import { type AnyEffect, FiberLoan, type Parts } from "./parts.js"
+import type { Rejections } from "./Rejections.js"
+import type { Timers } from "./Timers.js"
 
-/** The borrower's side of the pool. It runs on every borrow, so each Effect operation here has to earn its place. */
-export class Lender<C, A> implements Desk<C, A> {
+export class Lender<C, A> {
+  /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
+  readonly admission: Semaphore | undefined
+  private flushing = false
+
   constructor(
-    private readonly engine: Engine<C, A>,
-    private readonly admission: Admission
-  ) {}
+    private readonly parts: Parts<C, A>,
+    private readonly keepers: Keepers<C, A>,
+    private readonly timers: Timers<C, A>,
+    private readonly rejections: Rejections<C, A>
+  ) {
+    const { maxSize, maxWait } = parts.settings
+    this.admission = maxWait < Infinity ? makeSemaphore(maxSize + maxWait) : undefined
+  }
 
-  use<B, E, R>(
+  /** Borrows for the length of `f`. */
+  readonly use = <B, E, R>(
     site: Site | undefined,
     f: (handle: A) => Effect.Effect<B, E, R>,
     timeout: Timeout = "usual"
-  ): Effect.Effect<B, E | ConnectionPoolError, R> {
-    return this.admission.during(
-      Effect.withFiberRuntime<B, E | ConnectionPoolError, R>((fiber, { runtimeFlags }) =>
-        new Turn(
-          this,
-          this.newLoan(fiber, site, timeout, true),
-          f,
-          RuntimeFlags.interruption(runtimeFlags)
-        ).thenRelease()
-      )
-    )
-  }
-
-  get(site: Site | undefined, timeout: Timeout = "usual"): Effect.Effect<A, ConnectionPoolError, Scope.Scope> {
-    const release = (loan: FiberLoan<C, A>, exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
-      Effect.suspend(() => {
-        const complaint = this.end(loan, Exit.isSuccess(exit) ? "success" : outcomeOf(exit.cause))
-        return complaint ? Effect.logWarning(complaint) : Effect.void
+  ): Effect.Effect<B, E | ConnectionPoolError, R> =>
+    this.admit(
+      withFiber((fiber, interruptible) => {
+        const loan = new FiberLoan<C, A>(site, f, interruptible, timeout, fiber, true, enclosingLoan(fiber))
+        // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
+        return onExitSync<B, E, R>(this.step(loan), interruptible, this.release.bind(this, loan))
       })
-    const borrow = Effect.withFiberRuntime<A, ConnectionPoolError, Scope.Scope>((fiber) => {
-      const loan = this.newLoan(fiber, site, timeout, false)
-      return Effect.matchCauseEffect(new Turn(this, loan, Effect.succeed, false), {
-        onFailure: (cause) => Effect.zipRight(release(loan, Exit.failCause(cause)), Exit.failCause(cause)),
-        onSuccess: (handle) =>
-          Effect.scopeWith((scope) =>
+    )
+
+  /** Borrows until the scope closes. `endsWithOwner` when no other fiber can close that scope. */
+  readonly get = (
+    site: Site | undefined,
+    timeout: Timeout = "usual",
+    endsWithOwner = false
+  ): Effect.Effect<A, ConnectionPoolError, Scope.Scope> => {
+    const borrow = withFiber<A, ConnectionPoolError, Scope.Scope>((fiber) => {
+      const loan = new FiberLoan<C, A>(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+      const release = (exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> => {
+        const complaint = this.release(loan, Exit.isFailure(exit) ? exit.cause : undefined)
+        return complaint ? Effect.logWarning(complaint.message) : Effect.void
+      }
+      return Effect.matchCauseEffect(this.step(loan), {
+        onFailure: (cause) => (this.release(loan, cause), Exit.failCause(cause)),
+        onSuccess: (handle: A) =>
+          Effect.flatMap(Effect.scope, (scope) =>
             Effect.as(
-              Scope.addFinalizerExit(scope, (exit) => release(loan, exit)),
+              Scope.addFinalizerExit(scope, (exit) => Effect.suspend(() => release(exit))),
               handle
             )
           )
       })
     })
-    return Effect.uninterruptible(this.admission.scoped(borrow))
+    const { admission } = this
+    if (!admission) return Effect.uninterruptible(borrow)
+    // `admit` returns its permit when it ends. Releasing -1 takes one in its place, and cannot block as `take` could.
+    const keepPermit = Effect.acquireRelease(admission.release(-1), () => admission.release(1))
+    return Effect.uninterruptible(this.admit(Effect.tap(borrow, () => keepPermit)))
   }
 
-  private newLoan(fiber: AnyFiber, site: Site | undefined, timeout: Timeout, endsWithOwner: boolean): FiberLoan<C, A> {
-    return new FiberLoan(site, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+  /** 1. A caller beyond `maxWait` is refused. */
+  private admit<B, E, R>(borrow: Effect.Effect<B, E, R>): Effect.Effect<B, E | ConnectionPoolError, R> {
+    if (!this.admission) return borrow
+    return Effect.flatMap(this.admission.withPermitsIfAvailable(1)(borrow), (result) =>
+      Option.isSome(result) ? Effect.succeed(result.value) : refuse(this.rejections.queueFull())
+    )
   }
 
-  request(loan: FiberLoan<C, A>): boolean {
-    const { engine } = this
-    const now = engine.background.now()
-    engine.load.arrived(now)
-    const served = engine.state.request(loan, now)
-    if (served) engine.meters.waitTime.add(0)
-    engine.flush()
-    return served
+  /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
+  private step(loan: FiberLoan<C, A>): AnyEffect {
+    return Effect.suspend(() => {
+      if (loan.phase === "new") this.request(loan)
+      if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
+      if (loan.refusal) return refuse(loan.refusal)
+      const wait = callback(this.wait.bind(this, loan))
+      if (loan.interruptible) return wait
+      // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
+      return Effect.flatMap(wasInterrupted(loan.owner) ? wait : Effect.interruptible(wait), () => this.step(loan))
+    })
   }
 
-  begin<B, E, R>(loan: FiberLoan<C, A>, f: (handle: A) => Effect.Effect<B, E, R>): Effect.Effect<B, E, R> {
-    const { connections, kind, state } = this.engine
+  /** 3. The core lends an idle connection at once, or puts the loan in its queue. */
+  private request(loan: FiberLoan<C, A>): void {
+    const { background, monitor, state } = this.parts
+    const now = background.now()
+    monitor.arrived(now)
+    if (state.request(loan, now)) monitor.lent(0)
+    this.flush()
+  }
+
+  /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
+  private wait(loan: FiberLoan<C, A>, resume: (next: AnyEffect) => void): void {
+    loan.resume = resume
+    if (loan.phase === "granted" || loan.refusal) this.wake(loan)
+  }
+
+  /** 5. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */
+  flush(): void {
+    const { state, monitor, background } = this.parts
+    // What is woken here may change the state again, and the loop that is under way then sees to that too.
+    if (this.flushing) return
+    this.flushing = true
+    try {
+      for (const action of state.actions) {
+        if (action.type === "grant") {
+          monitor.lent(action.waited)
+          this.answer(action.loan, action.waited)
+        } else if (action.type === "reject") {
+          action.loan.refusal = this.rejections.errorFor(action.loan, action.why)
+          this.answer(action.loan, background.now() - action.loan.since)
+        } else {
+          this.keepers.perform(action)
+        }
+      }
+    } finally {
+      // Unlike setting its length, this leaves the array its storage for the next hand-off.
+      while (state.actions.length > 0) state.actions.pop()
+      this.flushing = false
+    }
+    monitor.changed(state)
+    this.timers.review()
+  }
+
+  /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
+  private answer(loan: FiberLoan<C, A>, waited: number): void {
+    const { owner, refusal } = loan
+    const { settings, background } = this.parts
+    try {
+      const exit = refusal ? Exit.fail(refusal) : Exit.void
+      if (spanOf(owner))
+        addPastSpan(owner, "pool.wait", BigInt(Math.round(waited * 1e6)), [POOL_NAME, settings.name], exit)
+    } catch (defect) {
+      // This runs in whichever caller happened to release, and the tracer is not that one's.
+      background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
+    }
+    this.wake(loan)
+  }
+
+  private wake(loan: FiberLoan<C, A>): void {
+    const { resume } = loan
+    loan.resume = undefined
+    // Where only the wait is interruptible, the borrower has to start outside it.
+    resume?.(loan.interruptible ? this.step(loan) : Exit.void)
+  }
+
+  /** 6. The borrower runs. */
+  private lend(loan: FiberLoan<C, A>): AnyEffect {
+    const { kind, state } = this.parts
     state.claim(loan)
-    const connection = connections.get(loan.slot!)!
+    const connection = this.keepers.connections.get(loan.slot!)!
     const handle = kind.lend(connection)
-    loan.held = { connection, handle, span: loan.owner.currentSpan, reportedAsLeak: false }
-    const firstLoan = enterLoan(loan.owner, loan)
-    return firstLoan ? Effect.flatMap(firstLoan, () => f(handle)) : f(handle)
+    loan.lent = { connection, handle, span: spanOf(loan.owner) }
+    const entering = enterLoan(loan.owner, loan)
+    return entering ? Effect.flatMap(entering, () => loan.borrower(handle)) : loan.borrower(handle)
   }
 
-  end(loan: FiberLoan<C, A>, outcome: Outcome): string | undefined {
-    const { engine } = this
-    const { kind } = engine
-    const { held } = loan
-    const now = engine.background.now()
+  /** 7. Ends a loan in any phase, and hands its connection on. Complains of a success that left a transaction open. */
+  private release(loan: FiberLoan<C, A>, cause: Cause.Cause<unknown> | undefined): Error | undefined {
+    const { background, kind, monitor, state } = this.parts
+    const { lent } = loan
+    const [now, outcome] = [background.now(), outcomeOf(cause)]
     let disposition: Disposition = "keep"
     let leftOpen = false
-    if (held) {
-      const activity = kind.activity?.(held.connection)
-      const heldMillis = now - loan.since
+    loan.lent = loan.resume = undefined
+    if (lent) {
+      const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      engine.load.returned(heldMillis, activity?.queryMillis(now) ?? 0, now)
-      engine.meters.useTime.add(heldMillis)
-      if (held.reportedAsLeak) logLeakReturned(engine, loan, heldMillis)
-      disposition = kind.takeBack(held.connection, held.handle, outcome)
-      loan.held = undefined
+      monitor.returned(now - loan.since, activity?.queryMillis(now) ?? 0, now)
+      if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
+      disposition = kind.takeBack(lent.connection, lent.handle, outcome)
     }
-    loan.waiter = undefined
-    engine.state.release(loan, disposition, outcome === "cut-short", now)
-    engine.flush()
-    return leftOpen ? this.leftOpen(loan) : undefined
+    state.release(loan, disposition, outcome === "cut-short", now)
+    this.flush()
+    const rolledBack =
+      "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
+    return leftOpen ? new Error(this.describe(loan, rolledBack)) : undefined
   }
 
-  private leftOpen(loan: FiberLoan<C, A>): string {
-    return (
-      `The connection that ${describeSite(loan.site)} borrowed from pool "${this.engine.settings.name}" came back ` +
-      "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
-    )
+  private describe({ site }: FiberLoan<C, A>, how: string): string {
+    return `The connection that ${describeSite(site)} borrowed is back in pool "${this.parts.settings.name}" ${how}`
   }
 }

@@ -1,4 +1,5 @@
-import type { Config, Duration, Effect, Scope } from "effect"
+import type { Config, Effect, Scope } from "effect"
+import type { DurationInput, WrapConfig } from "#effect"
 
 /** The options that every pool takes. `Duration.infinity` turns a time off. */
 export interface PoolOptions {
@@ -11,27 +12,27 @@ export interface PoolOptions {
   /** A caller is refused at once when borrowed + waiting is already `maxSize + maxWait`. Default: no limit. */
   readonly maxWait?: number | undefined
   /** One deadline for the whole borrow, across retries and pings. Default: 3 seconds. */
-  readonly waitTimeout?: Duration.DurationInput | undefined
+  readonly waitTimeout?: DurationInput | undefined
   /** The deadline of one attempt to connect. Default: 10 seconds. */
-  readonly connectTimeout?: Duration.DurationInput | undefined
+  readonly connectTimeout?: DurationInput | undefined
   /** Connections above `minSize` close when they have been idle this long. Default: 10 minutes. */
-  readonly idleTimeout?: Duration.DurationInput | undefined
+  readonly idleTimeout?: DurationInput | undefined
   /** Connections retire at this age, less up to 10% jitter, but never while borrowed. Default: 30 minutes. */
-  readonly maxLifetime?: Duration.DurationInput | undefined
+  readonly maxLifetime?: DurationInput | undefined
   /** Connections retire after this many loans. Default: no limit. */
   readonly maxUses?: number | undefined
   /** A connection that has been idle this long is pinged before it is lent. Default: 500 millis. */
-  readonly validateAfter?: Duration.DurationInput | undefined
+  readonly validateAfter?: DurationInput | undefined
   /** How often idle connections are pinged. Default: 30 seconds. */
-  readonly heartbeatInterval?: Duration.DurationInput | undefined
+  readonly heartbeatInterval?: DurationInput | undefined
   /** Default: 1 second. */
-  readonly pingTimeout?: Duration.DurationInput | undefined
+  readonly pingTimeout?: DurationInput | undefined
   /** Default: 2 seconds. */
-  readonly resetTimeout?: Duration.DurationInput | undefined
+  readonly resetTimeout?: DurationInput | undefined
   /** A loan held this long is logged, with its line. Default: 20 seconds. */
-  readonly leakTimeout?: Duration.DurationInput | undefined
+  readonly leakTimeout?: DurationInput | undefined
   /** How long closing waits for borrowers before it closes their connections. Default: 5 seconds. */
-  readonly closeTimeout?: Duration.DurationInput | undefined
+  readonly closeTimeout?: DurationInput | undefined
   /** Record each borrower's file and line. Default: true. */
   readonly captureSites?: boolean | undefined
   /** Wait for the first connection at start-up, and fail if it fails. Default: true, unless `minSize` is 0. */
@@ -56,14 +57,14 @@ export interface Lifecycle<A, E = never, R = never> {
   readonly isPermanent?: ((error: E) => boolean) | undefined
 }
 
-/** Options in which any value may be a `Config`. Sizes and times may also be a `Config.string`. */
+/** Options in which any value may be a `Config`. Sizes and times may also be read as text. */
 export type Configurable<Options> =
   | Config.Config<Options>
   | {
       readonly [K in keyof Options]:
         | Options[K]
-        | Config.Config.Wrap<NonNullable<Options[K]>>
+        | WrapConfig<NonNullable<Options[K]>>
         | Config.Config<Options[K]>
         | (NonNullable<Options[K]> extends ReadonlyArray<infer Item> ? ReadonlyArray<Item | Configurable<Item>> : never)
-        | (NonNullable<Options[K]> extends Duration.DurationInput ? Config.Config<string> : never)
+        | (NonNullable<Options[K]> extends DurationInput ? Config.Config<string> : never)
     }

@@ -4,10 +4,9 @@ import { describeSite } from "../diagnostics/site.js"
 import { describeError, formatMillis } from "../diagnostics/words.js"
 import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "./errors.js"
 import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
-import type { Engine } from "./Engine.js"
 import { throttledWarnings } from "./Background.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
-import type { FiberLoan } from "./FiberLoan.js"
+import type { FiberLoan, Parts } from "./parts.js"
 
 const DIAGNOSIS_LIFETIME = 1_000
 
@@ -32,26 +31,29 @@ export class Rejections<C, A> {
   private episode: Episode | undefined = undefined
   private readonly warn: (message: string) => void
 
-  constructor(private readonly engine: Engine<C, A>) {
-    this.warn = throttledWarnings(engine.background)
+  constructor(private readonly parts: Parts<C, A>) {
+    this.warn = throttledWarnings(parts.background)
+  }
+
+  get lastAt(): number {
+    return this.episode?.at ?? -Infinity
   }
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
   examine(now: number): Episode {
     if (!this.episode || now - this.episode.at >= DIAGNOSIS_LIFETIME) {
-      this.engine.lastTurnedAway = now
-      this.episode = { at: now, diagnosis: readDiagnosis(this.engine), timeouts: new Map() }
+      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, now), timeouts: new Map() }
     }
     return this.episode
   }
 
   queueFull(): ConnectionPoolError {
-    const { settings, state, meters, background, load } = this.engine
+    const { settings, state, monitor, background } = this.parts
     if (state.closed) return this.closed()
     const now = background.now()
     const episode = this.examine(now)
-    load.arrived(now)
-    meters.refusals.add()
+    monitor.arrived(now)
+    monitor.count("refusals")
     episode.queueFull ??= new WaitQueueFullError({
       pool: settings.name,
       message: this.explain(`is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`, episode)
@@ -68,17 +70,17 @@ export class Rejections<C, A> {
       case "closed":
         return this.closed()
       case "unreachable":
-        return connectError(this.engine.settings.name, this.engine.state.backoff.failure?.cause)
+        return connectError(this.parts.settings.name, this.parts.state.backoff.failure?.cause)
       case "deadlock":
         return this.deadlocked(loan)
     }
   }
 
   private shed(): WaitQueueFullError {
-    const { settings, state, meters, background } = this.engine
+    const { settings, state, monitor, background } = this.parts
     const { shedding, waiters, open } = state
     const episode = this.examine(background.now())
-    meters.refusals.add()
+    monitor.count("refusals")
     episode.shed ??= new WaitQueueFullError({
       pool: settings.name,
       message: this.explain(
@@ -91,15 +93,15 @@ export class Rejections<C, A> {
   }
 
   private timedOut(loan: FiberLoan<C, A>): WaitTimeoutError {
-    const { settings, meters, background, state } = this.engine
+    const { settings, monitor, background, state } = this.parts
     const now = background.now()
     const episode = this.episode ?? this.examine(now)
     const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
-    meters.timeouts.add()
+    monitor.count("timeouts")
     let error = episode.timeouts.get(timeout)
     if (!error) {
-      const failure = currentFailure(this.engine, now)
+      const failure = currentFailure(this.parts, now)
       error = new WaitTimeoutError({
         pool: settings.name,
         message: this.explain(`had no connection to lend within ${formatMillis(timeout)}`, episode),
@@ -112,7 +114,7 @@ export class Rejections<C, A> {
   }
 
   private closed(): PoolClosedError {
-    const pool = this.engine.settings.name
+    const pool = this.parts.settings.name
     return new PoolClosedError({
       pool,
       message: `Pool "${pool}" is closed. Use it only while the scope or layer that made it is open.`
@@ -120,8 +122,8 @@ export class Rejections<C, A> {
   }
 
   private deadlocked(loan: FiberLoan<C, A>): DeadlockError {
-    const pool = this.engine.settings.name
-    const heldAt = describeSite(this.engine.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
+    const pool = this.parts.settings.name
+    const heldAt = describeSite(this.parts.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
     const askedAt = describeSite(loan.site)
     return new DeadlockError({
       pool,
@@ -136,10 +138,10 @@ export class Rejections<C, A> {
   }
 
   private explain(what: string, { diagnosis }: Episode): string {
-    return this.logged(`Pool "${this.engine.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`)
+    return this.logged(`Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`)
   }
 
-  /** An HTTP handler turns the error into a bare 503, and the engineer on call must still see it. */
+  /** An HTTP handler turns the error into a bare 503, and the partser on call must still see it. */
   private logged(message: string): string {
     this.warn(message)
     return message

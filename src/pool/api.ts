@@ -1,4 +1,5 @@
-import type { Duration, Effect, Scope } from "effect"
+import type { Effect, Scope } from "effect"
+import type { DurationInput } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { ConnectionPoolError, PoolConfigError } from "./errors.js"
 import type { Stats } from "../diagnostics/Stats.js"
@@ -12,18 +13,27 @@ export interface Observable {
 
 /** A bounded set of connections of type `A`, lent in order of arrival. */
 export interface ConnectionPool<A> extends Observable {
-  /** Borrows a connection for the length of `f`. */
+  /**
+   * Borrows a connection for the length of `f`.
+   * @example const { rows } = yield* pool.use((connection) => connection.query("SELECT now()"))
+   */
   readonly use: <B, E, R>(
     f: (connection: A) => Effect.Effect<B, E, R>,
-    options?: { readonly waitTimeout?: Duration.DurationInput | undefined }
+    options?: { readonly waitTimeout?: DurationInput | undefined }
   ) => Effect.Effect<B, E | ConnectionPoolError, R>
   /** Borrows a connection until the current `Scope` closes. */
   readonly get: Effect.Effect<A, ConnectionPoolError, Scope.Scope>
-  /** Closes this connection when it is released, and replaces it. */
+  /**
+   * Closes this connection when it is released, and replaces it.
+   * @example yield* pool.use((connection) => pool.invalidate(connection))
+   */
   readonly invalidate: (connection: A) => Effect.Effect<void>
   /** The same for every connection: idle, borrowed or still connecting. */
   readonly invalidateAll: Effect.Effect<void>
-  /** Changes the size while running. A surplus closes as it is released. */
+  /**
+   * Changes the size while running. A surplus closes as it is released.
+   * @example yield* pool.resize({ maxSize: 20 })
+   */
   readonly resize: (sizes: {
     readonly maxSize?: number | undefined
     readonly minSize?: number | undefined

@@ -47,9 +47,18 @@ for (const { prototype } of [WaitTimeoutError, WaitQueueFullError, ConnectError,
   Object.defineProperty(prototype, PoolErrorId, { value: true })
 }
 
-/** Tests a symbol rather than the class, so it holds when a program loads two copies of the library. */
+/**
+ * Tests a symbol rather than the class, so it holds when a program loads two copies of the library.
+ * @example yield* Effect.catchIf(pool.use(Effect.succeed), isConnectionPoolError, () => Effect.succeed("busy"))
+ */
 export const isConnectionPoolError = (error: unknown): error is ConnectionPoolError =>
   Predicate.hasProperty(error, PoolErrorId)
+
+/** SQL clients and query builders wrap it in errors of their own, and the chain of causes could be a cycle. */
+export const poolErrorIn = (error: unknown, depth = 6): ConnectionPoolError | undefined => {
+  if (isConnectionPoolError(error)) return error
+  return depth > 0 && Predicate.hasProperty(error, "cause") ? poolErrorIn(error.cause, depth - 1) : undefined
+}
 
 /** An option has a value that the pool cannot use. */
 export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{

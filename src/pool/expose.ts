@@ -1,47 +1,62 @@
 import { Effect } from "effect"
-import { readOption } from "../options/rules.js"
-import { checkOptions, readSizes } from "../options/settings.js"
 import { Site } from "../diagnostics/site.js"
+import { read } from "../options/rules.js"
+import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
 import { readDiagnosis, readStats } from "./inspect.js"
-import type { RunningPool } from "./startPool.js"
+import type { Keepers } from "./Keepers.js"
+import type { Lender } from "./Lender.js"
+import type { Parts } from "./parts.js"
+import { checkOptions, readOptions } from "./readOptions.js"
+import type { Rejections } from "./Rejections.js"
+
+/** It takes any value to `invalidate`, and so can stand for a pool of any narrower view of `A`. */
+export interface PublicPool<A> extends Omit<ConnectionPool<A>, "invalidate"> {
+  readonly invalidate: (connection: unknown) => Effect.Effect<void>
+}
+
+const ownTimeout = ({ waitTimeout }: { readonly waitTimeout?: unknown }): number | undefined =>
+  waitTimeout === undefined ? undefined : read("waitTimeout", waitTimeout, poolRules.waitTimeout)
 
 /** The public face of a running pool. It holds nothing but closures, so logging it shows no connection. */
-export const expose = <C, A>({ engine, lender, resize }: RunningPool<C, A>): ConnectionPool<A> => {
-  const { captureSites } = engine.settings
-  let chosenMinSize = engine.settings.minSize
+export const expose = <C, A>(
+  parts: Parts<C, A>,
+  lender: Lender<C, A>,
+  { connections, permits }: Keepers<C, A>,
+  rejections: Rejections<C, A>
+): PublicPool<A> => {
+  const { settings, state } = parts
+  const { captureSites } = settings
+  const change = (f: (now: number) => void): Effect.Effect<void> => Effect.sync(() => parts.transition(f))
+  let chosenMinSize = settings.minSize
 
-  const use: ConnectionPool<A>["use"] = (f, options) => {
-    const site = captureSites ? new Site(1) : undefined
-    return options === undefined
-      ? lender.use(site, f)
-      : Effect.suspend(() => lender.use(site, f, readOption(options, "waitTimeout", undefined)))
-  }
-  const get = (): ConnectionPool<A>["get"] => lender.get(captureSites ? new Site(1) : undefined)
-
-  const members: Omit<ConnectionPool<A>, "get"> = {
-    use,
+  const members: Omit<PublicPool<A>, "get"> = {
+    use: (f, options) => {
+      const site = captureSites ? new Site(1) : undefined
+      return options ? Effect.suspend(() => lender.use(site, f, readOptions(options, ownTimeout))) : lender.use(site, f)
+    },
     invalidate: (handle) =>
-      engine.transition((state, now) => {
+      change((now) => {
         const slots = [...state.slots].filter(
-          (slot) => slot.loan?.held?.handle === handle || (engine.connections.get(slot) as unknown) === handle
+          (slot) => slot.loan?.lent?.handle === handle || connections.get(slot) === handle
         )
         state.invalidate(slots, now)
       }),
-    invalidateAll: engine.transition((state, now) => state.invalidate(state.slots, now)),
+    invalidateAll: change((now) => state.invalidate(state.slots, now)),
     resize: (sizes) =>
-      Effect.flatMap(
-        checkOptions(() => readSizes(sizes, engine.state.limits.maxSize)),
-        ({ maxSize, minSize }) => {
-          chosenMinSize = minSize ?? chosenMinSize
-          return resize(maxSize, Math.min(chosenMinSize ?? maxSize, maxSize))
-        }
-      ),
-    suspend: engine.transition((state, now) => state.setSuspended(true, now)),
-    resume: engine.transition((state, now) => state.setSuspended(false, now)),
-    stats: Effect.sync(() => readStats(engine)),
-    diagnose: Effect.sync(() => readDiagnosis(engine))
+      Effect.gen(function* () {
+        const { maxSize, minSize } = yield* checkOptions(sizes, (plain) => readSizes(plain, state.limits.maxSize))
+        chosenMinSize = minSize ?? chosenMinSize
+        yield* permits.resize(maxSize)
+        if (lender.admission) yield* lender.admission.resize(maxSize + settings.maxWait)
+        parts.transition((now) => state.resize(maxSize, Math.min(chosenMinSize ?? maxSize, maxSize), now))
+      }).pipe(Effect.uninterruptible),
+    suspend: change((now) => state.setSuspended(true, now)),
+    resume: change((now) => state.setSuspended(false, now)),
+    stats: Effect.sync(() => readStats(parts)),
+    diagnose: Effect.sync(() => readDiagnosis(parts, rejections.lastAt))
   }
   // A getter, so that the line which reads `pool.get` is on the stack.
-  return Object.defineProperty(members, "get", { get, enumerable: true }) as ConnectionPool<A>
+  const get = (): PublicPool<A>["get"] => lender.get(captureSites ? new Site(1) : undefined)
+  return Object.defineProperty(members, "get", { get, enumerable: true }) as PublicPool<A>
 }

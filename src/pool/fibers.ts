@@ -1,25 +1,38 @@
-import { Cause, Effect, ExecutionStrategy, Exit, Fiber, Option, Scope } from "effect"
+import { setImmediate } from "node:timers"
+import { Effect, Exit, Fiber as Fibers, Option, Scope } from "effect"
+import { callback, catchCause, type Fiber, forkDetach, forkScope, inScope, interruptSoon, TimeoutError } from "#effect"
 import { formatMillis } from "../diagnostics/words.js"
+
+export const flatten = <A, E, E2>(exit: Exit.Exit<Exit.Exit<A, E>, E2>): Exit.Exit<A, E | E2> =>
+  Exit.isSuccess(exit) ? exit.value : Exit.failCause(exit.cause)
+
+/** For work that cannot be stopped, and ends at the latest when its connection does. */
+export const awaiting = <A>(work: () => Promise<A>): Effect.Effect<A, unknown> =>
+  Effect.tryPromise({ try: () => work(), catch: (error) => error })
+
+/** For a module that cannot even be resolved beside the wrong Effect, and would hide the message that says so. */
+export const lazily = <A>(load: () => Promise<A>): Effect.Effect<A> => {
+  let loaded: A | undefined
+  return Effect.suspend(() => (loaded ? Exit.succeed(loaded) : Effect.promise(async () => (loaded = await load()))))
+}
 
 /** Runs `effect` on a fiber that is nobody's child, and tells it to stop when `f` ends. */
 export const detached = <A, E, B>(
   effect: Effect.Effect<A, E>,
-  f: (fiber: Fiber.RuntimeFiber<Exit.Exit<A, E>>) => Effect.Effect<B>
+  f: (fiber: Fiber<Exit.Exit<A, E>, never>) => Effect.Effect<B>
 ): Effect.Effect<B> =>
-  Effect.acquireUseRelease(Effect.forkDaemon(Effect.exit(Effect.interruptible(effect))), f, Fiber.interruptFork)
+  Effect.acquireUseRelease(forkDetach(Effect.exit(Effect.interruptible(effect))), f, (fiber) =>
+    Effect.sync(() => interruptSoon(fiber))
+  )
 
 const STEPS = 4
 
-/** Waits for `effect` in several steps. A stall of the process then uses up one step, however long it lasts. */
-const awaitFor = <A>(millis: number, effect: Effect.Effect<A>): Effect.Effect<Option.Option<A>> =>
-  Effect.option(Effect.retry(Effect.timeout(effect, millis / STEPS), { times: STEPS - 1 }))
-
 /** Sleeps for a time in most of which the process was able to read replies. */
 export const sleepAwake = (millis: number): Effect.Effect<void> =>
-  Effect.asVoid(Effect.repeatN(Effect.sleep(millis / STEPS), STEPS - 1))
+  Effect.replicateEffect(Effect.sleep(millis / STEPS), STEPS, { discard: true })
 
-export const noAnswer = (what: string, millis: number): Exit.Exit<never, Cause.TimeoutException> =>
-  Exit.fail(new Cause.TimeoutException(`${what} got no answer within ${formatMillis(millis)}`))
+export const noAnswer = (what: string, millis: number): Exit.Exit<never, Error> =>
+  Exit.fail(new TimeoutError(`${what} got no answer within ${formatMillis(millis)}`))
 
 /**
  * Gives up on `effect` at the deadline even when it cannot be interrupted, as the first half of an
@@ -29,35 +42,46 @@ export const within = <A, E>(
   millis: number,
   what: string,
   effect: Effect.Effect<A, E>
-): Effect.Effect<Exit.Exit<A, E | Cause.TimeoutException>> =>
-  // The timeout is detached too: as a child of a finalizer's fiber, an interruption of that fiber would end it early.
-  detached(effect, (work) =>
-    detached(
-      Effect.map(awaitFor(millis, Fiber.await(work)), (exit): Exit.Exit<A, E | Cause.TimeoutException> =>
-        Option.isSome(exit) ? Exit.flatten(exit.value) : noAnswer(what, millis)
-      ),
-      (timer) => Effect.map(Fiber.await(timer), (exit) => Exit.flatten(Exit.flatten(exit)))
+): Effect.Effect<Exit.Exit<A, E | Error>> =>
+  detached(effect, (work) => {
+    // It waits in several steps. A stall of the process then uses up one step, however long it lasts.
+    const wait = Effect.option(Effect.retry(Effect.timeout(Fibers.await(work), millis / STEPS), { times: STEPS - 1 }))
+    const result = Effect.map(wait, (exit): Exit.Exit<A, E | Error> =>
+      Option.isSome(exit) ? flatten(exit.value) : noAnswer(what, millis)
     )
-  )
+    // The timeout is detached too: as a child of a finalizer's fiber, an interruption of that fiber would end it early.
+    return detached(result, (timer) => Effect.map(Fibers.await(timer), (exit) => flatten(flatten(exit))))
+  })
 
 /** Repeats `step` until the scope closes. A step that fails is logged, and the next starts a second later. */
-export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<void, never, Scope.Scope> =>
-  step.pipe(
-    Effect.catchAllCause((cause) =>
-      Effect.zipRight(
-        Effect.exit(Effect.logError(`The pool's ${name} failed and is restarted.`, cause)),
-        Effect.sleep(1_000)
-      )
-    ),
-    Effect.forever,
-    Effect.interruptible,
-    Effect.forkScoped,
-    Effect.asVoid
+export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<unknown, never, Scope.Scope> => {
+  const logged = catchCause(step, (cause) =>
+    Effect.andThen(
+      Effect.exit(Effect.logError(`The pool's ${name} failed and is restarted.`, cause)),
+      Effect.sleep(1_000)
+    )
   )
+  return Effect.forkScoped(Effect.interruptible(Effect.forever(logged)))
+}
 
 /** Releases what `effect` acquired as soon as it fails, rather than when the caller's scope closes. */
 export const closeOnError = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R | Scope.Scope> =>
-  Effect.flatMap(
-    Effect.scopeWith((parent) => Scope.fork(parent, ExecutionStrategy.sequential)),
-    (scope) => Effect.onError(Scope.extend(effect, scope), (cause) => Scope.close(scope, Exit.failCause(cause)))
+  Effect.flatMap(Effect.flatMap(Effect.scope, forkScope), (scope) =>
+    Effect.onError(inScope(effect, scope), (cause) => Scope.close(scope, Exit.failCause(cause)))
   )
+
+/** Ends when the event loop has seen to its sockets. It is real time, whatever the `Clock`. */
+export const nextTurn: Effect.Effect<void> = callback((resume) => void setImmediate(resume, Effect.void))
+
+const REFUSALS_IN_A_TURN = 50
+let refusals = 0
+
+/**
+ * Fails with a refusal, at once unless many have come in this turn of the event loop. A loop that retries at once
+ * would otherwise never let a timer, a socket or a signal be heard.
+ */
+export const refuse = <E>(error: E): Effect.Effect<never, E> =>
+  Effect.suspend(() => {
+    if (refusals++ === 0) setImmediate(() => (refusals = 0))
+    return refusals > REFUSALS_IN_A_TURN ? Effect.andThen(nextTurn, Exit.fail(error)) : Exit.fail(error)
+  })

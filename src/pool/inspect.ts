@@ -5,22 +5,21 @@ import { diagnose, type SitedLoan } from "../diagnostics/diagnose.js"
 import { describeSite } from "../diagnostics/site.js"
 import { describeError, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
-import type { Engine } from "./Engine.js"
-import type { FiberLoan } from "./FiberLoan.js"
+import type { FiberLoan, Parts } from "./parts.js"
 
 /** A connect or a wait that has lasted this long is not about to finish. */
 const OVERDUE = 1_000
 /** A pool that nobody asks makes no new attempt, so its last failure goes out of date. */
 const FAILURE_MEMORY = 10_000
 
-export const currentFailure = <C, A>({ state }: Engine<C, A>, now: number): ConnectFailure | undefined => {
+export const currentFailure = <C, A>({ state }: Parts<C, A>, now: number): ConnectFailure | undefined => {
   const { failure } = state.backoff
   return failure && (state.connecting > 0 || now - failure.at < FAILURE_MEMORY) ? failure : undefined
 }
 
-const findOutage = <C, A>(engine: Engine<C, A>, now: number, turningAway: boolean): string | undefined => {
-  const { state } = engine
-  const failure = currentFailure(engine, now)
+const findOutage = <C, A>(parts: Parts<C, A>, now: number, turningAway: boolean): string | undefined => {
+  const { state } = parts
+  const failure = currentFailure(parts, now)
   if (failure) return `Connects are failing: ${describeError(failure.cause)}`
   // One that a later connect has overtaken says nothing of the server.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
@@ -35,15 +34,15 @@ const findOutage = <C, A>(engine: Engine<C, A>, now: number, turningAway: boolea
 }
 
 export const reportLoan = <C, A>(
-  engine: Engine<C, A>,
+  parts: Parts<C, A>,
   loan: FiberLoan<C, A>,
   waitsForAnother: boolean,
   now: number
 ): SitedLoan => {
-  const activity = loan.held && engine.kind.activity?.(loan.held.connection)
+  const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   return {
     site: describeSite(loan.site),
-    span: loan.held?.span?._tag === "Span" ? loan.held.span.name : undefined,
+    span: loan.lent?.span?._tag === "Span" ? loan.lent.span.name : undefined,
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),
@@ -52,9 +51,9 @@ export const reportLoan = <C, A>(
   }
 }
 
-export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
-  const { state, settings } = engine
-  const now = engine.background.now()
+export const readDiagnosis = <C, A>(parts: Parts<C, A>, lastRejection: number): Diagnosis => {
+  const { state, settings } = parts
+  const now = parts.background.now()
   const blocked = new Set<Loan>()
   for (const waiter of state.waiters) {
     for (let loan = waiter.outer; loan; loan = loan.outer) {
@@ -64,22 +63,22 @@ export const readDiagnosis = <C, A>(engine: Engine<C, A>): Diagnosis => {
   }
   const full = state.lent + state.checking >= state.limits.maxSize
   return diagnose({
-    loans: state.loans.map((loan) => reportLoan(engine, loan, blocked.has(loan), now)),
-    load: engine.load.summary(now),
+    loans: state.loans.map((loan) => reportLoan(parts, loan, blocked.has(loan), now)),
+    load: parts.monitor.load.summary(now),
     maxSize: state.limits.maxSize,
     leakTimeout: settings.leakTimeout,
-    ceiling: settings.sizeCeiling,
-    seesQueries: engine.kind.activity !== undefined,
+    ceiling: settings.databaseCores && settings.databaseCores * 2 + settings.databaseDisks,
+    seesQueries: parts.kind.activity !== undefined,
     suspended: state.suspended,
-    starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - engine.lastTurnedAway < FAILURE_MEMORY)),
-    outage: findOutage(engine, now, now - engine.lastTurnedAway < OVERDUE)
+    starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - lastRejection < FAILURE_MEMORY)),
+    outage: findOutage(parts, now, now - lastRejection < OVERDUE)
   })
 }
 
-export const readStats = <C, A>(engine: Engine<C, A>): Stats => {
-  const { state, meters } = engine
+export const readStats = <C, A>(parts: Parts<C, A>): Stats => {
+  const { state, monitor } = parts
   return {
-    name: engine.settings.name,
+    name: parts.settings.name,
     total: state.open,
     idle: state.idle.length,
     active: state.lent,
@@ -90,16 +89,7 @@ export const readStats = <C, A>(engine: Engine<C, A>): Stats => {
     maxSize: state.limits.maxSize,
     minSize: state.limits.minSize,
     suspended: state.suspended,
-    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(engine, engine.background.now(), false)),
-    borrows: meters.waitTime.count,
-    releases: meters.useTime.count,
-    timeouts: meters.timeouts.count,
-    refusals: meters.refusals.count,
-    leaks: meters.leaks.count,
-    opened: meters.createTime.count,
-    closed: Object.values(meters.closes).reduce((total, tally) => total + tally.count, 0),
-    connectFailures: meters.connectFailures.count,
-    waitMillis: meters.waitTime.sum,
-    holdMillis: meters.useTime.sum
+    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(parts, parts.background.now(), false)),
+    ...monitor.totals
   }
 }

@@ -1,54 +1,33 @@
-import { Deferred, Effect, Exit, type Scope } from "effect"
+import { Deferred, Effect, type Scope } from "effect"
+import { metrics } from "#effect"
+import { PoolState } from "../core/PoolState.js"
+import { Monitor } from "../diagnostics/Monitor.js"
+import type { Stats } from "../diagnostics/Stats.js"
 import type { Settings } from "../options/settings.js"
-import type { Action } from "../core/model.js"
-import type { ConnectError } from "./errors.js"
-import { makeAdmission } from "./Admission.js"
-import { ringAlarm } from "./alarm.js"
-import type { ConnectionKind } from "./ConnectionKind.js"
-import { Engine } from "./Engine.js"
-import { closeOnError, supervise } from "./fibers.js"
 import type { Background } from "./Background.js"
+import type { ConnectionKind } from "./ConnectionKind.js"
+import type { ConnectError } from "./errors.js"
+import { expose, type PublicPool } from "./expose.js"
+import { closeOnError, supervise } from "./fibers.js"
+import { readStats } from "./inspect.js"
 import { Keepers } from "./Keepers.js"
-import { watchLeaks } from "./leaks.js"
 import { Lender } from "./Lender.js"
-import type { Answer, FiberLoan } from "./FiberLoan.js"
+import type { Parts } from "./parts.js"
 import { connectError, Rejections } from "./Rejections.js"
-import { shutDown } from "./shutDown.js"
-import { traceWait } from "./traceWait.js"
+import { Timers } from "./Timers.js"
 
-export interface RunningPool<C, A> {
-  readonly engine: Engine<C, A>
-  readonly lender: Lender<C, A>
+/** All that the layers above may do with a pool. */
+export interface RunningPool<C, A>
+  extends Pick<Lender<C, A>, "use" | "get">, Pick<Timers<C, A>, "pingIdle" | "stirring"> {
+  readonly pool: PublicPool<A>
+  readonly settings: Settings
+  readonly background: Background
   /** The result of the first attempt to connect. */
   readonly firstConnect: Effect.Effect<void, unknown>
-  readonly resize: (maxSize: number, minSize: number) => Effect.Effect<void>
-}
-
-const perform = <C, A>(
-  action: Action<FiberLoan<C, A>>,
-  engine: Engine<C, A>,
-  keepers: Keepers<C, A>,
-  rejections: Rejections<C, A>
-): void => {
-  switch (action.type) {
-    case "grant":
-      engine.meters.waitTime.add(action.waited)
-      action.loan.waiter?.answer(Exit.void)
-      return traceWait(engine, action.loan, action.waited, Exit.void)
-    case "reject": {
-      const answer: Answer = Exit.fail(rejections.errorFor(action.loan, action.why))
-      action.loan.waiter?.answer(answer)
-      return traceWait(engine, action.loan, engine.background.now() - action.loan.since, answer)
-    }
-    case "connect":
-      return keepers.connect(action.slot)
-    case "check":
-      return keepers.check(action.slot, action.check)
-    case "overdue":
-      return keepers.overdue(action.slot, action.allowance)
-    case "close":
-      return keepers.close(action.slot, action.reason)
-  }
+  readonly stats: () => Stats
+  readonly connections: () => Array<C>
+  /** How many borrowed connections are past their lifetime. */
+  readonly expired: () => number
 }
 
 export const startPool = <C, A>(
@@ -57,45 +36,52 @@ export const startPool = <C, A>(
   background: Background
 ): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> =>
   Effect.gen(function* () {
-    const engine: Engine<C, A> = new Engine(settings, kind, background, (action) =>
-      perform(action, engine, keepers, rejections)
-    )
-    const keepers: Keepers<C, A> = new Keepers(engine)
-    const rejections: Rejections<C, A> = new Rejections(engine)
-    const admission = makeAdmission(settings.maxSize, settings.maxWait, () => rejections.queueFull())
-
-    if (settings.leakTimeout < Infinity) yield* supervise("leak timer", watchLeaks(engine))
-    if (kind.ping && settings.heartbeatInterval < Infinity) {
-      const beat = engine.transition((state, now) => state.heartbeat(now))
-      const open = Effect.suspend(() => (engine.state.slots.size > 0 ? Effect.void : engine.stirring))
-      yield* supervise("heartbeat", Effect.zipRight(open, Effect.delay(beat, settings.heartbeatInterval)))
+    const { name, maxSize, minSize = maxSize } = settings
+    const parts: Parts<C, A> = {
+      settings,
+      kind,
+      background,
+      monitor: new Monitor(name, yield* metrics),
+      state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
+      transition: (change) => {
+        change(background.now())
+        lender.flush()
+      }
     }
+    const { state, monitor, transition } = parts
+    const firstConnect = yield* Deferred.make<void, unknown>()
+    const keepers = new Keepers(parts, firstConnect)
+    const timers = new Timers(parts)
+    const rejections = new Rejections(parts)
+    const lender: Lender<C, A> = new Lender(parts, keepers, timers, rejections)
+
+    // Finalizers run last first, so these two timers go on while the pool drains.
+    if (settings.leakTimeout < Infinity) yield* supervise("leak timer", timers.leaks())
+    if (kind.ping && settings.heartbeatInterval < Infinity) yield* supervise("heartbeat", timers.heartbeat())
     yield* Effect.addFinalizer(() =>
       Effect.ensuring(
-        shutDown(engine, keepers),
-        Effect.sync(() => engine.meters.retire())
+        keepers.shutDown(),
+        Effect.sync(() => monitor.retire())
       )
     )
-    yield* supervise("alarm", ringAlarm(engine, rejections))
-    const { maxSize, minSize } = engine.state.limits
-    const keepOpen = (count: number): Effect.Effect<void> =>
-      engine.transition((state, now) => state.resize(maxSize, count, now))
+    yield* supervise("alarm", timers.alarm(rejections))
     if (settings.failFast) {
-      yield* keepOpen(1)
-      yield* Effect.mapError(Deferred.await(keepers.firstConnect), (cause) => connectError(settings.name, cause))
+      transition((now) => state.resize(maxSize, 1, now))
+      yield* Effect.mapError(Deferred.await(firstConnect), (cause) => connectError(name, cause))
     }
-    yield* keepOpen(minSize)
+    transition((now) => state.resize(maxSize, minSize, now))
 
-    const resize = (maxSize: number, minSize: number): Effect.Effect<void> =>
-      Effect.uninterruptible(
-        Effect.all(
-          [
-            keepers.permits.resize(maxSize),
-            admission.resize(maxSize),
-            engine.transition((state, now) => state.resize(maxSize, minSize, now))
-          ],
-          { discard: true }
-        )
-      )
-    return { engine, lender: new Lender(engine, admission), firstConnect: keepers.firstConnect, resize }
+    return {
+      settings,
+      background,
+      pool: expose(parts, lender, keepers, rejections),
+      use: lender.use,
+      get: lender.get,
+      pingIdle: timers.pingIdle,
+      stirring: timers.stirring,
+      firstConnect: Deferred.await(firstConnect),
+      stats: () => readStats(parts),
+      connections: () => [...keepers.connections.values()],
+      expired: () => state.loans.filter(({ slot }) => slot!.expiresAt <= background.now()).length
+    }
   }).pipe(Effect.annotateLogs("pool", settings.name), closeOnError)

@@ -1,5 +1,4 @@
-import { cleaningFailed } from "../session/queryErrors.js"
-import type { Link, Statement, WireContext, WireEvents } from "../session/Wire.js"
+import { cleaningFailed, type Link, type Statement, type WireContext, type WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
 import type { Cleaner } from "./Cleaner.js"

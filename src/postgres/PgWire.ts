@@ -1,10 +1,9 @@
 import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
-import { Effect } from "effect"
 import pg from "pg"
-import type { Ask, Done, Endpoint, Link, Run, ServerState, Statement, TextRow } from "../session/Wire.js"
+import type { Endpoint } from "../options/target.js"
+import type { Ask, Done, Link, Run, ServerState, Statement, TextRow } from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
-import type { QueryError } from "../session/QueryError.js"
 import type { Traits } from "../sqltext/classify.js"
 import { keepGiven, keepSetUp } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
@@ -39,6 +38,7 @@ const rolledBack = (): Error =>
 /** A pg client, with the pool's packets slipped in between it and its socket. */
 export class PgWire implements Wire<pg.Client, PgResult> {
   readonly client: pg.Client
+  readonly present = lastResult
   private readonly protocol: Protocol
   private readonly packets: Packets
   private readonly conductor: Conductor
@@ -101,12 +101,12 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return !this.packets.idle
   }
 
-  get connect(): Effect.Effect<void, unknown> {
-    return Effect.asVoid(Effect.tryPromise({ try: () => this.client.connect(), catch: (error) => error }))
+  connect(): Promise<unknown> {
+    return this.client.connect()
   }
 
-  requestCancel(peer: Endpoint): Effect.Effect<void, unknown> {
-    return requestCancel(this.client, configFor(this.config, peer))
+  requestCancel(peer: Endpoint, signal: AbortSignal): Promise<void> {
+    return requestCancel(this.client, configFor(this.config, peer), signal)
   }
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
@@ -162,36 +162,29 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return result
   }
 
-  readState(ask: Ask): Effect.Effect<ServerState, QueryError> {
-    return Effect.map(
-      ask("SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"),
-      ([readOnly, standby, port]) => ({
-        readOnly: readOnly === "on",
-        standby: standby === "t",
-        relayed: port !== String(this.socket.localPort)
-      })
-    )
+  async readState(ask: Ask): Promise<ServerState> {
+    const sql = "SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"
+    const [readOnly, standby, port] = await ask(sql)
+    return { readOnly: readOnly === "on", standby: standby === "t", relayed: port !== String(this.socket.localPort) }
   }
 
-  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown> {
-    return Effect.gen(this, function* () {
-      if (this.context.reset === "never") return this.conductor.use(link, undefined)
-      if (this.cleaner) {
-        this.channels = yield* keepSetUp(run, this.cleaner, setUp, this.context, link)
-        this.conductor.endLoan()
-        this.cleaner.owe()
-        return yield* Effect.asVoid(this.clean())
-      }
-      const events: CleanerEvents = {
-        deallocated: () => (this.protocol.parsedStatements = {}),
-        ranIn: (pid) => this.ranIn(pid)
-      }
-      const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")
-      yield* keepGiven(run, cleaner)
-      this.conductor.use(link, (this.cleaner = cleaner))
-      // The first statement takes one along, and with it the look at the catalog that the next one needs.
-      cleaner.owe()
-    })
+  async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
+    if (this.context.reset === "never") return this.conductor.use(link, undefined)
+    if (this.cleaner) {
+      this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
+      this.conductor.endLoan()
+      this.cleaner.owe()
+      return void (await this.clean())
+    }
+    const events: CleanerEvents = {
+      deallocated: () => (this.protocol.parsedStatements = {}),
+      ranIn: (pid) => this.ranIn(pid)
+    }
+    const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")
+    await keepGiven(run, cleaner)
+    this.conductor.use(link, (this.cleaner = cleaner))
+    // The first statement takes one along, and with it the look at the catalog that the next one needs.
+    cleaner.owe()
   }
 
   endLoan(): boolean {
@@ -202,13 +195,14 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (this.cleaner?.owed && this.packets.idle) this.conductor.clean((error) => error && this.fail(error))
   }
 
-  clean(): Effect.Effect<boolean, unknown> {
-    return Effect.async((resume) => {
-      const closed = (): void => resume(Effect.fail(this.lastError ?? new Error("the connection has ended")))
+  clean(): Promise<boolean> {
+    return new Promise((resolve, reject) => {
+      const closed = (): void => reject(this.lastError ?? new Error("the connection has ended"))
       this.socket.once("close", closed)
       this.conductor.clean((error) => {
         this.socket.off("close", closed)
-        resume(error ? Effect.fail(error) : Effect.succeed(false))
+        if (error) reject(error)
+        else resolve(false)
       })
     })
   }

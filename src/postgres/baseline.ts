@@ -1,7 +1,6 @@
-import { Effect } from "effect"
 import pg from "pg"
-import { chooseRepeats } from "../session/setUp.js"
-import type { Link, Run, Statement, WireContext } from "../session/Wire.js"
+import { chooseRepeats } from "../session/repeats.js"
+import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
 import { USERS_OWN } from "./Catalog.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { type Step, step } from "./Packets.js"
@@ -47,7 +46,7 @@ interface Snapshot {
   readonly routinesComputeNames: boolean
 }
 
-const takeSnapshot = (run: Run, setUp: ReadonlyArray<Statement>): Effect.Effect<Snapshot, unknown> => {
+const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<Snapshot> => {
   const mentioned = setUp.flatMap(({ text, values = [] }) =>
     [text, ...values.filter((value) => typeof value === "string")].flatMap(
       (source) => source.replaceAll('"', "").match(new RegExp(DOTTED, "g")) ?? []
@@ -55,16 +54,14 @@ const takeSnapshot = (run: Run, setUp: ReadonlyArray<Statement>): Effect.Effect<
   )
   const names = ["role", ...(setUp.length > 0 ? ["session_authorization"] : []), ...new Set(mentioned)]
   const values = [names, DOTTED, setUp.length > 0, COMPUTED_NAME]
-  return Effect.map(run({ text: snapshotSql, values, pins: true }), (rows) => {
-    const [settings, channels, locks, objects, computes] = rows[0]!
-    return {
-      settings: JSON.parse(settings!) as Record<string, string>,
-      channels: JSON.parse(channels ?? "[]") as Array<string>,
-      locks: JSON.parse(locks ?? "[]") as Array<string>,
-      objects: objects!,
-      routinesComputeNames: computes === "t"
-    }
-  })
+  const [settings, channels, locks, objects, computes] = (await run({ text: snapshotSql, values, pins: true }))[0]!
+  return {
+    settings: JSON.parse(settings!) as Record<string, string>,
+    channels: JSON.parse(channels ?? "[]") as Array<string>,
+    locks: JSON.parse(locks ?? "[]") as Array<string>,
+    objects: objects!,
+    routinesComputeNames: computes === "t"
+  }
 }
 
 /** A role may lack the right to set what was set before it was taken. */
@@ -78,14 +75,11 @@ const restoring = (wanted: Snapshot["settings"], present: Snapshot["settings"]):
 }
 
 /** Keeps what a new session came with and a reset would undo: a pooler's settings, or a login trigger's. */
-export const keepGiven = (run: Run, cleaner: Cleaner): Effect.Effect<void, unknown> =>
-  takeSnapshot(run, []).pipe(
-    Effect.map(({ settings }) => cleaner.keepGiven(restoring(settings, { role: "none" }))),
+export const keepGiven = (run: Run, cleaner: Cleaner): Promise<void> =>
+  takeSnapshot(run, []).then(
+    ({ settings }) => cleaner.keepGiven(restoring(settings, { role: "none" })),
     // A server that merely speaks the protocol may lack these catalogs.
-    Effect.catchIf(
-      (error) => (error as { reason?: string }).reason === "rejected",
-      () => Effect.void
-    )
+    (error) => (isRejected(error) ? undefined : Promise.reject(error))
   )
 
 /** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
@@ -98,44 +92,43 @@ const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" |
 }
 
 /** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
-export const keepSetUp = (
+export const keepSetUp = async (
   run: Run,
   cleaner: Cleaner,
   setUp: ReadonlyArray<Statement>,
   { classify, resetTimeout }: WireContext,
   link: Link
-): Effect.Effect<ReadonlyArray<string>, unknown> =>
-  Effect.gen(function* () {
-    const wanted = yield* takeSnapshot(run, setUp)
-    const locks = keepingLocks(link === "shared" ? [] : wanted.locks)
-    const clean = Effect.sync(() => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe()))
-    const computesName = (text: string): boolean =>
-      new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
-    const repeats =
-      wanted.objects === null && !setUp.some(({ text }) => computesName(text))
-        ? yield* Effect.as(clean, [])
-        : yield* chooseRepeats(setUp, {
-            syntax: "postgres",
-            classify,
-            clean,
-            mayBeNeeded: computesName,
-            attempt: (statement, readOnly) => run({ ...statement, readOnly, pins: true }),
-            isRestored: Effect.map(takeSnapshot(run, setUp), ({ objects }) => objects === wanted.objects)
-          })
-    const { settings } = yield* takeSnapshot(run, setUp)
-    // A table that they read may be locked, and the borrower behind them must not wait for that.
-    const deadline =
-      repeats.length > 0 && resetTimeout < 2 ** 31 ? [step(`SET LOCAL lock_timeout = ${Math.ceil(resetTimeout)}`)] : []
-    cleaner.keepSetUp({
-      before: locks.before,
-      after: [
-        ...locks.after,
-        ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
-        ...deadline,
-        ...repeats.map(({ text, values }) => step(text, values)),
-        ...restoring(wanted.settings, settings)
-      ],
-      prepares: setUp.some(({ text }) => classify(text).prepares)
-    })
-    return wanted.channels
+): Promise<ReadonlyArray<string>> => {
+  const wanted = await takeSnapshot(run, setUp)
+  const locks = keepingLocks(link === "shared" ? [] : wanted.locks)
+  const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
+  const computesName = (text: string): boolean =>
+    new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
+  const repeats =
+    wanted.objects === null && !setUp.some(({ text }) => computesName(text))
+      ? (clean(), [])
+      : await chooseRepeats(setUp, {
+          syntax: "postgres",
+          classify,
+          clean,
+          mayBeNeeded: computesName,
+          attempt: (statement, readOnly) => run({ ...statement, readOnly, pins: true }),
+          isRestored: async () => (await takeSnapshot(run, setUp)).objects === wanted.objects
+        })
+  const { settings } = await takeSnapshot(run, setUp)
+  // A table that they read may be locked, and the borrower behind them must not wait for that.
+  const deadline =
+    repeats.length > 0 && resetTimeout < 2 ** 31 ? [step(`SET LOCAL lock_timeout = ${Math.ceil(resetTimeout)}`)] : []
+  cleaner.keepSetUp({
+    before: locks.before,
+    after: [
+      ...locks.after,
+      ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
+      ...deadline,
+      ...repeats.map(({ text, values }) => step(text, values)),
+      ...restoring(wanted.settings, settings)
+    ],
+    prepares: setUp.some(({ text }) => classify(text).prepares)
   })
+  return wanted.channels
+}

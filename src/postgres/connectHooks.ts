@@ -3,7 +3,7 @@ import { promisify } from "node:util"
 import { Effect } from "effect"
 import type pg from "pg"
 import { setUpSession } from "../session/setUp.js"
-import { within } from "../pool/fibers.js"
+import { awaiting, within } from "../pool/fibers.js"
 import type { PoolConfig } from "./poolConfig.js"
 import type { PgSession } from "./start.js"
 
@@ -28,9 +28,7 @@ export const runConnectHooks = (
     do await new Promise((resolve) => session.whenIdle(() => setImmediate(resolve)))
     while (session.busy && !session.failure)
   }
-  const recorded = setUpSession(session, ({ client }) =>
-    Effect.tryPromise({ try: () => runAll(client), catch: (error) => error })
-  )
+  const recorded = setUpSession(session, ({ client }) => awaiting(() => runAll(client)))
   return Effect.onError(Effect.flatten(within(timeout, "The connect listener", recorded)), () =>
     Effect.sync(() => session.spoil())
   )

@@ -1,6 +1,6 @@
 import { Socket } from "node:net"
 import type pg from "pg"
-import type { Endpoint } from "../session/Wire.js"
+import type { Endpoint } from "../options/target.js"
 
 /** The config for one endpoint. With an address, the socket goes there, and TLS still checks the host's name. */
 export const configFor = <Config extends pg.ClientConfig>(

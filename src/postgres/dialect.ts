@@ -1,9 +1,10 @@
 import pg from "pg"
-import { type Dialect, property } from "../session/Wire.js"
+import { property } from "../diagnostics/words.js"
+import type { Dialect } from "../session/Wire.js"
 import type { Quoting } from "../sqltext/redact.js"
 import { Catalog } from "./Catalog.js"
 import { UNBOUND } from "./channelBinding.js"
-import { lastResult, type PgConfig, type PgResult, PgWire } from "./PgWire.js"
+import { type PgConfig, PgWire } from "./PgWire.js"
 
 const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
 const serverAddress = "concat(inet_server_addr(), ':', inet_server_port())"
@@ -21,7 +22,7 @@ const quoting = (error: unknown): Quoting => {
   return /^(42|3[DF]|0A)/.test(code) ? "names" : undefined
 }
 
-export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<pg.Client, PgResult> => ({
+export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<PgWire> => ({
   syntax: "postgres",
   createWire: (endpoint, password, events, context) =>
     new PgWire({ ...config, password }, endpoint, events, context, catalog),
@@ -45,7 +46,6 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
       ELSE 'unknown' END`
   },
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
-  present: lastResult,
   isPermanent: (error) =>
     permanentCodes.test(String(property(error, "code"))) ||
     permanentMessages.test(String(property(error, "message"))) ||

@@ -1,10 +1,13 @@
 import { Socket } from "node:net"
-import { Clock, Duration, Effect, Either, Exit, Scope } from "effect"
+import { Duration, Effect, Exit, Scope } from "effect"
 import type pg from "pg"
+import { callback, errorOf, inScope, withSleep } from "#effect"
 import { readSizes } from "../options/settings.js"
-import type { DatabaseOptions } from "../session/options.js"
-import type { PgConnection, PgExtras, PgOptions } from "./options.js"
-import { type RunningPg, startPg } from "./start.js"
+import { awaiting } from "../pool/fibers.js"
+import { readOptions } from "../pool/readOptions.js"
+import type { DatabaseOptions } from "../session/DatabaseOptions.js"
+import type { PgExtras } from "./plan.js"
+import { type PgConnection, type PgOptions, type RunningPg, startPg } from "./start.js"
 
 type OurOptions = Omit<DatabaseOptions<PgConnection>, "password" | "onConnect" | "failFast">
 
@@ -24,14 +27,11 @@ export interface OwnedPool {
 const LONGEST_TIMER = 2 ** 31 - 1
 
 /** A script that never calls `end` exits once its connections have idled out, as it does with `pg.Pool`. */
-const backgroundClock = (): Clock.Clock =>
-  Object.assign(Clock.make(), {
-    sleep: (duration: Duration.Duration) =>
-      Effect.async<void>((resume) => {
-        const millis = Duration.toMillis(duration)
-        const timer = millis > LONGEST_TIMER ? undefined : setTimeout(resume, millis, Effect.void).unref()
-        return Effect.sync(() => clearTimeout(timer))
-      })
+const sleepInBackground = (duration: Duration.Duration): Effect.Effect<void> =>
+  callback((resume) => {
+    const millis = Duration.toMillis(duration)
+    const timer = millis > LONGEST_TIMER ? undefined : setTimeout(resume, millis, Effect.void).unref()
+    return Effect.sync(() => clearTimeout(timer))
   })
 
 /** pg spells "no limit" as 0, and takes numbers from the environment as text. */
@@ -40,14 +40,12 @@ const limit = (value: number | null | undefined, unit = 1): number | undefined =
 
 const translate = (config: PoolConfig): PgOptions & PgExtras => {
   const { password, connectionString, connectionTimeoutMillis, query_timeout, onConnect: _, ...rest } = config
-  const fetchPassword = (fetch: () => string | Promise<string>): Effect.Effect<string, unknown> =>
-    Effect.tryPromise({ try: async () => fetch(), catch: (error) => error })
   return {
     ...(config.allowExitOnIdle && { stream: () => new Socket().unref() }),
     ...rest,
     Client: config.Client as typeof pg.Client | undefined,
     url: config.url ?? (connectionString || undefined),
-    password: typeof password === "function" ? fetchPassword(password) : password || undefined,
+    password: typeof password === "function" ? awaiting(async () => password()) : password || undefined,
     maxSize: config.maxSize ?? (config.max ? Number(config.max) : undefined),
     minSize: config.minSize ?? Number(config.min ?? 0),
     maxUses: limit(config.maxUses),
@@ -62,19 +60,16 @@ const translate = (config: PoolConfig): PgOptions & PgExtras => {
 /** Throws `PoolConfigError`. */
 export const startOwnedPool = (config: PoolConfig): OwnedPool => {
   const options = translate(config)
-  const { maxSize, minSize = 0 } = readSizes(options, 10)
+  const { minSize = 0 } = readOptions(options, (plain) => readSizes(plain, 10))
   const scope = Effect.runSync(Scope.make())
-  const running = startPg({ ...options, minSize: 0 }).pipe(
-    Scope.extend(scope),
-    Effect.withClock(backgroundClock()),
-    Effect.either,
-    Effect.runSync,
-    Either.getOrThrowWith((error) => error)
-  )
+  const started = Effect.runSyncExit(withSleep(inScope(startPg({ ...options, minSize: 0 }), scope), sleepInBackground))
+  if (Exit.isFailure(started)) throw errorOf(started.cause)
+  const running = started.value
+  let isAwake = minSize === 0
   return {
     running,
     wake: Effect.suspend(() =>
-      running.engine.state.limits.minSize < minSize ? running.resize(maxSize, minSize) : Effect.void
+      isAwake ? Effect.void : ((isAwake = true), Effect.orDie(running.pool.resize({ minSize })))
     ),
     close: Scope.close(scope, Exit.void)
   }

@@ -1,18 +1,30 @@
 import { Effect, type Scope } from "effect"
 import type pg from "pg"
-import { checkOptions } from "../options/settings.js"
-import type { LentConnection } from "../session/LentConnection.js"
-import { type DatabasePool, startDatabasePool } from "../session/startDatabasePool.js"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
-import { type PgExtras, type PgOptions, type PgPlan, planPg } from "./options.js"
-import type { PgResult } from "./PgWire.js"
+import type { DatabaseOptions } from "../session/DatabaseOptions.js"
+import type { LentConnection } from "../session/LentConnection.js"
+import type { QueryError } from "../session/QueryError.js"
+import type { Session } from "../session/Session.js"
+import { type DatabasePool, startDatabasePool } from "../session/startDatabasePool.js"
+import type { PgWire } from "./PgWire.js"
+import { type PgExtras, type PgFields, type PgPlan, planPg } from "./plan.js"
 
-export type LentPg = LentConnection<pg.Client, PgResult>
-export type PgSession = LentPg["session"]
-
-export interface RunningPg extends DatabasePool<pg.Client, PgResult> {
-  readonly plan: PgPlan
+/** A borrowed connection. Both members refuse work once the loan has ended. */
+export interface PgConnection {
+  /** Interrupting it cancels the statement on the server. Of several statements, it gives the last one's result. */
+  readonly query: <Row extends pg.QueryResultRow = any>(
+    text: string,
+    values?: ReadonlyArray<unknown>
+  ) => Effect.Effect<pg.QueryResult<Row>, QueryError>
+  /** pg's own client, for libraries that need it. */
+  readonly client: pg.Client
 }
+
+export interface PgOptions<R = never> extends DatabaseOptions<PgConnection, R>, PgFields {}
+
+export type LentPg = LentConnection<PgWire>
+export type PgSession = Session<PgWire>
+export type RunningPg = DatabasePool<PgWire, PgPlan>
 
 /** Leads from a public pool back to its inner parts. */
 export const runningPools = new WeakMap<object, RunningPg>()
@@ -21,9 +33,7 @@ export const startPg = <R>(
   options: PgOptions<R> & PgExtras,
   watchesWrites = false
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.gen(function* () {
-    const plan = yield* checkOptions(() => planPg(options))
-    const running = { ...(yield* startDatabasePool<pg.Client, PgResult, R>(options, plan, watchesWrites)), plan }
+  Effect.map(startDatabasePool<PgWire, PgPlan, R, typeof options>(options, planPg, watchesWrites), (running) => {
     runningPools.set(running.pool, running)
     return running
   })

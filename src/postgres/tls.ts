@@ -1,7 +1,6 @@
 import type { ConnectionOptions } from "node:tls"
 import pg from "pg"
-import { badOption } from "../options/rules.js"
-import { readChoice } from "../options/settings.js"
+import { BadOption, choice, read } from "../options/rules.js"
 import { mergeTls, readTlsParams } from "../options/tls.js"
 import type { PgConfig } from "./PgWire.js"
 
@@ -49,10 +48,10 @@ const readSsl = (params: Params, given: Option | "no-verify", inherited: Option)
 /** The fields of pg's config that say how safe the connection must be. A replica `inherits` what it leaves out. */
 export const readSecurity = (params: Params, option: Option, inherits: PgConfig | undefined): PgConfig => {
   for (const name of ["require_auth", "requirepeer", ...(params.gssencmode === "require" ? ["gssencmode"] : [])]) {
-    if (params[name]) throw badOption(name, "asks for a check that pg cannot make. Remove it, and rely on sslmode.")
+    if (params[name]) throw new BadOption(name, "asks for a check that pg cannot make. Remove it, and rely on sslmode.")
   }
   const stated = params.channel_binding ?? (inherits?.requireChannelBinding ? "require" : process.env.PGCHANNELBINDING)
-  const binding = readChoice("channel_binding", stated || undefined, ["disable", "prefer", "require"])
+  const binding = read("channel_binding", stated || undefined, choice("disable", "prefer", "require"))
   return {
     ssl: readSsl(params, option, inherits?.ssl),
     requireChannelBinding: binding === "require",

@@ -1,53 +1,43 @@
-import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
-import { Cause, Effect, Exit, type Scope } from "effect"
-import { closeOnError, within } from "../pool/fibers.js"
+import { Effect, Exit, type Scope } from "effect"
+import { callback, catchAll } from "#effect"
+import { property } from "../diagnostics/words.js"
+import type { Endpoint, ServerRole, Target } from "../options/target.js"
+import { awaiting, closeOnError, within } from "../pool/fibers.js"
 import { firstHost, fitsRole } from "./failover.js"
+import { type Inquirer, requestCancel } from "./Inquirer.js"
 import { Links } from "./Links.js"
 import { Session, type SessionContext } from "./Session.js"
-import { SideSessions } from "./SideSessions.js"
-import type { ServerRole, Target } from "../options/target.js"
-import { type Ask, type Endpoint, IDENTITY_LENGTH, property, type ServerState, type TextRow } from "./Wire.js"
+import { type Ask, IDENTITY_LENGTH, isRejected, type ServerState, type TextRow, type Wire } from "./Wire.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
-const PROBE_TIMEOUT = 10_000
-/** For the drift between our clock and the server's. */
-const CLOCK_SLACK = 1_000
-const noWayThere = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
 
 export const isCertificateError = (error: unknown): boolean =>
   /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
 
-const explainTls = (error: unknown): void => {
+const explainTls = (error: unknown): unknown => {
   if (error instanceof Error && isCertificateError(error)) {
     error.message += " (if the server has a private CA, give it as ssl.ca or sslrootcert)"
   }
+  return error
 }
 
-export const addressOf = ({ host, port, address }: Endpoint): string => `${address ?? host} ${port}`
+type Opening<W extends Wire> = Effect.Effect<Session<W>, unknown, Scope.Scope>
 
-/** Runs `f` on some session of the pool. */
-export type Borrow<S> = (f: (session: S) => Effect.Effect<void, unknown>) => Effect.Effect<void, unknown>
-
-/** Opens and closes sessions: the pool's own, and those on the side for asking about them. */
-export class Connector<Client extends EventEmitter, Result> {
-  readonly sides: SideSessions<Session<Client, Result>>
+/** Opens and closes sessions. */
+export class Connector<W extends Wire> {
   private lastGood: Endpoint
-  /** The servers that a probe got nothing from, until a login succeeds there. */
-  private readonly silent = new Set<string>()
   private readonly links: Links
-  private readonly dialled = new Set<Session<Client, Result>>()
+  private readonly dialled = new Set<Session>()
 
   constructor(
-    private readonly context: SessionContext<Client, Result>,
+    private readonly context: SessionContext<W>,
     private readonly target: Target,
-    private readonly password: Effect.Effect<string | undefined, unknown>,
-    private readonly borrow: Borrow<Session<Client, Result>>
+    private readonly inquirer: Inquirer
   ) {
     this.lastGood = target.endpoints[0]
     this.links = new Links(context.dialect, context.reset !== "never")
-    this.sides = new SideSessions(context.background)
   }
 
   /** Whether a connection that is open or opening has had a word from its server. */
@@ -56,97 +46,30 @@ export class Connector<Client extends EventEmitter, Result> {
   }
 
   /** A session on a host that has the wanted role. */
-  get open(): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> {
+  open(password: string | undefined): Opening<W> {
     const { role } = this.target
-    return Effect.gen(this, function* () {
-      const password = yield* this.password
-      const session = yield* role === "prefer-standby"
-        ? Effect.orElse(this.choose("standby", password), () => this.choose("any", password))
+    const chosen =
+      role === "prefer-standby"
+        ? catchAll(this.choose("standby", password), () => this.choose("any", password))
         : this.choose(role, password)
-      const second = Effect.map(this.dial(session.peer, password), ({ ask }) => ask)
-      const link = session.identity ? "direct" : yield* this.links.ofProxy(session.endpoint, session.ask, second)
-      yield* session.wire.adopt(session.runOwn, link, [])
-      return session
+    return Effect.tap(chosen, ({ server, endpoint, ask, wire, runOwn }) => {
+      const second = Effect.map(this.dial(server.met.peer, password), (other) => other.ask)
+      const link = server.met.identity ? Effect.succeed("direct" as const) : this.links.ofProxy(endpoint, ask, second)
+      return Effect.flatMap(link, (link) => awaiting(() => wire.adopt(runOwn, link, [])))
     })
   }
 
-  aside<A>(peer: Endpoint, f: (side: Session<Client, Result>) => Effect.Effect<A, unknown>): Effect.Effect<A, unknown> {
-    const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password))
-    return this.sides.use(addressOf(peer), dial, f)
-  }
-
-  /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */
-  probe(
-    { peer, wire }: Session<Client, Result>,
-    f: (other: Session<Client, Result>) => Effect.Effect<void, unknown>
-  ): Effect.Effect<boolean> {
-    return Effect.gen(this, function* () {
-      let socket: Socket | undefined
-      const dial = Effect.flatMap(this.password, (password) => this.dial(peer, password, (made) => (socket = made)))
-      const result = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(Effect.flatMap(dial, f)))
-      const error = Exit.isFailure(result) && Cause.squash(result.cause)
-      const unreached = Cause.isTimeoutException(error) || noWayThere.test(String(property(error, "code")))
-      // A router that is full accepts a connection, and leaves it waiting.
-      if (socket?.bytesRead !== 0 || !unreached || (wire.link === "routed" && socket.bytesWritten > 0)) return true
-      this.silent.add(addressOf(peer))
-      return false
-    })
-  }
-
-  /** What the server that `other` has reached says of `session`. */
-  statusOf(
-    session: Session<Client, Result>,
-    other: Session<Client, Result>
-  ): Effect.Effect<string | null | undefined, unknown> {
-    const sql = this.context.dialect.statusSql(
-      session.identity!,
-      Math.ceil((session.silentMillis + CLOCK_SLACK) / 1_000)
-    )
-    return Effect.map(other.ask(sql), ([status]) => status)
-  }
-
-  /** Stops the session, or its running statement, from another session. */
-  stop(
-    session: Session<Client, Result>,
-    what: "statement" | "session",
-    stillNeeded: () => boolean = () => true
-  ): Effect.Effect<void, unknown> {
-    const { dialect } = this.context
-    const { identity, peer, wire } = session
-    if (!identity) return Effect.fail("the session cannot be found on the server")
-    // After a restart or behind a load balancer, the same id may be somebody else's.
-    const stopFrom = (other: Session<Client, Result>): Effect.Effect<void, unknown> =>
-      Effect.flatMap(this.statusOf(session, other), (status): Effect.Effect<void, unknown> => {
-        if (!stillNeeded()) return Effect.void
-        return status === "working" || status === "resting"
-          ? Effect.asVoid(other.ask(dialect.stopSql(Number(identity[0]), what)))
-          : Effect.fail("the session is not on the server that answered")
-      })
-    // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.
-    let loggedIn = false
-    return Effect.catchIf(
-      this.aside(peer, (side) => ((loggedIn = true), stopFrom(side))),
-      () => !loggedIn && !wire.requestCancel && stillNeeded(),
-      (error) => Effect.orElseFail(this.borrow(stopFrom), () => error)
-    )
-  }
-
-  private choose(
-    role: ServerRole,
-    password: string | undefined
-  ): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> {
-    return Effect.gen(this, function* () {
-      const fitting: Array<Session<Client, Result>> = []
-      const attempt = (endpoint: Endpoint): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> =>
-        Effect.gen(this, function* () {
-          const session = yield* this.dial(endpoint, password)
-          const state = yield* this.meet(session)
-          if (!fitsRole(state, role)) return yield* Effect.fail(new Error(`the server is not ${role}`))
-          session.standing.accept(state)
-          fitting.push(session)
-          return session
-        }).pipe(closeOnError)
-      const winner = yield* firstHost([...new Set([this.lastGood, ...this.target.endpoints])], attempt)
+  private choose(role: ServerRole, password: string | undefined): Opening<W> {
+    const fitting: Array<Session> = []
+    const check = async (session: Session): Promise<void> => {
+      const state = await this.meet(session)
+      if (!fitsRole(state, role)) throw new Error(`the server is not ${role}`)
+      session.server.accept(state)
+      fitting.push(session)
+    }
+    const attempt = (endpoint: Endpoint): Opening<W> =>
+      closeOnError(Effect.tap(this.dial(endpoint, password), (session) => awaiting(() => check(session))))
+    return Effect.map(firstHost([...new Set([this.lastGood, ...this.target.endpoints])], attempt), (winner) => {
       this.lastGood = winner.endpoint
       for (const session of fitting) if (session !== winner) session.kill("another host answered first")
       return winner
@@ -154,61 +77,65 @@ export class Connector<Client extends EventEmitter, Result> {
   }
 
   /** Asks what the server is and which session we have there, in one round trip. */
-  private meet(session: Session<Client, Result>): Effect.Effect<ServerState, unknown> {
+  private async meet({ wire, ask, endpoint, server }: Session): Promise<ServerState> {
     const { dialect, now } = this.context
-    return Effect.gen(this, function* () {
-      const begun = now()
-      let identity: TextRow = []
-      const askBoth: Ask = (sql) =>
-        Effect.map(session.ask(dialect.identitySql(sql)), (row) => {
-          identity = row.slice(0, IDENTITY_LENGTH)
-          return row.slice(IDENTITY_LENGTH)
-        })
-      // A server that hides its sessions can still be used; only questions about them cannot be asked.
-      const state = yield* Effect.catchIf(
-        session.wire.readState(askBoth),
-        (error) => error.reason === "rejected",
-        () => session.wire.readState(session.ask)
-      )
-      const roundTrip = now() - begun
-      const routed = state.relayed && (yield* this.links.isRouted(session.endpoint, session.ask))
-      session.identify(routed ? [] : identity, roundTrip)
-      return state
+    const begun = now()
+    let identity: TextRow = []
+    const askBoth: Ask = async (sql) => {
+      const row = await ask(dialect.identitySql(sql))
+      identity = row.slice(0, IDENTITY_LENGTH)
+      return row.slice(IDENTITY_LENGTH)
+    }
+    // A server that hides its sessions can still be used; only questions about them cannot be asked.
+    const state = await wire
+      .readState(askBoth)
+      .catch((error) => (isRejected(error) ? wire.readState(ask) : Promise.reject(error)))
+    const roundTrip = now() - begun
+    const routed = state.relayed && (await this.links.isRouted(endpoint, ask))
+    const isOurs = !routed && identity[0] === wire.sessionId && !identity.includes(null)
+    server.meet({
+      peer: { ...endpoint, address: wire.socket.remoteAddress },
+      identity: isOurs ? identity : undefined,
+      roundTrip
     })
+    return state
   }
 
   /** The session is in the scope before it connects, so that a connect which is given up leaves no socket. */
-  private dial(
-    endpoint: Endpoint,
-    password: string | undefined,
-    onSocket?: (socket: Socket) => void
-  ): Effect.Effect<Session<Client, Result>, unknown, Scope.Scope> {
-    return Effect.gen(this, function* () {
+  dial(endpoint: Endpoint, password: string | undefined, onSocket?: (socket: Socket) => void): Opening<W> {
+    return Effect.suspend(() => {
       let connected = false
-      const session = yield* Effect.acquireRelease(
-        Effect.sync(() => new Session(this.context, endpoint, password)),
-        (session) => this.close(session, connected)
-      )
-      this.dialled.add(session)
-      onSocket?.(session.wire.socket)
-      yield* Effect.tapError(session.wire.connect, (error) => Effect.sync(() => explainTls(error)))
-      connected = true
-      this.silent.delete(addressOf({ ...endpoint, address: session.wire.socket.remoteAddress }))
-      return session
+      const make = Effect.sync(() => new Session(this.context, endpoint, password))
+      const connect = (session: Session): Effect.Effect<unknown, unknown> =>
+        awaiting(async () => {
+          this.dialled.add(session)
+          onSocket?.(session.wire.socket)
+          await session.wire.connect()
+          connected = true
+          this.inquirer.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
+        })
+      const made = Effect.acquireRelease(make, (session) => this.close(session, connected))
+      return Effect.mapError(Effect.tap(made, connect), explainTls)
     })
   }
 
-  private close(session: Session<Client, Result>, connected: boolean): Effect.Effect<void> {
-    return Effect.gen(this, function* () {
+  private close(session: Session, connected: boolean): Effect.Effect<void> {
+    const { inquirer, dialled } = this
+    return Effect.gen(function* () {
       const { wire } = session
       const closed = new Error("the pool closed it")
-      this.dialled.delete(session)
+      dialled.delete(session)
       // Work of our own is about to end, and is no reason to have the server end the session by force.
       const isOwnWork = session.running ? session.running.internal && wire.dirty : wire.cleaning
-      if (isOwnWork) yield* within(GOODBYE_TIMEOUT, "The close", session.ask("SELECT 1"))
+      if (isOwnWork)
+        yield* within(
+          GOODBYE_TIMEOUT,
+          "The close",
+          awaiting(() => session.ask("SELECT 1"))
+        )
       const healthy = connected && !session.failure && !session.busy
-      session.retire(closed)
-      const goodbye = Effect.async<void>((resume) => {
+      session.died(closed, true, true)
+      const goodbye = callback<void>((resume) => {
         wire.socket.once("close", () => resume(Effect.void))
         wire.end()
       })
@@ -216,19 +143,14 @@ export class Connector<Client extends EventEmitter, Result> {
       // Closing the socket is not enough. A statement would run on and commit, and a server that never hears of the
       // close would keep the session's locks.
       const leftRunning = session.failure?.leftRunning
+      const lingers = !parted && (leftRunning || wire.dirty || wire.transaction !== "none")
       // To wait for a silent server would keep the session's place from one on another host.
-      if (
-        !parted &&
-        !this.silent.has(addressOf(session.peer)) &&
-        (leftRunning || wire.dirty || wire.transaction !== "none")
-      ) {
+      if (lingers && !inquirer.isSilent(session.server.met.peer)) {
         wire.socket.cork()
-        const cancel = (leftRunning && wire.requestCancel?.(session.peer)) || Effect.void
-        yield* within(
-          EVICTION_TIMEOUT,
-          "The close",
-          Effect.orElse(this.stop(session, "session"), () => cancel)
+        const evict = catchAll(inquirer.stop(session, "session"), () =>
+          leftRunning ? requestCancel(session) : Effect.void
         )
+        yield* within(EVICTION_TIMEOUT, "The close", evict)
       }
       wire.destroy(closed)
     })

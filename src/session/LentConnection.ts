@@ -1,22 +1,28 @@
-import type { EventEmitter } from "node:events"
 import { Effect, Exit } from "effect"
-import type { QueryError } from "./QueryError.js"
+import { callback } from "#effect"
+import { refuse } from "../pool/fibers.js"
 import { type Guard, guardClient } from "./guardClient.js"
-import { refused } from "./queryErrors.js"
+import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import type { Session } from "./Session.js"
-import type { Statement } from "./Wire.js"
+import { Job } from "./StatementQueue.js"
+import type { ResultOf, Statement, Wire } from "./Wire.js"
+
+type Query<W extends Wire> = (
+  text: string,
+  values?: ReadonlyArray<unknown>
+) => Effect.Effect<ReturnType<W["present"]>, QueryError>
 
 /** What a borrower holds: a way to the session that closes when the loan ends. */
-export class LentConnection<Client extends EventEmitter, Result> {
-  readonly #session: Session<Client, Result>
-  #guard: Guard<Client> | undefined = undefined
+export class LentConnection<W extends Wire = Wire> {
+  readonly #session: Session<W>
+  #guard: Guard<W["client"]> | undefined = undefined
   #revoked = false
 
-  constructor(session: Session<Client, Result>) {
+  constructor(session: Session<W>) {
     this.#session = session
   }
 
-  get session(): Session<Client, Result> {
+  get session(): Session<W> {
     return this.#session
   }
 
@@ -24,22 +30,43 @@ export class LentConnection<Client extends EventEmitter, Result> {
     return this.#revoked
   }
 
-  get client(): Client {
+  get client(): W["client"] {
     this.#guard ??= guardClient(this.#session)
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
   }
 
-  get query(): (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError> {
-    const { present } = this.#session.context.dialect
-    return (text, values) => this.run({ text, values }, present)
+  get query(): Query<W> {
+    return (text, values) => this.run({ text, values }, this.#session.wire.present as () => ReturnType<W["present"]>)
   }
 
-  /** Interrupting it cancels the statement on the server. */
-  run<A = Result>(statement: Statement, present?: (result: Result) => A): Effect.Effect<A, QueryError> {
-    return typeof statement.text === "string"
-      ? this.#session.run(statement, this, present)
-      : Effect.fail(refused("The statement is not a string. Call query(text, values), or use client for other forms."))
+  /** Where a statement begins. Interrupting it cancels the statement on the server. */
+  run<A = ResultOf<W>>(statement: Statement, present?: (result: ResultOf<W>) => A): Effect.Effect<A, QueryError> {
+    const session = this.#session
+    if (typeof statement.text !== "string") {
+      return Effect.fail(
+        refused("The statement is not a string. Call query(text, values), or use client for other forms.")
+      )
+    }
+    const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job | void => {
+      if (this.#revoked) return resume(refuse(released()))
+      if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
+      const job = new Job(statement, (error, result) =>
+        resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
+      )
+      session.submit(job)
+      return job
+    }
+    // The end of the loan, which comes next, cancels it just as well.
+    if (statement.last) return callback((resume) => void send(resume))
+    // A callback's own canceller would miss an interruption in the instant after sending.
+    return Effect.suspend(() => {
+      let job: Job | void
+      return Effect.onError(
+        callback<A, QueryError>((resume) => void (job = send(resume))),
+        () => Effect.sync(() => job && session.abandon(job))
+      )
+    })
   }
 
   /** Opens a transaction. Where its BEGIN can travel with the first statement, the call itself is all it takes. */

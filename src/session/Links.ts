@@ -1,6 +1,7 @@
 import { Effect, Exit, type Scope } from "effect"
-import { within } from "../pool/fibers.js"
-import type { Ask, Endpoint, Link } from "./Wire.js"
+import type { Endpoint } from "../options/target.js"
+import { awaiting, within } from "../pool/fibers.js"
+import { type Ask, isRejected, type Link } from "./Wire.js"
 
 type Second = Effect.Effect<Ask, unknown, Scope.Scope>
 
@@ -15,10 +16,10 @@ const ORDER = [0, 0, 1, 1, 0, 1, 0, 1] as const
 const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<Link | undefined> =>
   Effect.gen(function* () {
     const marks = [new Set<unknown>(), new Set<unknown>()] as const
-    const look = (client: 0 | 1, ask: Ask): Effect.Effect<unknown, unknown> =>
-      Effect.map(ask(markSql), ([mark]) => marks[client].add(mark))
     const watch = Effect.flatMap(dialSecond, (second) =>
-      Effect.forEach(ORDER, (client) => look(client, client === 0 ? first : second), { discard: true })
+      awaiting(async () => {
+        for (const client of ORDER) marks[client].add((await (client === 0 ? first : second)(markSql))[0])
+      })
     )
     const watched = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(watch))
     const [ours, theirs] = marks
@@ -38,16 +39,15 @@ export class Links {
   ) {}
 
   /** A router can pass for the server itself, so only this question shows it. */
-  isRouted(endpoint: Endpoint, ask: Ask): Effect.Effect<boolean, unknown> {
-    return Effect.gen(this, function* () {
-      if (this.sql.routerSql && !this.askedIfRouter.has(endpoint)) {
-        const answer = yield* Effect.either(ask(this.sql.routerSql))
-        if (answer._tag === "Right") this.known.set(endpoint, "routed")
-        else if (answer.left.reason !== "rejected") return yield* Effect.fail(answer.left)
-        this.askedIfRouter.add(endpoint)
-      }
-      return this.known.get(endpoint) === "routed"
-    })
+  async isRouted(endpoint: Endpoint, ask: Ask): Promise<boolean> {
+    if (this.sql.routerSql && !this.askedIfRouter.has(endpoint)) {
+      await ask(this.sql.routerSql).then(
+        () => this.known.set(endpoint, "routed"),
+        (error) => isRejected(error) || Promise.reject(error)
+      )
+      this.askedIfRouter.add(endpoint)
+    }
+    return this.known.get(endpoint) === "routed"
   }
 
   ofProxy(endpoint: Endpoint, ask: Ask, dialSecond: Second): Effect.Effect<Link> {

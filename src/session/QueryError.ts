@@ -1,4 +1,8 @@
-import { Data } from "effect"
+import { Data, Option } from "effect"
+import { describeError, formatMillis, property } from "../diagnostics/words.js"
+import { type Quoting, redact, redactMessage } from "../sqltext/redact.js"
+import type { Syntax } from "../sqltext/tokens.js"
+import type { Statement } from "./Wire.js"
 
 /** A statement did not succeed. Neither this error nor its `cause` prints a query value. */
 export class QueryError extends Data.TaggedError("QueryError")<{
@@ -15,3 +19,69 @@ export class QueryError extends Data.TaggedError("QueryError")<{
   /** The driver's error. */
   readonly cause?: unknown
 }> {}
+
+/** Fields in which servers and drivers repeat rows or the statement. They stay readable, but are never printed. */
+const fieldsWithData = ["detail", "hint", "where", "internalQuery", "sql"]
+
+/** Takes the statement's values and literals out of a driver's error, in place. */
+export const scrub = (
+  error: unknown,
+  statement: Statement,
+  dialect: { readonly syntax: Syntax; quoting(error: unknown): Quoting }
+): unknown => {
+  if (!(error instanceof Error) || Object.isFrozen(error)) return error
+  const original = String(error.message)
+  // Values can have getters that throw, and then nobody knows what the message shows.
+  const message = Option.getOrElse(
+    Option.liftThrowable(redactMessage)(original, statement, dialect.syntax, dialect.quoting(error)),
+    () => "?"
+  )
+  if (error.stack) error.stack = error.stack.replace(original, () => message)
+  error.message = message
+  if ("sqlMessage" in error) error.sqlMessage = message
+  for (const field of fieldsWithData) {
+    if (Object.hasOwn(error, field)) Object.defineProperty(error, field, { enumerable: false })
+  }
+  return error
+}
+
+const codeOf = (error: unknown): string | undefined => {
+  const code = property(error, "code")
+  return typeof code === "string" ? code : undefined
+}
+
+export const rejected = (cause: unknown, statement: Statement, syntax: Syntax): QueryError =>
+  new QueryError({
+    reason: "rejected",
+    code: codeOf(cause),
+    cause,
+    message: `${describeError(cause)}. Statement: ${redact(statement.text, syntax)}`
+  })
+
+export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
+  new QueryError({
+    reason: "connection-lost",
+    code: codeOf(cause),
+    cause,
+    message:
+      `The connection was lost: ${describeError(cause)}. ` +
+      (sent
+        ? "The statement may have run, so repeat it only if that is safe."
+        : "The statement was not sent. Borrow another connection.")
+  })
+
+export const timedOut = (millis: number, statement: Statement, syntax: Syntax): QueryError =>
+  new QueryError({
+    reason: "timeout",
+    message: `The statement took longer than queryTimeout (${formatMillis(millis)}) and is being cancelled: ${redact(statement.text, syntax)}`
+  })
+
+export const released = (): QueryError =>
+  new QueryError({
+    reason: "released",
+    message: "This connection has gone back to the pool. Finish all work on it inside the loan, or borrow again."
+  })
+
+/** For a statement that the pool does not send. */
+export const refused = (message: string, code?: string): QueryError =>
+  new QueryError({ reason: "rejected", message, code, cause: Object.assign(new Error(message), code && { code }) })

@@ -1,27 +1,25 @@
-import type { EventEmitter } from "node:events"
+// A statement, from top to bottom: `submit`, `start`, the wire, `finish`. Callers are answered last, and may go on at once.
 import { setImmediate } from "node:timers"
-import { Effect, Exit, type Fiber, FiberId } from "effect"
-import type { QueryError } from "./QueryError.js"
-import type { Activity } from "../pool/ConnectionKind.js"
-import type { Background } from "../pool/Background.js"
-import { sleepAwake } from "../pool/fibers.js"
-import { refuse } from "../pool/turns.js"
+import type { Endpoint } from "../options/target.js"
 import { redact } from "../sqltext/redact.js"
-import { Cancellation } from "./Cancellation.js"
-import { connectionLost, rejected, released, scrub, timedOut } from "./queryErrors.js"
-import { Standing } from "./Standing.js"
+import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
+import { Server } from "./Server.js"
 import { Job, StatementQueue } from "./StatementQueue.js"
-import type { Ask, Dialect, Endpoint, Run, Statement, TextRow, Wire, WireContext, WireEvents } from "./Wire.js"
+import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
+
+/** Told when the statement has ended. False when a request may still be on its way, and could hit another. */
+export type Cancellation = (endedByCancel: boolean) => boolean
 
 /** What the sessions of one pool share. */
-export interface SessionContext<Client extends EventEmitter, Result> extends WireContext {
-  readonly dialect: Dialect<Client, Result>
-  readonly background: Background
+export interface SessionContext<W extends Wire = Wire> extends WireContext {
+  readonly dialect: Dialect<W>
   readonly queryTimeout: number
-  /** Stops the session's running statement from another session. */
-  readonly stop: (session: Session<Client, Result>, stillRunning: () => boolean) => Effect.Effect<void, unknown>
   /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
+  /** Calls `expire` after `queryTimeout`, unless what it returns is called first. */
+  readonly startTimer: (expire: () => void) => () => void
+  /** Sets about stopping the running statement on the server. */
+  readonly cancel: (session: Session, queue: Pick<StatementQueue, "hold" | "letGo">) => Cancellation
 }
 
 export interface Failure {
@@ -32,48 +30,231 @@ export interface Failure {
 }
 
 /** Takes a connection's statements from its borrowers to its wire, and their answers back. */
-export class Session<Client extends EventEmitter, Result> implements WireEvents, Activity {
-  readonly wire: Wire<Client, Result>
-  readonly standing: Standing
-  readonly death = Effect.unsafeMakeLatch()
-  private readonly queue: StatementQueue<Result>
+export class Session<W extends Wire = Wire> implements WireEvents {
+  readonly wire: W
+  readonly server: Server
+  private readonly queue: StatementQueue
+  private readonly mourners: Array<() => void> = []
   #failure: Failure | undefined = undefined
-  #identity: TextRow | undefined = undefined
-  #peer: Endpoint
   #spoiled = false
   #lent = false
   #record: Array<Statement> | undefined = undefined
   private written = false
   private lastIsNext = false
   private cancellation: Cancellation | undefined = undefined
-  private timer: Fiber.RuntimeFiber<void> | undefined = undefined
+  private stopTimer: (() => void) | undefined = undefined
   private cleaningScheduled = false
   private writtenBefore = 0
-  #roundTrip = 0
 
   constructor(
-    readonly context: SessionContext<Client, Result>,
+    readonly context: SessionContext<W>,
     readonly endpoint: Endpoint,
     password: string | undefined
   ) {
-    this.#peer = endpoint
     this.queue = new StatementQueue((job) => this.start(job), context.now)
-    this.standing = new Standing(context.seen, context.now())
+    this.server = new Server(endpoint, context.seen, context.now())
     this.wire = context.dialect.createWire(endpoint, password, this, context)
+  }
+
+  /** 1. It joins the queue, and starts at once if it is alone there. */
+  submit(job: Job): void {
+    if (this.#failure) return this.turnAway(job)
+    this.queue.add(job)
+    if (job !== this.queue.current) this.setPaused(false)
+  }
+
+  /** 2. The wire sends it, with any cleaning that is owed. */
+  private start(job: Job): void {
+    const { statement } = job
+    const { queryTimeout, classify, dialect, startTimer } = this.context
+    if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
+      this.stopTimer = startTimer(() => {
+        if (job !== this.queue.current) return
+        this.cancelRunning()
+        job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
+      })
+    }
+    this.writtenBefore = this.wire.socket.bytesWritten
+    this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
+  }
+
+  /** 3. The server has answered. The next statement starts, and the caller is told. */
+  private finish(job: Job, error: unknown, result: unknown): void {
+    if (job !== this.queue.current) return
+    const { statement } = job
+    const { dialect } = this.context
+    const shown = statement.serves ?? statement
+    const isSafe = this.settle(dialect.isCancelled(error))
+    if (!error && !statement.internal) this.#record?.push(statement)
+    if (!isSafe) this.queue.hold()
+    this.queue.next()
+    if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way")
+    if (!error || statement.raw) job.answer(undefined, result)
+    else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
+  }
+
+  /** Ends what went with the running statement. False when its cancel could yet hit another. */
+  private settle(byCancel: boolean): boolean {
+    const { cancellation } = this
+    this.stopTimer?.()
+    this.stopTimer = this.cancellation = undefined
+    if (this.written) this.context.seen.writes++
+    this.written &&= this.wire.transaction !== "none"
+    return cancellation?.(byCancel) ?? true
+  }
+
+  // Other ways in.
+
+  readonly runOwn: Run = (statement) =>
+    new Promise((resolve, reject) =>
+      this.submit(
+        new Job({ ...statement, internal: true }, (error, result) =>
+          error ? reject(error) : resolve(this.wire.textRows(result))
+        )
+      )
+    )
+
+  readonly ask: Ask = async (text) => (await this.runOwn({ text }))[0] ?? []
+
+  /** Queues a statement whose answer nobody waits for. */
+  post(statement: Statement): void {
+    this.submit(new Job(statement, () => {}))
+  }
+
+  enqueueRaw(statement: Statement): void {
+    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined))
+  }
+
+  /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */
+  setPaused(paused: boolean): void {
+    if (this.running?.onRow) this.wire.setPaused?.(paused && !this.queue.hasWaiting)
+  }
+
+  // Stopping a statement.
+
+  abandon(job: Job): void {
+    job.abandon()
+    if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
+  }
+
+  /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
+  interruptRunning(): void {
+    const traits = this.running && this.context.classify(this.running.text)
+    if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
+  }
+
+  private cancelRunning(): void {
+    if (this.cancellation || !this.running || this.running.internal) return
+    this.cancellation = this.context.cancel(this, this.queue)
+    this.setPaused(false)
+  }
+
+  // The ends of a loan.
+
+  beginLoan(): void {
+    this.queue.restartClock()
+    this.#lent = true
+    this.lastIsNext = false
+  }
+
+  /** The next raw statement is the only one of this loan. */
+  expectLast(): void {
+    this.lastIsNext = true
+  }
+
+  /** Adds each statement that succeeds to `record`, until it is called without one. */
+  recordInto(record: Array<Statement> | undefined): void {
+    this.#record = record
+  }
+
+  /** Fails the statements of fibers that have outlived the loan. Raw calls that were made in time still run. */
+  revoke(): void {
+    const { current, busy } = this.queue
+    if (!busy) return
+    const dropped = this.queue.remove(({ statement }) => !statement.raw)
+    if (current && !current.statement.raw) this.interruptRunning()
+    for (const job of current ? [...dropped, current] : dropped) if (job.wanted) job.answer(released())
+  }
+
+  endLoan(): void {
+    this.#lent = false
+  }
+
+  /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
+  cleanSoon(): void {
+    if (this.cleaningScheduled || !this.wire.dirty) return
+    this.cleaningScheduled = true
+    setImmediate(this.cleanIfIdle)
+  }
+
+  private readonly cleanIfIdle = (): void => {
+    this.cleaningScheduled = false
+    if (!this.#failure && !this.queue.busy) this.wire.cleanUnwatched()
+  }
+
+  // The end of the connection.
+
+  kill(why: string): void {
+    const error = new Error(why)
+    this.died(error)
+    this.wire.destroy(error)
+  }
+
+  died(cause: unknown, sent = true, retired = false): void {
+    if (this.#failure) return
+    const { current } = this.queue
+    const leftRunning = sent && current !== undefined && !current.statement.internal
+    this.#failure = { cause, leftRunning, retired }
+    this.written ||= leftRunning
+    this.settle(false)
+    const waiting = this.queue.close()
+    if (current) {
+      const { raw } = current.statement
+      const error = connectionLost(raw ? cause : scrub(cause, current.statement, this.context.dialect), sent)
+      raw?.refuse(error)
+      current.answer(error)
+    }
+    for (const job of waiting) this.turnAway(job)
+    for (const mourner of this.mourners.splice(0)) mourner()
+  }
+
+  private turnAway(job: Job): void {
+    const error = connectionLost(this.#failure!.cause, false)
+    // On a later turn, in case its caller retries at once.
+    if (job.statement.raw) setImmediate(() => job.statement.raw!.refuse(error))
+    job.answer(error)
+  }
+
+  whenDead(callback: () => void): void {
+    if (this.#failure) callback()
+    else this.mourners.push(callback)
+  }
+
+  whenIdle(callback: () => void): void {
+    if (this.#failure) callback()
+    else this.queue.whenIdle(callback)
+  }
+
+  // What the wire reports, and what anybody may read.
+
+  spoil(): void {
+    this.#spoiled = true
+  }
+
+  wrote(): void {
+    this.written = true
+  }
+
+  refusedWrite(): void {
+    this.server.refusedWrite()
+  }
+
+  promoted(): void {
+    this.context.seen.promotions++
   }
 
   get failure(): Failure | undefined {
     return this.#failure
-  }
-
-  /** From `Dialect.identitySql`. Unknown behind a proxy, where the server's session may not be ours. */
-  get identity(): TextRow | undefined {
-    return this.#identity
-  }
-
-  /** The very server that it reached. Its name may lead elsewhere by now. */
-  get peer(): Endpoint {
-    return this.#peer
   }
 
   get spoiled(): boolean {
@@ -96,20 +277,6 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     return this.queue.current?.statement
   }
 
-  get upload(): number {
-    return this.wire.socket.bytesWritten - this.writtenBefore
-  }
-
-  /** How long a question and its answer took when it connected. */
-  get roundTrip(): number {
-    return this.#roundTrip
-  }
-
-  /** The server's session was still there this long ago. */
-  get silentMillis(): number {
-    return this.context.now() - this.queue.lastEndedAt
-  }
-
   get busy(): boolean {
     return this.queue.busy
   }
@@ -118,152 +285,13 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
     return this.queue.hasWaiting
   }
 
-  get idle(): Effect.Effect<void> {
-    return Effect.async((resume) => this.whenIdle(() => resume(Effect.void)))
+  get upload(): number {
+    return this.wire.socket.bytesWritten - this.writtenBefore
   }
 
-  whenIdle(callback: () => void): void {
-    if (this.#failure) callback()
-    else this.queue.whenIdle(callback)
-  }
-
-  identify(identity: TextRow, roundTrip: number): void {
-    this.#roundTrip = roundTrip
-    this.#peer = { ...this.endpoint, address: this.wire.socket.remoteAddress }
-    if (identity[0] === this.wire.sessionId && !identity.includes(null)) this.#identity = identity
-  }
-
-  /** Interrupting it cancels the statement on the server. */
-  run<A = Result>(
-    statement: Statement,
-    lent?: { readonly revoked: boolean },
-    present?: (result: Result) => A
-  ): Effect.Effect<A, QueryError> {
-    const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job<Result> | undefined => {
-      if (lent && lent.revoked) return (resume(refuse(released())), undefined)
-      if (this.#failure) return (resume(refuse(connectionLost(this.#failure.cause, false))), undefined)
-      const job = new Job<Result>(statement, (error, result) =>
-        resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result!) : (result as A)))
-      )
-      this.submit(job)
-      return job
-    }
-    // The end of the loan, which comes next, cancels it just as well.
-    if (statement.last) return Effect.async((resume) => void send(resume))
-    // The canceller of Effect.async would miss an interruption in the instant after sending.
-    return Effect.suspend(() => {
-      let job: Job<Result> | undefined
-      return Effect.onError(
-        Effect.async<A, QueryError>((resume) => void (job = send(resume))),
-        () => Effect.sync(() => job && this.abandon(job))
-      )
-    })
-  }
-
-  readonly runOwn: Run = (statement) =>
-    Effect.map(this.run({ ...statement, internal: true }), (result) => this.wire.textRows(result))
-
-  readonly ask: Ask = (text) => Effect.map(this.runOwn({ text }), (rows) => rows[0] ?? [])
-
-  enqueueRaw(statement: Statement): void {
-    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined))
-  }
-
-  /** The next raw statement is the only one of this loan. */
-  expectLast(): void {
-    this.lastIsNext = true
-  }
-
-  /** Adds each statement that succeeds to `record`, until it is called without one. */
-  recordInto(record: Array<Statement> | undefined): void {
-    this.#record = record
-  }
-
-  /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */
-  setPaused(paused: boolean): void {
-    if (this.running?.onRow) this.wire.setPaused?.(paused && !this.queue.hasWaiting)
-  }
-
-  beginLoan(): void {
-    this.queue.restartClock()
-    this.#lent = true
-    this.lastIsNext = false
-  }
-
-  endLoan(): void {
-    this.#lent = false
-  }
-
-  /** Fails the statements of fibers that have outlived the loan. Raw calls that were made in time still run. */
-  revoke(): void {
-    const { current } = this.queue
-    if (!this.queue.busy) return
-    for (const job of this.queue.remove(({ statement }) => !statement.raw)) job.answer(released())
-    if (!current || current.statement.raw) return
-    if (current.wanted) current.answer(released())
-    this.interruptRunning()
-  }
-
-  /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
-  cleanSoon(): void {
-    if (this.cleaningScheduled || !this.wire.dirty) return
-    this.cleaningScheduled = true
-    setImmediate(this.cleanIfIdle)
-  }
-
-  /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
-  interruptRunning(): void {
-    const traits = this.running && this.context.classify(this.running.text)
-    if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
-  }
-
-  /** Queues a statement whose answer nobody waits for. */
-  post(statement: Statement): void {
-    this.submit(new Job(statement, () => {}))
-  }
-
-  private cancelRunning(): void {
-    const { running, queue, context, wire } = this
-    if (this.cancellation || !running || running.internal) return
-    this.setPaused(false)
-    this.cancellation = new Cancellation({
-      stop: (stillRunning) => context.stop(this, stillRunning),
-      request: wire.requestCancel?.(this.#peer),
-      hold: () => queue.hold(),
-      letGo: () => queue.letGo(),
-      giveUp: (why) => this.kill(why)
-    })
-    context.background.fork(this.cancellation.run)
-  }
-
-  kill(why: string): void {
-    const error = new Error(why)
-    this.died(error)
-    this.wire.destroy(error)
-  }
-
-  retire(cause: Error): void {
-    this.end(cause, true, true)
-  }
-
-  died(cause: unknown, sent = true): void {
-    this.end(cause, sent, false)
-  }
-
-  spoil(): void {
-    this.#spoiled = true
-  }
-
-  wrote(): void {
-    this.written = true
-  }
-
-  refusedWrite(): void {
-    this.standing.refusedWrite()
-  }
-
-  promoted(): void {
-    this.context.seen.promotions++
+  /** The server's session was still there this long ago. */
+  get silentMillis(): number {
+    return this.context.now() - this.queue.lastEndedAt
   }
 
   queryMillis(now: number): number {
@@ -277,85 +305,5 @@ export class Session<Client extends EventEmitter, Result> implements WireEvents,
 
   inTransaction(): boolean {
     return !this.#failure && this.wire.transaction === "open"
-  }
-
-  private submit(job: Job<Result>): void {
-    if (this.#failure) return this.turnAway(job)
-    this.queue.add(job)
-    if (job !== this.queue.current) this.setPaused(false)
-  }
-
-  private turnAway(job: Job<Result>): void {
-    const error = connectionLost(this.#failure!.cause, false)
-    // On a later turn, in case its caller retries at once.
-    if (job.statement.raw) setImmediate(() => job.statement.raw!.refuse(error))
-    job.answer(error)
-  }
-
-  private abandon(job: Job<Result>): void {
-    job.abandon()
-    if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
-  }
-
-  private start(job: Job<Result>): void {
-    const { statement } = job
-    const { background, queryTimeout, classify, dialect } = this.context
-    if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
-      const expire = (): void => {
-        if (job !== this.queue.current) return
-        job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
-        this.cancelRunning()
-      }
-      this.timer = background.fork(Effect.map(sleepAwake(queryTimeout), expire))
-    }
-    this.writtenBefore = this.wire.socket.bytesWritten
-    this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
-  }
-
-  private finish(job: Job<Result>, error: unknown, result: Result | undefined): void {
-    if (job !== this.queue.current) return
-    const { statement } = job
-    const { dialect } = this.context
-    const shown = statement.serves ?? statement
-    const isSafe = this.settle(dialect.isCancelled(error))
-    if (!error && !statement.internal) this.#record?.push(statement)
-    if (!error || statement.raw) job.answer(undefined, result)
-    else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
-    if (!isSafe) this.queue.hold()
-    this.queue.next()
-    if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way")
-  }
-
-  /** Ends what went with the running statement. False when its cancel could yet hit another. */
-  private settle(byCancel: boolean): boolean {
-    const { cancellation } = this
-    this.timer?.unsafeInterruptAsFork(FiberId.none)
-    this.timer = this.cancellation = undefined
-    if (this.written) this.context.seen.writes++
-    this.written &&= this.wire.transaction !== "none"
-    return cancellation?.statementEnded(byCancel) ?? true
-  }
-
-  private end(cause: unknown, sent: boolean, retired: boolean): void {
-    if (this.#failure) return
-    const { current } = this.queue
-    const leftRunning = sent && current !== undefined && !current.statement.internal
-    this.#failure = { cause, leftRunning, retired }
-    this.written ||= leftRunning
-    this.settle(false)
-    const waiting = this.queue.close()
-    if (current) {
-      const { raw } = current.statement
-      const error = connectionLost(raw ? cause : scrub(cause, current.statement, this.context.dialect), sent)
-      raw?.refuse(error)
-      current.answer(error)
-    }
-    for (const job of waiting) this.turnAway(job)
-    this.death.unsafeOpen()
-  }
-
-  private readonly cleanIfIdle = (): void => {
-    this.cleaningScheduled = false
-    if (!this.#failure && !this.queue.busy) this.wire.cleanUnwatched()
   }
 }

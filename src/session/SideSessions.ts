@@ -1,13 +1,16 @@
-import { Deferred, Effect, Fiber, FiberId, type Scope } from "effect"
+import { Effect, Exit, Fiber as Fibers, type Scope } from "effect"
+import { type Fiber, interruptSoon, makeLatch } from "#effect"
+import type { Latch } from "../effect/shapes.js"
 import type { Background } from "../pool/Background.js"
 
 /** Cancels come in storms, and a login for each would add to the overload that caused them. */
 const LINGER = 1_000
 
 interface Side<S> {
-  readonly opening: Deferred.Deferred<S, unknown>
-  readonly keeper: Fiber.RuntimeFiber<unknown, unknown>
-  session?: S
+  readonly keeper: Fiber
+  readonly dialled: Latch
+  /** Set when `dialled` opens. */
+  result?: Exit.Exit<S, unknown>
   users: number
   used: boolean
 }
@@ -19,7 +22,7 @@ export class SideSessions<S extends { readonly failure: unknown }> {
   constructor(private readonly background: Background) {}
 
   get close(): Effect.Effect<void> {
-    return Effect.suspend(() => Fiber.interruptAll([...this.sides.values()].map(({ keeper }) => keeper)))
+    return Effect.suspend(() => Fibers.interruptAll([...this.sides.values()].map(({ keeper }) => keeper)))
   }
 
   use<A>(
@@ -29,7 +32,8 @@ export class SideSessions<S extends { readonly failure: unknown }> {
   ): Effect.Effect<A, unknown> {
     const join = Effect.sync(() => {
       const known = this.sides.get(key)
-      const side = known && !known.session?.failure ? known : this.open(key, dial)
+      const side =
+        known && !(known.result?._tag === "Success" && known.result.value.failure) ? known : this.open(key, dial)
       side.users++
       side.used = true
       return side
@@ -37,30 +41,41 @@ export class SideSessions<S extends { readonly failure: unknown }> {
     return Effect.acquireUseRelease(
       join,
       // A user is interrupted when its time is up, and then the session cannot be trusted to answer.
-      (side) => Effect.onInterrupt(Effect.flatMap(side.opening, f), () => this.drop(key, side)),
+      (side) =>
+        Effect.onInterrupt(
+          Effect.flatMap(
+            Effect.flatMap(side.dialled.await, () => side.result!),
+            f
+          ),
+          () => Effect.sync(() => interruptSoon(this.drop(key, side).keeper))
+        ),
       (side) => Effect.sync(() => side.users--)
     )
   }
 
-  private drop(key: string, side: Side<S>): Effect.Effect<void> {
+  private drop(key: string, side: Side<S>): Side<S> {
     if (this.sides.get(key) === side) this.sides.delete(key)
-    return Effect.zipRight(Deferred.fail(side.opening, "the server did not answer"), Fiber.interruptFork(side.keeper))
+    side.result ??= Exit.fail("the server did not answer")
+    side.dialled.open()
+    return side
   }
 
   private open(key: string, dial: Effect.Effect<S, unknown, Scope.Scope>): Side<S> {
-    const opening = Deferred.unsafeMake<S, unknown>(FiberId.none)
-    const keep = Effect.gen(this, function* () {
-      const result = yield* Effect.exit(dial)
-      if (result._tag === "Success") side.session = result.value
-      else if (this.sides.get(key) === side) this.sides.delete(key)
-      yield* Deferred.done(opening, result)
-      while (side.session && (side.used || side.users > 0)) {
+    const keep = Effect.gen(function* () {
+      side.result = yield* Effect.exit(dial)
+      side.dialled.open()
+      while (Exit.isSuccess(side.result) && (side.used || side.users > 0)) {
         side.used = false
         yield* Effect.sleep(LINGER)
       }
-      if (this.sides.get(key) === side) this.sides.delete(key)
     })
-    const side: Side<S> = { opening, keeper: this.background.fork(Effect.scoped(keep)), users: 0, used: true }
+    const life = Effect.scoped(
+      Effect.ensuring(
+        keep,
+        Effect.sync(() => this.drop(key, side))
+      )
+    )
+    const side: Side<S> = { keeper: this.background.fork(life), dialled: makeLatch(), users: 0, used: true }
     this.sides.set(key, side)
     return side
   }

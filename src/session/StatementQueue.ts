@@ -1,20 +1,20 @@
 import type { QueryError } from "./QueryError.js"
 import type { Statement } from "./Wire.js"
 
-export type Answer<Result> = (error: QueryError | undefined, result?: Result) => void
+export type Answer = (error: QueryError | undefined, result?: unknown) => void
 
-export class Job<Result> {
+export class Job {
   constructor(
     readonly statement: Statement,
     /** Gone once the caller has its answer, or no longer wants it. A raw call never has one. */
-    private listener: Answer<Result> | undefined
+    private listener: Answer | undefined
   ) {}
 
   get wanted(): boolean {
     return this.listener !== undefined || this.statement.raw !== undefined
   }
 
-  answer(error: QueryError | undefined, result?: Result): void {
+  answer(error: QueryError | undefined, result?: unknown): void {
     const { listener } = this
     this.listener = undefined
     listener?.(error, result)
@@ -29,9 +29,9 @@ export class Job<Result> {
  * Lets a connection's statements go one at a time, raw ones too. So the one that is running is always known, and a
  * cancel can be aimed at it alone.
  */
-export class StatementQueue<Result> {
-  #current: Job<Result> | undefined = undefined
-  private waiting: Array<Job<Result>> = []
+export class StatementQueue {
+  #current: Job | undefined = undefined
+  private waiting: Array<Job> = []
   private holds = 0
   private runningSince = 0
   private spentMillis = 0
@@ -39,11 +39,11 @@ export class StatementQueue<Result> {
   private readonly idleWaiters: Array<() => void> = []
 
   constructor(
-    private readonly start: (job: Job<Result>) => void,
+    private readonly start: (job: Job) => void,
     private readonly now: () => number
   ) {}
 
-  get current(): Job<Result> | undefined {
+  get current(): Job | undefined {
     return this.#current
   }
 
@@ -59,7 +59,7 @@ export class StatementQueue<Result> {
     return this.#current !== undefined || this.holds > 0
   }
 
-  add(job: Job<Result>): void {
+  add(job: Job): void {
     if (this.busy || this.waiting.length > 0) this.waiting.push(job)
     else this.begin(job)
   }
@@ -83,7 +83,7 @@ export class StatementQueue<Result> {
   }
 
   /** Takes out the waiting jobs that `test` picks. */
-  remove(test: (job: Job<Result>) => boolean): Array<Job<Result>> {
+  remove(test: (job: Job) => boolean): Array<Job> {
     const { waiting } = this
     if (waiting.length === 0) return waiting
     this.waiting = waiting.filter((job) => !test(job))
@@ -91,7 +91,7 @@ export class StatementQueue<Result> {
   }
 
   /** Empties the queue for good, and gives the jobs that were waiting. */
-  close(): Array<Job<Result>> {
+  close(): Array<Job> {
     const waiting = this.waiting.splice(0)
     this.#current = undefined
     for (const callback of this.idleWaiters.splice(0)) callback()
@@ -111,7 +111,7 @@ export class StatementQueue<Result> {
     return this.spentMillis + (this.#current ? now - this.runningSince : 0)
   }
 
-  private begin(job: Job<Result>): void {
+  private begin(job: Job): void {
     this.#current = job
     this.runningSince = this.now()
     this.start(job)

@@ -1,7 +1,6 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
-import type { Effect } from "effect"
-import type { QueryError } from "./QueryError.js"
+import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
@@ -45,18 +44,10 @@ export interface Statement {
 export type TextRow = ReadonlyArray<string | null>
 
 /** Runs one of the pool's own statements, and gives its first row. */
-export type Ask = (sql: string) => Effect.Effect<TextRow, QueryError>
+export type Ask = (sql: string) => Promise<TextRow>
 
 /** The same, for any statement and all its rows. */
-export type Run = (statement: Statement) => Effect.Effect<ReadonlyArray<TextRow>, QueryError>
-
-export interface Endpoint {
-  /** A name, an address, or the path of a Unix socket. */
-  readonly host: string
-  readonly port: number
-  /** Dial this address instead of looking `host` up. */
-  readonly address?: string | undefined
-}
+export type Run = (statement: Statement) => Promise<ReadonlyArray<TextRow>>
 
 /**
  * Whose the server's session is: ours with nothing in between, ours through a proxy, ours only until each transaction
@@ -75,11 +66,9 @@ export interface ServerState {
 
 export const IDENTITY_LENGTH = 5
 
-export const resetModes = ["auto", "always", "never"] as const
-
 /** What the wires of one pool share. */
 export interface WireContext {
-  readonly reset: (typeof resetModes)[number]
+  readonly reset: "auto" | "always" | "never"
   readonly resetTimeout: number
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites: boolean
@@ -113,7 +102,7 @@ export interface WireEvents {
 export type Done<Result> = (error: unknown, result?: Result) => void
 
 /** One physical connection, as a driver library offers it. It keeps each loan from the next. */
-export interface Wire<Client extends EventEmitter, Result> {
+export interface Wire<Client extends EventEmitter = EventEmitter, Result = unknown> {
   readonly client: Client
   readonly socket: Socket
   /** The number by which the client was told to know its session. */
@@ -127,7 +116,7 @@ export interface Wire<Client extends EventEmitter, Result> {
   readonly dirty: boolean
   /** A cleaning that went by itself has not been answered. */
   readonly cleaning: boolean
-  readonly connect: Effect.Effect<void, unknown>
+  connect(): Promise<unknown>
   /**
    * Sends a statement, with any cleaning that is owed. Calls back on a later tick, once the connection is ready for
    * the next one, and not at all if it dies first.
@@ -136,34 +125,31 @@ export interface Wire<Client extends EventEmitter, Result> {
   /** Opens a transaction along with the next statement, for protocols that can. */
   beginLater?(readOnly: boolean): void
   textRows(result: Result): ReadonlyArray<TextRow>
+  /** The driver's result as `query` gives it. */
+  present(this: void, result: Result): unknown
   setPaused?(paused: boolean): void
   /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds. */
   call(method: string, args: Array<unknown>, guard: Client): unknown
   /** Asks for the running statement to be stopped, for protocols that can. Nothing confirms that it has arrived. */
-  requestCancel?(peer: Endpoint): Effect.Effect<void, unknown>
-  readState(ask: Ask): Effect.Effect<ServerState, QueryError>
+  requestCancel?(peer: Endpoint, signal: AbortSignal): Promise<void>
+  readState(ask: Ask): Promise<ServerState>
   /** Takes the session's present state, which `setUp` led to, as the one that cleaning returns to. */
-  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Effect.Effect<void, unknown>
+  adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void>
   /** Cleaning is owed from now on. True when it can travel with the next statement; otherwise `clean` must run. */
   endLoan(): boolean
   /** Sends the cleaning that is owed, without holding up a statement that comes meanwhile. */
   cleanUnwatched(): void
   /** Rolls back and cleans. Gives true if the loan may have changed what `ServerState.fingerprint` covers. */
-  clean(run: Run): Effect.Effect<boolean, unknown>
+  clean(run: Run): Promise<boolean>
   /** Says goodbye. The server then closes the socket. */
   end(): void
   destroy(error: Error): void
 }
 
 /** What is the same for all wires to one family of servers. */
-export interface Dialect<Client extends EventEmitter, Result> {
+export interface Dialect<W extends Wire = Wire> {
   readonly syntax: Syntax
-  createWire(
-    endpoint: Endpoint,
-    password: string | undefined,
-    events: WireEvents,
-    context: WireContext
-  ): Wire<Client, Result>
+  createWire(endpoint: Endpoint, password: string | undefined, events: WireEvents, context: WireContext): W
   /**
    * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.
    * After those `IDENTITY_LENGTH` columns come those of `select`, which is a SELECT with no FROM.
@@ -179,8 +165,6 @@ export interface Dialect<Client extends EventEmitter, Result> {
    */
   statusSql(identity: TextRow, silentSeconds: number): string
   stopSql(id: number, what: "statement" | "session"): string
-  /** The driver's result as `query` gives it. */
-  readonly present: (result: Result) => unknown
   isPermanent(error: unknown): boolean
   /** The statement ended because a cancel reached it. */
   isCancelled(error: unknown): boolean
@@ -191,5 +175,19 @@ export interface Dialect<Client extends EventEmitter, Result> {
   readonly settingsField?: string
 }
 
-export const property = (value: unknown, name: string): unknown =>
-  (value as Record<string, unknown> | undefined)?.[name]
+export type ResultOf<W extends Wire> = Parameters<W["present"]>[0]
+
+/** What is made of the options for one family of servers. */
+export interface Plan<W extends Wire> {
+  readonly dialect: Dialect<W>
+  readonly target: Target
+  readonly urlPassword: string | undefined
+  /** The pool's options that the URL states. */
+  readonly urlOptions: Readonly<Record<string, number | undefined>>
+}
+
+/** Whether the server, rather than the connection, is why one of the pool's own statements failed. */
+export const isRejected = (error: unknown): boolean => (error as { reason?: string } | undefined)?.reason === "rejected"
+
+export const cleaningFailed = (cause: Error): Error =>
+  new Error(`the session could not be cleaned of its last loan: ${cause.message}`, { cause })

@@ -1,7 +1,8 @@
-import { Cause, Effect } from "effect"
+import { Effect } from "effect"
+import { errorOf, forkChild, makeLatch } from "#effect"
 import { describeError } from "../diagnostics/words.js"
-import type { ServerRole } from "../options/target.js"
-import type { Endpoint, ServerState } from "./Wire.js"
+import type { Endpoint, ServerRole } from "../options/target.js"
+import type { ServerState } from "./Wire.js"
 
 /** How long one host has to itself before the next is tried beside it. */
 const HEAD_START = 500
@@ -29,19 +30,16 @@ export const firstHost = <A, R>(
   Effect.suspend(() => {
     if (endpoints.length === 1) return attempt(endpoints[0]!)
     const errors: Array<unknown> = []
-    const starts = endpoints.map((_, index) => Effect.unsafeMakeLatch(index === 0))
+    const starts = endpoints.map((_, index) => makeLatch(index === 0))
     const attempts = endpoints.map((endpoint, index) => {
-      const letNextStart = starts[index + 1]?.open ?? Effect.void
+      const letNextStart = Effect.sync(() => starts[index + 1]?.open())
       return starts[index]!.await.pipe(
-        Effect.zipRight(Effect.fork(Effect.delay(letNextStart, HEAD_START))),
-        Effect.zipRight(attempt(endpoint)),
-        Effect.tapErrorCause((cause) => {
-          errors[index] = Cause.squash(cause)
-          return letNextStart
-        })
+        Effect.andThen(forkChild(Effect.delay(letNextStart, HEAD_START))),
+        Effect.andThen(attempt(endpoint)),
+        Effect.onError((cause) => ((errors[index] = errorOf(cause)), letNextStart))
       )
     })
-    return Effect.orElseFail(Effect.raceAll(attempts), () => {
+    return Effect.mapError(Effect.raceAll(attempts), () => {
       const reasons = endpoints.map(({ host, port }, index) => `${host}:${port}: ${describeError(errors[index])}`)
       return new AggregateError(errors, `no host would do (${reasons.join("; ")})`)
     })

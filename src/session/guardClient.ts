@@ -1,8 +1,8 @@
-import type { EventEmitter } from "node:events"
 import { setImmediate } from "node:timers"
-import { released } from "./queryErrors.js"
+import { property } from "../diagnostics/words.js"
+import { released } from "./QueryError.js"
 import type { Session } from "./Session.js"
-import { property } from "./Wire.js"
+import type { Wire } from "./Wire.js"
 
 type Listener = (...args: Array<unknown>) => void
 
@@ -18,7 +18,7 @@ export interface Guard<Client> {
  * A stand-in for the driver's client that works for one loan. Properties and listeners that a borrower adds go with
  * the loan; those added during set-up stay with the connection.
  */
-export const guardClient = <Client extends EventEmitter, Result>(session: Session<Client, Result>): Guard<Client> => {
+export const guardClient = <W extends Wire>(session: Session<W>): Guard<W["client"]> => {
   const { wire, settingUp: isSetUp } = session
   const real = wire.client
   const listeners: Array<readonly [string, Listener]> = []
@@ -64,7 +64,7 @@ export const guardClient = <Client extends EventEmitter, Result>(session: Sessio
   }
 
   // The target is empty, so that logging the stand-in shows no password.
-  const client: Client = new Proxy(Object.create(Object.getPrototypeOf(real) as object) as Client, {
+  const client: W["client"] = new Proxy(Object.create(Object.getPrototypeOf(real) as object) as W["client"], {
     get: (own, key) => {
       if (Object.hasOwn(own, key) || key === "constructor") return Reflect.get(own, key)
       const value: unknown = Reflect.get(real, key)

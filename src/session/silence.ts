@@ -1,8 +1,8 @@
 import { randomBytes } from "node:crypto"
-import type { EventEmitter } from "node:events"
 import { Array as Arr, Duration, Effect } from "effect"
-import { sleepAwake } from "../pool/fibers.js"
-import { addressOf, type Connector } from "./Connector.js"
+import { awaiting, sleepAwake } from "../pool/fibers.js"
+import type { RunningPool } from "../pool/startPool.js"
+import { addressOf, type Inquirer, statusOf } from "./Inquirer.js"
 import { Quiet, TRUSTED_BYTES_PER_MILLI } from "./Quiet.js"
 import type { Session } from "./Session.js"
 import type { Ask } from "./Wire.js"
@@ -19,35 +19,28 @@ const MARGIN = 4
 
 /** Times an upload, since nothing tells how far one has come that the system has taken. */
 const measureSlowness = (ask: Ask): Effect.Effect<number, unknown> =>
-  Effect.map(Effect.timed(ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`)), ([time]) =>
-    Math.max(1, (MARGIN * Duration.toMillis(time) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
+  Effect.map(
+    Effect.timed(awaiting(() => ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`))),
+    ([time]) => Math.max(1, (MARGIN * Duration.toMillis(time) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
   )
 
-/** What the watch needs of its pool. */
-export interface Watched<S> {
-  readonly sessions: () => Iterable<S>
-  readonly borrows: () => number
-  readonly pingIdle: Effect.Effect<void>
-  /** Ends with the next loan. */
-  readonly stirring: Effect.Effect<void>
-}
+const serverOf = ({ server }: Session): string => addressOf(server.met.peer)
 
 /**
  * One round of the watch for sockets that have gone silent. Only the server can tell those from slow statements, so a
  * statement is given up only when the server says that it is not working on it, or when nothing at all comes from there.
  */
-export const watchSilence = <Client extends EventEmitter, Result>(
-  pool: Watched<Session<Client, Result>>,
-  connector: Connector<Client, Result>,
+export const watchSilence = (
+  pool: Pick<RunningPool<Session, unknown>, "connections" | "stats" | "pingIdle" | "stirring">,
+  inquirer: Inquirer,
   interval: number
 ): Effect.Effect<void> => {
-  type S = Session<Client, Result>
-  const quiet = new WeakMap<S, Quiet>()
-  const isStuck = (session: S): boolean => quiet.get(session)?.lasts(session) === true
+  const quiet = new WeakMap<Session, Quiet>()
+  const isStuck = (session: Session): boolean => quiet.get(session)?.lasts(session) === true
 
-  const examine = (session: S, other: S): Effect.Effect<void, unknown> =>
+  const examine = (session: Session, other: Session): Effect.Effect<void, unknown> =>
     Effect.gen(function* () {
-      const status = yield* connector.statusOf(session, other)
+      const status = yield* awaiting(() => statusOf(session, other))
       if (status !== "gone") {
         const silence = quiet.get(session)!
         if (status !== "resting" || !silence.owesReply(session)) return
@@ -57,17 +50,17 @@ export const watchSilence = <Client extends EventEmitter, Result>(
       if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
     })
 
-  const probe = (stuck: Arr.NonEmptyArray<S>): Effect.Effect<void> =>
+  const probe = (stuck: Arr.NonEmptyArray<Session>): Effect.Effect<void> =>
     Effect.gen(function* () {
-      const neighbours = [...pool.sessions()].filter(({ peer }) => addressOf(peer) === addressOf(stuck[0].peer))
+      const neighbours = pool.connections().filter((session) => serverOf(session) === serverOf(stuck[0]))
       const before = neighbours.map(({ wire }) => wire.socket.bytesRead)
       // Those that have only just begun to wait will have done so for the whole probe.
       const waits = neighbours.map((session) => Quiet.observe(session, undefined, 0))
-      const known = stuck.filter(({ identity }) => identity)
-      const asking = connector.probe(stuck[0], (other) =>
+      const known = stuck.filter(({ server }) => server.met.identity)
+      const asking = inquirer.probe(stuck[0], (other) =>
         Effect.forEach(known, (session) => examine(session, other), { concurrency: "unbounded", discard: true })
       )
-      const pinging = Effect.zipRight(Effect.delay(pool.pingIdle, SLOW_PROBE), Effect.never)
+      const pinging = Effect.andThen(Effect.delay(pool.pingIdle, SLOW_PROBE), Effect.never)
       const answered = yield* Effect.raceFirst(asking, pinging)
       // A connection that the pool has closed meanwhile may have had a word from the proxy in between.
       const heard = neighbours.some(({ wire, failure }, index) => !failure && wire.socket.bytesRead > before[index]!)
@@ -77,13 +70,13 @@ export const watchSilence = <Client extends EventEmitter, Result>(
     })
 
   return Effect.gen(function* () {
-    const borrows = pool.borrows()
-    for (const session of pool.sessions()) quiet.set(session, Quiet.observe(session, quiet.get(session), interval))
+    const borrows = pool.stats().borrows
+    for (const session of pool.connections()) quiet.set(session, Quiet.observe(session, quiet.get(session), interval))
     yield* sleepAwake(interval)
-    const stuck = [...pool.sessions()].filter(isStuck)
+    const stuck = pool.connections().filter(isStuck)
     for (const session of stuck) quiet.get(session)!.add(interval)
-    const byServer = Object.values(Arr.groupBy(stuck, ({ peer }) => addressOf(peer)))
+    const byServer = Object.values(Arr.groupBy(stuck, serverOf))
     yield* Effect.forEach(byServer, probe, { concurrency: "unbounded", discard: true })
-    if (pool.borrows() === borrows && stuck.length === 0) yield* pool.stirring
+    if (pool.stats().borrows === borrows && stuck.length === 0) yield* pool.stirring
   })
 }

@@ -1,8 +1,6 @@
-import type { EventEmitter } from "node:events"
 import { describeSite, type Site } from "../diagnostics/site.js"
-import type { QueryError } from "./QueryError.js"
 import { redact } from "../sqltext/redact.js"
-import { refused } from "./queryErrors.js"
+import { type QueryError, refused } from "./QueryError.js"
 import type { SessionContext } from "./Session.js"
 
 /** What to use instead, in the words of one entry point. */
@@ -15,8 +13,8 @@ export interface Remedies {
  * A standalone statement has a loan to itself, so what it leaves in the session is gone before its caller can use it.
  * Gives the error for one whose caller would then go on under a lock or in a transaction that does not exist.
  */
-export const checkStandalone = <Client extends EventEmitter, Result>(
-  { classify, dialect, reset, warnOnce }: SessionContext<Client, Result>,
+export const checkStandalone = (
+  { classify, dialect, reset, warnOnce }: SessionContext,
   text: string,
   site: Site | undefined,
   remedies: Remedies

@@ -1,45 +1,29 @@
-import type { EventEmitter } from "node:events"
 import { Effect, type Scope } from "effect"
-import { readOption } from "../options/rules.js"
-import { checkOptions, readChoice, readSettings } from "../options/settings.js"
-import type { ConnectionPool } from "../pool/api.js"
-import type { ConnectError, PoolConfigError } from "../pool/errors.js"
-import type { PoolOptions } from "../pool/PoolOptions.js"
-import type { ConnectionKind } from "../pool/ConnectionKind.js"
-import { expose } from "../pool/expose.js"
-import { supervise } from "../pool/fibers.js"
+import { callback, interruptSoon } from "#effect"
+import { readAll } from "../options/rules.js"
+import { databaseRules, definedFields, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
+import type { ConnectionKind } from "../pool/ConnectionKind.js"
+import type { ConnectError, PoolConfigError } from "../pool/errors.js"
+import { awaiting, sleepAwake, supervise } from "../pool/fibers.js"
+import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
-import { CANCEL_WAIT } from "./Cancellation.js"
 import { Connector, isCertificateError } from "./Connector.js"
+import type { DatabaseOptions } from "./DatabaseOptions.js"
+import { CANCEL_WAIT, Inquirer } from "./Inquirer.js"
 import { LentConnection } from "./LentConnection.js"
-import { definedFields, type DatabaseOptions } from "./options.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
-import { type Watched, watchSilence } from "./silence.js"
-import type { Target } from "../options/target.js"
+import { watchSilence } from "./silence.js"
 import { ping, reset, takeBack } from "./upkeep.js"
-import { reveal } from "../options/url.js"
-import { type Dialect, resetModes, type TextRow } from "./Wire.js"
-
-/** What a driver makes of its options. */
-export interface Plan<Client extends EventEmitter, Result> {
-  readonly dialect: Dialect<Client, Result>
-  readonly target: Target
-  readonly urlPassword: string | undefined
-  /** The pool's options that the URL states. */
-  readonly urlOptions: PoolOptions & Pick<DatabaseOptions<unknown>, "queryTimeout">
-}
+import type { Plan, TextRow, Wire } from "./Wire.js"
 
 /** A database pool, with the parts that the integrations build on. */
-export interface DatabasePool<Client extends EventEmitter, Result> extends RunningPool<
-  Session<Client, Result>,
-  LentConnection<Client, Result>
-> {
-  readonly pool: ConnectionPool<LentConnection<Client, Result>>
-  readonly context: SessionContext<Client, Result>
-  readonly connector: Connector<Client, Result>
+export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends RunningPool<Session<W>, LentConnection<W>> {
+  readonly plan: P
+  readonly context: SessionContext<W>
+  readonly inquirer: Inquirer
 }
 
 const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): Effect.Effect<void> => {
@@ -51,89 +35,72 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
   )
 }
 
-export const startDatabasePool = <Client extends EventEmitter, Result, R>(
-  given: DatabaseOptions<LentConnection<Client, Result>, R>,
-  { dialect, target, urlPassword, urlOptions }: Plan<Client, Result>,
+export const startDatabasePool = <W extends Wire, P, R, Options>(
+  options: Options & DatabaseOptions<LentConnection<W>, R>,
+  makePlan: (plain: Plain<Options>) => P & Plan<W>,
   watchesWrites = false
-): Effect.Effect<DatabasePool<Client, Result>, ConnectError | PoolConfigError, R | Scope.Scope> =>
+): Effect.Effect<DatabasePool<W, P>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
-    type OurSession = Session<Client, Result>
-    const options: typeof given = { ...urlOptions, ...definedFields(given) }
-    const { settings, ...own } = yield* checkOptions(() => ({
-      settings: readSettings(options),
-      reset: readChoice("reset", options.reset, resetModes),
-      queryTimeout: readOption(options, "queryTimeout", Infinity),
-      silenceCheckInterval: readOption(options, "silenceCheckInterval", 5_000),
-      instances: readOption(options, "instances", undefined)
-    }))
+    const { plan, settings, own } = yield* checkOptions(options as Options & object, (plain) => {
+      const plan = makePlan(plain)
+      const all = { ...plan.urlOptions, ...definedFields<object>(plain) }
+      return { plan, settings: readSettings(all), own: readAll(databaseRules, all) }
+    })
+    const { dialect } = plan
     // The background runs these two in the present context, which has R.
-    const { password = urlPassword, onConnect } = options as DatabaseOptions<LentConnection<Client, Result>>
+    const { password = plan.urlPassword, onConnect } = options as DatabaseOptions<LentConnection<W>>
+    const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
     const background = yield* makeBackground(settings.name)
-    const context: SessionContext<Client, Result> = {
+
+    let running: RunningPool<Session<W>, LentConnection<W>> | undefined
+    const inquirer: Inquirer = new Inquirer(background, {
+      dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
+      borrow: (f) =>
+        running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
+    })
+    yield* Effect.addFinalizer(() => inquirer.sides.close)
+    const context: SessionContext<W> = {
       dialect,
-      background,
       watchesWrites,
       now: background.now,
       reset: own.reset,
       resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,
-      classify: makeClassifier(dialect.syntax, options.harmlessFunctions ?? []),
+      classify: makeClassifier(dialect.syntax, own.harmlessFunctions),
       warnOnce: warningsOnce(background),
-      stop: (session, stillRunning) => connector.stop(session, "statement", stillRunning),
+      cancel: inquirer.cancel,
+      startTimer: (expire) =>
+        interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(own.queryTimeout), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
-    const secret = Effect.isEffect(password) ? password : Effect.succeed(password)
-    let started: RunningPool<OurSession, LentConnection<Client, Result>> | undefined
-    const connector: Connector<Client, Result> = new Connector(
-      context,
-      target,
-      Effect.map(secret, (value) => value && reveal(value)),
-      (f) =>
-        started?.lender.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ??
-        Effect.fail("the pool has not started")
-    )
-    yield* Effect.addFinalizer(() => connector.sides.close)
+    const connector = new Connector(context, plan.target, inquirer)
     let uncheckedInstances = own.instances
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
         ? error.errors.some(isPermanent)
         : dialect.isPermanent(error) || isCertificateError(error)
 
-    const kind: ConnectionKind<OurSession, LentConnection<Client, Result>> = {
+    const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {
-        const session = yield* connector.open
+        const session = yield* connector.open(yield* secret)
         if (onConnect) yield* setUpSession(session, onConnect)
-        if (uncheckedInstances && session.identity)
-          yield* warnIfCrowded(uncheckedInstances, settings.maxSize, session.identity)
+        const { identity } = session.server.met
+        if (uncheckedInstances && identity) yield* warnIfCrowded(uncheckedInstances, settings.maxSize, identity)
         uncheckedInstances = undefined
         return session
       }),
-      ping,
-      reset,
-      awaitDeath: (session) => session.death.await,
+      ping: (session) => awaiting(() => ping(session)),
+      reset: (session) => awaiting(() => reset(session)),
+      awaitDeath: (session) => callback((resume) => session.whenDead(() => resume(Effect.void))),
       isPermanent,
-      lend: (session) => {
-        session.beginLoan()
-        return new LentConnection(session)
-      },
-      takeBack: (session, lent, outcome) => {
-        lent.revoke()
-        return takeBack(session, outcome)
-      },
+      lend: (session) => (session.beginLoan(), new LentConnection(session)),
+      takeBack: (session, lent, outcome) => (lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
-      roundTrip: (session) => session.roundTrip,
+      roundTrip: (session) => session.server.met.roundTrip,
       isAnswered: () => connector.isAnswered
     }
-    const running = (started = yield* startPool(settings, kind, background))
-    if (own.silenceCheckInterval < Infinity) {
-      const { engine } = running
-      const watched: Watched<OurSession> = {
-        sessions: () => engine.connections.values(),
-        borrows: () => engine.meters.waitTime.count,
-        pingIdle: engine.transition((state, now) => state.heartbeat(now)),
-        stirring: engine.stirring
-      }
-      yield* supervise("silence watch", watchSilence(watched, connector, own.silenceCheckInterval))
-    }
-    return { ...running, context, connector, pool: expose(running) }
+    running = yield* startPool(settings, kind, background)
+    const interval = own.silenceCheckInterval
+    if (interval < Infinity) yield* supervise("silence watch", watchSilence(running, inquirer, interval))
+    return { ...running, plan, context, inquirer }
   })

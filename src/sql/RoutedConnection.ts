@@ -1,86 +1,86 @@
-import type { EventEmitter } from "node:events"
-import type { Connection } from "@effect/sql/SqlConnection"
-import type { SqlError } from "@effect/sql/SqlError"
-import { Chunk, Effect, Exit, Stream } from "effect"
-import type { LentConnection } from "../session/LentConnection.js"
-import type { Statement } from "../session/Wire.js"
+import { Effect, Exit, type Stream } from "effect"
+import { streamOf } from "#effect"
 import type { Site } from "../diagnostics/site.js"
-import { refuse } from "../pool/turns.js"
+import { refuse } from "../pool/fibers.js"
+import type { LentConnection } from "../session/LentConnection.js"
+import type { QueryError } from "../session/QueryError.js"
+import { checkStandalone, type Remedies } from "../session/standalone.js"
+import type { Statement } from "../session/Wire.js"
 import type { Backend, Route } from "./Backend.js"
-import { toSqlError } from "./errors.js"
 
 type Values = ReadonlyArray<unknown>
-type Transform = Parameters<Connection["execute"]>[2]
-type Rows = Effect.Effect<ReadonlyArray<any>, SqlError>
+export type Transform = (<A extends object>(rows: ReadonlyArray<A>) => ReadonlyArray<A>) | undefined
 
-/** Runs statements on the given lent or, when there is none, borrows for each. */
-export class RoutedConnection<Client extends EventEmitter, Result> implements Connection {
-  readonly #backend: Backend<Client, Result>
-  readonly #route: Route<Client, Result>
+const remedies: Remedies = {
+  transaction: "sql.withTransaction",
+  session: "sql.reserve, in a scope that lasts for as long as it is needed"
+}
+
+/** An SQL client's `Connection`. It runs statements on the lent connection or, when there is none, borrows for each. */
+export class RoutedConnection<E> {
+  readonly #backend: Backend<E>
+  readonly #route: Route
   readonly #site: Site | undefined
-  readonly #lent: LentConnection<Client, Result> | undefined
+  readonly #lent: LentConnection | undefined
 
-  constructor(
-    backend: Backend<Client, Result>,
-    route: Route<Client, Result>,
-    site: Site | undefined,
-    lent: LentConnection<Client, Result> | undefined
-  ) {
+  constructor(backend: Backend<E>, route: Route, site: Site | undefined, lent: LentConnection | undefined) {
     this.#backend = backend
     this.#route = route
     this.#site = site
     this.#lent = lent
   }
 
-  execute(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values, prepare: true, last: !this.#lent }, transform)
+  execute(text: string, values: Values, transform: Transform): Effect.Effect<ReadonlyArray<any>, E> {
+    return this.run({ text, values, prepare: true, last: !this.#lent }, this.#rows(transform))
   }
 
-  executeUnprepared(text: string, values: Values, transform: Transform): Rows {
-    return this.#rows({ text, values, last: !this.#lent }, transform)
+  executeUnprepared(text: string, values: Values, transform: Transform): Effect.Effect<ReadonlyArray<any>, E> {
+    return this.run({ text, values, last: !this.#lent }, this.#rows(transform))
   }
 
-  executeValues(text: string, values: Values): Rows {
-    return this.#rows({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lent }, undefined)
+  executeValues(text: string, values: Values): Effect.Effect<ReadonlyArray<any>, E> {
+    return this.run({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lent }, this.#backend.rows)
   }
 
-  executeRaw(text: string, values: Values): Effect.Effect<unknown, SqlError> {
-    return this.#run({ text, values, prepare: true, last: !this.#lent }, this.#backend.raw)
+  executeRaw(text: string, values: Values): Effect.Effect<unknown, E> {
+    return this.run({ text, values, prepare: true, last: !this.#lent }, this.#backend.raw)
   }
 
-  executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, SqlError> {
-    const refusal = this.#refusal(text)
-    if (refusal) return refuse(refusal)
-    const last = !this.#lent
-    const lent = this.#lent ? Effect.succeed(this.#lent) : this.#route.get(this.#site)
-    const rows = Stream.unwrapScoped(
-      Effect.map(lent, (lent) => this.#backend.stream(lent, { text, values, last }, this.#route))
+  executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, E> {
+    const [backend, route, refusal] = [this.#backend, this.#route, this.#refusal(text)]
+    const lent = refusal ? refuse(refusal) : this.#lent ? Effect.succeed(this.#lent) : route.get(this.#site)
+    const open = Effect.flatMap(lent, (lent) => backend.stream(lent, { text, values, last: !this.#lent }, route))
+    return streamOf(
+      Effect.mapBoth(open, {
+        onFailure: backend.toSqlError,
+        onSuccess: Effect.mapBoth({
+          onFailure: backend.toSqlError,
+          onSuccess: (rows: ReadonlyArray<any> | undefined) => (rows && transform ? transform(rows) : rows)
+        })
+      })
     )
-    return Stream.mapError(
-      transform
-        ? Stream.mapChunks(rows, (chunk) => Chunk.unsafeFromArray(transform(Chunk.toReadonlyArray(chunk))))
-        : rows,
-      toSqlError
-    )
   }
 
-  #refusal(text: string): SqlError | undefined {
-    const error = this.#lent || typeof text !== "string" ? undefined : this.#backend.checkStandalone(text, this.#site)
-    return error && toSqlError(error)
-  }
-
-  #rows(statement: Statement, transform: Transform): Rows {
-    const { rows } = this.#backend
-    return this.#run(statement, transform ? (result) => transform(rows(result)) : rows)
-  }
-
-  #run<A>(statement: Statement, present: (result: Result) => A): Effect.Effect<A, SqlError> {
-    const route = this.#route
-    const refusal = this.#refusal(statement.text)
-    if (refusal) return refuse(refusal)
+  run<A>(statement: Statement, present: (result: any) => A): Effect.Effect<A, E> {
+    const [route, lent, refusal] = [this.#route, this.#lent, this.#refusal(statement.text)]
+    const { toSqlError } = this.#backend
+    if (refusal) return refuse(toSqlError(refusal))
     return Effect.matchEffect(
-      this.#lent ? route.run(this.#lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement)),
-      { onFailure: (error) => Exit.fail(toSqlError(error)), onSuccess: (result) => Exit.succeed(present(result)) }
+      lent ? route.run(lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement)),
+      {
+        onFailure: (error) => Exit.fail(toSqlError(error)),
+        onSuccess: (result) => Exit.succeed(present(result))
+      }
     )
+  }
+
+  #refusal(text: string): QueryError | undefined {
+    if (this.#lent || typeof text !== "string") return undefined
+    return checkStandalone(this.#backend.running.context, text, this.#site, remedies)
+  }
+
+  #rows(transform: Transform): (result: unknown) => ReadonlyArray<any> {
+    const { rows } = this.#backend
+    return transform ? (result) => transform(rows(result)) : rows
   }
 }

@@ -1,7 +1,7 @@
 import { afterEach, beforeEach, describe, expect, it, onTestFinished, vi } from "vitest"
 import pg from "pg"
-import { planMysql } from "../../src/mysql/options.js"
-import { planPg } from "../../src/postgres/options.js"
+import { planMysql } from "../../src/mysql/plan.js"
+import { planPg } from "../../src/postgres/plan.js"
 
 const summary = ({ target, config, urlPassword, urlOptions }) => ({
   ...config,

@@ -233,7 +233,7 @@ describe("where Pool goes further", () => {
   it.each(["idleTimeoutMillis: 50", "allowExitOnIdle: true, idleTimeoutMillis: 0"])(
     "lets a script exit without end: %s",
     (option) => {
-      const script = `import { Pool } from "./src/postgres/index.ts"
+      const script = `import { Pool } from "./src/entries/pg.ts"
       const pool = new Pool({ connectionString: process.argv[1], ${option} })
       console.log((await pool.query("SELECT 'done' AS word FROM pg_sleep(0.2)")).rows[0].word)`
       const args = ["--import", "tsx", "--input-type=module", "-e", script, server.url]

@@ -1,9 +1,9 @@
-import { SqlError } from "@effect/sql/SqlError"
-import { Cause, Effect, Exit, Fiber } from "effect"
-import { property } from "../../session/Wire.js"
-import { describeError } from "../../diagnostics/words.js"
-import type { PgSession, RunningPg } from "../../postgres/start.js"
-import { within } from "../../pool/fibers.js"
+import { Effect, Exit, Fiber as Fibers } from "effect"
+import { catchAll, exitOf, type Fiber } from "#effect"
+import { describeError, property } from "../../diagnostics/words.js"
+import { awaiting, within } from "../../pool/fibers.js"
+import type { RunningPg } from "../../postgres/start.js"
+import type { Session } from "../../session/Session.js"
 
 /** Further than any replica can be, so that only the primary will do. */
 export const BEYOND = 2n ** 64n - 1n
@@ -19,21 +19,21 @@ export const parsePosition = (text: string | null | undefined): bigint | undefin
 export const formatPosition = (position: bigint): string =>
   `${(position >> 32n).toString(16)}/${(position & 0xffffffffn).toString(16)}`.toUpperCase()
 
-export const badToken = (): SqlError =>
-  new SqlError({
-    message: "The `after` option of readOnly is not a token. Pass what PgSql.writeToken gave, unchanged."
-  })
-
 export const isRefusal = (error: unknown): boolean =>
   property(error, "reason") === "rejected" && /^(42|0A|55)/.test(String(property(error, "code")))
 
-export const hasRoom = ({ engine: { state } }: RunningPg): boolean =>
-  !state.suspended && state.lent + state.waiters.size < state.limits.maxSize
+/** Borrowers and waiters for each place in the pool. */
+export const loadOf = (running: RunningPg): number => {
+  const { active, pending, maxSize } = running.stats()
+  return (active + pending) / maxSize
+}
+
+export const hasRoom = (running: RunningPg): boolean => !running.stats().suspended && loadOf(running) < 1
 
 /** How far a replica must have replayed to show this client's writes. */
 export class WalPositions {
   private known = { writes: 0, position: 0n }
-  private asking: Fiber.RuntimeFiber<void, SqlError> | undefined = undefined
+  private asking: Fiber | undefined = undefined
   private refusedAt = -Infinity
 
   constructor(private readonly primary: RunningPg) {}
@@ -44,38 +44,39 @@ export class WalPositions {
   }
 
   /** Without replicas writes are not counted, so the primary is always asked. */
-  get token(): Effect.Effect<bigint, SqlError> {
+  get token(): Effect.Effect<bigint, unknown> {
     const { seen, watchesWrites } = this.primary.context
     return Effect.suspend(() => this.covering(watchesWrites ? seen.writes : ++seen.writes))
   }
 
-  private covering(writes: number): Effect.Effect<bigint, SqlError> {
+  private covering(writes: number): Effect.Effect<bigint, unknown> {
     if (this.known.writes >= writes) return Effect.succeed(this.known.position)
     if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(BEYOND)
-    if (this.asking?.unsafePoll() !== null) this.asking = this.primary.engine.background.fork(this.askPrimary())
-    return Effect.flatMap(Effect.flatten(Fiber.await(this.asking)), () => this.covering(writes))
+    if (!this.asking || exitOf(this.asking)) this.asking = this.primary.background.fork(this.askPrimary())
+    return Effect.flatMap(Fibers.await(this.asking), (exit) =>
+      Exit.isSuccess(exit) ? this.covering(writes) : Exit.failCause(exit.cause)
+    )
   }
 
-  private askPrimary(): Effect.Effect<void, SqlError> {
-    const { lender, context, connector, engine } = this.primary
-    const ask = (session: PgSession): Effect.Effect<void, unknown> => {
-      const { writes } = context.seen
-      // The insert position, because with synchronous_commit off a commit returns before it is written.
-      return session.ask("SELECT pg_current_wal_insert_lsn()").pipe(
-        Effect.map(([text]) => void (this.known = { writes, position: parsePosition(text)! })),
-        Effect.catchIf(isRefusal, (error) => Effect.sync(() => this.refused(error)))
-      )
-    }
-    const inPool = lender.use(undefined, ({ session }) => ask(session))
+  private askPrimary(): Effect.Effect<void, unknown> {
+    const { use, context, inquirer, settings, connections } = this.primary
+    const ask = (session: Session): Effect.Effect<void, unknown> =>
+      awaiting(() => {
+        const { writes } = context.seen
+        // The insert position, because with synchronous_commit off a commit returns before it is written.
+        return session.ask("SELECT pg_current_wal_insert_lsn()").then(
+          ([text]) => void (this.known = { writes, position: parsePosition(text)! }),
+          (error) => (isRefusal(error) ? this.refused(error) : Promise.reject(error))
+        )
+      })
+    const inPool = use(undefined, ({ session }) => ask(session))
     // Reads that replicas could serve must not queue behind the primary's work.
-    const [open] = engine.connections.values()
-    const aside = (peer: PgSession["peer"]): Effect.Effect<void, unknown> =>
-      Effect.flatten(within(engine.settings.pingTimeout, "The primary", connector.aside(peer, ask)))
-    const asking = hasRoom(this.primary) || !open ? inPool : Effect.orElse(aside(open.peer), () => inPool)
-    return Effect.catchAllCause(asking, (failure) => {
-      const cause = Cause.squash(failure)
-      return Exit.fail(new SqlError({ cause, message: describeError(cause) }))
-    })
+    const peer = connections()[0]?.server.met.peer
+    if (hasRoom(this.primary) || !peer) return inPool
+    return catchAll(
+      Effect.flatten(within(settings.pingTimeout, "The primary", inquirer.aside(peer, ask))),
+      () => inPool
+    )
   }
 
   private refused(error: unknown): void {

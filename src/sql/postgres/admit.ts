@@ -1,4 +1,5 @@
 import { Effect } from "effect"
+import { awaiting } from "../../pool/fibers.js"
 import type { PgSession, RunningPg } from "../../postgres/start.js"
 import { isRefusal, parsePosition } from "./WalPositions.js"
 
@@ -20,20 +21,19 @@ interface Sighting {
 /** By connection, because one address may lead to several servers. */
 const sightings = new WeakMap<PgSession, Sighting>()
 
-const look = (session: PgSession, withPosition: boolean): Effect.Effect<Sighting, unknown> => {
+const look = async (session: PgSession, withPosition: boolean): Promise<Sighting> => {
   const { promotions } = session.context.seen
-  return session.runOwn({ text: withPosition ? replayedSql : standbySql, pins: true }).pipe(
-    Effect.map((rows): Sighting => {
-      const [standby, text, pageSize] = rows[0]!
-      const replayed = parsePosition(text) ?? 0n
-      const endsPage = replayed > 0n && replayed % BigInt(pageSize!) === 0n
-      return { standby: standby === "t", replayed: endsPage ? replayed + PAGE_HEADER : replayed, promotions }
-    }),
-    Effect.catchIf(
-      (error) => withPosition && isRefusal(error),
-      () => Effect.map(look(session, false), (sighting) => ({ ...sighting, silent: true }))
-    )
-  )
+  try {
+    const [standby, text, pageSize] = (
+      await session.runOwn({ text: withPosition ? replayedSql : standbySql, pins: true })
+    )[0]!
+    const replayed = parsePosition(text) ?? 0n
+    const endsPage = replayed > 0n && replayed % BigInt(pageSize!) === 0n
+    return { standby: standby === "t", replayed: endsPage ? replayed + PAGE_HEADER : replayed, promotions }
+  } catch (error) {
+    if (!withPosition || !isRefusal(error)) throw error
+    return { ...(await look(session, false)), silent: true }
+  }
 }
 
 /** Whether this connection leads to a standby that has replayed `position`. */
@@ -42,18 +42,18 @@ export const admits = (replica: RunningPg, session: PgSession, position: bigint)
   const fits = ({ standby, replayed }: Sighting): boolean => standby && replayed >= position
   // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
   const last = session.wire.link === "shared" ? undefined : sightings.get(session)
-  const current = last?.promotions === context.seen.promotions && last.standby === session.standing.state?.standby
+  const current = last?.promotions === context.seen.promotions && last.standby === session.server.state?.standby
   if (current && (fits(last) || !last.standby || last.silent)) return Effect.succeed(fits(last))
-  return look(session, position > 0n).pipe(
+  return awaiting(() => look(session, position > 0n)).pipe(
     Effect.map((sighting) => {
       sightings.set(session, sighting)
-      const { name } = replica.engine.settings
+      const { name } = replica.settings
       if (!sighting.standby)
         context.warnOnce("promoted", () => `Replica "${name}" is not a standby, so reads pass it over.`)
       return fits(sighting)
     }),
     Effect.interruptible,
-    Effect.timeout(replica.engine.settings.pingTimeout),
+    Effect.timeout(replica.settings.pingTimeout),
     Effect.orElseSucceed(() => false)
   )
 }

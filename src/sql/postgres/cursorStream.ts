@@ -1,10 +1,12 @@
-import { Chunk, Effect, Exit, Option, Stream } from "effect"
-import type { Statement } from "../../session/Wire.js"
+import { Effect, Exit } from "effect"
+import { hasInterrupts } from "#effect"
+import { within } from "../../pool/fibers.js"
 import { lastResult } from "../../postgres/PgWire.js"
 import type { LentPg } from "../../postgres/start.js"
 import type { QueryError } from "../../session/QueryError.js"
-import { within } from "../../pool/fibers.js"
+import type { Statement } from "../../session/Wire.js"
 import { Scanner, words } from "../../sqltext/tokens.js"
+import type { Rows } from "../Backend.js"
 import type { PgRoute } from "./readOnly.js"
 
 const BATCH = 128
@@ -25,58 +27,56 @@ const isQuery = (sql: string): boolean => {
  * Reads through an SQL cursor. Each fetch is an ordinary statement, so it can be cancelled and watched like any other,
  * and the connection is free for other statements in between.
  */
-export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute): Stream.Stream<any, QueryError> => {
+export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute): Rows => {
   const rowsOf = (statement: Statement): Effect.Effect<Array<unknown>, QueryError> =>
     Effect.map(route.run(lent, statement), (result) => lastResult(result).rows)
   // The server works out all that such a statement returns before it sends any of it.
-  if (!isQuery(statement.text)) return Stream.fromIterableEffect(rowsOf(statement))
+  if (!isQuery(statement.text)) {
+    return Effect.map(rowsOf(statement), (rows) => Effect.sync(() => (rows.length > 0 ? rows.splice(0) : undefined)))
+  }
 
-  return Stream.unwrapScoped(
-    Effect.gen(function* () {
-      const name = `stream_${cursors++}`
-      const ownsTransaction = !lent.session.inTransaction()
-      let [finished, wrote, handedOut] = [false, false, false]
-      const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
-        if (finished) return Effect.void
-        finished = true
-        if (ownsTransaction) return lent.run({ text: "COMMIT", last: statement.last === true })
-        return Effect.sync(() => !lent.revoked && lent.session.post({ text: `CLOSE ${name}` }))
-      })
-      // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
-      const leave = Effect.addFinalizer((exit) => {
-        if (wrote && handedOut && ownsTransaction) return Effect.orDie(finish)
-        // The end of its own loan rolls back, so a silent server need not hold up an interruption.
-        const hurries = statement.last && Exit.isInterrupted(exit)
-        return hurries ? within(HURRIED_COMMIT, "The commit", finish) : Effect.ignore(finish)
-      })
-      const declare = rowsOf({
-        text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
-        values: statement.values,
-        serves: statement
-      })
-      yield* ownsTransaction
-        ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), declare])
-        : Effect.all([declare, leave])
-
-      const fetch = Effect.tapError(
-        rowsOf({
-          text: `FETCH ${BATCH} FROM ${name}`,
-          serves: statement,
-          spared: !ownsTransaction,
-          onWrite: () => (wrote = true)
-        }),
-        () => Effect.sync(() => (handedOut = false))
-      )
-      return Stream.paginateChunkEffect(undefined, () =>
-        // A cancel would roll those changes back.
-        Effect.flatMap(wrote ? Effect.uninterruptible(fetch) : fetch, (rows) => {
-          const chunk = Chunk.unsafeFromArray(rows)
-          handedOut = true
-          return rows.length === BATCH
-            ? Effect.succeed([chunk, Option.some(undefined)] as const)
-            : Effect.as(Effect.uninterruptible(finish), [chunk, Option.none<undefined>()] as const)
-        })
-      )
+  return Effect.gen(function* () {
+    const name = `stream_${cursors++}`
+    const ownsTransaction = !lent.session.inTransaction()
+    let [finished, wrote, handedOut] = [false, false, false]
+    const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
+      if (finished) return Effect.void
+      finished = true
+      if (ownsTransaction) return lent.run({ text: "COMMIT", last: statement.last === true })
+      return Effect.sync(() => !lent.revoked && lent.session.post({ text: `CLOSE ${name}` }))
     })
-  )
+    // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
+    const leave = Effect.addFinalizer((exit) => {
+      if (wrote && handedOut && ownsTransaction) return Effect.orDie(finish)
+      // The end of its own loan rolls back, so a silent server need not hold up an interruption.
+      const hurries = statement.last && Exit.isFailure(exit) && hasInterrupts(exit.cause)
+      return hurries ? within(HURRIED_COMMIT, "The commit", finish) : Effect.ignore(finish)
+    })
+    const declare = rowsOf({
+      text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
+      values: statement.values,
+      serves: statement
+    })
+    yield* ownsTransaction
+      ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), declare])
+      : Effect.all([declare, leave])
+
+    const fetch = Effect.tapError(
+      rowsOf({
+        text: `FETCH ${BATCH} FROM ${name}`,
+        serves: statement,
+        spared: !ownsTransaction,
+        onWrite: () => (wrote = true)
+      }),
+      () => Effect.sync(() => (handedOut = false))
+    )
+    const handOut = (rows: Array<unknown>): Effect.Effect<Array<unknown>, QueryError> => {
+      handedOut = true
+      return Effect.as(rows.length === BATCH ? Effect.void : Effect.uninterruptible(finish), rows)
+    }
+    // A cancel would roll those changes back.
+    return Effect.suspend(() =>
+      finished ? Effect.succeed(undefined) : Effect.flatMap(wrote ? Effect.uninterruptible(fetch) : fetch, handOut)
+    )
+  })
 }

@@ -1,11 +1,11 @@
-import type { SqlError } from "@effect/sql/SqlError"
-import { Effect, Exit, Mailbox, Option, RcRef, type Scope, Stream } from "effect"
+import { Effect, Option, RcRef, type Scope, type Stream } from "effect"
 import pg from "pg"
-import type { PgOptions } from "../../postgres/options.js"
-import { type LentPg, type RunningPg, startPg } from "../../postgres/start.js"
+import { catchAll, makeLatch, streamOf } from "#effect"
+import type { Pull } from "../../effect/shapes.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
-import { within } from "../../pool/fibers.js"
-import { toSqlError } from "../errors.js"
+import { awaiting, within } from "../../pool/fibers.js"
+import { type LentPg, type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
+import { ping } from "../../session/upkeep.js"
 
 export type ChannelEvent =
   /** The server is delivering from now on. */
@@ -16,65 +16,78 @@ export type ChannelEvent =
 
 interface Subscriber {
   readonly channel: string
-  readonly mailbox: Mailbox.Mailbox<ChannelEvent, SqlError>
-  /** The connection on which it last began to listen. */
-  lent: LentPg | undefined
+  readonly hear: (event: ChannelEvent, sender?: number) => void
+  /** It hears nothing after this. */
+  readonly fail: (error: unknown) => void
 }
+
+/** Listens until the scope closes. */
+export type Subscribe = (subscriber: Subscriber) => Effect.Effect<void, never, Scope.Scope>
 
 const RETRY_PAUSE = 250
 
+/** The stock `listen` can carry notifications only. */
+export const warnOfGap = (channel: string): Effect.Effect<void> =>
+  Effect.logWarning(
+    `Listening on ${JSON.stringify(channel)} again after a lost connection; notifications may have been missed. Use PgSql.notifications to act on gaps.`
+  )
+
 /** All channels share one connection outside the pool, which is open while anybody listens. */
-export const makeNotifications = <R>(
-  options: PgOptions<R>
-): Effect.Effect<(channel: string) => Stream.Stream<ChannelEvent, SqlError>, never, R | Scope.Scope> =>
+export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subscribe, never, R | Scope.Scope> =>
   Effect.gen(function* () {
-    const subscribers = new Set<Subscriber>()
-    const changed = Effect.unsafeMakeLatch()
-    const fail = (subscriber: Subscriber, error: SqlError): void => {
+    /** Each with the connection on which it last began to listen. */
+    const subscribers = new Map<Subscriber, LentPg | undefined>()
+    const changed = makeLatch()
+    const fail = (subscriber: Subscriber, error: unknown): void => {
       subscribers.delete(subscriber)
-      subscriber.mailbox.unsafeDone(Exit.fail(error))
+      subscriber.fail(error)
     }
 
     /** Makes what the server sends match what the subscribers want. */
     const reconcile = (lent: LentPg, channels: Set<string>): Effect.Effect<void, unknown> =>
       Effect.gen(function* () {
-        for (const subscriber of subscribers) {
-          if (subscriber.lent === lent) continue
-          const result = yield* Effect.either(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`))
-          if (result._tag === "Right") {
+        for (const [subscriber, last] of subscribers) {
+          if (last === lent) continue
+          const begin = (): void => {
             channels.add(subscriber.channel)
-            subscriber.mailbox.unsafeOffer({ _tag: subscriber.lent ? "Gap" : "Listening" })
-            subscriber.lent = lent
-          } else if (result.left.reason === "rejected") {
-            fail(subscriber, toSqlError(result.left))
-          } else {
-            return yield* result.left
+            if (subscribers.has(subscriber)) subscribers.set(subscriber, lent)
+            subscriber.hear({ _tag: last ? "Gap" : "Listening" })
           }
+          yield* Effect.catchIf(
+            Effect.map(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`), begin),
+            (error) => error.reason === "rejected",
+            (error) => Effect.sync(() => fail(subscriber, error))
+          )
         }
-        const wanted = new Set([...subscribers].map(({ channel }) => channel))
+        const wanted = new Set([...subscribers.keys()].map(({ channel }) => channel))
         for (const channel of channels) {
           if (!wanted.has(channel) && channels.delete(channel))
             yield* lent.query(`UNLISTEN ${pg.escapeIdentifier(channel)}`)
         }
       })
 
-    const serve = ({ engine }: RunningPg, lent: LentPg): Effect.Effect<never, unknown> =>
+    const serve = ({ settings }: RunningPg, lent: LentPg): Effect.Effect<never, unknown> =>
       Effect.gen(function* () {
-        const { heartbeatInterval, pingTimeout } = engine.settings
         const channels = new Set<string>()
-        lent.client.on("end", () => changed.unsafeOpen())
-        lent.client.on("notification", ({ channel, payload = "" }) => {
-          for (const subscriber of subscribers) {
-            if (subscriber.channel === channel) subscriber.mailbox.unsafeOffer({ _tag: "Notification", payload })
+        lent.client.on("end", changed.open)
+        lent.client.on("notification", ({ channel, payload = "", processId }) => {
+          for (const subscriber of subscribers.keys()) {
+            if (subscriber.channel === channel) subscriber.hear({ _tag: "Notification", payload }, processId)
           }
         })
         while (true) {
-          changed.unsafeClose()
+          changed.close()
           yield* reconcile(lent, channels)
-          const woken = yield* Effect.timeoutOption(changed.await, heartbeatInterval)
+          const woken = yield* Effect.timeoutOption(changed.await, settings.heartbeatInterval)
           // A silent socket and a quiet channel look alike until something is sent.
           if (Option.isNone(woken) || lent.session.failure) {
-            yield* Effect.flatten(within(pingTimeout, "The ping", engine.kind.ping!(lent.session)))
+            yield* Effect.flatten(
+              within(
+                settings.pingTimeout,
+                "The ping",
+                awaiting(() => ping(lent.session))
+              )
+            )
           }
         }
       }).pipe(Effect.onError(() => Effect.sync(() => lent.session.spoil())))
@@ -85,36 +98,47 @@ export const makeNotifications = <R>(
         const own = { name, maxSize: 1, minSize: 0, failFast: false, leakTimeout: Infinity, instances: undefined }
         const running = yield* Effect.orDie(startPg({ ...options, ...own }))
         const afterFailure = (error: unknown): Effect.Effect<void> => {
+          if (!isConnectionPoolError(error)) return Effect.void
           // Those who were listening wait for the server to return. Those who never were are told.
-          for (const subscriber of subscribers) {
-            if (!subscriber.lent && isConnectionPoolError(error)) fail(subscriber, toSqlError(error))
-          }
-          return isConnectionPoolError(error) ? Effect.sleep(RETRY_PAUSE) : Effect.void
+          for (const [subscriber, last] of subscribers) if (!last) fail(subscriber, error)
+          return Effect.sleep(RETRY_PAUSE)
         }
-        const session = Effect.catchAll(
-          running.lender.use(undefined, (lent) => serve(running, lent)),
+        const session = catchAll(
+          running.use(undefined, (lent) => serve(running, lent)),
           afterFailure
         )
         yield* Effect.forkScoped(Effect.interruptible(Effect.forever(session)))
       })
     })
 
-    return (channel) =>
-      Stream.unwrapScoped(
-        Effect.gen(function* () {
-          const subscriber: Subscriber = {
-            channel,
-            mailbox: yield* Mailbox.make<ChannelEvent, SqlError>(),
-            lent: undefined
-          }
-          const announce = (change: () => unknown): Effect.Effect<void> =>
-            Effect.zipRight(Effect.sync(change), changed.open)
-          yield* Effect.acquireRelease(
-            announce(() => subscribers.add(subscriber)),
-            () => announce(() => subscribers.delete(subscriber))
-          )
-          yield* RcRef.get(listener)
-          return Mailbox.toStream(subscriber.mailbox)
-        })
+    const announce = (change: () => unknown): Effect.Effect<void> => Effect.sync(() => (change(), changed.open()))
+    return (subscriber) =>
+      Effect.andThen(
+        Effect.acquireRelease(
+          announce(() => subscribers.set(subscriber, undefined)),
+          () => announce(() => subscribers.delete(subscriber))
+        ),
+        RcRef.get(listener)
       )
   })
+
+export const eventsOf = <E>(
+  subscribe: Subscribe,
+  channel: string,
+  toError: (error: unknown) => E
+): Stream.Stream<ChannelEvent, E> =>
+  streamOf(
+    Effect.suspend(() => {
+      const [events, failures, arrived] = [[] as Array<ChannelEvent>, [] as Array<E>, makeLatch()]
+      const pull: Pull<ChannelEvent, E> = Effect.suspend(() => {
+        if (events.length > 0) return Effect.succeed(events.splice(0))
+        arrived.close()
+        return failures.length > 0 ? Effect.fail(failures[0]!) : Effect.andThen(arrived.await, pull)
+      })
+      const hear = (event: ChannelEvent): void => (events.push(event), arrived.open())
+      return Effect.as(
+        subscribe({ channel, hear, fail: (error) => (failures.push(toError(error)), arrived.open()) }),
+        pull
+      )
+    })
+  )

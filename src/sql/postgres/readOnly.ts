@@ -1,19 +1,17 @@
-import type { SqlError } from "@effect/sql/SqlError"
-import { Effect, Exit, FiberRef, Schedule, Scope } from "effect"
-import type pg from "pg"
-import { refused } from "../../session/queryErrors.js"
+import { Effect, Exit, type Scope } from "effect"
+import { catchAll, type Fiber, inScope, makeLocal } from "#effect"
 import type { Site } from "../../diagnostics/site.js"
-import type { PgResult } from "../../postgres/PgWire.js"
+import type { Local } from "../../effect/shapes.js"
+import { isConnectionPoolError } from "../../pool/errors.js"
+import { closeOnError, refuse } from "../../pool/fibers.js"
+import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, RunningPg } from "../../postgres/start.js"
-import { type ConnectionPoolError, isConnectionPoolError } from "../../pool/errors.js"
-import type { QueryError } from "../../session/QueryError.js"
-import { closeOnError } from "../../pool/fibers.js"
-import { refuse } from "../../pool/turns.js"
+import { type QueryError, refused } from "../../session/QueryError.js"
 import type { Route } from "../Backend.js"
 import { admits } from "./admit.js"
-import { badToken, BEYOND, hasRoom, parsePosition, type WalPositions } from "./WalPositions.js"
+import { BEYOND, hasRoom, loadOf, parsePosition, type WalPositions } from "./WalPositions.js"
 
-export type PgRoute = Route<pg.Client, PgResult>
+export type PgRoute = Route<PgWire>
 
 export interface ReadOptions {
   /** Accept a replica that has not caught up with this client's writes. */
@@ -23,27 +21,28 @@ export interface ReadOptions {
 }
 
 /** Set inside `readOnly`. */
-export const currentReadOptions: FiberRef.FiberRef<ReadOptions | undefined> = FiberRef.unsafeMake<
-  ReadOptions | undefined
->(undefined, { join: (parent) => parent })
+export const currentReadOptions: Local<ReadOptions, Fiber> = makeLocal("effect-connection-pool/ReadOptions")
 
 const inReadOnlyTransaction = new WeakSet<LentPg>()
 
-const load = ({ engine: { state } }: RunningPg): number => (state.lent + state.waiters.size) / state.limits.maxSize
-const isUp = (replica: RunningPg): boolean => replica.engine.state.open > 0
+const isUp = (replica: RunningPg): boolean => replica.stats().total > 0
 
 const liftsReadOnly = ({ session }: LentPg, text: string): boolean =>
   /\bread\s+write\b|transaction_read_only\s*(=|to)/i.test(text) && !session.context.classify(text).isQuery
 
 const asksToWrite = (): QueryError => refused("A transaction inside readOnly cannot be made READ WRITE.", "25006")
 
+const badToken = (): QueryError =>
+  refused("The `after` option of readOnly is not a token. Pass what PgSql.writeToken gave, unchanged.")
+
 class Behind {}
 
-/** How often the replicas are tried again while the primary has no connection either. */
-const catchingUp = Schedule.union(Schedule.exponential(2), Schedule.spaced(200))
+/** The longest pause before the replicas are tried again, while the primary has no connection either. */
+const CATCHING_UP = 200
 
 type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
-type Borrow<A, E, R> = (server: RunningPg, admit: Admit) => Effect.Effect<A, E | Behind, R>
+type Borrow<A, R> = (server: RunningPg, admit: Admit) => Effect.Effect<A, unknown, R>
+type Getting = Effect.Effect<LentPg, unknown, Scope.Scope>
 
 /** Goes to the least busy replica that is up and has caught up, or else to the primary. */
 export const makeReadRoutes = (
@@ -54,7 +53,7 @@ export const makeReadRoutes = (
   // Replicas that are equally busy take turns.
   const rotation = [...replicas]
 
-  const wanted = ({ stale, after }: ReadOptions): Effect.Effect<bigint, SqlError> =>
+  const wanted = ({ stale, after }: ReadOptions): Effect.Effect<bigint, QueryError> =>
     Effect.suspend(() => {
       const token = after === undefined ? 0n : parsePosition(after)
       if (token === undefined) return Effect.fail(badToken())
@@ -63,12 +62,12 @@ export const makeReadRoutes = (
     })
 
   /** `borrow` runs `admit` on the lent first. Only what happens before that has passed moves on to the next replica. */
-  const onReplica = <A, E, R>(position: bigint, borrow: Borrow<A, E, R>): Effect.Effect<A, E | Behind, R> =>
+  const onReplica = <A, R>(position: bigint, borrow: Borrow<A, R>): Effect.Effect<A, unknown, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
       const candidates = position === BEYOND ? [] : rotation.filter(isUp)
-      const attempt = (): Effect.Effect<A, E | Behind, R> => {
-        const replica = candidates.sort((a, b) => load(a) - load(b)).shift()
+      const attempt = (): Effect.Effect<A, unknown, R> => {
+        const replica = candidates.sort((a, b) => loadOf(a) - loadOf(b)).shift()
         if (!replica) return Effect.fail(new Behind())
         let admitted = false
         const admit: Admit = ({ session }) =>
@@ -84,45 +83,47 @@ export const makeReadRoutes = (
     })
 
   const getting =
-    (site: Site | undefined): Borrow<LentPg, ConnectionPoolError, Scope.Scope> =>
-    ({ lender, engine }, admit) =>
-      closeOnError(Effect.tap(lender.get(site, engine.settings.dropInTimeout), admit))
+    (site: Site | undefined): Borrow<LentPg, Scope.Scope> =>
+    ({ get, settings }, admit) =>
+      closeOnError(Effect.tap(get(site, settings.dropInTimeout), admit))
 
   /** A replica is often a moment behind, and then the quicker way than the queue of a full primary. */
-  const whicheverComesFirst = (
-    site: Site | undefined,
-    position: bigint
-  ): Effect.Effect<LentPg, ConnectionPoolError, Scope.Scope> =>
-    Effect.raceFirst(
-      Effect.interruptible(closeOnError(primary.lender.get(site, primary.engine.settings.dropInTimeout))),
-      Effect.interruptible(Effect.orDie(Effect.retry(onReplica(position, getting(site)), catchingUp)))
+  const whicheverComesFirst = (site: Site | undefined, position: bigint): Getting => {
+    const caughtUp = (pause: number): Getting =>
+      catchAll(onReplica(position, getting(site)), () =>
+        Effect.delay(caughtUp(Math.min(2 * pause, CATCHING_UP)), pause)
+      )
+    return Effect.raceFirst(
+      Effect.interruptible(getting(site)(primary, () => Effect.void)),
+      Effect.interruptible(caughtUp(2))
     )
+  }
 
-  const onBestServer = <A, E, R, R2>(
+  const onBestServer = <A, R>(
     options: ReadOptions,
     site: Site | undefined,
-    borrow: Borrow<A, E, R>,
-    withLent: (lent: Effect.Effect<LentPg, ConnectionPoolError, Scope.Scope>) => Effect.Effect<A, E, R2>
-  ): Effect.Effect<A, E | SqlError, R | R2> =>
+    borrow: Borrow<A, R>,
+    withLent: (lent: Getting) => Effect.Effect<A, unknown, R>
+  ): Effect.Effect<A, unknown, R> =>
     Effect.flatMap(wanted(options), (position) =>
       Effect.catchIf(
         onReplica(position, borrow),
         (error) => error instanceof Behind,
-        (): Effect.Effect<A, E | Behind, R | R2> =>
+        () =>
           position === BEYOND || hasRoom(primary)
             ? borrow(primary, () => Effect.void)
             : withLent(whicheverComesFirst(site, position))
       )
-    ) as Effect.Effect<A, E | SqlError, R | R2>
+    )
 
   return (options) => ({
-    use: <A, E, R>(site: Site | undefined, f: (lent: LentPg) => Effect.Effect<A, E, R>) =>
-      onBestServer<A, E | ConnectionPoolError, R, R>(
+    use: (site, f) =>
+      onBestServer(
         options,
         site,
-        ({ lender, engine }, admit) =>
-          lender.use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), engine.settings.dropInTimeout),
-        (lent) => Effect.scopedWith((scope) => Effect.flatMap(Scope.extend(lent, scope), f))
+        ({ use, settings }, admit) =>
+          use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout),
+        (lent) => Effect.scopedWith((scope) => Effect.flatMap(inScope(lent, scope), f))
       ),
     get: (site) => onBestServer(options, site, getting(site), (lent) => lent),
     begin: (lent) => {

@@ -1,9 +1,9 @@
 import { Effect, Redacted, type Scope } from "effect"
-import { checkOptions } from "../../options/settings.js"
-import { definedFields, type Secret } from "../../session/options.js"
-import { parsePgUrl, type PgOptions, type PgPlan } from "../../postgres/options.js"
-import { type RunningPg, startPg } from "../../postgres/start.js"
+import { definedFields } from "../../options/settings.js"
 import type { ConnectError, PoolConfigError } from "../../pool/errors.js"
+import { checkOptions, type Secret } from "../../pool/readOptions.js"
+import { parsePgUrl, type PgPlan } from "../../postgres/plan.js"
+import { type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
 
 /** A URL, or driver options. What it leaves out is as for the primary. */
 export type Replica<R> = Secret | (PgOptions<R> & { readonly username?: string | undefined })
@@ -19,7 +19,7 @@ export const startReplica = <R>(
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const own = typeof replica === "string" || Redacted.isRedacted(replica) ? { url: replica } : replica
-    const url = yield* checkOptions(() => parsePgUrl(own.url))
+    const url = yield* checkOptions(own, (plain) => parsePgUrl(plain.url))
     const minSize = own.minSize ?? primary.minSize
     const running = yield* startPg<R>({
       ...plan.urlOptions,

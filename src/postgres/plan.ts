@@ -1,34 +1,19 @@
 import { unescape } from "node:querystring"
-import type { Effect } from "effect"
 import pg from "pg"
-import { driverFields, type DatabaseOptions, type Secret } from "../session/options.js"
-import type { Plan } from "../session/startDatabasePool.js"
-import { readTarget } from "../options/target.js"
+import { driverFields } from "../options/settings.js"
+import { type Address, readTarget } from "../options/target.js"
 import { isTlsParam } from "../options/tls.js"
-import { type DatabaseUrl, parseUrl, reveal, urlLimit } from "../options/url.js"
-import type { QueryError } from "../session/QueryError.js"
+import { type DatabaseUrl, parseUrl, urlLimit } from "../options/url.js"
+import type { Plan } from "../session/Wire.js"
 import { pgDialect } from "./dialect.js"
-import type { PgConfig, PgResult } from "./PgWire.js"
+import type { PgConfig, PgWire } from "./PgWire.js"
 import { readSecurity } from "./tls.js"
 
-/** A borrowed connection. Both members refuse work once the loan has ended. */
-export interface PgConnection {
-  /** Interrupting it cancels the statement on the server. Of several statements, it gives the last one's result. */
-  readonly query: <Row extends pg.QueryResultRow = any>(
-    text: string,
-    values?: ReadonlyArray<unknown>
-  ) => Effect.Effect<pg.QueryResult<Row>, QueryError>
-  /** pg's own client, for libraries that need it. */
-  readonly client: pg.Client
-}
-
 /** pg's fields, less those that a pool option replaces. */
-type ClientFields = Omit<
+export type PgFields = Omit<
   pg.ClientConfig,
   "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
 >
-
-export interface PgOptions<R = never> extends DatabaseOptions<PgConnection, R>, ClientFields {}
 
 /** What `Pool` and replicas add. */
 export interface PgExtras {
@@ -37,7 +22,7 @@ export interface PgExtras {
   readonly inherits?: PgConfig | undefined
 }
 
-export interface PgPlan extends Plan<pg.Client, PgResult> {
+export interface PgPlan extends Plan<PgWire> {
   readonly config: PgConfig
 }
 
@@ -50,9 +35,9 @@ const passedParams = new Set(
 /** pg's two forms for a Unix socket: `socket://user:password@/folder?db=name`, and `/folder name`. */
 const socketForm = /^(?:socket:(?:\/\/([^/]*@)?)?(\/[^?]*)(\?.*)?|(\/\S*)(?: (\S+))?)$/
 
-export const parsePgUrl = (given: Secret | undefined): DatabaseUrl | undefined => {
+export const parsePgUrl = (given: string | undefined): DatabaseUrl | undefined => {
   if (given === undefined) return undefined
-  const [matched, credentials = "", path, query = "", folder = path, name] = socketForm.exec(reveal(given).trim()) ?? []
+  const [matched, credentials = "", path, query = "", folder = path, name] = socketForm.exec(given.trim()) ?? []
   const url = parseUrl(matched ? `postgres://${credentials}/${query}` : given, /postgres|^pg$/, "postgres")
   if (!matched) return url
   const { db = name ?? "", encoding, ...params } = url.params
@@ -70,7 +55,7 @@ const tlsFields = (options: object): Record<string, string> =>
   )
 
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
-export const planPg = ({ inherits, ...options }: PgOptions<unknown> & PgExtras): PgPlan => {
+export const planPg = ({ inherits, ...options }: PgFields & PgExtras & Address): PgPlan => {
   const { env } = process
   const url = parsePgUrl(options.url)
   const params = url?.params ?? {}

@@ -1,10 +1,11 @@
-import { type Effect, FiberRef } from "effect"
+import * as E from "effect"
+import type { Effect } from "effect"
 import type { Loan } from "../core/model.js"
 import { innermostLoan } from "../core/nesting.js"
-import type { AnyFiber } from "./FiberLoan.js"
+import type { Fiber } from "./fibers.js"
 
 interface Cell {
-  readonly owner: AnyFiber | undefined
+  readonly owner: Fiber | undefined
   latest: Loan | undefined
 }
 
@@ -15,7 +16,7 @@ const empty: Cell = { owner: undefined, latest: undefined }
  * of a fiber's refs, so each fiber sets it once, to a cell that it then changes in place. All pools share it, because
  * a fiber keeps every ref that it has set.
  */
-const lineage = FiberRef.unsafeMake(empty, {
+const lineage = E.FiberRef.unsafeMake(empty, {
   fork: (cell): Cell => {
     const latest = innermostLoan(cell.latest)
     return latest ? { owner: undefined, latest } : empty
@@ -23,12 +24,12 @@ const lineage = FiberRef.unsafeMake(empty, {
   join: (parent) => parent
 })
 
-export const enclosingLoan = (fiber: AnyFiber): Loan | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
+export const enclosingLoan = (fiber: Fiber): Loan | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
 
-/** Returns the effect that is still to be run, if this is the fiber's first loan. */
-export const enterLoan = (fiber: AnyFiber, loan: Loan): Effect.Effect<void> | undefined => {
+/** Returns the effect that is still to be run, if there is one. */
+export const enterLoan = (fiber: Fiber, loan: Loan): Effect.Effect<void> | undefined => {
   const cell = fiber.getFiberRef(lineage)
-  if (cell.owner !== fiber) return FiberRef.set(lineage, { owner: fiber, latest: loan })
+  if (cell.owner !== fiber) return E.FiberRef.set(lineage, { owner: fiber, latest: loan })
   cell.latest = loan
   return undefined
 }

@@ -1,12 +1,12 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
 import { Effect, type Effectable, Option } from "effect"
-import type { AnyFiber } from "../pool/FiberLoan.js"
+import type { Fiber } from "../fibers.js"
 
 type Rows = Effect.Effect<ReadonlyArray<unknown>, SqlError>
 type Runnable = Statement.Statement<unknown> & Effectable.Class<ReadonlyArray<unknown>, SqlError>
 
-export type Execute = (fiber: AnyFiber, text: string, values: ReadonlyArray<unknown>) => Rows
+export type Execute = (fiber: Fiber, text: string, values: ReadonlyArray<unknown>) => Rows
 
 const spanOptions = { kind: "client", captureStackTrace: false } as const
 

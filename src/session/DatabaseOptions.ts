@@ -1,9 +1,8 @@
-import type { Duration, Effect, Redacted } from "effect"
-import { numericOptions } from "../options/rules.js"
-import type { PoolOptions } from "../pool/PoolOptions.js"
+import type { Effect } from "effect"
+import type { DurationInput } from "#effect"
 import type { ServerRole } from "../options/target.js"
-
-export type Secret = string | Redacted.Redacted
+import type { PoolOptions } from "../pool/PoolOptions.js"
+import type { Secret } from "../pool/readOptions.js"
 
 /** The options that `PgPool` and `MysqlPool` share. */
 export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
@@ -23,21 +22,9 @@ export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
   /** Functions that leave nothing in the session, so that a loan need not keep a pooler's session after calling them. */
   readonly harmlessFunctions?: ReadonlyArray<string> | undefined
   /** Cancels a statement that runs longer than this. Default: off. */
-  readonly queryTimeout?: Duration.DurationInput | undefined
+  readonly queryTimeout?: DurationInput | undefined
   /** How often the server is asked about statements that have had no reply. Default: 5 seconds. */
-  readonly silenceCheckInterval?: Duration.DurationInput | undefined
+  readonly silenceCheckInterval?: DurationInput | undefined
   /** How many pools like this one share the server. Start-up warns if they cannot all fit. */
   readonly instances?: number | undefined
 }
-
-const ownOptions = new Set([
-  ...numericOptions,
-  ..."name captureSites failFast url password onConnect targetSessionAttrs reset harmlessFunctions".split(" ")
-])
-
-export const definedFields = <A extends object>(record: A): A =>
-  Object.fromEntries(Object.entries(record).filter(([, value]) => value !== undefined)) as A
-
-/** The fields that are meant for the driver library. */
-export const driverFields = (options: object): Record<string, unknown> =>
-  Object.fromEntries(Object.entries(options).filter(([key, value]) => value !== undefined && !ownOptions.has(key)))

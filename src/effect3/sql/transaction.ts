@@ -1,42 +1,37 @@
-import type { EventEmitter } from "node:events"
 import type { SqlError } from "@effect/sql/SqlError"
 import { Cause, Clock, Context, Effect, Exit, FiberRef, Tracer } from "effect"
-import type { LentConnection } from "../session/LentConnection.js"
-import type { Site } from "../diagnostics/site.js"
-import type { QueryError } from "../session/QueryError.js"
-import type { AnyFiber } from "../pool/FiberLoan.js"
-import type { Backend } from "./Backend.js"
-import { toSqlError } from "./errors.js"
+import type { Site } from "../../diagnostics/site.js"
+import type { LentConnection } from "../../session/LentConnection.js"
+import type { Backend } from "../../sql/Backend.js"
+import type { Fiber } from "../fibers.js"
 import { addTransaction, findTransaction } from "./transactionContext.js"
 
-interface Transaction<Client extends EventEmitter, Result> {
-  readonly lent: LentConnection<Client, Result>
+interface Transaction {
+  readonly lent: LentConnection
   readonly depth: number
   /** Transactions nested side by side run one at a time: rolling one back would undo the other's work too. */
   siblings?: Effect.Semaphore
 }
 
-export const transactionOf = <Client extends EventEmitter, Result>(
-  backend: Backend<Client, Result>,
-  fiber: AnyFiber
-): Transaction<Client, Result> | undefined =>
-  findTransaction(fiber.currentContext, backend) as Transaction<Client, Result> | undefined
-
-const failAsSqlError = (error: QueryError): Exit.Exit<never, SqlError> => Exit.fail(toSqlError(error))
+export const transactionOf = (backend: Backend<SqlError>, fiber: Fiber): Transaction | undefined =>
+  findTransaction(fiber.currentContext, backend) as Transaction | undefined
 
 /** Runs `effect` in a transaction, or under a savepoint when this client already has one. */
-export const transact = <Client extends EventEmitter, Result, A, E, R>(
-  backend: Backend<Client, Result>,
+export const transact = <A, E, R>(
+  backend: Backend<SqlError>,
+  spanAttributes: ReadonlyArray<readonly [string, unknown]>,
   site: Site | undefined,
   effect: Effect.Effect<A, E, R>
 ): Effect.Effect<A, E | SqlError, R> =>
   Effect.useSpan("sql.transaction", { kind: "client", captureStackTrace: false }, (span) =>
     Effect.withFiberRuntime<A, E | SqlError, R>((fiber) => {
-      for (const [key, value] of backend.spanAttributes) span.attribute(key, value)
+      for (const [key, value] of spanAttributes) span.attribute(key, value)
       const clock = Context.get(fiber.currentDefaultServices, Clock.Clock)
       const route = backend.routeFor(fiber)
+      const { toSqlError } = backend
+      const failAsSqlError = (error: unknown): Exit.Exit<never, SqlError> => Exit.fail(toSqlError(error))
 
-      const enter = (lent: LentConnection<Client, Result>, depth: number): Effect.Effect<A, E | SqlError, R> => {
+      const enter = (lent: LentConnection, depth: number): Effect.Effect<A, E | SqlError, R> => {
         const savepoint = `SAVEPOINT effect_sql_${depth}`
         const context = addTransaction(fiber.currentContext, backend, { lent, depth })
         const body = Effect.locally(effect, FiberRef.currentContext, Context.add(context, Tracer.ParentSpan, span))
@@ -83,7 +78,7 @@ export const transact = <Client extends EventEmitter, Result, A, E, R>(
         return enter(lent, 0)
       })
       return Effect.catchAllCause(loan, (cause) =>
-        Exit.failCause(borrowed ? cause : Cause.map(cause, (error) => toSqlError(error as SqlError)))
+        Exit.failCause(borrowed ? cause : Cause.map(cause, toSqlError))
       ) as Effect.Effect<A, E | SqlError, R>
     })
   )

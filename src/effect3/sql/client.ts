@@ -1,0 +1,82 @@
+import * as Reactivity from "@effect/experimental/Reactivity"
+import * as SqlClient from "@effect/sql/SqlClient"
+import type { Connection } from "@effect/sql/SqlConnection"
+import { SqlError } from "@effect/sql/SqlError"
+import * as Statement from "@effect/sql/Statement"
+import { Context, Effect, Exit, Layer, type Scope } from "effect"
+import type { Site } from "../../diagnostics/site.js"
+import { describeError } from "../../diagnostics/words.js"
+import { QueryError } from "../../session/QueryError.js"
+import type { Backend } from "../../sql/Backend.js"
+import { RoutedConnection, type Transform } from "../../sql/RoutedConnection.js"
+import type { StockOptions } from "../../sql/stockOptions.js"
+import { type Borrowers, withSites } from "../../sql/withSites.js"
+import { type Fiber, withFiber } from "../fibers.js"
+import { commitWithoutScope } from "./commit.js"
+import { transact, transactionOf } from "./transaction.js"
+
+/** A rejected statement has the driver's error as its `cause`, as with the stock clients. */
+export const toSqlError = (error: unknown): SqlError =>
+  new SqlError({
+    message: error instanceof Error ? error.message : describeError(error),
+    cause: error instanceof QueryError && error.reason === "rejected" ? error.cause : error
+  })
+
+/** A client that has the stock statements and helpers, and borrows and transacts through `backend`. */
+export const makeClient = <Extras extends object>(
+  backend: Backend<SqlError>,
+  options: StockOptions,
+  compiler: Statement.Compiler,
+  transformRows: Transform,
+  extras: Extras
+): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> => {
+  const spanAttributes = Object.entries({ ...options.spanAttributes, ...backend.attributes })
+  const connectionFor = (fiber: Fiber, site: Site | undefined): Connection =>
+    new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lent)
+  const acquirerAt = (site: Site | undefined): Connection.Acquirer =>
+    withFiber((fiber) => Exit.succeed(connectionFor(fiber, site)))
+
+  const borrowers: Borrowers = {
+    statements: (site, transforms) => {
+      const transform = transforms ? transformRows : undefined
+      const make = Statement.make(
+        acquirerAt(site),
+        transforms ? compiler : compiler.withoutTransform,
+        spanAttributes,
+        transform
+      )
+      const commit = commitWithoutScope(spanAttributes, (fiber, text, values) =>
+        connectionFor(fiber, site).execute(text, values, transform)
+      )
+      return Object.assign((...template: [TemplateStringsArray]) => Object.assign(make(...template), { commit }), {
+        unsafe: (text: string, values?: ReadonlyArray<unknown>) => Object.assign(make.unsafe(text, values), { commit })
+      })
+    },
+    transact: (site, effect) => transact(backend, spanAttributes, site, effect),
+    reserve: (site) =>
+      withFiber((fiber) => {
+        const route = backend.routeFor(fiber)
+        return Effect.mapBoth(route.get(site), {
+          onFailure: toSqlError,
+          onSuccess: (lent) => new RoutedConnection(backend, route, site, lent)
+        })
+      })
+  }
+  return Effect.map(SqlClient.make({ acquirer: acquirerAt(undefined), compiler, spanAttributes }), (stock) =>
+    withSites(
+      Object.assign(stock, extras),
+      borrowers,
+      backend.running.settings.captureSites,
+      transformRows !== undefined
+    )
+  )
+}
+
+/** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
+export const layerOf = <Made extends { readonly sql: SqlClient.SqlClient }, A, R>(
+  make: Effect.Effect<Made, SqlError, R | Scope.Scope | Reactivity.Reactivity>,
+  services: (made: Made) => Context.Context<A>
+): Layer.Layer<A | SqlClient.SqlClient, SqlError, Exclude<R, Scope.Scope>> => {
+  const context = Effect.map(make, (made) => Context.add(services(made), SqlClient.SqlClient, made.sql))
+  return Layer.provide(Layer.scopedContext(context), Reactivity.layer) as Layer.Layer<A | SqlClient.SqlClient, SqlError>
+}

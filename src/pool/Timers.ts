@@ -1,0 +1,99 @@
+import { Effect } from "effect"
+import { makeLatch } from "#effect"
+import { describeLoan } from "../diagnostics/diagnose.js"
+import { nextTurn } from "./fibers.js"
+import { reportLoan } from "./inspect.js"
+import type { Parts } from "./parts.js"
+import type { Rejections } from "./Rejections.js"
+
+/** Timers are this imprecise. */
+const ON_TIME = 5
+
+/** One step of each of the pool's supervised fibers. */
+export class Timers<C, A> {
+  /** Opened when something falls due before `alarmAt`, the time that the alarm sleeps until. */
+  private readonly earlier = makeLatch()
+  private alarmAt = Infinity
+  private readonly stirred = makeLatch()
+  private parked = false
+
+  constructor(private readonly parts: Parts<C, A>) {}
+
+  /** Wakes the timers that a change of the state concerns. */
+  review(): void {
+    const { state } = this.parts
+    if (this.parked && state.lent + state.connecting > 0) {
+      this.parked = false
+      this.stirred.open()
+    }
+    if (state.due >= this.alarmAt) return
+    this.alarmAt = state.due
+    this.earlier.open()
+  }
+
+  /** Ends with the next loan or connect. The timers wait here, so that a pool at rest does nothing. */
+  readonly stirring: Effect.Effect<void> = Effect.suspend(() => {
+    const { state } = this.parts
+    if (state.lent + state.connecting > 0) return Effect.void
+    this.parked = true
+    this.stirred.close()
+    return this.stirred.await
+  })
+
+  /** Sleeps until the earliest deadline of any waiter, connection or retry. One timer serves them all. */
+  alarm(rejections: Rejections<C, A>): Effect.Effect<void> {
+    const { state, background, transition } = this.parts
+    const ring = Effect.suspend(() => {
+      let left = 0
+      transition((now) => {
+        if (state.expired(now)) rejections.examine(now)
+        state.tick(now)
+        this.alarmAt = state.due
+        this.earlier.close()
+        left = Math.ceil(state.due - now)
+      })
+      return left === Infinity ? this.earlier.await : Effect.ignore(Effect.timeout(this.earlier.await, left))
+    })
+    // Timers run before sockets are read, so after any delay the replies that are already there come first.
+    return Effect.suspend(() => (background.now() - this.alarmAt > ON_TIME ? Effect.andThen(nextTurn, ring) : ring))
+  }
+
+  readonly pingIdle: Effect.Effect<void> = Effect.sync(() =>
+    this.parts.transition((now) => this.parts.state.heartbeat(now))
+  )
+
+  heartbeat(): Effect.Effect<void> {
+    const { state, settings } = this.parts
+    const open = Effect.suspend(() => (state.slots.size > 0 ? Effect.void : this.stirring))
+    return Effect.andThen(open, Effect.delay(this.pingIdle, settings.heartbeatInterval))
+  }
+
+  /**
+   * Reports the loans that are overdue, then sleeps until the next could be. A loan made meanwhile falls due later
+   * still, so a borrower has to wake this fiber only after a whole period without one.
+   */
+  leaks(): Effect.Effect<void> {
+    const { parts, stirring } = this
+    const { leakTimeout, name } = parts.settings
+    return Effect.gen(function* () {
+      const now = parts.background.now()
+      const { borrows } = parts.monitor.totals
+      const warnings: Array<string> = []
+      let next = now + leakTimeout
+      for (const loan of parts.state.loans) {
+        if (loan.since + leakTimeout > now) next = Math.min(next, loan.since + leakTimeout)
+        if (loan.since + leakTimeout > now || !loan.lent || loan.lent.leaked) continue
+        loan.lent.leaked = true
+        parts.monitor.count("leaks")
+        const report = reportLoan(parts, loan, false, now)
+        warnings.push(
+          `Possible leak in pool "${name}": ${report.site} has held a connection ${describeLoan(report)}. ` +
+            "Release it sooner, or raise leakTimeout if this is meant to take so long."
+        )
+      }
+      yield* Effect.forEach(warnings, (warning) => Effect.logWarning(warning))
+      yield* Effect.sleep(Math.ceil(next - now))
+      if (parts.monitor.totals.borrows === borrows) yield* stirring
+    })
+  }
+}

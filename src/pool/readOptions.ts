@@ -1,0 +1,66 @@
+// Where Effect's forms of options become plain values, and a refusal becomes a typed error.
+import { Config, Effect, type Layer, Redacted } from "effect"
+import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } from "#effect"
+import { BadOption, refusal, type Rule } from "../options/rules.js"
+import { allRules } from "../options/settings.js"
+import { PoolConfigError } from "./errors.js"
+import type { Configurable } from "./PoolOptions.js"
+
+export type Secret = string | Redacted.Redacted
+
+export const reveal = (secret: Secret): string => (Redacted.isRedacted(secret) ? Redacted.value(secret) : secret)
+
+/** Options whose times are in milliseconds, and whose URL is text. */
+export type Plain<Options> = Omit<Options, "url"> & { readonly url?: string | undefined }
+
+const plainValue = (option: string, value: unknown): unknown =>
+  allRules.get(option)?.isTime ? (toMillis(value) ?? value) : option === "url" ? reveal(value as Secret) : value
+
+/** Throws `PoolConfigError` if `read` refuses an option. */
+export const readOptions = <Options extends object, A>(options: Options, read: (plain: Plain<Options>) => A): A => {
+  const plain = Object.entries(options).map(([option, value]) => [option, plainValue(option, value)])
+  try {
+    return read(Object.fromEntries(plain) as Plain<Options>)
+  } catch (error) {
+    throw error instanceof BadOption ? new PoolConfigError({ option: error.option, message: error.message }) : error
+  }
+}
+
+/** The same, with a typed failure. */
+export const checkOptions = <Options extends object, A>(
+  options: Options,
+  read: (plain: Plain<Options>) => A
+): Effect.Effect<A, PoolConfigError> =>
+  Effect.try({
+    try: () => readOptions(options, read),
+    catch: (error) => {
+      if (error instanceof PoolConfigError) return error
+      throw error
+    }
+  })
+
+type Loading<A> = Effect.Effect<A, ConfigError>
+
+/** Loads a size or a time, so that a refusal can name its variable. */
+const loadNumeric = (option: string, rule: Rule<unknown>, config: Config.Config<unknown>): Loading<unknown> =>
+  Effect.flatMap(loadWatched(config, rule.advice), ({ path, value, parsed }) => {
+    const meant = plainValue(option, typeof value === "string" ? rule.fromText!(value.trim()) : value)
+    return parsed && (meant === undefined || rule.accepts(meant))
+      ? Effect.succeed(meant)
+      : Effect.fail(badVariable(path, `${path.join("_")} (option ${option}) ${refusal(rule, value)}`))
+  })
+
+const load = (value: unknown, option = ""): Loading<unknown> => {
+  const rule = allRules.get(option)
+  if (Config.isConfig(value)) return rule?.fromText ? loadNumeric(option, rule, value) : value
+  if (Array.isArray(value)) return Effect.forEach(value, (item) => load(item))
+  if (!value || Object.getPrototypeOf(value) !== Object.prototype || Effect.isEffect(value))
+    return Effect.succeed(value)
+  return Effect.all(Object.fromEntries(Object.entries(value).map(([key, field]) => [key, load(field, key)])))
+}
+
+/** Builds a layer from options in which every `Config` has been replaced by its value. */
+export const layerFromConfig = <Options, A, E, R>(
+  options: Configurable<Options>,
+  layer: (options: Options) => Layer.Layer<A, E, R>
+): Layer.Layer<A, E | ConfigError, R> => layerUnwrap(Effect.map(load(options) as Loading<Options>, layer))

@@ -1,0 +1,49 @@
+import type { Effect } from "effect"
+import { Site } from "../diagnostics/site.js"
+
+/** Enough to see past `pipe`. */
+const SITE_DEPTH = 3
+
+export interface Statements {
+  (strings: TemplateStringsArray, ...values: Array<any>): unknown
+  readonly unsafe: (text: string, values?: ReadonlyArray<any>) => unknown
+}
+
+/** The members of a client that borrow, each told of the line that used it. */
+export interface Borrowers {
+  readonly statements: (site: Site | undefined, transforms: boolean) => Statements
+  readonly transact: (site: Site | undefined, effect: Effect.Effect<unknown, unknown, unknown>) => unknown
+  readonly reserve: (site: Site | undefined) => unknown
+}
+
+/** A client with all the members of `stock`, whose loans are known by the user's line. */
+export const withSites = <Client extends (name: string) => unknown>(
+  stock: Client,
+  { statements, transact, reserve }: Borrowers,
+  captureSites: boolean,
+  hasTransforms: boolean
+): Client => {
+  const build = (transforms: boolean): Client => {
+    // A template's strings are one object for each place in the source, so its line is captured only once.
+    const templates = new WeakMap<TemplateStringsArray, Statements>()
+    const sql = (strings: TemplateStringsArray | string, ...values: Array<unknown>): unknown => {
+      if (typeof strings === "string") return stock(strings)
+      let make = templates.get(strings)
+      if (!make)
+        templates.set(strings, (make = statements(captureSites ? new Site(SITE_DEPTH) : undefined, transforms)))
+      return make(strings, ...values)
+    }
+    Object.assign(sql, stock, {
+      safe: sql,
+      unsafe: (text: string, values?: ReadonlyArray<unknown>) =>
+        statements(captureSites ? new Site(SITE_DEPTH) : undefined, transforms).unsafe(text, values),
+      withTransaction: (effect: Effect.Effect<unknown>) =>
+        transact(captureSites ? new Site(SITE_DEPTH) : undefined, effect),
+      withoutTransforms: () => (transforms && hasTransforms ? untransformed : sql)
+    })
+    const get = (): unknown => reserve(captureSites ? new Site(SITE_DEPTH) : undefined)
+    return Object.defineProperty(sql, "reserve", { get }) as unknown as Client
+  }
+  const untransformed = build(false)
+  return build(true)
+}
