@@ -1,25 +1,42 @@
 import { fileURLToPath } from "node:url"
-import { defineConfig } from "vitest/config"
+import { defineConfig, type Plugin } from "vitest/config"
 
-const source = fileURLToPath(new URL("src", import.meta.url))
-const needServers = ["test/{session,differential,postgres,mysql,sql,http,examples}/**/*.test.ts"]
+const root = fileURLToPath(new URL(".", import.meta.url))
+const needServers = "test/{session,differential,postgres,mysql,sql,http,examples}/**/*.test.ts"
+/** These import no Effect, or start processes for both versions. */
+const runOnce = ["test/{core,sqltext,examples}/**", "test/options/urls.test.ts", "test/*/internals.test.ts"]
 
-export default defineConfig({
+/** Effect 4 is installed in the `v4` workspace. */
+const fromWorkspace: Plugin = {
+  name: "effect-4",
+  enforce: "pre",
+  resolveId(id) {
+    return /^@?effect(\/|$)/.test(id) ? this.resolve(id, `${root}v4/package.json`, { skipSelf: true }) : null
+  }
+}
+
+const project = (version: 3 | 4, kind: "unit" | "servers") => ({
+  plugins: version === 4 ? [fromWorkspace] : [],
   resolve: {
     alias: [
-      { find: /^#effect$/, replacement: `${source}/effect3/index.ts` },
-      { find: /^#effect\/(.+)$/, replacement: `${source}/effect3/$1.ts` },
-      { find: /^effect-connection-pool$/, replacement: `${source}/entries/index.ts` },
-      { find: /^effect-connection-pool\/(.+)$/, replacement: `${source}/entries/$1.ts` }
+      { find: /^#effect$/, replacement: `${root}src/effect${version}/index.ts` },
+      { find: /^#effect\/(.+)$/, replacement: `${root}src/effect${version}/$1.ts` },
+      { find: /^#support\/(.+)$/, replacement: `${root}test/support/effect${version}/$1.ts` },
+      { find: /^effect-connection-pool$/, replacement: `${root}src/entries/index.ts` },
+      { find: /^effect-connection-pool\/(.+)$/, replacement: `${root}src/entries/$1.ts` }
     ]
   },
   test: {
+    name: `${kind}-${version}`,
+    include: [kind === "unit" ? "test/**/*.test.ts" : needServers],
+    exclude: [...(kind === "unit" ? [needServers] : []), ...(version === 4 ? runOnce : ["**/effect4.test.ts"])],
+    globalSetup: kind === "unit" ? [] : "test/support/install.ts",
     testTimeout: 60_000,
     maxConcurrency: 16,
-    hookTimeout: 120_000,
-    projects: [
-      { extends: true, test: { name: "unit", include: ["test/**/*.test.ts"], exclude: needServers } },
-      { extends: true, test: { name: "servers", include: needServers, globalSetup: "test/support/install.ts" } }
-    ]
+    hookTimeout: 120_000
   }
+})
+
+export default defineConfig({
+  test: { projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")] }
 })

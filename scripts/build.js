@@ -3,7 +3,10 @@ import { execSync } from "node:child_process"
 import { rmSync, writeFileSync } from "node:fs"
 
 rmSync("dist", { recursive: true, force: true })
-for (const [version, config] of [[3, "tsconfig.build.json"]]) {
+for (const [version, config] of [
+  [3, "tsconfig.build.json"],
+  [4, "v4/tsconfig.build.json"]
+]) {
   execSync(`tsc -p ${config}`, { stdio: "inherit" })
   const imports = { "#effect": `./effect${version}/index.js`, "#effect/*": `./effect${version}/*.js` }
   writeFileSync(`dist/v${version}/package.json`, JSON.stringify({ type: "module", sideEffects: false, imports }))

@@ -1,5 +1,5 @@
 import { Effect, type Layer, type Scope } from "effect"
-import { type ConfigError, type Key, layerScoped, makeKey } from "#effect"
+import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
 import { type MysqlConnection, type MysqlOptions, startMysql } from "./mysql/start.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
@@ -12,7 +12,7 @@ export type { MysqlConnection as Connection, MysqlOptions as Options }
 /** A pool of MySQL or MariaDB connections. */
 export interface MysqlPool extends ConnectionPool<MysqlConnection> {}
 
-export const MysqlPool: Key<MysqlPool, MysqlPool> = makeKey("effect-connection-pool/MysqlPool")
+export const MysqlPool: Tag<MysqlPool, MysqlPool> = makeTag("effect-connection-pool/MysqlPool")
 
 /**
  * Makes a pool that lasts until the scope closes.

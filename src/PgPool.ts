@@ -1,5 +1,5 @@
 import { Effect, type Layer, type Scope } from "effect"
-import { type ConfigError, type Key, layerScoped, makeKey } from "#effect"
+import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
@@ -11,7 +11,7 @@ export type { PgConnection as Connection, PgOptions as Options }
 /** A pool of PostgreSQL connections. */
 export interface PgPool extends ConnectionPool<PgConnection> {}
 
-export const PgPool: Key<PgPool, PgPool> = makeKey("effect-connection-pool/PgPool")
+export const PgPool: Tag<PgPool, PgPool> = makeTag("effect-connection-pool/PgPool")
 
 /**
  * Makes a pool that lasts until the scope closes. With no options it follows the `PG*` variables.

@@ -52,7 +52,7 @@ export const middleware = <E, R>(
  */
 export const orUnavailable = <A, E, R>(
   handler: Effect.Effect<A, E, R>
-): Effect.Effect<A, Exclude<E, ConnectionPoolError> | Http.ServiceUnavailable, R | Http.UnavailableNeeds> =>
+): Effect.Effect<A, Exclude<E, ConnectionPoolError> | Http.ServiceUnavailable, Http.WithRequest<R>> =>
   onPoolError(
     handler,
     Effect.flatMap(platform, (http) => http.failUnavailable(RETRY_AFTER))

@@ -16,7 +16,7 @@ export const withStream = (
   stream: Stream.Stream<Uint8Array, unknown>
 ): Response => HttpServerResponse.setBody(response, HttpBody.stream(stream, body.contentType, body.contentLength))
 
-export type UnavailableNeeds = never
+export type WithRequest<R> = R
 
 export const failUnavailable = (headers: Record<string, string>): Effect.Effect<never, ServiceUnavailable> =>
   Effect.zipRight(

@@ -7,6 +7,7 @@ if (!("async" in Effect)) throw wrongVersion(3)
 
 export type DurationInput = Duration.DurationInput
 export type Key<Id, Service> = Context.Tag<Id, Service>
+export type Tag<Id, Service> = Context.Tag<Id, Service>
 export type Semaphore = Effect.Semaphore
 
 export const catchAll = Effect.catchAll
@@ -23,7 +24,7 @@ export const hasFails = Cause.isFailure
 export const hasInterrupts = Cause.isInterrupted
 export const hasDies = Cause.isDie
 
-export const makeKey = <Service>(name: string): Key<Service, Service> => Context.GenericTag(name)
+export const makeTag = <Service>(name: string): Tag<Service, Service> => Context.GenericTag(name)
 
 export const forkScope = (parent: Scope.Scope): Effect.Effect<Scope.CloseableScope> =>
   Scope.fork(parent, E.ExecutionStrategy.sequential)

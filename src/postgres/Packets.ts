@@ -141,7 +141,10 @@ export class Packets {
   }
 
   private completePassenger({ passenger }: Packet): false {
-    if (!passenger!.endsPacket) this.part++
+    // A batch has four messages for each of its statements.
+    if (passenger!.endsPacket || 4 * ++this.completed < passenger!.messages.length) return false
+    this.completed = 0
+    this.part++
     return false
   }
 

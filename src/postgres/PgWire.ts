@@ -22,6 +22,8 @@ export type PgResult = pg.QueryResult | Array<pg.QueryResult>
 
 export interface PgConfig extends pg.ClientConfig {
   readonly requireChannelBinding?: boolean
+  /** The URL's `sslmode`. */
+  readonly statedMode?: string | undefined
   readonly Client?: typeof pg.Client | undefined
 }
 
@@ -174,7 +176,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
       this.conductor.endLoan()
       this.cleaner.owe()
-      return void (await this.clean())
+      await this.clean()
+      return
     }
     const events: CleanerEvents = {
       deallocated: () => (this.protocol.parsedStatements = {}),
@@ -223,7 +226,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       : statement.rowsAsArrays
         ? { text, rowMode: "array" }
         : text
-    this.client.query(makeQuery(config, statement.values, callback))
+    this.client.query(
+      (statement.makeQuery?.(statement, callback) ?? makeQuery(config, statement.values, callback)) as pg.Query
+    )
   }
 
   /** Ends the connection before the running statement has reached the server's session. */

@@ -1,4 +1,4 @@
-import pg from "pg"
+import type pg from "pg"
 import { internalsOf } from "./internals.js"
 
 /**
@@ -7,7 +7,7 @@ import { internalsOf } from "./internals.js"
  */
 export const requestCancel = (target: pg.Client, config: pg.ClientConfig, signal: AbortSignal): Promise<void> => {
   // A client that never logs in, for a socket with the same address and TLS settings.
-  const { connection, ssl, sslNegotiation } = internalsOf(new pg.Client(config))
+  const { connection, ssl, sslNegotiation } = internalsOf(new (target.constructor as typeof pg.Client)(config))
   return new Promise<void>((resolve, reject) => {
     const { processID, secretKey } = internalsOf(target)
     let sent = false

@@ -15,9 +15,11 @@ export type PgFields = Omit<
   "password" | "connectionString" | "connectionTimeoutMillis" | "query_timeout" | "pipeline"
 >
 
-/** What `Pool` and replicas add. */
+/** What `Pool`, `PgSql` and replicas add. */
 export interface PgExtras {
   readonly Client?: typeof pg.Client | undefined
+  /** In the form of a URL's parameters, and stronger than those. */
+  readonly overrides?: Readonly<Record<string, string>> | undefined
   /** The primary's, for the TLS settings that a replica leaves out. */
   readonly inherits?: PgConfig | undefined
 }
@@ -55,9 +57,10 @@ const tlsFields = (options: object): Record<string, string> =>
   )
 
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
-export const planPg = ({ inherits, ...options }: PgFields & PgExtras & Address): PgPlan => {
+export const planPg = ({ inherits, overrides, ...options }: PgFields & PgExtras & Address): PgPlan => {
   const { env } = process
-  const url = parsePgUrl(options.url)
+  const given = parsePgUrl(options.url)
+  const url = given && { ...given, user: overrides?.user ?? given.user, params: { ...given.params, ...overrides } }
   const params = url?.params ?? {}
   const config = {
     keepAlive: true,
@@ -67,6 +70,7 @@ export const planPg = ({ inherits, ...options }: PgFields & PgExtras & Address):
     user: url?.user || options.user,
     database: params.dbname || url?.database || options.database,
     ...readSecurity({ ...tlsFields(options), ...params }, options.ssl, inherits),
+    statedMode: params.sslmode,
     connectionString: undefined,
     pipeline: false
   }

@@ -89,9 +89,7 @@ export class Inquirer {
           if (!stillNeeded()) return Effect.void
           if (status !== "working" && status !== "resting")
             return Effect.fail("the session is not on the server that answered")
-          return awaiting(
-            async () => void (await other.ask(session.context.dialect.stopSql(Number(identity[0]), what)))
-          )
+          return Effect.asVoid(awaiting(() => other.ask(session.context.dialect.stopSql(Number(identity[0]), what))))
         }
       )
     // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.

@@ -42,6 +42,10 @@ export class RoutedConnection<E> {
     return this.run({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lent }, this.#backend.rows)
   }
 
+  executeValuesUnprepared(text: string, values: Values): Effect.Effect<ReadonlyArray<any>, E> {
+    return this.run({ text, values, rowsAsArrays: true, last: !this.#lent }, this.#backend.rows)
+  }
+
   executeRaw(text: string, values: Values): Effect.Effect<unknown, E> {
     return this.run({ text, values, prepare: true, last: !this.#lent }, this.#backend.raw)
   }

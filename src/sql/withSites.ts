@@ -2,7 +2,7 @@ import type { Effect } from "effect"
 import { Site } from "../diagnostics/site.js"
 
 /** Enough to see past `pipe`. */
-const SITE_DEPTH = 3
+export const SITE_DEPTH = 3
 
 export interface Statements {
   (strings: TemplateStringsArray, ...values: Array<any>): unknown

@@ -1,4 +1,4 @@
-import { FastCheck as fc } from "effect"
+import fc from "fast-check"
 import { expect, it } from "vitest"
 import { Loan } from "../../src/core/model.js"
 import { WaitQueue } from "../../src/core/WaitQueue.js"

@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Tracer } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Tracer } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
 

@@ -1,37 +1,26 @@
-import * as Metrics from "@effect/opentelemetry/Metrics"
-import * as Resource from "@effect/opentelemetry/Resource"
-import { describe, expect } from "@effect/vitest"
-import { PrometheusExporter } from "@opentelemetry/exporter-prometheus"
-import { Effect, Exit, Fiber, Layer, Scope } from "effect"
-import { freePort } from "../support/daemon.js"
+import { describe, expect } from "vitest"
+import { Effect, Exit, Fiber, prometheus, Scope } from "#support/effect"
 import { advance, borrowId, fakePool, hold, settle, test } from "../support/fakePool.js"
 
 /** Gives an Effect that scrapes a real exporter, and looks up one pool's series by name and label. */
 const scraper = (poolName) =>
-  Effect.gen(function* () {
-    const port = yield* Effect.promise(freePort)
-    const exporter = new PrometheusExporter({ host: "127.0.0.1", port, preventServerStart: true })
-    yield* Layer.build(
-      Layer.provide(
-        Metrics.layer(() => exporter),
-        Resource.layer({ serviceName: "test" })
-      )
-    )
-    yield* Effect.promise(() => exporter.startServer())
-    return Effect.promise(async () => {
-      const lines = (
-        await (await fetch(`http://127.0.0.1:${port}/metrics`, { headers: { connection: "close" } })).text()
-      ).split("\n")
-      const ours = lines.filter((line) => line.includes(`db_client_connection_pool_name=${JSON.stringify(poolName)}`))
+  Effect.map(prometheus, (scrape) =>
+    Effect.map(scrape, (text) => {
+      const ours = text
+        .split("\n")
+        .filter((line) => line.includes(`db_client_connection_pool_name=${JSON.stringify(poolName)}`))
+      // Effect 4's own exporter adds no suffix to a counter.
+      const matches = (line, name) =>
+        new RegExp(`^db_client_connection_${name.replace("_total", "(_total)?")}{`).test(line)
       return (name, label = "") =>
         Number(
           ours
-            .find((line) => line.startsWith(`db_client_connection_${name}{`) && line.includes(label))
+            .find((line) => matches(line, name) && line.includes(label))
             ?.split(" ")
             .at(-1)
         )
     })
-  })
+  )
 
 describe("metrics, through the Prometheus export", () => {
   test("arrive under OpenTelemetry's names, with the pool's name as text", function* () {

@@ -1,10 +1,11 @@
 // Random programs must give the same rows, error codes and stored data through this library, on one connection that
 // is used again and again, as through the plain driver, on a fresh connection for each loan.
-import { describe, expect } from "@effect/vitest"
-import { Context, Effect } from "effect"
+import { describe, expect } from "vitest"
+import { Context, Effect, Fiber, ManagedRuntime, Redacted, version } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import mysql from "mysql2/promise"
 import pg from "pg"
+import { SqlClient } from "#support/sql"
 import { bouncerTo, test, useServer } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 import { mariadb, postgres, programs } from "./programs.js"
@@ -13,8 +14,22 @@ import { mariadb, postgres, programs } from "./programs.js"
 const settings = { seed: Number(process.env.SEED ?? 9), count: Number(process.env.PROGRAMS ?? 12) }
 
 const attempt = (promise) => Effect.tryPromise({ try: promise, catch: (error) => error })
-const codeOf = (error) => ({ error: error.code ?? error.cause?.code ?? error.message })
+const codeOf = (error) => ({ error: error.code ?? error.cause?.code ?? error.cause?.cause?.code ?? error.message })
 const outcome = (effect) => Effect.catchAll(effect, (error) => Effect.succeed(codeOf(error)))
+
+const plainClient = async (url) => {
+  const client = new pg.Client(url)
+  await client.connect()
+  return client
+}
+
+/** On Effect 4 it is not pg that the SQL client stands in for, and the values differ. */
+const stockClient = (url) => {
+  const runtime = ManagedRuntime.make(pgSql.stock.layer({ url: Redacted.make(url), maxConnections: 1, prepare: false }))
+  const query = (text, values) =>
+    runtime.runPromise(Effect.flatMap(SqlClient.SqlClient, (sql) => sql.unsafe(text, values).raw))
+  return { query, end: () => runtime.dispose() }
+}
 
 const onPostgres = {
   db: pgSql,
@@ -24,9 +39,8 @@ const onPostgres = {
   asOwner: (schema) => `SET ROLE app; ${schema}`,
   rowsOf: (result) => [result].flat().at(-1).rows,
   raw: (client, { sql, values }) => client.query(sql, values),
-  open: async (url) => {
-    const client = new pg.Client(url)
-    await client.connect()
+  open: async (url, way) => {
+    const client = await (version === 4 && /sql|transaction/.test(way) ? stockClient : plainClient)(url)
     return {
       run: async ({ sql, values }) => {
         const result = await client.query(sql, values)
@@ -84,7 +98,7 @@ describe.each([
 
   const plainly = ({ way, statements, fails }) =>
     Effect.acquireUseRelease(
-      Effect.promise(() => open(server.url)),
+      Effect.promise(() => open(server.url, way)),
       ({ run }) => {
         const around =
           way === "transaction" ? [{ sql: "BEGIN" }, ...statements, { sql: fails ? "ROLLBACK" : "COMMIT" }] : statements
@@ -146,7 +160,10 @@ describe.each([
     const seen = new Set()
     for (const program of programs(model, ways, settings)) {
       const loans = pooled ? program.loans.map(forPooler) : program.loans
-      const expected = yield* Effect.zipRight(afresh, play(loans, Effect.forEach(plainly)))
+      const expected = yield* Effect.zipRight(
+        afresh,
+        play(loans, (loans) => Effect.forEach(loans, plainly))
+      )
       // Loans that are already waiting carry the last one's cleaning. The others find it done, or on its way.
       const inQueue = (loan) =>
         Effect.zipLeft(
@@ -154,8 +171,8 @@ describe.each([
           Effect.promise(() => new Promise(setImmediate))
         )
       const run = program.queued
-        ? (loans) => Effect.flatMap(Effect.forEach(loans, inQueue), Effect.all)
-        : Effect.forEach((loan, index) => (index % 3 ? ours(loan) : Effect.delay(ours(loan), 1)))
+        ? (loans) => Effect.flatMap(Effect.forEach(loans, inQueue), (all) => Effect.forEach(all, Fiber.join))
+        : (loans) => Effect.forEach(loans, (loan, index) => (index % 3 ? ours(loan) : Effect.delay(ours(loan), 1)))
       const actual = yield* Effect.zipRight(afresh, play(loans, run))
       for (const [index, loan] of expected.labelled.entries())
         expect(actual.labelled[index], `after ${JSON.stringify(loans[index - 1])}`).toEqual(loan)

@@ -1,4 +1,4 @@
-import { FastCheck as fc } from "effect"
+import fc from "fast-check"
 
 const small = fc.integer({ min: 1, max: 4 })
 const text = fc.constantFrom("00501", "7", "x", "", "é'")

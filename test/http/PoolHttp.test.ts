@@ -1,43 +1,30 @@
-import {
-  HttpApi,
-  HttpApiBuilder,
-  HttpApiEndpoint,
-  HttpApiError,
-  HttpApiGroup,
-  HttpApp,
-  HttpRouter,
-  HttpServer,
-  HttpServerResponse
-} from "@effect/platform"
-import { describe, expect } from "@effect/vitest"
-import { Context, Effect, Layer, Schema, Stream } from "effect"
+import { describe, expect } from "vitest"
+import { Context, Effect, Stream } from "#support/effect"
 import { PoolHttp } from "effect-connection-pool/http"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { chromium } from "playwright-core"
-import { get, listen } from "../support/http.js"
+import { HttpServerResponse, serve, serveApi, toWebHandler } from "#support/http"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { pathOf } from "../support/programs.js"
 import { connect } from "../support/sqlClients.js"
 
+const get = (url, headers) =>
+  Effect.promise(async () => {
+    const response = await fetch(url, { headers: { connection: "close", ...headers } })
+    return { status: response.status, retryAfter: response.headers.get("retry-after"), body: await response.text() }
+  })
+
 describe("PoolHttp", () => {
   const server = useServer(startPostgres)
   const fullPool = (url = server.url) =>
     Effect.gen(function* () {
-      const { sql, context } = yield* connect(PgSql, url, { maxSize: 1, waitTimeout: 20 })
+      const { sql, context } = yield* connect(PgSql, url, { maxSize: 1, waitTimeout: 20, failFast: true })
       const pool = Context.get(context, PgPool.PgPool)
       yield* pool.get
       return { sql, pool }
     })
-  const serve = (routes, wrap = (app) => app) =>
-    listen(
-      HttpServer.serve(
-        wrap(
-          HttpRouter.fromIterable(Object.entries(routes).map(([path, app]) => HttpRouter.makeRoute("GET", path, app)))
-        )
-      )
-    )
 
   test("middleware gives a bare 503 for any pool error, and leaves other errors alone", function* () {
     const { sql, pool } = yield* fullPool()
@@ -73,7 +60,7 @@ describe("PoolHttp", () => {
     expect((yield* get(`${url}/whole`)).body).toBe(Array.from({ length: 300 }, (_, n) => `${n + 1},`).join(""))
     expect(yield* get(`${url}/empty`)).toMatchObject({ status: 200, body: "" })
 
-    const web = (path) => HttpApp.toWebHandler(PoolHttp.middleware(routes[path]))(new Request(url))
+    const web = (path) => toWebHandler(PoolHttp.middleware(routes[path]))(new Request(url))
     expect((yield* Effect.promise(() => web("/full"))).status).toBe(503)
     expect(yield* Effect.promise(async () => (await web("/whole")).text())).toMatch(/^1,.*,300,$/)
     yield* Effect.promise(async () => expect((await web("/fails")).text()).rejects.toThrow())
@@ -81,12 +68,7 @@ describe("PoolHttp", () => {
 
   test("orUnavailable does the same for HttpApi", function* () {
     const { sql } = yield* fullPool()
-    const group = HttpApiGroup.make("users").add(HttpApiEndpoint.get("list", "/users").addSuccess(Schema.Unknown))
-    const api = HttpApi.make("api").add(group).addError(HttpApiError.ServiceUnavailable)
-    const handlers = HttpApiBuilder.group(api, "users", (all) =>
-      all.handle("list", () => PoolHttp.orUnavailable(sql`SELECT 1`))
-    )
-    const url = yield* listen(Layer.provide(HttpApiBuilder.serve(), Layer.provide(HttpApiBuilder.api(api), handlers)))
+    const url = yield* serveApi(() => PoolHttp.orUnavailable(sql`SELECT 1`))
     expect(yield* get(`${url}/users`)).toEqual({ status: 503, retryAfter: "1", body: "" })
   })
 

@@ -1,7 +1,7 @@
 // Fails when an upgrade of mysql2 changes what src/mysql/internals.ts relies on.
 import { once } from "node:events"
 import { Socket } from "node:net"
-import { Effect } from "effect"
+import { Effect } from "#support/effect"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import mysql from "mysql2"
 import { expect, it } from "vitest"

@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Cause, Config, ConfigProvider, Context, Duration, Effect, Layer } from "effect"
+import { describe, expect } from "vitest"
+import { Cause, Config, Context, Duration, Effect, Layer, withEnv } from "#support/effect"
 import { ConnectionPool, isConnectionPoolError } from "effect-connection-pool"
 import { advance, borrowId, failureOf, fakePool, hold, test } from "../support/fakePool.js"
 
@@ -8,7 +8,7 @@ class Db extends Context.Tag("Db")() {}
 const fromEnv = (options, variables) =>
   Layer.build(ConnectionPool.layerConfig(Db, { acquire: Effect.succeed({ id: 1 }), ...options })).pipe(
     Effect.map(Context.get(Db)),
-    Effect.withConfigProvider(ConfigProvider.fromMap(new Map(Object.entries(variables)), { pathDelim: "_" }))
+    withEnv(variables)
   )
 
 describe("bad options", () => {

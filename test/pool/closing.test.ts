@@ -1,6 +1,6 @@
 import { execFileSync } from "node:child_process"
-import { describe, expect, it } from "@effect/vitest"
-import { Effect, Exit, Fiber, Scope } from "effect"
+import { describe, expect, it } from "vitest"
+import { Effect, Exit, exitOf, Fiber, nodeFlags, Scope } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { supervise } from "../../src/pool/fibers.js"
 import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
@@ -25,7 +25,7 @@ describe("closing", () => {
     expect((yield* Effect.flip(borrowId(pool)))._tag).toBe("PoolClosedError")
     yield* advance(4_999)
     yield* Fiber.join(slow)
-    expect([stuck.connection.isOpen, closing.unsafePoll()]).toEqual([true, null])
+    expect([stuck.connection.isOpen, exitOf(closing)]).toEqual([true, null])
     yield* advance(1)
     yield* Fiber.join(closing)
     yield* stuck.release
@@ -50,7 +50,7 @@ describe("closing", () => {
     yield* Effect.repeatN(settle, 2)
     const holder = yield* hold(made.pool)
     yield* Effect.zipRight(Fiber.interruptFork(program), advance("4 seconds"))
-    expect([holder.connection.isOpen, program.unsafePoll()]).toEqual([true, null])
+    expect([holder.connection.isOpen, exitOf(program)]).toEqual([true, null])
     yield* Effect.zipRight(holder.release, Fiber.await(program))
     expect((yield* made.driver.counts).open).toBe(0)
   })
@@ -67,11 +67,11 @@ describe("closing", () => {
     const { close } = yield* closablePool({ closeTimeout: "2 seconds" }, { close: TestDriver.hang })
     const closing = yield* close
     yield* advance("2 seconds")
-    expect(closing.unsafePoll()).toEqual(Exit.void)
+    expect(exitOf(closing)).toEqual(Exit.void)
   })
 
   it("lets the process exit by itself", () => {
-    const output = execFileSync(process.execPath, ["--import", "tsx", "test/pool/exits.ts"], { timeout: 25_000 })
+    const output = execFileSync(process.execPath, [...nodeFlags, "test/pool/exits.ts"], { timeout: 25_000 })
     expect(output.toString()).toContain("closed 3 of 3")
   })
 

@@ -8,7 +8,7 @@ const times = { closeTimeout: 50, waitTimeout: 60_000, connectTimeout: 60_000, l
 await Effect.gen(function* () {
   const pool = yield* ConnectionPool.make({ ...driver.lifecycle, ...times, maxSize: 4 })
   yield* driver.next("connect", TestDriver.hang)
-  yield* Effect.forEach(Array(6), () => Effect.forkDaemon(pool.use(() => TestDriver.hang)))
+  yield* Effect.forEach(Array(6), () => Effect.sync(() => Effect.runFork(pool.use(() => TestDriver.hang))))
   yield* Effect.sleep(20)
 }).pipe(Effect.scoped, Effect.runPromise)
 const { opened, closed } = Effect.runSync(driver.counts)

@@ -1,20 +1,10 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Fiber, FiberId, Request, RequestResolver, Scheduler } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Fiber, interruptAt, Request, RequestResolver } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { borrowId, fakePool, hold, settle, test } from "../support/fakePool.js"
 
 const yields = (count) => (count === 0 ? Effect.void : Effect.repeatN(Effect.yieldNow(), count - 1))
 const slow = yields(3)
-
-/** Interrupts the fiber just before its nth operation. */
-const interruptAt = (operation) =>
-  Scheduler.make(
-    (task, priority, fiber) => Scheduler.defaultScheduler.scheduleTask(task, priority, fiber),
-    (fiber) => {
-      if (--operation === 0) fiber.unsafeInterruptAsFork(FiberId.none)
-      return false
-    }
-  )
 
 const situations = {
   "an idle connection": { options: {} },
@@ -39,7 +29,7 @@ describe("interrupting a borrower at every step loses no connection and no permi
         )
         for (let operation = 1, finished = false; !finished; operation++) {
           if (rival) yield* Effect.fork(pool.use(() => slow))
-          const fiber = yield* Effect.fork(Effect.withScheduler(borrow(pool), interruptAt(operation)))
+          const fiber = yield* Effect.fork(interruptAt(borrow(pool), operation))
           finished = (yield* Fiber.await(fiber))._tag === "Success"
           yield* expectNothingLost
         }
@@ -65,11 +55,11 @@ describe("interrupting a borrower at every step loses no connection and no permi
   }
 })
 
-test("a loan survives request batching, which moves it to another fiber", function* () {
+test("a loan survives request batching, which can move it to another fiber", function* () {
   const { pool } = yield* fakePool({ maxSize: 3 })
-  const double = RequestResolver.fromFunctionBatched((requests) => requests.map(({ n }) => n * 2))
+  const double = RequestResolver.fromFunctionBatched((requests) => requests.map((it) => (it.request ?? it).n * 2))
   const work = (n) => pool.use(() => Effect.request(Request.of()({ n }), double))
-  expect(yield* Effect.forEach([1, 2, 3], work, { batching: true })).toEqual([2, 4, 6])
+  expect(yield* Effect.forEach([1, 2, 3], work, { batching: true, concurrency: 3 })).toEqual([2, 4, 6])
   expect(yield* pool.stats).toMatchObject({ idle: 3, active: 0, closed: 0 })
 })
 

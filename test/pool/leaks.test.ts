@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Exit, Scope } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Exit, Scope } from "#support/effect"
 import { advance, fakePool, hold, settle, test } from "../support/fakePool.js"
 import { here } from "../support/logs.js"
 

@@ -1,17 +1,6 @@
-import { expect, it } from "@effect/vitest"
-import {
-  Cause,
-  Effect,
-  Exit,
-  FastCheck as fc,
-  Fiber,
-  Logger,
-  LogLevel,
-  Random,
-  Scope,
-  TestContext,
-  Tracer
-} from "effect"
+import fc from "fast-check"
+import { expect, it } from "vitest"
+import { Cause, Effect, Exit, Fiber, onTestClock, Scope, seeded, Tracer, withLogger } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { advance, fakePool, oddValues, settle, stallableClock } from "../support/fakePool.js"
 
@@ -156,12 +145,7 @@ const play = (options, steps) =>
     const counts = yield* driver.counts
     expect(counts.closed).toBe(counts.opened)
     expect((yield* driver.connections).filter(({ isOpen }) => isOpen)).toEqual([])
-  }).pipe(
-    Effect.withRandom(Random.make("model")),
-    Logger.withMinimumLogLevel(LogLevel.None),
-    Effect.provide(TestContext.TestContext),
-    Effect.runPromise
-  )
+  }).pipe(seeded("model"), (effect) => withLogger(effect, () => {}), onTestClock, Effect.runPromise)
 
 it("keeps its invariants under random borrows, releases, interrupts, faults, resizes, clock steps and stalls", () =>
   fc.assert(fc.asyncProperty(options, steps, play), { seed: 20261230, numRuns: 200 }))

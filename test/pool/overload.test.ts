@@ -1,23 +1,19 @@
-import { describe, expect, it } from "@effect/vitest"
-import { Cause, Effect, Exit, FiberId, Runtime, TestClock } from "effect"
-import { fakePool, settle } from "../support/fakePool.js"
-import { withLogs } from "../support/logs.js"
+import { describe, expect, it } from "vitest"
+import { Cause, Effect, Exit, interruptNow, runForkHere, TestClock } from "#support/effect"
+import { fakePool, settle, test as clockTest } from "../support/fakePool.js"
 
 const STEP = 10
 // Most of their real time is spent waiting for TestClock.
-const test = (name, body) =>
-  it.scoped(name, () => withLogs(() => Effect.gen(body)), { concurrent: true, timeout: 120_000 })
+const test = (name, body) => clockTest(name, body, { concurrent: true, timeout: 120_000 })
 
 /** Callers on a default pool of 10. Their loans and their patience end on steps, which spares TestClock a sleep for each. */
 const makeLoad = Effect.gen(function* () {
   const { pool } = yield* fakePool({ captureSites: false })
-  const runFork = Runtime.runFork(yield* Effect.runtime())
+  const runFork = yield* runForkHere
   const planned = new Map()
   const later = (millis, act) => planned.set(load.now + millis, [...(planned.get(load.now + millis) ?? []), act])
   const fibers = new Set()
-  yield* Effect.addFinalizer(() =>
-    Effect.sync(() => fibers.forEach((fiber) => fiber.unsafeInterruptAsFork(FiberId.none)))
-  )
+  yield* Effect.addFinalizer(() => Effect.sync(() => fibers.forEach((fiber) => interruptNow(fiber))))
   const load = {
     now: 0,
     stalledUntil: 0,
@@ -30,7 +26,7 @@ const makeLoad = Effect.gen(function* () {
       })
       const fiber = runFork(pool.use(() => work))
       fibers.add(fiber)
-      if (patience) later(patience, () => fiber.unsafeInterruptAsFork(FiberId.none))
+      if (patience) later(patience, () => interruptNow(fiber))
       fiber.addObserver((exit) => {
         const error = Exit.isFailure(exit) && !Exit.isInterrupted(exit) && Cause.squash(exit.cause)
         const kind = error ? error._tag : Exit.isSuccess(exit) ? "served" : "gave up"

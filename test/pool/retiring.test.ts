@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Duration, Effect } from "effect"
+import { describe, expect } from "vitest"
+import { Clock, Duration, Effect, exitOf } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { advance, borrowId, fakePool, hold, settle, test } from "../support/fakePool.js"
 
@@ -22,17 +22,16 @@ describe("expiry", () => {
 
   test("connections opened together retire apart, never while borrowed, and no caller fails", function* () {
     const { pool, driver } = yield* fakePool({ maxLifetime: "10 seconds" })
-    const clock = yield* Effect.clock
     const closedAt = []
     yield* driver.always(
       "close",
-      Effect.sync(() => closedAt.push(clock.unsafeCurrentTimeMillis()))
+      Effect.map(Clock.currentTimeMillis, (now) => closedAt.push(now))
     )
     const work = pool.use((connection) => Effect.zipRight(Effect.sleep(100), connection.query))
     yield* advance(8_500)
     const load = yield* Effect.forEach(Array(12), () => Effect.forkScoped(Effect.forever(work)))
     yield* Effect.repeatN(advance(100), 20)
-    expect(load.map((fiber) => fiber.unsafePoll())).toEqual(Array(12).fill(null))
+    expect(load.map((fiber) => exitOf(fiber))).toEqual(Array(12).fill(null))
     expect(closedAt).toHaveLength(10)
     expect(new Set(closedAt).size).toBeGreaterThan(2)
     expect(closedAt.every((time) => time >= 9_000 && time <= 10_100)).toBe(true)

@@ -1,7 +1,7 @@
 import { setFlagsFromString } from "node:v8"
 import { runInNewContext } from "node:vm"
-import { describe, expect, it } from "@effect/vitest"
-import { Effect, Fiber, Logger, Metric, Scheduler, TestClock, Tracer } from "effect"
+import { describe, expect, it } from "vitest"
+import { Effect, exitOf, Fiber, Metric, sluggish, TestClock, Tracer, withLogger } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 import {
@@ -37,7 +37,10 @@ describe("a loop that retries at once leaves the event loop its turns", () => {
         { while: () => tries < 50_000 }
       )
       yield* Effect.replicateEffect(Effect.forkScoped(worker), 50)
-      yield* Effect.repeatN(settle, 4)
+      yield* Effect.repeatN(
+        Effect.promise(() => new Promise(setImmediate)),
+        4
+      )
       expect([tries > 50, tries < 1_000]).toEqual([true, true])
     })
   }
@@ -69,7 +72,7 @@ describe("a chore that hangs", () => {
       yield* driver.next("connect", TestDriver.hang)
       const callers = yield* Effect.replicateEffect(Effect.fork(borrowId(pool)), 5)
       yield* advance(2_999)
-      expect(callers.map((caller) => caller.unsafePoll()?._tag)).toEqual(Array(5).fill("Success"))
+      expect(callers.map((caller) => exitOf(caller)?._tag)).toEqual(Array(5).fill("Success"))
       expect((yield* pool.diagnose).verdict).toBe("healthy")
     })
   }
@@ -87,15 +90,12 @@ describe("one user's fault is no other's", () => {
     )
     const next = yield* hold(pool)
     yield* holder.release
-    expect([holder.fiber.unsafePoll()._tag, yield* Fiber.join(traced), next.connection.id]).toEqual(["Success", 1, 1])
+    expect([exitOf(holder.fiber)._tag, yield* Fiber.join(traced), next.connection.id]).toEqual(["Success", 1, 1])
   })
 
   test("a step that fails with a value that cannot be printed, under a logger that throws", function* () {
     for (const value of oddValues) {
-      const { pool, driver } = yield* Effect.provide(
-        fakePool({ maxSize: 1, minSize: 0, resets: true }),
-        Logger.replace(Logger.defaultLogger, Logger.make(boom))
-      )
+      const { pool, driver } = yield* withLogger(fakePool({ maxSize: 1, minSize: 0, resets: true }), boom)
       yield* driver.always("connect", Effect.fail(value))
       const refused = yield* hold(pool)
       yield* advance(3_000)
@@ -122,10 +122,7 @@ describe("one user's fault is no other's", () => {
     )
     yield* settle
     // This one is slow to come for its connection.
-    const first = yield* Effect.withScheduler(
-      hold(pool),
-      Scheduler.make((task) => void setImmediate(task))
-    )
+    const first = yield* sluggish(hold(pool))
     yield* settle
     const second = yield* hold(pool)
     yield* Effect.zipRight(gate.open, Effect.all([settle, advance(500), settle, settle]))

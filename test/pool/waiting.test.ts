@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Clock, Context, Duration, Effect, Exit, Fiber, Layer, Scope, Supervisor } from "effect"
+import { describe, expect } from "vitest"
+import { Clock, Context, Duration, Effect, Exit, exitOf, Fiber, Layer, onEachFork, Scope } from "#support/effect"
 import { ConnectionPool, isConnectionPoolError } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
@@ -38,7 +38,7 @@ describe("waiting", () => {
     yield* advance(1)
     expect((yield* failureOf(hurried.fiber)).message).toContain("within 1 s")
     yield* advance(1_999)
-    expect(usual.fiber.unsafePoll()).toBeNull()
+    expect(exitOf(usual.fiber)).toBeNull()
     yield* advance(1)
     expect((yield* failureOf(usual.fiber))._tag).toBe("WaitTimeoutError")
     expect(yield* pool.stats).toMatchObject({ pending: 0, timeouts: 2 })
@@ -65,7 +65,7 @@ describe("waiting", () => {
       const second = yield* hold(pool)
       yield* advance(2_999)
       expect([first, second].filter((caller) => caller.connection)).toHaveLength(1)
-      expect(first.connection !== undefined).toBe(first.fiber.unsafePoll() === null)
+      expect(first.connection !== undefined).toBe(exitOf(first.fiber) === null)
       expect(yield* pool.stats).toMatchObject({ total: 1, active: 1 })
     })
   }
@@ -77,7 +77,7 @@ describe("waiting", () => {
     yield* advance("1 second")
     const caller = yield* hold(pool)
     yield* advance(2_999)
-    expect(caller.fiber.unsafePoll()).toBeNull()
+    expect(exitOf(caller.fiber)).toBeNull()
     yield* advance(1)
     expect((yield* failureOf(caller.fiber))._tag).toBe("WaitTimeoutError")
   })
@@ -134,12 +134,11 @@ describe("waiting", () => {
     const clock = yield* Effect.clock
     let started = 0
     const counting = Object.create(clock, { sleep: { value: (time) => (started++, clock.sleep(time)) } })
-    class Counter extends Supervisor.AbstractSupervisor {
-      onStart() {
-        started++
-      }
-    }
-    const watched = (effect) => Effect.withClock(Effect.supervised(effect, new Counter()), counting)
+    const watched = (effect) =>
+      Effect.withClock(
+        onEachFork(effect, () => started++),
+        counting
+      )
     const { pool } = yield* watched(fakePool({ maxWait: 5 }))
     expect(started).toBeGreaterThan(0)
     started = 0

@@ -4,7 +4,7 @@ import { inspect } from "node:util"
 import { describe, expect, it, onTestFinished, vi } from "vitest"
 import { drizzle } from "drizzle-orm/node-postgres"
 import { integer, pgTable } from "drizzle-orm/pg-core"
-import { Effect } from "effect"
+import { Effect, nodeFlags } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { CompiledQuery, Kysely, PostgresDialect, sql } from "kysely"
 import pg from "pg"
@@ -236,7 +236,7 @@ describe("where Pool goes further", () => {
       const script = `import { Pool } from "./src/entries/pg.ts"
       const pool = new Pool({ connectionString: process.argv[1], ${option} })
       console.log((await pool.query("SELECT 'done' AS word FROM pg_sleep(0.2)")).rows[0].word)`
-      const args = ["--import", "tsx", "--input-type=module", "-e", script, server.url]
+      const args = [...nodeFlags, "--input-type=module", "-e", script, server.url]
       expect(execFileSync(process.execPath, args, { timeout: 18_000 }).toString()).toBe("done\n")
     }
   )

@@ -1,6 +1,6 @@
 // Fails when an upgrade of pg changes what src/postgres/internals.ts relies on.
 import { Socket } from "node:net"
-import { Effect } from "effect"
+import { Effect } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import pg from "pg"
 import Cursor from "pg-cursor"

@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Context, Effect, Fiber, Stream } from "effect"
+import { describe, expect } from "vitest"
+import { Context, Effect, Fiber, Stream } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"

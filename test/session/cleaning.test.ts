@@ -1,8 +1,9 @@
-import { describe, expect } from "@effect/vitest"
-import { Context, Effect } from "effect"
+import { describe, expect } from "vitest"
+import { Context, Effect, exitOf } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import pg from "pg"
 import Cursor from "pg-cursor"
+import { causeOf } from "#support/sql"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 
@@ -97,8 +98,14 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
   const { schema, hidden, ...sql } = cases[db.name]
   const server = useServer(db.start, ...schema)
   const single = (options) => db.Pool.make({ url: server.url, maxSize: 1, validateAfter: Infinity, ...options })
+  // pg gives a bigint as text, and sql-pg 4 does not.
+  const withText = (rows) =>
+    JSON.parse(JSON.stringify(rows, (_, value) => (typeof value === "bigint" ? `${value}` : value)))
   const rowsOrCode = (effect) =>
-    Effect.match(effect, { onFailure: (error) => error.code ?? error.cause.code, onSuccess: (r) => r.rows ?? r })
+    Effect.match(effect, {
+      onFailure: (error) => error.code ?? causeOf(error).code,
+      onSuccess: (r) => withText(r.rows ?? r)
+    })
   const raw = (connection, text) =>
     Effect.tryPromise({ try: () => db.rawQuery(connection.client, text), catch: (e) => e })
 
@@ -399,7 +406,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     for (let loan = 0; loan < 20; loan++)
       expect(yield* Effect.zipRight(ask(pool, sql.lock), ask(pool, db.getVariable))).toBe("mine")
     const held = "SELECT count(*)::int AS value FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
-    expect([waiting.unsafePoll(), yield* ask(pool, held)]).toEqual([null, 2])
+    expect([exitOf(waiting), yield* ask(pool, held)]).toEqual([null, 2])
   })
 
   test("a repeated statement of onConnect that meets a lock fails the borrower rather than hangs", function* () {

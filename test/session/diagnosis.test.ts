@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect } from "effect"
+import { describe, expect } from "vitest"
+import { Effect } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"

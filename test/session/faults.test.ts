@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Exit, Fiber, Scope } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Exit, Fiber, Scope } from "#support/effect"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
 

@@ -1,6 +1,6 @@
 import { inspect } from "node:util"
-import { describe, expect } from "@effect/vitest"
-import { Cause, Config, ConfigProvider, Effect, Fiber, TestContext, TestServices } from "effect"
+import { describe, expect } from "vitest"
+import { Cause, Config, Effect, Fiber, onLiveClock, onTestClock, withEnv } from "#support/effect"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
 import { here } from "../support/logs.js"
@@ -68,8 +68,8 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
     const program = Effect.flatMap(db.tag, (pool) =>
       Effect.all([ask(pool, `SELECT ${db.parameter(1)} AS value`, ["é'✓"]), pool.stats])
     )
-    const provider = ConfigProvider.fromJson({ URL: ` ${server.url}\n`, SIZE: "2" })
-    const [value, stats] = yield* Effect.withConfigProvider(Effect.provide(program, layer), provider)
+    const inEnv = withEnv({ URL: ` ${server.url}\n`, SIZE: "2" })
+    const [value, stats] = yield* inEnv(Effect.provide(program, layer))
     expect([value, stats.maxSize]).toEqual(["é'✓", 2])
   })
 
@@ -78,13 +78,13 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
       const pool = yield* single()
       yield* ask(pool, db.setVariable("left"))
       const slow = yield* Effect.fork(ask(pool, db.sleep(30)))
-      yield* TestServices.provideLive(
+      yield* onLiveClock(
         eventually(server.sql(db.sessions), (rows) => expect(rows.map((row) => row.running)).toContain(db.sleep(30)))
       )
       yield* Fiber.interrupt(slow)
       return yield* ask(pool, db.getVariable)
     })
-    expect(yield* Effect.provide(Effect.scoped(program), TestContext.TestContext)).toBeNull()
+    expect(yield* onTestClock(Effect.scoped(program))).toBeNull()
   })
 
   test("a use that succeeds with its transaction open dies naming its line, and is rolled back", function* () {

@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Fiber } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, exitOf, Fiber } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
@@ -135,7 +135,7 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
         })
       )
       yield* ask(pool, "SELECT 1")
-      expect(locked.unsafePoll()).toBe(null)
+      expect(exitOf(locked)).toBe(null)
       yield* Fiber.join(locked)
     })
   }

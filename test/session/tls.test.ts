@@ -1,5 +1,5 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect } from "effect"
+import { describe, expect } from "vitest"
+import { Effect } from "#support/effect"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"

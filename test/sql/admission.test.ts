@@ -1,5 +1,5 @@
-import { describe, expect, it } from "@effect/vitest"
-import { Context, Effect, Exit, Scope, Stream, TestClock, TestContext } from "effect"
+import { describe, expect, it } from "vitest"
+import { Context, Effect, Exit, onTestClock, Scope, Stream, TestClock } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
@@ -22,7 +22,7 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
     const proxy = yield* proxyTo(server)
     const { sql } = yield* connect(db.ours, server.urlAt(proxy.port), { silenceCheckInterval: Infinity })
     const stalling = sql.withTransaction(Effect.zipRight(sql`INSERT INTO items VALUES (1)`, Effect.sync(proxy.stall)))
-    expect((yield* Effect.flip(Effect.timeout(stalling, 500)))._tag).toBe("TimeoutException")
+    expect((yield* Effect.flip(Effect.timeout(stalling, 500)))._tag).toMatch(/^Timeout/)
     proxy.cut()
   })
 
@@ -38,7 +38,7 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
 
   test("layers that hot reload leaves behind keep one connection each", function* () {
     yield* noSessions
-    yield* Effect.replicateEffect(connect(db.ours, server.url), 15)
+    yield* Effect.replicateEffect(connect(db.ours, server.url, { failFast: true }), 15)
     expect(yield* server.sql(db.sessions)).toHaveLength(15)
   })
 
@@ -51,7 +51,7 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
       expect([...(yield* TestClock.sleeps())]).toEqual([])
       expect(yield* sql`SELECT 1 AS value`).toEqual([{ value: 1 }])
     })
-    yield* Effect.provide(Effect.scoped(hour), TestContext.TestContext)
+    yield* onTestClock(Effect.scoped(hour))
   })
 
   test("a stall of the process is held against no caller and no connection", function* () {

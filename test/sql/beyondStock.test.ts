@@ -1,6 +1,7 @@
 import { inspect } from "node:util"
-import { describe, expect } from "@effect/vitest"
-import { Cause, Context, Deferred, Duration, Effect, Exit, Fiber, Stream } from "effect"
+import { describe, expect } from "vitest"
+import { Cause, Context, Deferred, Duration, Effect, Exit, Fiber, Stream, version } from "#support/effect"
+import { causeOf } from "#support/sql"
 import { eventually, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { PASSWORD } from "../support/postgres.js"
@@ -39,7 +40,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
     yield* eventually(pool.stats, ({ pending }) => expect(pending).toBe(1))
     expect(Exit.isInterrupted(yield* Fiber.interrupt(waiting))).toBe(true)
     for (const work of [sql.withTransaction(add(1)), add(1), Stream.runDrain(sql`SELECT 1`.stream)]) {
-      expect(yield* Effect.flip(work)).toMatchObject({ _tag: "SqlError", cause: { _tag: "WaitTimeoutError" } })
+      expect(causeOf(yield* Effect.flip(work))._tag).toBe("WaitTimeoutError")
     }
     expect(
       yield* add(1).pipe(
@@ -60,8 +61,9 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
     const [begin] = yield* failuresOf(sql.withTransaction(add(1)))
     const [commit] = yield* failuresOf(sql.withTransaction(Effect.zipRight(add(2), killSelf(sql))))
     const [own, rollback] = yield* failuresOf(sql.withTransaction(Effect.zipRight(killSelf(sql), Effect.fail("mine"))))
-    for (const error of [begin, commit, rollback])
-      expect(error).toMatchObject({ _tag: "SqlError", cause: { reason: "connection-lost" } })
+    // The stock transaction of Effect 4 has no place for the failure of its rollback.
+    for (const error of version === 3 ? [begin, commit, rollback] : [begin, commit])
+      expect([error._tag, causeOf(error).reason]).toEqual(["SqlError", "connection-lost"])
     yield* sql.withTransaction(add(3))
     expect([own, yield* stored(), (yield* pool.stats).idle]).toEqual(["mine", [3], 1])
   })
@@ -86,7 +88,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
       Effect.all([
         bump(me + 1),
         Deferred.succeed(locked[me], true),
-        locked[1 - me],
+        Deferred.await(locked[1 - me]),
         Effect.ignore(bump(2 - me)),
         Effect.ignore(add(10 + me))
       ])
@@ -145,7 +147,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
     const [{ value: id }] = yield* sql.unsafe(db.sessionId)
     const kill = yield* Effect.once(server.sql(db.kill(id)))
     const [error] = yield* failuresOf(Stream.runForEachChunk(sql.unsafe(db.series(50_000_000)).stream, () => kill))
-    expect(error.cause.reason).toBe("connection-lost")
+    expect(causeOf(error).reason).toBe("connection-lost")
     yield* add(1)
   })
 
@@ -166,7 +168,9 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
 
   test("start-up failures are SqlErrors, and no password shows", function* () {
     const url = server.url.replace(PASSWORD, "wrong")
-    expect((yield* Effect.flip(connect(db.ours, url, { idleTimeout: "1 minute" }))).cause._tag).toBe("ConnectError")
+    expect(causeOf(yield* Effect.flip(connect(db.ours, url, { idleTimeout: "1 minute", failFast: true })))._tag).toBe(
+      "ConnectError"
+    )
     expect((yield* Effect.flip(connect(db.ours, url, { maxConnections: 0 }))).message).toContain("maxConnections")
     const { sql } = yield* client({ url: server.url, password: PASSWORD })
     expect(inspect([sql, yield* sql.reserve], { depth: 8 })).not.toContain(PASSWORD)

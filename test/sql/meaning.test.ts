@@ -1,8 +1,7 @@
 import { inspect } from "node:util"
-import { Reactivity } from "@effect/experimental"
-import { SqlClient } from "@effect/sql"
-import { describe, expect } from "@effect/vitest"
-import { Cause, Context, Effect, Layer, Redacted, Stream } from "effect"
+import { Reactivity, script, SqlClient } from "#support/sql"
+import { describe, expect } from "vitest"
+import { Cause, Context, Effect, Layer, Redacted, Stream } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
@@ -86,7 +85,7 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
       for (const run of [sql.unsafe(text), sql.unsafe(text).unprepared, Stream.runDrain(sql.unsafe(text).stream)])
         expect((yield* Effect.flip(run)).message).toContain(remedy)
     }
-    yield* sql.unsafe("BEGIN; INSERT INTO things VALUES (1); COMMIT").unprepared
+    yield* script(sql, "BEGIN; INSERT INTO things VALUES (1); COMMIT")
     yield* sql.unsafe(`SELECT '${isPg ? "pg_advisory_lock(1)" : "get_lock(1)"}'`)
     const [[taken]] = yield* Effect.scoped(
       Effect.flatMap(sql.reserve, (connection) => connection.executeValues(lock, []))

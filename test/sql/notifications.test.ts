@@ -1,6 +1,7 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Fiber, Stream } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Fiber, Stream } from "#support/effect"
 import { PgSql } from "effect-connection-pool/sql-pg"
+import { causeOf, payloadsOf } from "#support/sql"
 import { eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
@@ -37,7 +38,7 @@ describe("listen and notify", () => {
 
   test("it reconnects after a restart, and tells of the gap", function* (logs) {
     const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 200 })
-    const plain = yield* record(sql.listen("news"))
+    const plain = yield* record(payloadsOf(sql, "news"))
     const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
     yield* events.until("Listening")
     yield* Effect.all([
@@ -65,8 +66,8 @@ describe("listen and notify", () => {
 
   test("a listen that cannot start fails", function* () {
     const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })
-    expect((yield* Effect.flip(Stream.runDrain(sql.listen("")))).cause.code).toBe("42601")
+    expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(sql, "")))).code).toBe("42601")
     const lazy = yield* connect(PgSql, server.url, { minSize: 0, password: "wrong" })
-    expect((yield* Effect.flip(Stream.runDrain(lazy.sql.listen("news")))).cause._tag).toBe("ConnectError")
+    expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(lazy.sql, "news"))))._tag).toBe("ConnectError")
   })
 })

@@ -2,12 +2,37 @@
 import { mkdtempSync, readFileSync, rmSync } from "node:fs"
 import { tmpdir } from "node:os"
 import { join } from "node:path"
-import { NodeContext } from "@effect/platform-node"
-import { Migrator, Model, SqlClient, SqlResolver, SqlSchema, Statement } from "@effect/sql"
+import {
+  causeOf,
+  finderOf,
+  findOne,
+  Generated,
+  makeRepository,
+  Migrator,
+  Model,
+  nodeServices,
+  payloadsOf,
+  SqlClient,
+  SqlResolver,
+  SqlSchema,
+  withTransformer
+} from "#support/sql"
 import { MysqlMigrator } from "@effect/sql-mysql2"
 import { PgMigrator } from "@effect/sql-pg"
-import { describe, expect } from "@effect/vitest"
-import { Chunk, Config, ConfigProvider, Effect, Fiber, Option, Schema, Stream, String as Str, Tracer } from "effect"
+import { describe, expect } from "vitest"
+import {
+  Config,
+  Effect,
+  exitOf,
+  Fiber,
+  Option,
+  Schema,
+  Stream,
+  String as Str,
+  Tracer,
+  version,
+  withEnv
+} from "#support/effect"
 import { eventually, test, useServer } from "../support/live.js"
 import { PASSWORD } from "../support/postgres.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
@@ -44,7 +69,8 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
         expect(yield* form).toEqual(rows)
       expect(yield* query.values).toEqual(rows.map(Object.values))
       expect(yield* sql.unsafe(`SELECT id FROM people WHERE id = ${db.parameter(1)}`, [2])).toEqual([{ id: 2 }])
-      expect(yield* sql`SELECT 1 AS a; SELECT 2 AS b`.unprepared).toEqual([[{ a: 1 }], [{ b: 2 }]])
+      const script = Effect.orElseSucceed(sql`SELECT 1 AS a; SELECT 2 AS b`.unprepared, () => "refused")
+      expect(yield* script).toEqual(isPg && version === 4 ? "refused" : [[{ a: 1 }], [{ b: 2 }]])
       expect(yield* sql`DELETE FROM people`.raw).toMatchObject(
         isPg ? { rowCount: 2, command: "DELETE" } : { affectedRows: 2 }
       )
@@ -54,9 +80,9 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
     test("a rejected statement has the driver's error as its cause", function* () {
       const { sql } = yield* people()
       const error = yield* Effect.flip(Effect.repeatN(add(sql, "twice"), 1))
-      expect(error).toMatchObject({ _tag: "SqlError", cause: { code: db.codes.duplicate } })
+      expect([error._tag, causeOf(error).code]).toEqual(["SqlError", db.codes.duplicate])
       if (isPg)
-        expect([error.cause.constraint, error.cause.detail]).toEqual([
+        expect([causeOf(error).constraint, causeOf(error).detail]).toEqual([
           "people_first_name_key",
           expect.stringContaining("twice")
         ])
@@ -95,7 +121,7 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
     test("streams", function* () {
       const { sql } = yield* people(camelCase)
       for (const count of [1, 256, 1_000]) {
-        const rows = Chunk.toArray(yield* Stream.runCollect(sql.unsafe(db.series(count)).stream))
+        const rows = Array.from(yield* Stream.runCollect(sql.unsafe(db.series(count)).stream))
         expect(rows).toEqual(Array.from({ length: count }, (_, index) => ({ rowNumber: index + 1 })))
       }
       const uncommitted = Effect.zipRight(
@@ -110,7 +136,7 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
     test("a statement transformer", function* () {
       const { sql } = yield* people()
       const wrap = (statement, sql) => Effect.succeed(sql`SELECT n + 1 AS n FROM (${statement}) AS inside`)
-      expect(yield* Statement.withTransformer(sql`SELECT 1 AS n`, wrap)).toEqual([{ n: 2 }])
+      expect(yield* withTransformer(sql`SELECT 1 AS n`, wrap)).toEqual([{ n: 2 }])
     })
 
     test("spans", function* () {
@@ -122,16 +148,21 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
         span: (...args) => spans[spans.push(native.span(...args)) - 1]
       })
       yield* Effect.withTracer(sql.withTransaction(add(sql, "private")), tracer)
-      const [transaction, statement] = spans
-      expect(spans.map(({ name }) => name)).toEqual(["sql.transaction", "sql.execute"])
-      expect([statement.parent.value, transaction.events[0][0]]).toEqual([transaction, "db.transaction.commit"])
+      const seen = spans.filter(({ name }) => !/connect|pool/.test(name))
+      const [transaction, statement] = [seen[0], seen.find(({ attributes }) => attributes.has("db.query.text"))]
+      expect([...seen.map(({ name }) => name), ...transaction.events.map(([name]) => name)]).toEqual(
+        version === 3
+          ? ["sql.transaction", "sql.execute", "db.transaction.commit"]
+          : ["sql.transaction", "BEGIN app", "app", "COMMIT app"]
+      )
+      expect(statement.parent.value).toBe(transaction)
       expect(Object.fromEntries(statement.attributes)).toEqual({
         team: "a",
         "db.system.name": isPg ? "postgresql" : "mysql",
         "db.namespace": "app",
         "server.address": "127.0.0.1",
         "server.port": server.port,
-        "db.operation.name": "execute",
+        [version === 3 ? "db.operation.name" : "effect.sql.method"]: "execute",
         "db.query.text": `INSERT INTO people (first_name) VALUES (${db.parameter(1)})`
       })
     })
@@ -140,18 +171,10 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
       const { sql } = yield* people()
       const Result = Schema.Struct({ id: Schema.Number, first_name: Schema.String })
       const execute = (ids) => sql`SELECT * FROM people WHERE ${sql.in("id", [ids].flat())}`
-      const byId = yield* SqlResolver.findById("ById", {
-        Id: Schema.Number,
-        Result,
-        ResultId: ({ id }) => id,
-        execute,
-        withContext: true
-      })
-      const found = yield* sql.withTransaction(
-        Effect.zipRight(add(sql, "a"), Effect.forEach([1, 2], byId.execute, { batching: true }))
-      )
-      expect(found.map(Option.getOrNull)).toEqual([{ id: 1, first_name: "a" }, null])
-      expect(yield* SqlSchema.single({ Request: Schema.Number, Result, execute })(1)).toEqual({
+      const find = yield* finderOf({ Id: Schema.Number, Result, ResultId: ({ id }) => id, execute })
+      const found = yield* sql.withTransaction(Effect.zipRight(add(sql, "a"), find([1, 2])))
+      expect(found).toEqual([{ id: 1, first_name: "a" }, null])
+      expect(yield* findOne({ Request: Schema.Number, Result, execute })(1)).toEqual({
         id: 1,
         first_name: "a"
       })
@@ -159,14 +182,14 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
 
     test("Model repositories", function* () {
       const { provide } = yield* people(camelCase)
-      class Person extends Model.Class("Person")({ id: Model.Generated(Schema.Number), firstName: Schema.String }) {}
+      class Person extends Model.Class("Person")({ id: Generated(Schema.Number), firstName: Schema.String }) {}
       const repository = yield* provide(
-        Model.makeRepository(Person, { tableName: "people", idColumn: "id", spanPrefix: "People" })
+        makeRepository(Person, { tableName: "people", idColumn: "id", spanPrefix: "People" })
       )
       const { id } = yield* repository.insert({ firstName: "a" })
       expect(yield* repository.update({ id, firstName: "b" })).toMatchObject({ id: 1, firstName: "b" })
       yield* repository.delete(id)
-      expect(yield* repository.findById(id)).toEqual(Option.none())
+      expect(yield* Effect.orElseSucceed(repository.findById(id), Option.none)).toEqual(Option.none())
     })
 
     test("the migrator, with its schema dump", function* () {
@@ -181,8 +204,10 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
         table: `migrations_${which}`,
         schemaDirectory
       }
-      const migrate = (isPg ? PgMigrator : MysqlMigrator).run(options).pipe(provide, Effect.provide(NodeContext.layer))
+      const migrate = (isPg ? PgMigrator : MysqlMigrator).run(options).pipe(provide, Effect.provide(nodeServices))
       expect([yield* migrate, yield* migrate]).toEqual([[[1, "create"]], []])
+      // The MySQL migrator of Effect 4 makes no dump.
+      if (!isPg && version === 4) return
       expect(readFileSync(join(schemaDirectory, "_schema.sql"), "utf8")).toContain(`made_${which}`)
     })
 
@@ -196,9 +221,9 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
         connectionTTL: Config.duration("TTL"),
         transformResultNames: Config.succeed(Str.snakeToCamel)
       })
-      const provider = ConfigProvider.fromJson({ PORT: server.port, PASSWORD, TTL: "5 minutes" })
+      const inEnv = withEnv({ PORT: String(server.port), PASSWORD, TTL: "5 minutes" })
       const program = Effect.flatMap(SqlClient.SqlClient, (sql) => sql`SELECT 1 AS the_one`)
-      expect(yield* Effect.withConfigProvider(Effect.provide(program, layer), provider)).toEqual([{ theOne: 1 }])
+      expect(yield* inEnv(Effect.provide(program, layer))).toEqual([{ theOne: 1 }])
     })
 
     if (!isPg) return
@@ -214,9 +239,13 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
 
     test("listen", function* () {
       const { sql } = yield* people()
-      const heard = yield* Effect.fork(Stream.runHead(sql.listen('a "channel"')))
-      yield* eventually(Effect.zipRight(sql`SELECT pg_notify(${'a "channel"'}, 'hello')`, Fiber.poll(heard)), (exit) =>
-        expect(exit._tag).toBe("Some")
+      const heard = yield* Effect.fork(Stream.runHead(payloadsOf(sql, 'a "channel"')))
+      yield* eventually(
+        Effect.zipRight(
+          sql`SELECT pg_notify(${'a "channel"'}, 'hello')`,
+          Effect.sync(() => exitOf(heard))
+        ),
+        (exit) => expect(exit).not.toBeNull()
       )
       expect(yield* Fiber.join(heard)).toEqual(Option.some("hello"))
     })

@@ -1,7 +1,8 @@
-import { describe, expect } from "@effect/vitest"
-import { Effect, Scope, Stream } from "effect"
+import { describe, expect } from "vitest"
+import { Effect, Fiber, Scope, Stream, version } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
+import { causeOf, script } from "#support/sql"
 import { ask, bouncerTo, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
@@ -50,7 +51,8 @@ describe("read replicas", () => {
       (n) => sql.withTransaction(Effect.zipRight(sql`SET LOCAL synchronous_commit = off`, set(n))),
       () => sql`SELECT * FROM bumped`,
       () => sql.withTransaction(sql`SELECT * FROM bumped WHERE ${true}`),
-      () => sql`SELECT 1; SELECT * FROM bumped`,
+      () =>
+        version === 3 ? sql`SELECT 1; SELECT * FROM bumped` : sql.batch([sql`SELECT 1`, sql`SELECT * FROM bumped`]),
       () => Stream.runDrain(sql`SELECT * FROM bumped`.stream),
       (n) =>
         provide(
@@ -103,7 +105,7 @@ describe("read replicas", () => {
     ]
     const errors = (wrap) =>
       Effect.forEach(attempts, (attempt) =>
-        Effect.map(Effect.flip(wrap(PgSql.readOnly(attempt))), ({ cause }) => [cause.code, cause.message])
+        Effect.map(Effect.flip(wrap(PgSql.readOnly(attempt))), (error) => [causeOf(error).code, causeOf(error).message])
       )
     const onReplica = yield* errors((effect) => effect)
     expect(onReplica.map(([code]) => code)).toEqual(Array(4).fill("25006"))
@@ -122,7 +124,7 @@ describe("read replicas", () => {
       `COMMIT; BEGIN; ${write}; COMMIT`,
       `BEGIN READ WRITE; ${write}; COMMIT`
     ])
-      expect((yield* Effect.flip(PgSql.readOnly(sql.unsafe(text)))).cause.code).toBe("25006")
+      expect(causeOf(yield* Effect.flip(PgSql.readOnly(script(sql, text)))).code).toBe("25006")
     yield* sql`UPDATE counter SET n = n + 1`
     expect((yield* read()).n).toBe(1)
   })
@@ -132,7 +134,7 @@ describe("read replicas", () => {
     const start = Effect.flatMap(PgSql.readOnly(sql.reserve), (connection) =>
       Effect.tap(Effect.forkDaemon(connection.executeRaw("SELECT pg_sleep(30)", [])), Effect.sleep(100))
     )
-    expect((yield* Effect.flip(yield* Effect.scoped(start))).cause.reason).toBe("released")
+    expect(causeOf(yield* Effect.flip(Fiber.join(yield* Effect.scoped(start)))).reason).toBe("released")
   })
 
   test("the least busy replica is chosen", function* () {
@@ -193,7 +195,7 @@ describe("read replicas", () => {
         return yield* Effect.zipLeft(Effect.forkIn(read(), whole), Effect.sleep(200))
       })
     )
-    expect(yield* reading).toEqual({ n: 5, port: replica.port })
+    expect(yield* Fiber.join(reading)).toEqual({ n: 5, port: replica.port })
   })
 
   test("where the WAL functions are refused, reads go to the primary", function* (logs) {
@@ -245,7 +247,7 @@ describe("read replicas", () => {
     const { sql, read, set } = yield* client({ replicas: [second.url] })
     yield* second.sql("SELECT pg_promote()")
     for (const write of [set(9), sql.withTransaction(set(9))])
-      expect((yield* Effect.flip(PgSql.readOnly(write, { stale: true }))).cause.code).toBe("25006")
+      expect(causeOf(yield* Effect.flip(PgSql.readOnly(write, { stale: true }))).code).toBe("25006")
     const reads = yield* Effect.forEach(Array(20), () => read({ stale: true }), { concurrency: 4 })
     expect(reads).toEqual(Array(20).fill({ n: 0, port: primary.port }))
     expect(yield* second.sql("SELECT n FROM counter")).toEqual([{ n: 0 }])
@@ -259,6 +261,6 @@ describe("read replicas", () => {
     yield* Effect.promise(primary.stop)
     const waiting = yield* Effect.fork(write)
     yield* replica.sql("SELECT pg_promote()")
-    expect(yield* waiting).toBe(replica.port)
+    expect(yield* Fiber.join(waiting)).toBe(replica.port)
   })
 })

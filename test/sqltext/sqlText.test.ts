@@ -1,4 +1,5 @@
-import { FastCheck as fc } from "effect"
+import fc from "fast-check"
+import { version } from "#support/effect"
 import mysql from "mysql2"
 import pg from "pg"
 import { describe, expect, it } from "vitest"

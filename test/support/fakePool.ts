@@ -1,14 +1,14 @@
-import { it } from "@effect/vitest"
-import { Deferred, Effect, Fiber, TestClock } from "effect"
+import { it } from "vitest"
+import { Deferred, Effect, Fiber, onTestClock, settle, TestClock } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 import { withLogs } from "./logs.js"
 
 /** A test on `TestClock`, written as a generator that is given the log. */
-export const test = (name, body) => it.scoped(name, () => withLogs((logs) => Effect.gen(() => body(logs))))
+export const test = (name, body, options = {}) =>
+  it(name, options, () => Effect.runPromise(onTestClock(withLogs((logs) => Effect.gen(() => body(logs))))))
 
-/** Lets every fiber run until it has to wait. */
-export const settle = Effect.promise(() => new Promise(setImmediate))
+export { settle }
 
 export const advance = (time) => Effect.all([settle, TestClock.adjust(time), settle], { discard: true })
 

@@ -1,5 +1,5 @@
-import { afterAll, beforeAll, it } from "@effect/vitest"
-import { Effect, Schedule } from "effect"
+import { afterAll, beforeAll, it } from "vitest"
+import { Effect, Schedule } from "#support/effect"
 import { withLogs } from "./logs.js"
 import { startPgBouncer } from "./postgres.js"
 import { startProxy } from "./proxy.js"
@@ -47,7 +47,7 @@ export const bouncerTo = (server, ...settings) =>
 export const eventually = (effect, check) =>
   effect.pipe(
     Effect.tap((value) => Effect.try({ try: () => void check(value), catch: (error) => error })),
-    Effect.retry(Schedule.upTo(Schedule.spaced(20), "20 seconds"))
+    Effect.retry({ schedule: Schedule.spaced(20), times: 1_000 })
   )
 
 export const valueOf = (connection, sql, values) =>

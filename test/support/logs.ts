@@ -1,13 +1,12 @@
-import { Cause, Effect, Logger } from "effect"
+import { Cause, Effect, withLogger } from "#support/effect"
 
 /** Gives `test` the lines that are logged while it runs, in place of printing them. */
 export const withLogs = (test) =>
   Effect.suspend(() => {
     const logs = []
-    const logger = Logger.make(({ logLevel, message, cause }) => {
-      logs.push(`${logLevel.label} ${[message].flat().join(" ")}${Cause.isEmpty(cause) ? "" : Cause.pretty(cause)}`)
+    return withLogger(Effect.scoped(test(logs)), (level, message, cause) => {
+      logs.push(`${level} ${[message].flat().join(" ")}${cause ? Cause.pretty(cause) : ""}`)
     })
-    return Effect.provide(Effect.scoped(test(logs)), Logger.replace(Logger.defaultLogger, logger))
   })
 
 /** `file:line:` of the caller's line, plus `offset` lines. */

@@ -53,11 +53,11 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
             if (subscribers.has(subscriber)) subscribers.set(subscriber, lent)
             subscriber.hear({ _tag: last ? "Gap" : "Listening" })
           }
-          yield* Effect.catchIf(
-            Effect.map(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`), begin),
-            (error) => error.reason === "rejected",
-            (error) => Effect.sync(() => fail(subscriber, error))
-          )
+          yield* Effect.matchEffect(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`), {
+            onSuccess: () => Effect.sync(begin),
+            onFailure: (error) =>
+              error.reason === "rejected" ? Effect.sync(() => fail(subscriber, error)) : Effect.fail(error)
+          })
         }
         const wanted = new Set([...subscribers.keys()].map(({ channel }) => channel))
         for (const channel of channels) {

@@ -27,6 +27,7 @@ export const startReplica = <R>(
       ...plan.config,
       ...plan.target.endpoints[0],
       url: undefined,
+      overrides: undefined,
       ssl: undefined,
       inherits: plan.config,
       password: url?.password ?? primary.password ?? plan.urlPassword,

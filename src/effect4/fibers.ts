@@ -1,0 +1,98 @@
+import { setImmediate } from "node:timers"
+import * as E from "effect"
+import { type Cause, Clock, Context, type Duration, Effect, Exit, type Fiber as Fibers, Scheduler } from "effect"
+import type { Latch, Local, Runner } from "../effect/shapes.js"
+
+export type Fiber<A = unknown, E = unknown> = Fibers.Fiber<A, E>
+
+const settled = Promise.resolve()
+const HAND_OFFS_IN_A_TURN = 2_048
+let handOffs = 0
+
+/**
+ * Effect 4 runs a fiber on the stack of whoever resumes it. A borrower that released would then be held up by all
+ * those after it, and callers that never wait for anything else would keep the event loop from its sockets.
+ */
+const soon = (scheduler: Scheduler.Scheduler, task: () => void): void => {
+  // Any other, such as that of `TestClock`, has to see every step.
+  if (scheduler.constructor !== Scheduler.MixedScheduler) return scheduler.makeDispatcher().scheduleTask(task, 0)
+  if (handOffs++ === 0) setImmediate(() => (handOffs = 0))
+  if (handOffs > HAND_OFFS_IN_A_TURN) setImmediate(task)
+  else void settled.then(task)
+}
+
+/** Its fiber goes on once the code that resumed it has returned. */
+export const callback = <A, E = never, R = never>(
+  register: (resume: (next: Effect.Effect<A, E, R>) => void) => void | Effect.Effect<void>
+): Effect.Effect<A, E, R> =>
+  Effect.callback<A, E, R>(function (resume) {
+    let isWaiting = false
+    const cancel = register((next) => (isWaiting ? soon(this, () => resume(next)) : resume(next)))
+    isWaiting = true
+    return cancel
+  })
+
+export const makeLatch = (isOpen = false): Latch => {
+  const latch = E.Latch.makeUnsafe(isOpen)
+  return {
+    await: Effect.suspend(() => (latch.isOpen() ? Exit.void : Effect.andThen(latch.await, Effect.yieldNow))),
+    open: () => void latch.openUnsafe(),
+    close: () => void latch.closeUnsafe()
+  }
+}
+
+/** Effect 4 has no public way to read these. test/pool/waiting.test.ts guards both. */
+interface FiberInternals extends Fiber {
+  readonly interruptible: boolean
+  readonly _interruptedCause: unknown
+}
+
+export const withFiber = <A, E = never, R = never>(
+  f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<A, E, R>
+): Effect.Effect<A, E, R> => Effect.withFiber((fiber) => f(fiber, (fiber as FiberInternals).interruptible))
+
+export const wasInterrupted = (fiber: Fiber): boolean => (fiber as FiberInternals)._interruptedCause !== undefined
+
+/** `Effect.onExit` for a step that cannot wait. What `end` returns becomes a defect. */
+export const onExitSync = <A, E, R>(
+  effect: Effect.Effect<A, E, R>,
+  _interruptible: boolean,
+  end: (cause: Cause.Cause<E> | undefined) => Error | undefined
+): Effect.Effect<A, E, R> =>
+  Effect.onExitPrimitive(effect, (exit) => {
+    const defect = end(exit._tag === "Failure" ? exit.cause : undefined)
+    return defect && Exit.die(defect)
+  })
+
+export const interruptSoon = (fiber: Fiber): void => soon(fiber.cache.scheduler, () => fiber.interruptUnsafe())
+
+export const exitOf = <A, E>(fiber: Fiber<A, E>): Exit.Exit<A, E> | undefined => fiber.pollUnsafe()
+
+export const makeLocal = <A>(name: string): Local<A, Fiber> => {
+  const reference = Context.Reference<A | undefined>(name, { defaultValue: () => undefined })
+  return {
+    get: (fiber) => fiber.getRef(reference),
+    update: (effect, f) =>
+      Effect.withFiber((fiber) => Effect.provideService(effect, reference, f(fiber.getRef(reference))))
+  }
+}
+
+export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.withFiber((fiber) => {
+  const clock = fiber.getRef(Clock.Clock)
+  const runFork = Effect.runForkWith(fiber.context)
+  const origin = clock.monotonicTimeNanosUnsafe()
+  return Exit.succeed({
+    now: () => Number(clock.monotonicTimeNanosUnsafe() - origin) / 1e6,
+    run: (effect) => runFork(effect),
+    fork: (effect) => runFork(Effect.andThen(Effect.yieldNow, effect))
+  })
+})
+
+/** Runs `effect` on a live clock that sleeps in this way. */
+export const withSleep = <A, E>(
+  effect: Effect.Effect<A, E>,
+  sleep: (duration: Duration.Duration) => Effect.Effect<void>
+): Effect.Effect<A, E> =>
+  Effect.clockWith((clock) =>
+    Effect.provideService(effect, Clock.Clock, Object.create(clock, { sleep: { value: sleep } }))
+  )

@@ -1,0 +1,97 @@
+import { Context, Effect, Exit, Layer, type Scope } from "effect"
+import * as Reactivity from "effect/reactivity/Reactivity"
+import * as SqlClient from "effect/sql/SqlClient"
+import type { SqlError } from "effect/sql/SqlError"
+import * as Statement from "effect/sql/Statement"
+import { Site } from "../../diagnostics/site.js"
+import type { Route } from "../../sql/Backend.js"
+import type { Transform } from "../../sql/RoutedConnection.js"
+import type { StockOptions } from "../../sql/stockOptions.js"
+import { type Borrowers, SITE_DEPTH, withSites } from "../../sql/withSites.js"
+import type { Fiber } from "../fibers.js"
+import { type Backend4, Connection } from "./Connection.js"
+import { CurrentSite, transactions } from "./transactions.js"
+
+/** Runs `hook` first thing in each loan. */
+export const withHook = (route: Route, hook: Effect.Effect<void, never, Scope.Scope>): Route => ({
+  ...route,
+  use: (site, f) => route.use(site, (lent) => Effect.scoped(Effect.flatMap(hook, () => f(lent)))),
+  get: (site, endsWithOwner) => Effect.tap(route.get(site, endsWithOwner), hook)
+})
+
+/** The stock statement notes its wait when it has a `Connection`, and ours borrows only after that. */
+const noteWait = Effect.withFiber(({ cache: { span } }) =>
+  Effect.clockWith((clock) => {
+    if (span?._tag !== "Span" || !span.attributes.has("db.client.connection.wait_time_ms")) return Exit.void
+    span.attribute(
+      "db.client.connection.wait_time_ms",
+      Number(clock.currentTimeNanosUnsafe() - span.status.startTime) / 1e6
+    )
+    return Exit.void
+  })
+)
+
+export interface ClientParts {
+  readonly driver: string
+  readonly compiler: Statement.Compiler
+  readonly transformRows: Transform
+}
+
+/** A client that has the stock statements, transactions and helpers, and borrows through `given`. */
+export const makeClient = <Extras extends object>(
+  given: Backend4,
+  options: StockOptions,
+  { driver, compiler, transformRows }: ClientParts,
+  extras: (connectionAt: (site: Site | undefined) => Effect.Effect<Connection, SqlError>) => Extras
+): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> =>
+  Effect.gen(function* () {
+    const routeFor = (fiber: Fiber): Route =>
+      fiber.getRef(Statement.SpanPropagationEnabled) ? withHook(given.routeFor(fiber), noteWait) : given.routeFor(fiber)
+    const backend: Backend4 = { ...given, routeFor }
+    const { captureSites } = backend.running.settings
+    const spanAttributes = Object.entries({ ...backend.attributes, ...options.spanAttributes })
+    const { hooks, lentIn, transact, afterCommit } = transactions(backend)
+
+    const connectionAt = (site: Site | undefined): Effect.Effect<Connection, SqlError> =>
+      Effect.withFiber((fiber) => {
+        const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
+        return transaction
+          ? Effect.map(lentIn(transaction), (lent) => new Connection(backend, routeFor(fiber), site, lent))
+          : Exit.succeed(new Connection(backend, routeFor(fiber), site, undefined))
+      })
+    const acquirer = Effect.flatMap(CurrentSite, connectionAt)
+    const stock: SqlClient.SqlClient = yield* SqlClient.make({ ...hooks, acquirer, driver, compiler, spanAttributes })
+    const { batch, withTransaction } = stock
+
+    const borrowers: Borrowers = {
+      statements: (site, transforms) => {
+        const connection = connectionAt(site)
+        const [ownCompiler, transform] = transforms ? [compiler, transformRows] : [compiler.withoutTransform, undefined]
+        return Statement.make(connection, ownCompiler, spanAttributes, transform, (f) => Effect.flatMap(connection, f))
+      },
+      transact: (site, effect) => transact(withTransaction, site, effect),
+      reserve: (site) =>
+        Effect.withFiber((fiber) => {
+          const route = routeFor(fiber)
+          return Effect.mapBoth(route.get(site), {
+            onFailure: backend.toSqlError,
+            onSuccess: (lent) => new Connection(backend, route, site, lent)
+          })
+        })
+    }
+    const members = Object.assign(stock, extras(connectionAt), {
+      afterCommit: afterCommit(stock),
+      batch: (statements: Array<Statement.Statement<unknown>>) =>
+        Effect.provideService(batch(statements), CurrentSite, captureSites ? new Site(SITE_DEPTH) : undefined)
+    })
+    return withSites(members, borrowers, captureSites, true)
+  })
+
+/** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
+export const layerOf = <Made extends { readonly sql: SqlClient.SqlClient }, A, R>(
+  make: Effect.Effect<Made, SqlError, R | Scope.Scope | Reactivity.Reactivity>,
+  services: (made: Made) => Context.Context<A>
+): Layer.Layer<A | SqlClient.SqlClient, SqlError, Exclude<R, Scope.Scope>> => {
+  const context = Effect.map(make, (made) => Context.add(services(made), SqlClient.SqlClient, made.sql))
+  return Layer.provide(Layer.effectContext(context), Reactivity.layer) as Layer.Layer<A | SqlClient.SqlClient, SqlError>
+}

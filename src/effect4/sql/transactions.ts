@@ -1,0 +1,110 @@
+// The stock client runs the transaction, with its spans, savepoints and `afterCommit`. These are its hooks.
+import { Context, Effect, Exit } from "effect"
+import { Reactivity } from "effect/reactivity/Reactivity"
+import * as SqlClient from "effect/sql/SqlClient"
+import type { SqlError } from "effect/sql/SqlError"
+import type { Site } from "../../diagnostics/site.js"
+import type { LentConnection } from "../../session/LentConnection.js"
+import { connectionLost } from "../../session/QueryError.js"
+import type { Route } from "../../sql/Backend.js"
+import { enclosingLoan, enterLoan } from "../lineage.js"
+import { type Backend4, Connection } from "./Connection.js"
+
+type Restore = <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
+type Level = SqlClient.TransactionConnection.Service
+
+interface Transaction {
+  readonly lent: LentConnection
+  readonly route: Route
+  /** Makes a wait as interruptible as the caller was. */
+  restore: Restore
+  /** Something is to run if it commits, so its caller has to stay for the answer. */
+  isAwaited: boolean
+}
+
+/** The line that began a transaction or a batch, for the stock code's call to the acquirer. */
+export const CurrentSite = Context.Reference<Site | undefined>("effect-connection-pool/Site", {
+  defaultValue: () => undefined
+})
+
+export interface Transactions {
+  readonly hooks: Partial<SqlClient.SqlClient.MakeOptions>
+  readonly lentIn: (level: Level) => Effect.Effect<LentConnection, SqlError>
+  readonly transact: (
+    stock: SqlClient.SqlClient["withTransaction"],
+    site: Site | undefined,
+    effect: Effect.Effect<unknown, unknown, unknown>
+  ) => unknown
+  readonly afterCommit: (stock: SqlClient.SqlClient) => SqlClient.SqlClient["afterCommit"]
+}
+
+/** MySQL applies it to the next transaction, which is still to be begun. */
+const setsNext = /^\s*set\s+transaction\b/i
+
+export const transactions = (backend: Backend4): Transactions => {
+  const { toSqlError } = backend
+  const open = new WeakMap<object, Transaction>()
+  const finished = (work: Effect.Effect<unknown, unknown>): Effect.Effect<void, SqlError> =>
+    Effect.mapBoth(work, { onFailure: toSqlError, onSuccess: () => undefined })
+
+  const hooks: Transactions["hooks"] = {
+    transactionAcquirer: Effect.withFiber((fiber) => {
+      const [route, site] = [backend.routeFor(fiber), fiber.getRef(CurrentSite)]
+      // The app's `Reactivity` puts its invalidations off until the commit.
+      const isAwaited = Context.getOrUndefined(fiber.context, Reactivity) !== undefined
+      return Effect.mapBoth(route.get(site, true), {
+        onFailure: toSqlError,
+        onSuccess: (lent) => {
+          const connection = new Connection(backend, route, site, lent)
+          open.set(connection, { lent, route, restore: (effect) => effect, isAwaited })
+          return connection
+        }
+      })
+    }),
+    begin: (connection, text, restore) => {
+      const { lent, route } = Object.assign(open.get(connection)!, { restore })
+      if (text === undefined) return finished(restore(route.begin(lent)))
+      const own = route.run(lent, { text })
+      const isMysql = lent.session.context.dialect.syntax === "mysql"
+      return finished(restore(isMysql && setsNext.test(text) ? Effect.andThen(own, route.begin(lent)) : own))
+    },
+    // An interrupted caller returns at once. What it has sent runs to its end, and the pool rolls back the rest.
+    commit: (connection) => {
+      const { lent, restore, isAwaited } = open.get(connection)!
+      const commit = lent.run({ text: "COMMIT", last: true })
+      return finished(isAwaited ? commit : restore(commit))
+    },
+    // The stock client would make a defect of a failure, though the pool rolls back in any case.
+    rollback: (connection) => {
+      const { lent, restore } = open.get(connection)!
+      return Effect.asVoid(Effect.exit(restore(lent.run({ text: "ROLLBACK", last: true }))))
+    },
+    isTransaction: (connection) => {
+      const { failure } = open.get(connection)!.lent.session
+      return !failure || toSqlError(connectionLost(failure.cause, false))
+    },
+    releaseSavepoint: (name) => `RELEASE SAVEPOINT ${name}`
+  }
+
+  return {
+    hooks,
+    lentIn: (level) =>
+      Effect.map(SqlClient.activeTransactionConnection(level), (connection) => open.get(connection)!.lent),
+    transact: (stock, site, effect) => {
+      // The stock client drops the context in which the loan was made, and the fibers forked inside must know of it.
+      const body = Effect.withFiber((fiber) => {
+        const loan = enclosingLoan(fiber)
+        return Effect.andThen((loan && enterLoan(fiber, loan)) ?? Exit.void, effect)
+      })
+      return Effect.provideService(stock(body), CurrentSite, site)
+    },
+    afterCommit:
+      ({ afterCommit, transactionService }) =>
+      (effect) =>
+        Effect.withFiber((fiber) => {
+          const [connection] = Context.getOrUndefined(fiber.context, transactionService) ?? []
+          if (connection) open.get(connection)!.isAwaited = true
+          return afterCommit(effect)
+        })
+  }
+}

@@ -1,0 +1,53 @@
+import { Clock, Context, Effect, type Exit, Metric, Option, Tracer } from "effect"
+import type { OpenSeries } from "../diagnostics/Monitor.js"
+import type { Fiber } from "./fibers.js"
+
+export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.cache.span
+
+/** Adds a span that ends now to the fiber's trace. */
+export const addPastSpan = (
+  fiber: Fiber,
+  name: string,
+  nanos: bigint,
+  attribute: readonly [string, string],
+  exit: Exit.Exit<void, unknown>
+): void => {
+  const { span: parent, tracerEnabled } = fiber.cache
+  if (!parent || !tracerEnabled) return
+  const end = fiber.getRef(Clock.Clock).currentTimeNanosUnsafe()
+  const span = fiber.getRef(Tracer.Tracer).span({
+    name,
+    parent: Option.some(parent),
+    annotations: Context.empty(),
+    links: [],
+    startTime: end - nanos,
+    kind: "internal",
+    root: false,
+    sampled: parent.sampled
+  })
+  span.attribute(...attribute)
+  span.end(end, exit)
+}
+
+/** An update through a `Metric` looks its series up each time, so the pool keeps the series' own hooks. */
+export const metrics: Effect.Effect<OpenSeries> = Effect.map(Effect.context(), (context) => {
+  const registry = Context.get(context, Metric.MetricRegistry)
+  return ({ kind, name, description, labels, buckets }) => {
+    const options = { description, attributes: labels, incremental: true, boundaries: [...buckets, Infinity] }
+    // Reading it registers it, and an empty registry then shows its key.
+    const scratch: typeof registry = new Map()
+    const metric =
+      kind === "counter"
+        ? Metric.counter(name, options)
+        : kind === "gauge"
+          ? Metric.gauge(name, options)
+          : Metric.histogram(name, options)
+    metric.valueUnsafe(Context.add(context, Metric.MetricRegistry, scratch))
+    const [key, made] = [...scratch][0]!
+    if (!registry.has(key)) registry.set(key, made)
+    return {
+      hooks: registry.get(key)!.hooks as unknown as ReturnType<OpenSeries>["hooks"],
+      remove: () => registry.delete(key)
+    }
+  }
+})
