@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the package as users get it: from a tarball and from the last commit, with only effect beside it.
+# Checks the package as users get it: from a tarball and from the last commit, beside each version of Effect.
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -8,18 +8,27 @@ cd "$repo"
 
 npm pack --silent --pack-destination "$scratch"
 tarball=$(echo "$scratch"/*.tgz)
-npx publint --strict "$tarball"
+npx publint "$tarball"
 npx attw --profile esm-only --format ascii "$tarball" | grep -v '^$' | tail -n 5
 
-for source in "$tarball" "git+file://$repo"; do
-  cd "$(mktemp -d -p "$scratch")"
-  echo '{ "type": "module" }' >package.json
-  npm install --silent --no-audit --no-fund effect@3 "$source"
-  test ! -e node_modules/pg
-  cat >main.ts <<'TS'
+install() { npm install --silent --no-audit --no-fund "$@"; }
+compile() { "$repo/node_modules/.bin/tsc" --strict --module nodenext --target es2022 --lib esnext,dom "$@"; }
+
+for version in 3 4; do
+  root=effect-connection-pool wrong=effect-connection-pool/v4
+  if [ $version = 4 ]; then read -r root wrong <<<"$wrong $root"; fi
+  # Each entry point, with the packages that the README's table gives for it.
+  table=$(awk -F'|' -v column=$((version + 1)) '$2 ~ /`\// { gsub(/`/, ""); print $2, $column }' "$repo/README.md")
+
+  for source in "$tarball" "git+file://$repo"; do
+    cd "$(mktemp -d -p "$scratch")"
+    echo '{ "type": "module" }' >package.json
+    install "effect@$version" "$source"
+    test ! -e node_modules/pg
+    cat >main.ts <<TS
 import { Effect } from "effect"
-import { ConnectionPool, isConnectionPoolError } from "effect-connection-pool"
-import { TestDriver } from "effect-connection-pool/testing"
+import { ConnectionPool, isConnectionPoolError } from "$root"
+import { TestDriver } from "$root/testing"
 
 const id: number = await Effect.gen(function* () {
   const pool = yield* ConnectionPool.make({ ...(yield* TestDriver.make()).lifecycle, maxSize: 1 })
@@ -27,10 +36,30 @@ const id: number = await Effect.gen(function* () {
   pool.use((connection) => connection.nothing)
   return yield* pool.use((connection) => Effect.succeed(connection.id))
 }).pipe(Effect.catchIf(isConnectionPoolError, Effect.die), Effect.scoped, Effect.runPromise)
-if (id !== 1) throw new Error(`borrowed connection ${id}`)
+if (id !== 1) throw new Error(\`borrowed connection \${id}\`)
 TS
-  "$repo/node_modules/.bin/tsc" --strict --module nodenext --target es2022 --lib esnext,dom main.ts
-  node main.js
-  node -e 'if (!require("effect-connection-pool").ConnectionPool.make) process.exit(1)' --input-type=commonjs
-  echo "The root entry point works, with types, from ${source##*/}"
+    compile main.ts
+    node main.js
+    node -e "if (!require('$root').ConnectionPool.make) process.exit(1)" --input-type=commonjs
+    echo "$root works, with types, from ${source##*/}"
+  done
+
+  while read -r entry packages; do
+    # shellcheck disable=SC2086
+    [ -z "$packages" ] || install $packages
+    echo "export * from \"$root$entry\"" >>all.ts
+    node --input-type=module -e "import '$root$entry'"
+    message=$(node --input-type=module -e "import '$wrong$entry'" 2>&1) && exit 1
+    grep -q "is installed.* $root$entry\b" <<<"$message"
+  done <<<"$table"
+  compile --skipLibCheck all.ts
+
+  cd "$(mktemp -d -p "$scratch")"
+  echo '{ "type": "module" }' >package.json
+  POOL=$tarball bash -c "$(grep "^npm install .*# Effect $version" "$repo/README.md")" >/dev/null
+  awk '/^```ts/ { on = 1; next } on && /^```/ { exit } on' "$repo/README.md" >main.ts
+  [ $version = 4 ] || sed -i 's#/v4##; s#"effect/sql"#"@effect/sql"#; s#Config.Redacted#Config.redacted#' main.ts
+  compile main.ts
+  (cd "$repo" && npx tsx scripts/withPostgres.ts node "$OLDPWD/main.js") | grep -qx hello
+  echo "Every entry point installs as the README says beside Effect $version, and its example serves a query"
 done

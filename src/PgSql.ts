@@ -67,10 +67,7 @@ export const readOnly: {
  * Stands for every write that this client has committed so far. Give it to `readOnly` as `after`, in any process.
  * @example const orders = yield* PgSql.readOnly(sql`SELECT * FROM orders`, { after: yield* PgSql.writeToken })
  */
-export const writeToken: Effect.Effect<string, Client.SqlError, PgClient> = Effect.flatMap(
-  backend,
-  ({ token }) => token
-)
+export const writeToken: Effect.Effect<string, Client.SqlError, PgClient> = Effect.flatMap(backend, (it) => it.token)
 
 /**
  * Like the client's `listen`, and also tells when listening has begun and when there was a gap.

@@ -3,9 +3,10 @@ import pg from "pg"
 import { errorOf, inScope } from "#effect"
 import { Site } from "./diagnostics/site.js"
 import { property } from "./diagnostics/words.js"
+import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import type { Observable } from "./pool/api.js"
-import { ConnectError, PoolConfigError } from "./pool/errors.js"
+import { configError, ConnectError } from "./pool/errors.js"
 import { refuse } from "./pool/fibers.js"
 import { reveal } from "./pool/readOptions.js"
 import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
@@ -57,6 +58,7 @@ export class Pool extends pg.Pool {
   /** The pool's own timers do not hold the process open, so this one does while there is work. */
   readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref()
   #work = 0
+  readonly #workDone = Effect.sync(() => this.#addWork(-1))
   /** The pool's `stats` and `diagnose`. */
   readonly observable: Observable
 
@@ -66,11 +68,7 @@ export class Pool extends pg.Pool {
    */
   static from(pool: PgPool): Pool {
     const running = runningPools.get(pool)
-    if (!running)
-      throw new PoolConfigError({
-        option: "pool",
-        message: "Option pool is not a PgPool. Pass one made by PgPool or PgSql."
-      })
+    if (!running) throw configError(new BadOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql."))
     return new Pool({ max: running.settings.maxSize, [shared]: running } as PoolConfig)
   }
 
@@ -99,14 +97,14 @@ export class Pool extends pg.Pool {
   override connect(): Promise<pg.PoolClient>
   override connect(callback: ConnectCallback): void
   override connect(callback?: ConnectCallback): Promise<pg.PoolClient> | void {
-    const borrowing = this.#borrow(this.#captureSites ? new Site(SITE_DEPTH) : undefined)
+    const borrowing = this.#borrow(this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
     // oxlint-disable-next-line typescript/unbound-method -- release is a closure
     return answer(borrowing, callback, (client) => client?.release ?? (() => {}))
   }
 
   override query(...args: Array<any>): any {
     const callback: unknown = typeof args.at(-1) === "function" ? args.pop() : undefined
-    const site = this.#captureSites ? new Site(SITE_DEPTH) : undefined
+    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
     const text: unknown = typeof args[0] === "string" ? args[0] : property(args[0], "text")
     const refusal = typeof text === "string" && checkStandalone(this.#running.context, text, site, remedies)
     if (refusal) return answer(run(refuse(refusal)), callback)
@@ -135,10 +133,6 @@ export class Pool extends pg.Pool {
     return answer(ending, callback)
   }
 
-  get #captureSites(): boolean {
-    return this.#running.settings.captureSites
-  }
-
   #addWork(amount: number): void {
     this.#work += amount
     if (this.#work > 0) this.#keepAlive.ref()
@@ -149,33 +143,20 @@ export class Pool extends pg.Pool {
     if (this.ending) return run(refuse(new Error("Cannot use a pool after calling end on the pool")))
     this.#addWork(1)
     const { get, settings } = this.#running
-    const borrowing = run(
-      Effect.flatMap(Scope.make(), (scope) =>
-        Scope.addFinalizer(
-          scope,
-          Effect.sync(() => this.#addWork(-1))
-        ).pipe(
-          Effect.andThen(this.#owned?.wake ?? Effect.void),
-          Effect.andThen(inScope(get(site, settings.dropInTimeout), scope)),
-          Effect.tap((lent) => this.#introduce(lent)),
-          Effect.map((lent) => {
-            const client = this.#lend(lent, Scope.close(scope, Exit.void))
-            if (forOneStatement) lent.session.expectLast()
-            return client
-          }),
-          Effect.onError((cause) => Scope.close(scope, Exit.failCause(cause)))
-        )
+    const borrow = (scope: Scope.Scope, close: Effect.Effect<void>): Effect.Effect<pg.PoolClient, unknown> =>
+      Scope.addFinalizer(scope, this.#workDone).pipe(
+        Effect.andThen(this.#owned?.wake ?? Effect.void),
+        Effect.andThen(inScope(get(site, settings.dropInTimeout), scope)),
+        Effect.tap((lent) => this.#introduce(lent)),
+        Effect.map((lent) => this.#lend(lent, close, forOneStatement)),
+        Effect.onError(() => close)
       )
-    )
+    const borrowing = run(Effect.flatMap(Scope.make(), (scope) => borrow(scope, Scope.close(scope, Exit.void))))
     this.#connecting.add(borrowing)
-    try {
-      return await borrowing
-    } finally {
-      this.#connecting.delete(borrowing)
-    }
+    return borrowing.finally(() => this.#connecting.delete(borrowing))
   }
 
-  #lend(lent: LentPg, close: Effect.Effect<void>): pg.PoolClient {
+  #lend(lent: LentPg, close: Effect.Effect<void>, forOneStatement: boolean): pg.PoolClient {
     const { session } = lent
     let released = false
     const giveBack = (): void => {
@@ -195,6 +176,7 @@ export class Pool extends pg.Pool {
     const client = Object.assign(lent.client, { release })
     this.#loans.set(session, giveBack)
     this.emit("acquire", client)
+    if (forOneStatement) session.expectLast()
     return client
   }
 

@@ -40,7 +40,7 @@ const onPoolError = <A, E, R, B, E2, R2>(
 /**
  * Answers any pool error, also as the cause of another error, with a 503 that has `Retry-After` and no detail. Apply
  * it to the app or router: what `HttpServer.serve` takes as middleware runs after the 500 has been sent.
- * @example const app = PoolHttp.middleware(Effect.as(pool.use(Effect.succeed), HttpServerResponse.text("done")))
+ * @example const app = PoolHttp.middleware(router)
  */
 export const middleware = <E, R>(
   app: Effect.Effect<Http.Response, E, R>
@@ -63,9 +63,8 @@ export const orUnavailable = <A, E, R>(
  * @example const ready = PoolHttp.readiness([pool])
  */
 export const readiness = (pools: Pools): Http.App =>
-  Effect.flatMap(
-    Effect.forEach(Arr.ensure(pools), (pool) => pool.stats),
-    (all) => (all.every(({ ready }) => ready) ? respond("ready", { headers }) : unavailable)
+  Effect.flatMap(Effect.all(Arr.ensure(pools).map((pool) => pool.stats)), (all) =>
+    all.every(({ ready }) => ready) ? respond("ready", { headers }) : unavailable
   )
 
 /**

@@ -78,7 +78,8 @@ export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effec
     const scripts: Record<Step, Array<Behaviour>> = { connect: [], ping: [], reset: [], query: [], close: [] }
     const runs: Record<Step, number> = { connect: 0, ping: 0, reset: 0, query: 0, close: 0 }
     const connections: Array<Connection> = []
-    const internals = new WeakMap<Connection, { readonly death: Deferred.Deferred<void>; alive: boolean }>()
+    const deaths = new WeakMap<Connection, Deferred.Deferred<void>>()
+    const dead = new WeakSet<Connection>()
     let peak = 0
 
     const run = (step: Step): Behaviour =>
@@ -88,31 +89,22 @@ export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effec
       })
 
     const runOn = (connection: Connection, step: Step): Effect.Effect<void, TestDriverError> =>
-      Effect.flatMap(run(step), () =>
-        connection.isOpen && internals.get(connection)!.alive
-          ? Effect.void
-          : Effect.asVoid(fail(`connection ${connection.id} is dead`))
-      )
+      Effect.flatMap(run(step), () => (dead.has(connection) ? fail(`connection ${connection.id} is dead`) : succeed))
 
     const open: Effect.Effect<Connection, never, Scope.Scope> = Effect.gen(function* () {
-      const life = { death: yield* Deferred.make<void>(), alive: true }
-      const killSilently = Effect.sync(() => void (life.alive = false))
+      const death = yield* Deferred.make<void>()
+      const killSilently = Effect.sync((): void => void dead.add(connection))
       const connection = {
-        id: 0,
+        id: connections.length + 1,
         isOpen: true,
         query: Effect.suspend((): Connection["query"] => runOn(connection, "query")),
-        kill: Effect.asVoid(Effect.andThen(killSilently, Deferred.succeed(life.death, undefined))),
+        kill: Effect.asVoid(Effect.andThen(killSilently, Deferred.succeed(death, undefined))),
         killSilently
       }
-      internals.set(connection, life)
-      connection.id = connections.push(connection)
-      peak = Math.max(peak, connections.length - runs.close)
-      yield* Effect.addFinalizer(() =>
-        Effect.suspend(() => {
-          connection.isOpen = false
-          return Effect.orDie(run("close"))
-        })
-      )
+      deaths.set(connection, death)
+      peak = Math.max(peak, connections.push(connection) - runs.close)
+      const close = Effect.suspend(() => ((connection.isOpen = false), dead.add(connection), run("close")))
+      yield* Effect.addFinalizer(() => Effect.orDie(close))
       return connection
     })
 
@@ -121,7 +113,7 @@ export const make = (defaults: { readonly [K in Step]?: Behaviour } = {}): Effec
         acquire: Effect.andThen(run("connect"), Effect.uninterruptible(open)),
         ping: (connection) => runOn(connection, "ping"),
         reset: (connection) => runOn(connection, "reset"),
-        awaitDeath: (connection) => Deferred.await(internals.get(connection)!.death),
+        awaitDeath: (connection) => Deferred.await(deaths.get(connection)!),
         isPermanent: (error) => error.permanent
       },
       always: (step, behaviour) => Effect.sync(() => void (usual[step] = behaviour)),

@@ -10,10 +10,8 @@ export const property = (value: unknown, name: string): unknown =>
 export const wrongVersion = (version: 3 | 4): Error => {
   const root = `effect-connection-pool${version === 3 ? "/v4" : ""}`
   const others = ["pg", "mysql2", "sql-pg", "sql-mysql2", "http", "testing"].map((name) => `${root}/${name}`)
-  return new Error(
-    `This entry point is for Effect ${version}, and Effect ${7 - version} is installed. ` +
-      `Import from its twin: ${[root, ...others].join(", ")}.`
-  )
+  const mismatch = `This entry point is for Effect ${version}, and Effect ${7 - version} is installed`
+  return new Error(`${mismatch}. Import from its twin: ${[root, ...others].join(", ")}.`)
 }
 
 /** The message alone, without a final full stop. Other fields of a driver's error may hold secrets. */

@@ -33,10 +33,7 @@ export const loadWatched = (config: Config.Config<unknown>, advice: string): Eff
             : Effect.fail(E.ConfigError.MissingData(path, `It is empty. ${advice}`))
         })
     })
-    return ConfigProvider.fromFlat(watched)
-      .load(config)
-      .pipe(
-        Effect.map((value) => ({ path, value, parsed: true })),
-        Effect.catchIf(E.ConfigError.isInvalidData, () => Effect.succeed({ path, value: text, parsed: false }))
-      )
+    const loaded = Effect.map(ConfigProvider.fromFlat(watched).load(config), (value) => ({ path, value, parsed: true }))
+    const unparsed = Effect.sync((): Watched => ({ path, value: text, parsed: false }))
+    return Effect.catchIf(loaded, E.ConfigError.isInvalidData, () => unparsed)
   })

@@ -3,17 +3,14 @@ import type { Pull } from "../effect/shapes.js"
 
 export const streamOf = <A, E, R>(
   open: Effect.Effect<Pull<A, E>, E, R>
-): Stream.Stream<A, E, Exclude<R, Scope.Scope>> =>
-  Stream.unwrapScoped(
-    Effect.map(open, (pull) =>
-      Stream.repeatEffectChunkOption(
-        Effect.matchEffect(pull, {
-          onFailure: (error) => Effect.fail(Option.some(error)),
-          onSuccess: (items) => (items ? Effect.succeed(Chunk.unsafeFromArray(items)) : Effect.fail(Option.none()))
-        })
-      )
-    )
-  )
+): Stream.Stream<A, E, Exclude<R, Scope.Scope>> => {
+  const toChunk = Effect.matchEffect({
+    onFailure: (error: E) => Effect.fail(Option.some(error)),
+    onSuccess: (items?: ReadonlyArray<A>) =>
+      items ? Effect.succeed(Chunk.unsafeFromArray(items)) : Effect.fail(Option.none())
+  })
+  return Stream.unwrapScoped(Effect.map(open, (pull) => Stream.repeatEffectChunkOption(toChunk(pull))))
+}
 
 export const pullOf = <A, E>(stream: Stream.Stream<A, E>): Effect.Effect<Pull<A, E>, never, Scope.Scope> =>
   Effect.map(Stream.toPull(stream), (pull) =>

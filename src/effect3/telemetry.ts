@@ -1,23 +1,17 @@
 import * as E from "effect"
 import { Clock, Context, Effect, type Exit, Metric, MutableHashMap, Option, type Tracer } from "effect"
-import type { OpenSeries } from "../diagnostics/Monitor.js"
+import { type OpenSeries, POOL_NAME } from "../diagnostics/Monitor.js"
 import type { Fiber } from "./fibers.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.currentSpan
 
-/** Adds a span that ends now to the fiber's trace, if it has one. */
-export const addPastSpan = (
-  fiber: Fiber,
-  name: string,
-  nanos: bigint,
-  attribute: readonly [string, string],
-  exit: Exit.Exit<void, unknown>
-): void => {
+/** Adds a wait that ends now to the fiber's trace. */
+export const traceWait = (fiber: Fiber, millis: number, pool: string, exit: Exit.Exit<void, unknown>): void => {
   if (!fiber.getFiberRef(E.FiberRef.currentTracerEnabled)) return
   const end = Context.get(fiber.currentDefaultServices, Clock.Clock).unsafeCurrentTimeNanos()
-  const parent = Option.fromNullable(fiber.currentSpan)
-  const span = fiber.currentTracer.span(name, parent, Context.empty(), [], end - nanos, "internal")
-  span.attribute(...attribute)
+  const [start, parent] = [end - BigInt(Math.round(millis * 1e6)), Option.fromNullable(fiber.currentSpan)]
+  const span = fiber.currentTracer.span("pool.wait", parent, Context.empty(), [], start, "internal")
+  span.attribute(POOL_NAME, pool)
   span.end(end, exit)
 }
 

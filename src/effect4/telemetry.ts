@@ -1,31 +1,25 @@
 import { Clock, Context, Effect, type Exit, Metric, Option, Tracer } from "effect"
-import type { OpenSeries } from "../diagnostics/Monitor.js"
+import { type OpenSeries, POOL_NAME } from "../diagnostics/Monitor.js"
 import type { Fiber } from "./fibers.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.cache.span
 
-/** Adds a span that ends now to the fiber's trace. */
-export const addPastSpan = (
-  fiber: Fiber,
-  name: string,
-  nanos: bigint,
-  attribute: readonly [string, string],
-  exit: Exit.Exit<void, unknown>
-): void => {
+/** Adds a wait that ends now to the fiber's trace. */
+export const traceWait = (fiber: Fiber, millis: number, pool: string, exit: Exit.Exit<void, unknown>): void => {
   const { span: parent, tracerEnabled } = fiber.cache
   if (!parent || !tracerEnabled) return
   const end = fiber.getRef(Clock.Clock).currentTimeNanosUnsafe()
   const span = fiber.getRef(Tracer.Tracer).span({
-    name,
+    name: "pool.wait",
     parent: Option.some(parent),
     annotations: Context.empty(),
     links: [],
-    startTime: end - nanos,
+    startTime: end - BigInt(Math.round(millis * 1e6)),
     kind: "internal",
     root: false,
     sampled: parent.sampled
   })
-  span.attribute(...attribute)
+  span.attribute(POOL_NAME, pool)
   span.end(end, exit)
 }
 

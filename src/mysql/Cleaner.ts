@@ -218,13 +218,8 @@ export class Cleaner {
       const { stream } = this.internals
       const closed = (): void => reject(new Error("the server closed the connection"))
       stream.once("close", closed)
-      this.line.whenFree(() =>
-        send((error) => {
-          stream.off("close", closed)
-          if (error) reject(error)
-          else resolve()
-        })
-      )
+      const done: Listener = (error) => (stream.off("close", closed), error ? reject(error) : resolve())
+      this.line.whenFree(() => send(done))
     })
   }
 }

@@ -291,7 +291,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   /** An error says neither whether the transaction survived, nor whether the connection did, nor what it changed. */
   private afterError(error: unknown, next: () => void): void {
-    if (readOnlyErrors.has(property(error, "errno"))) this.events.refusedWrite()
+    if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
     this.cleaner?.noteChange()
     this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
   }

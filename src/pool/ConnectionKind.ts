@@ -18,7 +18,7 @@ export interface Activity {
 }
 
 /** What the pool needs from a kind of connection `C`, whose borrowers are given an `A`. */
-export interface ConnectionKind<C, A> {
+export interface ConnectionKind<C = unknown, A = unknown> {
   readonly acquire: Effect.Effect<C, unknown, Scope.Scope>
   readonly ping: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
   readonly reset: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined

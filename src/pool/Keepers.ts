@@ -21,16 +21,16 @@ interface Keeper {
 }
 
 /** One fiber for each slot. It holds a `maxSize` permit from the start of the connect to the end of the close. */
-export class Keepers<C, A> {
+export class Keepers {
   readonly permits: Semaphore
-  readonly connections = new Map<Slot<FiberLoan<C, A>>, C>()
-  private readonly keepers = new Map<Slot<FiberLoan<C, A>>, Keeper>()
+  readonly connections = new Map<Slot<FiberLoan>, unknown>()
+  private readonly keepers = new Map<Slot<FiberLoan>, Keeper>()
   /** Opens when the pool is closed and its last slot is gone. */
   private readonly drained = makeLatch()
   private readonly warn: (message: string) => void
 
   constructor(
-    private readonly parts: Parts<C, A>,
+    private readonly parts: Parts,
     /** Gets the result of the pool's first attempt to connect. */
     private readonly firstConnect: Deferred.Deferred<void, unknown>
   ) {
@@ -38,7 +38,7 @@ export class Keepers<C, A> {
     this.warn = throttledWarnings(parts.background)
   }
 
-  perform(action: Extract<Action<FiberLoan<C, A>>, { slot: unknown }>): void {
+  perform(action: Extract<Action<FiberLoan>, { slot: unknown }>): void {
     if (action.type === "connect") return this.start(action.slot)
     if (action.type === "close" && action.reason) this.parts.monitor.closed(action.reason)
     const keeper = this.keepers.get(action.slot)
@@ -66,7 +66,7 @@ export class Keepers<C, A> {
     })
   }
 
-  private start(slot: Slot<FiberLoan<C, A>>): void {
+  private start(slot: Slot<FiberLoan>): void {
     const { background, state, transition } = this.parts
     const life = Effect.acquireUseRelease(
       Scope.make(),
@@ -83,7 +83,7 @@ export class Keepers<C, A> {
     })
   }
 
-  private keep(slot: Slot<FiberLoan<C, A>>, scope: Scope.Scope): Effect.Effect<void> {
+  private keep(slot: Slot<FiberLoan>, scope: Scope.Scope): Effect.Effect<void> {
     const { background, kind, monitor, state, transition } = this.parts
     const { connections, firstConnect } = this
     const keeper = this.keepers.get(slot)!
@@ -132,11 +132,7 @@ export class Keepers<C, A> {
     })
   }
 
-  private connectFailed(
-    slot: Slot<FiberLoan<C, A>>,
-    failure: Cause.Cause<unknown>,
-    random: number
-  ): Effect.Effect<void> {
+  private connectFailed(slot: Slot<FiberLoan>, failure: Cause.Cause<unknown>, random: number): Effect.Effect<void> {
     const { kind, monitor, settings, state, transition } = this.parts
     const cause = errorOf(failure)
     const judge = (): boolean => hasFails(failure) && !isTimeoutError(cause) && kind.isPermanent(cause)

@@ -1,29 +1,30 @@
 // A borrow, from top to bottom. It runs on every loan, so each Effect operation here has to earn its place.
 import { type Cause, Effect, Exit, Option, Scope } from "effect"
-import { addPastSpan, callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
-import { spanOf, wasInterrupted, withFiber } from "#effect"
+import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
+import { spanOf, traceWait, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
-import { POOL_NAME } from "../diagnostics/Monitor.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { outcomeOf } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
 import { refuse } from "./fibers.js"
 import type { Keepers } from "./Keepers.js"
-import { type AnyEffect, FiberLoan, type Parts } from "./parts.js"
+import { type AnyEffect, type Borrower, FiberLoan, type Parts } from "./parts.js"
 import type { Rejections } from "./Rejections.js"
 import type { Timers } from "./Timers.js"
 
-export class Lender<C, A> {
+const LEFT_OPEN = "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
+
+export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
   readonly admission: Semaphore | undefined
   private flushing = false
 
   constructor(
-    private readonly parts: Parts<C, A>,
-    private readonly keepers: Keepers<C, A>,
-    private readonly timers: Timers<C, A>,
-    private readonly rejections: Rejections<C, A>
+    private readonly parts: Parts,
+    private readonly keepers: Keepers,
+    private readonly timers: Timers,
+    private readonly rejections: Rejections
   ) {
     const { maxSize, maxWait } = parts.settings
     this.admission = maxWait < Infinity ? makeSemaphore(maxSize + maxWait) : undefined
@@ -37,7 +38,7 @@ export class Lender<C, A> {
   ): Effect.Effect<B, E | ConnectionPoolError, R> =>
     this.admit(
       withFiber((fiber, interruptible) => {
-        const loan = new FiberLoan<C, A>(site, f, interruptible, timeout, fiber, true, enclosingLoan(fiber))
+        const loan = new FiberLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
         return onExitSync<B, E, R>(this.step(loan), interruptible, this.release.bind(this, loan))
       })
@@ -50,20 +51,16 @@ export class Lender<C, A> {
     endsWithOwner = false
   ): Effect.Effect<A, ConnectionPoolError, Scope.Scope> => {
     const borrow = withFiber<A, ConnectionPoolError, Scope.Scope>((fiber) => {
-      const loan = new FiberLoan<C, A>(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
-      const release = (exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> => {
-        const complaint = this.release(loan, Exit.isFailure(exit) ? exit.cause : undefined)
-        return complaint ? Effect.logWarning(complaint.message) : Effect.void
-      }
+      const loan = new FiberLoan(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+      const release = (exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
+        Effect.suspend(() => {
+          const complaint = this.release(loan, Exit.isFailure(exit) ? exit.cause : undefined)
+          return complaint ? Effect.logWarning(complaint.message) : Effect.void
+        })
+      const releaseWithScope = Effect.flatMap(Effect.scope, (scope) => Scope.addFinalizerExit(scope, release))
       return Effect.matchCauseEffect(this.step(loan), {
         onFailure: (cause) => (this.release(loan, cause), Exit.failCause(cause)),
-        onSuccess: (handle: A) =>
-          Effect.flatMap(Effect.scope, (scope) =>
-            Effect.as(
-              Scope.addFinalizerExit(scope, (exit) => Effect.suspend(() => release(exit))),
-              handle
-            )
-          )
+        onSuccess: (handle: A) => Effect.as(releaseWithScope, handle)
       })
     })
     const { admission } = this
@@ -82,7 +79,7 @@ export class Lender<C, A> {
   }
 
   /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
-  private step(loan: FiberLoan<C, A>): AnyEffect {
+  private step(loan: FiberLoan): AnyEffect {
     return Effect.suspend(() => {
       if (loan.phase === "new") this.request(loan)
       if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
@@ -95,7 +92,7 @@ export class Lender<C, A> {
   }
 
   /** 3. The core lends an idle connection at once, or puts the loan in its queue. */
-  private request(loan: FiberLoan<C, A>): void {
+  private request(loan: FiberLoan): void {
     const { background, monitor, state } = this.parts
     const now = background.now()
     monitor.arrived(now)
@@ -104,7 +101,7 @@ export class Lender<C, A> {
   }
 
   /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
-  private wait(loan: FiberLoan<C, A>, resume: (next: AnyEffect) => void): void {
+  private wait(loan: FiberLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
     if (loan.phase === "granted" || loan.refusal) this.wake(loan)
   }
@@ -137,13 +134,11 @@ export class Lender<C, A> {
   }
 
   /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
-  private answer(loan: FiberLoan<C, A>, waited: number): void {
+  private answer(loan: FiberLoan, waited: number): void {
     const { owner, refusal } = loan
     const { settings, background } = this.parts
     try {
-      const exit = refusal ? Exit.fail(refusal) : Exit.void
-      if (spanOf(owner))
-        addPastSpan(owner, "pool.wait", BigInt(Math.round(waited * 1e6)), [POOL_NAME, settings.name], exit)
+      if (spanOf(owner)) traceWait(owner, waited, settings.name, refusal ? Exit.fail(refusal) : Exit.void)
     } catch (defect) {
       // This runs in whichever caller happened to release, and the tracer is not that one's.
       background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
@@ -151,7 +146,7 @@ export class Lender<C, A> {
     this.wake(loan)
   }
 
-  private wake(loan: FiberLoan<C, A>): void {
+  private wake(loan: FiberLoan): void {
     const { resume } = loan
     loan.resume = undefined
     // Where only the wait is interruptible, the borrower has to start outside it.
@@ -159,7 +154,7 @@ export class Lender<C, A> {
   }
 
   /** 6. The borrower runs. */
-  private lend(loan: FiberLoan<C, A>): AnyEffect {
+  private lend(loan: FiberLoan): AnyEffect {
     const { kind, state } = this.parts
     state.claim(loan)
     const connection = this.keepers.connections.get(loan.slot!)!
@@ -170,7 +165,7 @@ export class Lender<C, A> {
   }
 
   /** 7. Ends a loan in any phase, and hands its connection on. Complains of a success that left a transaction open. */
-  private release(loan: FiberLoan<C, A>, cause: Cause.Cause<unknown> | undefined): Error | undefined {
+  private release(loan: FiberLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
     const [now, outcome] = [background.now(), outcomeOf(cause)]
@@ -186,12 +181,10 @@ export class Lender<C, A> {
     }
     state.release(loan, disposition, outcome === "cut-short", now)
     this.flush()
-    const rolledBack =
-      "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
-    return leftOpen ? new Error(this.describe(loan, rolledBack)) : undefined
+    return leftOpen ? new Error(this.describe(loan, LEFT_OPEN)) : undefined
   }
 
-  private describe({ site }: FiberLoan<C, A>, how: string): string {
+  private describe({ site }: FiberLoan, how: string): string {
     return `The connection that ${describeSite(site)} borrowed is back in pool "${this.parts.settings.name}" ${how}`
   }
 }

@@ -14,9 +14,7 @@ const DIAGNOSIS_LIFETIME = 1_000
 interface Episode {
   readonly at: number
   readonly diagnosis: Diagnosis
-  readonly timeouts: Map<number, WaitTimeoutError>
-  queueFull?: WaitQueueFullError
-  shed?: WaitQueueFullError
+  readonly errors: Map<string | number, ConnectionPoolError>
 }
 
 export const connectError = (pool: string, cause: unknown): ConnectError =>
@@ -27,11 +25,11 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
   })
 
 /** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */
-export class Rejections<C, A> {
+export class Rejections {
   private episode: Episode | undefined = undefined
   private readonly warn: (message: string) => void
 
-  constructor(private readonly parts: Parts<C, A>) {
+  constructor(private readonly parts: Parts) {
     this.warn = throttledWarnings(parts.background)
   }
 
@@ -42,7 +40,7 @@ export class Rejections<C, A> {
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
   examine(now: number): Episode {
     if (!this.episode || now - this.episode.at >= DIAGNOSIS_LIFETIME) {
-      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, now), timeouts: new Map() }
+      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, now), errors: new Map() }
     }
     return this.episode
   }
@@ -50,99 +48,67 @@ export class Rejections<C, A> {
   queueFull(): ConnectionPoolError {
     const { settings, state, monitor, background } = this.parts
     if (state.closed) return this.closed()
-    const now = background.now()
-    const episode = this.examine(now)
-    monitor.arrived(now)
-    monitor.count("refusals")
-    episode.queueFull ??= new WaitQueueFullError({
-      pool: settings.name,
-      message: this.explain(`is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`, episode)
-    })
-    return episode.queueFull
+    monitor.arrived(background.now())
+    return this.refusal("full", () => `is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`)
   }
 
-  errorFor(loan: FiberLoan<C, A>, why: Rejection): ConnectionPoolError {
-    switch (why) {
-      case "timeout":
-        return this.timedOut(loan)
-      case "shed":
-        return this.shed()
-      case "closed":
-        return this.closed()
-      case "unreachable":
-        return connectError(this.parts.settings.name, this.parts.state.backoff.failure?.cause)
-      case "deadlock":
-        return this.deadlocked(loan)
-    }
-  }
-
-  private shed(): WaitQueueFullError {
-    const { settings, state, monitor, background } = this.parts
+  errorFor(loan: FiberLoan, why: Rejection): ConnectionPoolError {
+    const { settings, state } = this.parts
     const { shedding, waiters, open } = state
-    const episode = this.examine(background.now())
-    monitor.count("refusals")
-    episode.shed ??= new WaitQueueFullError({
-      pool: settings.name,
-      message: this.explain(
-        `is overloaded. Callers have been timing out or giving up after about ${formatMillis(shedding.patience)}, and ` +
-          `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`,
-        episode
-      )
-    })
-    return episode.shed
+    if (why === "timeout") return this.timedOut(loan)
+    if (why === "closed") return this.closed()
+    if (why === "deadlock") return this.deadlocked(loan)
+    if (why === "unreachable") return connectError(settings.name, state.backoff.failure?.cause)
+    const overloaded = (): string =>
+      `is overloaded. Callers have been timing out or giving up after about ${formatMillis(shedding.patience)}, and ` +
+      `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`
+    return this.refusal("shed", overloaded)
   }
 
-  private timedOut(loan: FiberLoan<C, A>): WaitTimeoutError {
+  private refusal(key: string, what: () => string): ConnectionPoolError {
+    const { settings, monitor, background } = this.parts
+    const { errors, diagnosis } = this.examine(background.now())
+    monitor.count("refusals")
+    if (errors.has(key)) return errors.get(key)!
+    const message = this.explain(what(), diagnosis)
+    return errors.set(key, new WaitQueueFullError({ pool: settings.name, message })).get(key)!
+  }
+
+  private timedOut(loan: FiberLoan): ConnectionPoolError {
     const { settings, monitor, background, state } = this.parts
     const now = background.now()
-    const episode = this.episode ?? this.examine(now)
+    const { errors, diagnosis } = this.episode ?? this.examine(now)
     const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
     monitor.count("timeouts")
-    let error = episode.timeouts.get(timeout)
-    if (!error) {
-      const failure = currentFailure(this.parts, now)
-      error = new WaitTimeoutError({
-        pool: settings.name,
-        message: this.explain(`had no connection to lend within ${formatMillis(timeout)}`, episode),
-        diagnosis: episode.diagnosis,
-        ...(failure && { cause: failure.cause })
-      })
-      episode.timeouts.set(timeout, error)
-    }
-    return error
+    if (errors.has(timeout)) return errors.get(timeout)!
+    const failure = currentFailure(this.parts, now)
+    const message = this.explain(`had no connection to lend within ${formatMillis(timeout)}`, diagnosis)
+    const fields = { pool: settings.name, message, diagnosis, ...(failure && { cause: failure.cause }) }
+    return errors.set(timeout, new WaitTimeoutError(fields)).get(timeout)!
   }
 
   private closed(): PoolClosedError {
     const pool = this.parts.settings.name
-    return new PoolClosedError({
-      pool,
-      message: `Pool "${pool}" is closed. Use it only while the scope or layer that made it is open.`
-    })
+    const message = `Pool "${pool}" is closed. Use it only while the scope or layer that made it is open.`
+    return new PoolClosedError({ pool, message })
   }
 
-  private deadlocked(loan: FiberLoan<C, A>): DeadlockError {
+  private deadlocked(loan: FiberLoan): DeadlockError {
     const pool = this.parts.settings.name
     const heldAt = describeSite(this.parts.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
     const askedAt = describeSite(loan.site)
-    return new DeadlockError({
-      pool,
-      heldAt,
-      askedAt,
-      message: this.logged(
-        `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
-          `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
-          "Pass the first connection down instead of borrowing again."
-      )
-    })
+    const message =
+      `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
+      `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
+      "Pass the first connection down instead of borrowing again."
+    this.warn(message)
+    return new DeadlockError({ pool, heldAt, askedAt, message })
   }
 
-  private explain(what: string, { diagnosis }: Episode): string {
-    return this.logged(`Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`)
-  }
-
-  /** An HTTP handler turns the error into a bare 503, and the partser on call must still see it. */
-  private logged(message: string): string {
+  /** It is logged too: an HTTP handler turns the error into a bare 503, and whoever is on call must still see it. */
+  private explain(what: string, diagnosis: Diagnosis): string {
+    const message = `Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`
     this.warn(message)
     return message
   }

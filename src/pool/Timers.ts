@@ -10,14 +10,14 @@ import type { Rejections } from "./Rejections.js"
 const ON_TIME = 5
 
 /** One step of each of the pool's supervised fibers. */
-export class Timers<C, A> {
+export class Timers {
   /** Opened when something falls due before `alarmAt`, the time that the alarm sleeps until. */
   private readonly earlier = makeLatch()
   private alarmAt = Infinity
   private readonly stirred = makeLatch()
   private parked = false
 
-  constructor(private readonly parts: Parts<C, A>) {}
+  constructor(private readonly parts: Parts) {}
 
   /** Wakes the timers that a change of the state concerns. */
   review(): void {
@@ -41,7 +41,7 @@ export class Timers<C, A> {
   })
 
   /** Sleeps until the earliest deadline of any waiter, connection or retry. One timer serves them all. */
-  alarm(rejections: Rejections<C, A>): Effect.Effect<void> {
+  alarm(rejections: Rejections): Effect.Effect<void> {
     const { state, background, transition } = this.parts
     const ring = Effect.suspend(() => {
       let left = 0

@@ -1,5 +1,6 @@
 import { Data, Predicate } from "effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import type { BadOption } from "../options/rules.js"
 
 const PoolErrorId = Symbol.for("effect-connection-pool/ConnectionPoolError")
 
@@ -65,3 +66,5 @@ export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{
   readonly option: string
   readonly message: string
 }> {}
+
+export const configError = ({ option, message }: BadOption): PoolConfigError => new PoolConfigError({ option, message })

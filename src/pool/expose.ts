@@ -19,11 +19,11 @@ const ownTimeout = ({ waitTimeout }: { readonly waitTimeout?: unknown }): number
   waitTimeout === undefined ? undefined : read("waitTimeout", waitTimeout, poolRules.waitTimeout)
 
 /** The public face of a running pool. It holds nothing but closures, so logging it shows no connection. */
-export const expose = <C, A>(
-  parts: Parts<C, A>,
-  lender: Lender<C, A>,
-  { connections, permits }: Keepers<C, A>,
-  rejections: Rejections<C, A>
+export const expose = <A>(
+  parts: Parts,
+  lender: Lender<A>,
+  { connections, permits }: Keepers,
+  rejections: Rejections
 ): PublicPool<A> => {
   const { settings, state } = parts
   const { captureSites } = settings

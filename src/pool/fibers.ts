@@ -1,5 +1,5 @@
 import { setImmediate } from "node:timers"
-import { Effect, Exit, Fiber as Fibers, Option, Scope } from "effect"
+import { type Cause, Effect, Exit, Fiber as Fibers, Option, Scope } from "effect"
 import { callback, catchCause, type Fiber, forkDetach, forkScope, inScope, interruptSoon, TimeoutError } from "#effect"
 import { formatMillis } from "../diagnostics/words.js"
 
@@ -55,13 +55,10 @@ export const within = <A, E>(
 
 /** Repeats `step` until the scope closes. A step that fails is logged, and the next starts a second later. */
 export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<unknown, never, Scope.Scope> => {
-  const logged = catchCause(step, (cause) =>
-    Effect.andThen(
-      Effect.exit(Effect.logError(`The pool's ${name} failed and is restarted.`, cause)),
-      Effect.sleep(1_000)
-    )
-  )
-  return Effect.forkScoped(Effect.interruptible(Effect.forever(logged)))
+  const log = (cause: Cause.Cause<never>): Effect.Effect<unknown> =>
+    Effect.exit(Effect.logError(`The pool's ${name} failed and is restarted.`, cause))
+  const guarded = catchCause(step, (cause) => Effect.andThen(log(cause), Effect.sleep(1_000)))
+  return Effect.forkScoped(Effect.interruptible(Effect.forever(guarded)))
 }
 
 /** Releases what `effect` acquired as soon as it fails, rather than when the caller's scope closes. */

@@ -12,12 +12,12 @@ const OVERDUE = 1_000
 /** A pool that nobody asks makes no new attempt, so its last failure goes out of date. */
 const FAILURE_MEMORY = 10_000
 
-export const currentFailure = <C, A>({ state }: Parts<C, A>, now: number): ConnectFailure | undefined => {
+export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | undefined => {
   const { failure } = state.backoff
   return failure && (state.connecting > 0 || now - failure.at < FAILURE_MEMORY) ? failure : undefined
 }
 
-const findOutage = <C, A>(parts: Parts<C, A>, now: number, turningAway: boolean): string | undefined => {
+const findOutage = (parts: Parts, now: number, turningAway: boolean): string | undefined => {
   const { state } = parts
   const failure = currentFailure(parts, now)
   if (failure) return `Connects are failing: ${describeError(failure.cause)}`
@@ -33,12 +33,7 @@ const findOutage = <C, A>(parts: Parts<C, A>, now: number, turningAway: boolean)
   return undefined
 }
 
-export const reportLoan = <C, A>(
-  parts: Parts<C, A>,
-  loan: FiberLoan<C, A>,
-  waitsForAnother: boolean,
-  now: number
-): SitedLoan => {
+export const reportLoan = (parts: Parts, loan: FiberLoan, waitsForAnother: boolean, now: number): SitedLoan => {
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   return {
     site: describeSite(loan.site),
@@ -51,7 +46,7 @@ export const reportLoan = <C, A>(
   }
 }
 
-export const readDiagnosis = <C, A>(parts: Parts<C, A>, lastRejection: number): Diagnosis => {
+export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis => {
   const { state, settings } = parts
   const now = parts.background.now()
   const blocked = new Set<Loan>()
@@ -75,7 +70,7 @@ export const readDiagnosis = <C, A>(parts: Parts<C, A>, lastRejection: number): 
   })
 }
 
-export const readStats = <C, A>(parts: Parts<C, A>): Stats => {
+export const readStats = (parts: Parts): Stats => {
   const { state, monitor } = parts
   return {
     name: parts.settings.name,

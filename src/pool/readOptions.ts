@@ -3,7 +3,7 @@ import { Config, Effect, type Layer, Redacted } from "effect"
 import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } from "#effect"
 import { BadOption, refusal, type Rule } from "../options/rules.js"
 import { allRules } from "../options/settings.js"
-import { PoolConfigError } from "./errors.js"
+import { configError, PoolConfigError } from "./errors.js"
 import type { Configurable } from "./PoolOptions.js"
 
 export type Secret = string | Redacted.Redacted
@@ -22,7 +22,7 @@ export const readOptions = <Options extends object, A>(options: Options, read: (
   try {
     return read(Object.fromEntries(plain) as Plain<Options>)
   } catch (error) {
-    throw error instanceof BadOption ? new PoolConfigError({ option: error.option, message: error.message }) : error
+    throw error instanceof BadOption ? configError(error) : error
   }
 }
 
@@ -31,11 +31,11 @@ export const checkOptions = <Options extends object, A>(
   options: Options,
   read: (plain: Plain<Options>) => A
 ): Effect.Effect<A, PoolConfigError> =>
-  Effect.try({
-    try: () => readOptions(options, read),
-    catch: (error) => {
-      if (error instanceof PoolConfigError) return error
-      throw error
+  Effect.suspend(() => {
+    try {
+      return Effect.succeed(readOptions(options, read))
+    } catch (error) {
+      return error instanceof PoolConfigError ? Effect.fail(error) : Effect.die(error)
     }
   })
 

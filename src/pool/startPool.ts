@@ -17,8 +17,7 @@ import { connectError, Rejections } from "./Rejections.js"
 import { Timers } from "./Timers.js"
 
 /** All that the layers above may do with a pool. */
-export interface RunningPool<C, A>
-  extends Pick<Lender<C, A>, "use" | "get">, Pick<Timers<C, A>, "pingIdle" | "stirring"> {
+export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get">, Pick<Timers, "pingIdle" | "stirring"> {
   readonly pool: PublicPool<A>
   readonly settings: Settings
   readonly background: Background
@@ -37,9 +36,10 @@ export const startPool = <C, A>(
 ): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> =>
   Effect.gen(function* () {
     const { name, maxSize, minSize = maxSize } = settings
-    const parts: Parts<C, A> = {
+    const parts: Parts = {
       settings,
-      kind,
+      // Only the kind looks inside a connection, and it gets back what it gave.
+      kind: kind as ConnectionKind,
       background,
       monitor: new Monitor(name, yield* metrics),
       state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
@@ -53,17 +53,12 @@ export const startPool = <C, A>(
     const keepers = new Keepers(parts, firstConnect)
     const timers = new Timers(parts)
     const rejections = new Rejections(parts)
-    const lender: Lender<C, A> = new Lender(parts, keepers, timers, rejections)
+    const lender: Lender<A> = new Lender(parts, keepers, timers, rejections)
 
     // Finalizers run last first, so these two timers go on while the pool drains.
     if (settings.leakTimeout < Infinity) yield* supervise("leak timer", timers.leaks())
     if (kind.ping && settings.heartbeatInterval < Infinity) yield* supervise("heartbeat", timers.heartbeat())
-    yield* Effect.addFinalizer(() =>
-      Effect.ensuring(
-        keepers.shutDown(),
-        Effect.sync(() => monitor.retire())
-      )
-    )
+    yield* Effect.addFinalizer(() => Effect.map(keepers.shutDown(), () => monitor.retire()))
     yield* supervise("alarm", timers.alarm(rejections))
     if (settings.failFast) {
       transition((now) => state.resize(maxSize, 1, now))
@@ -81,7 +76,7 @@ export const startPool = <C, A>(
       stirring: timers.stirring,
       firstConnect: Deferred.await(firstConnect),
       stats: () => readStats(parts),
-      connections: () => [...keepers.connections.values()],
+      connections: () => [...keepers.connections.values()] as Array<C>,
       expired: () => state.loans.filter(({ slot }) => slot!.expiresAt <= background.now()).length
     }
   }).pipe(Effect.annotateLogs("pool", settings.name), closeOnError)

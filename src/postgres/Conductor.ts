@@ -236,10 +236,8 @@ export class Conductor {
   private needsSession(statement: Statement, traits: Traits): boolean {
     const { settingUp } = this.events
     if (traits.verb === "listen" && !settingUp) {
-      this.context.warnOnce(
-        "listen",
-        () => "LISTEN hears nothing through a transaction pooler. Connect directly for it."
-      )
+      const advice = "LISTEN hears nothing through a transaction pooler. Connect directly for it."
+      this.context.warnOnce("listen", () => advice)
     } else if (statement.last) {
       this.pinned = false
     } else {

@@ -202,11 +202,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return new Promise((resolve, reject) => {
       const closed = (): void => reject(this.lastError ?? new Error("the connection has ended"))
       this.socket.once("close", closed)
-      this.conductor.clean((error) => {
-        this.socket.off("close", closed)
-        if (error) reject(error)
-        else resolve(false)
-      })
+      this.conductor.clean((error) => (this.socket.off("close", closed), error ? reject(error) : resolve(false)))
     })
   }
 
@@ -253,7 +249,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         return false
       case "errorMessage":
         this.lastError = message
-        if (message.code === READ_ONLY_TRANSACTION) this.events.refusedWrite()
+        if (message.code === READ_ONLY_TRANSACTION) this.events.server.refusedWrite()
         return false
       case "readyForQuery":
         this.lastError = undefined
@@ -261,7 +257,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       case "parameterStatus":
         if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
         if (message.parameterName !== "in_hot_standby") return false
-        if (this.standby && message.parameterValue === "off") this.events.promoted()
+        if (this.standby && message.parameterValue === "off") this.context.seen.promotions++
         this.standby = message.parameterValue === "on"
         return false
       case "notification":

@@ -65,12 +65,6 @@ export const startOwnedPool = (config: PoolConfig): OwnedPool => {
   const started = Effect.runSyncExit(withSleep(inScope(startPg({ ...options, minSize: 0 }), scope), sleepInBackground))
   if (Exit.isFailure(started)) throw errorOf(started.cause)
   const running = started.value
-  let isAwake = minSize === 0
-  return {
-    running,
-    wake: Effect.suspend(() =>
-      isAwake ? Effect.void : ((isAwake = true), Effect.orDie(running.pool.resize({ minSize })))
-    ),
-    close: Scope.close(scope, Exit.void)
-  }
+  const wake = Effect.runSync(Effect.cached(Effect.orDie(running.pool.resize({ minSize }))))
+  return { running, wake: minSize > 0 ? wake : Effect.void, close: Scope.close(scope, Exit.void) }
 }

@@ -16,11 +16,11 @@ const EVICTION_TIMEOUT = 3_000
 export const isCertificateError = (error: unknown): boolean =>
   /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
 
-const explainTls = (error: unknown): unknown => {
+const explainTls = (error: unknown): never => {
   if (error instanceof Error && isCertificateError(error)) {
     error.message += " (if the server has a private CA, give it as ssl.ca or sslrootcert)"
   }
-  return error
+  throw error
 }
 
 type Opening<W extends Wire> = Effect.Effect<Session<W>, unknown, Scope.Scope>
@@ -93,11 +93,8 @@ export class Connector<W extends Wire> {
     const roundTrip = now() - begun
     const routed = state.relayed && (await this.links.isRouted(endpoint, ask))
     const isOurs = !routed && identity[0] === wire.sessionId && !identity.includes(null)
-    server.meet({
-      peer: { ...endpoint, address: wire.socket.remoteAddress },
-      identity: isOurs ? identity : undefined,
-      roundTrip
-    })
+    const peer = { ...endpoint, address: wire.socket.remoteAddress }
+    server.meet({ peer, identity: isOurs ? identity : undefined, roundTrip })
     return state
   }
 
@@ -106,16 +103,15 @@ export class Connector<W extends Wire> {
     return Effect.suspend(() => {
       let connected = false
       const make = Effect.sync(() => new Session(this.context, endpoint, password))
-      const connect = (session: Session): Effect.Effect<unknown, unknown> =>
-        awaiting(async () => {
-          this.dialled.add(session)
-          onSocket?.(session.wire.socket)
-          await session.wire.connect()
-          connected = true
-          this.inquirer.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
-        })
+      const connect = async (session: Session): Promise<void> => {
+        this.dialled.add(session)
+        onSocket?.(session.wire.socket)
+        await session.wire.connect().catch(explainTls)
+        connected = true
+        this.inquirer.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
+      }
       const made = Effect.acquireRelease(make, (session) => this.close(session, connected))
-      return Effect.mapError(Effect.tap(made, connect), explainTls)
+      return Effect.tap(made, (session) => awaiting(() => connect(session)))
     })
   }
 
@@ -127,12 +123,8 @@ export class Connector<W extends Wire> {
       dialled.delete(session)
       // Work of our own is about to end, and is no reason to have the server end the session by force.
       const isOwnWork = session.running ? session.running.internal && wire.dirty : wire.cleaning
-      if (isOwnWork)
-        yield* within(
-          GOODBYE_TIMEOUT,
-          "The close",
-          awaiting(() => session.ask("SELECT 1"))
-        )
+      const ownWorkDone = awaiting(() => session.ask("SELECT 1"))
+      if (isOwnWork) yield* within(GOODBYE_TIMEOUT, "The close", ownWorkDone)
       const healthy = connected && !session.failure && !session.busy
       session.died(closed, true, true)
       const goodbye = callback<void>((resume) => {

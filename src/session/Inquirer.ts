@@ -40,7 +40,7 @@ export const requestCancel = ({ wire, server }: Session): Task =>
 
 /** Asks about a session, and stops it, from another session on its server. */
 export class Inquirer {
-  readonly sides: SideSessions<Session>
+  readonly sides: SideSessions
   /** The servers that a probe got nothing from, until a login succeeds there. */
   private readonly silent = new Set<string>()
 
@@ -83,15 +83,13 @@ export class Inquirer {
     if (!identity) return Effect.fail("the session cannot be found on the server")
     // After a restart or behind a load balancer, the same id may be somebody else's.
     const stopFrom = (other: Session): Task =>
-      Effect.flatMap(
-        awaiting(() => statusOf(session, other)),
-        (status): Task => {
-          if (!stillNeeded()) return Effect.void
-          if (status !== "working" && status !== "resting")
-            return Effect.fail("the session is not on the server that answered")
-          return Effect.asVoid(awaiting(() => other.ask(session.context.dialect.stopSql(Number(identity[0]), what))))
-        }
-      )
+      awaiting(async () => {
+        const status = await statusOf(session, other)
+        if (!stillNeeded()) return
+        if (status !== "working" && status !== "resting")
+          throw new Error("the session is not on the server that answered")
+        await other.ask(session.context.dialect.stopSql(Number(identity[0]), what))
+      })
     // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.
     let loggedIn = false
     return Effect.catchIf(
@@ -104,13 +102,11 @@ export class Inquirer {
   /** Stops one statement that nobody waits for any more, or else ends its connection. */
   readonly cancel: SessionContext["cancel"] = (session, queue) => {
     let [running, requests] = [true, 0]
-    const attempt = catchAll(
-      Effect.suspend(() => this.stop(session, "statement", () => running)),
-      (error) => {
-        if (!session.wire.requestCancel) return Effect.fail(error)
-        return running ? (requests++, requestCancel(session)) : Effect.void
-      }
-    )
+    const confirmed = Effect.suspend(() => this.stop(session, "statement", () => running))
+    const attempt = catchAll(confirmed, (error) => {
+      if (!session.wire.requestCancel) return Effect.fail(error)
+      return running ? (requests++, requestCancel(session)) : Effect.void
+    })
     const giveUp = (why: string): Effect.Effect<void> => {
       session.kill(`an interrupted statement ${why}`)
       return Effect.logWarning(`An interrupted statement ${why}, so it may commit. Its connection is replaced.`)

@@ -62,10 +62,8 @@ export class LentConnection<W extends Wire = Wire> {
     // A callback's own canceller would miss an interruption in the instant after sending.
     return Effect.suspend(() => {
       let job: Job | void
-      return Effect.onError(
-        callback<A, QueryError>((resume) => void (job = send(resume))),
-        () => Effect.sync(() => job && session.abandon(job))
-      )
+      const answer = callback<A, QueryError>((resume) => void (job = send(resume)))
+      return Effect.onError(answer, () => Effect.sync(() => job && session.abandon(job)))
     })
   }
 

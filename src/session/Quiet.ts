@@ -1,4 +1,5 @@
 import type { Socket } from "node:net"
+import type { Session } from "./Session.js"
 
 /** The most that the buffers between here and the server can hide, and the least speed that a good link is trusted with. */
 const BUFFERS = 8 * 2 ** 20
@@ -17,17 +18,8 @@ const unsentBytes = (socket: Socket): number => {
   return (handle?._parent ?? handle)?.writeQueueSize ?? 0
 }
 
-/** What is known of a session's statement. */
-export interface Waiting {
-  readonly wire: { readonly socket: Socket; readonly paused: boolean; readonly cleaning: boolean }
-  readonly running: unknown
-  readonly failure: unknown
-  /** The bytes that were written for the running statement. */
-  readonly upload: number
-}
-
 /** Changes whenever the session gets anywhere. `undefined` while it waits for nothing. */
-const markOf = ({ wire, running, failure }: Waiting): string | undefined =>
+const markOf = ({ wire, running, failure }: Session): string | undefined =>
   (running || wire.cleaning) && !failure
     ? `${wire.socket.bytesRead} ${wire.socket.bytesWritten} ${unsentBytes(wire.socket)}`
     : undefined
@@ -43,13 +35,13 @@ export class Quiet {
     private readonly uploadMillis: number
   ) {}
 
-  static observe(session: Waiting, last: Quiet | undefined, round: number): Quiet {
+  static observe(session: Session, last: Quiet | undefined, round: number): Quiet {
     if (last?.lasts(session)) return last
     const continues = last !== undefined && last.running !== undefined && last.running === session.running
     return new Quiet(markOf(session), session.running, continues ? last.uploadMillis + last.millis + round : 0)
   }
 
-  lasts(session: Waiting): boolean {
+  lasts(session: Session): boolean {
     return this.mark !== undefined && this.mark === markOf(session)
   }
 
@@ -61,7 +53,7 @@ export class Quiet {
    * Whether a server that waits for its client has lost the statement, rather than being still about to get it.
    * A link with a `slowness` of 2 is trusted with half the speed.
    */
-  owesReply({ wire, upload }: Waiting, slowness = 1): boolean {
+  owesReply({ wire, upload }: Session, slowness = 1): boolean {
     if (wire.paused) return false
     const millis = this.millis / slowness
     if (unsentBytes(wire.socket) > 0) return millis >= LONGEST_BLOCKED

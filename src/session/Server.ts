@@ -46,6 +46,7 @@ export class Server {
     return this.writeRefused && this.pool.sawWritable
   }
 
+  /** The server has refused a write because it is read-only. */
   refusedWrite(): void {
     this.writeRefused = true
   }

@@ -4,7 +4,7 @@ import type { Endpoint } from "../options/target.js"
 import { redact } from "../sqltext/redact.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./Server.js"
-import { Job, StatementQueue } from "./StatementQueue.js"
+import { type Answer, Job, StatementQueue } from "./StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
 
 /** Told when the statement has ended. False when a request may still be on its way, and could hit another. */
@@ -14,8 +14,6 @@ export type Cancellation = (endedByCancel: boolean) => boolean
 export interface SessionContext<W extends Wire = Wire> extends WireContext {
   readonly dialect: Dialect<W>
   readonly queryTimeout: number
-  /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
-  readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   /** Calls `expire` after `queryTimeout`, unless what it returns is called first. */
   readonly startTimer: (expire: () => void) => () => void
   /** Sets about stopping the running statement on the server. */
@@ -106,13 +104,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   // Other ways in.
 
   readonly runOwn: Run = (statement) =>
-    new Promise((resolve, reject) =>
-      this.submit(
-        new Job({ ...statement, internal: true }, (error, result) =>
-          error ? reject(error) : resolve(this.wire.textRows(result))
-        )
-      )
-    )
+    new Promise((resolve, reject) => {
+      const answer: Answer = (error, result) => (error ? reject(error) : resolve(this.wire.textRows(result)))
+      this.submit(new Job({ ...statement, internal: true }, answer))
+    })
 
   readonly ask: Ask = async (text) => (await this.runOwn({ text }))[0] ?? []
 
@@ -243,14 +238,6 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   wrote(): void {
     this.written = true
-  }
-
-  refusedWrite(): void {
-    this.server.refusedWrite()
-  }
-
-  promoted(): void {
-    this.context.seen.promotions++
   }
 
   get failure(): Failure | undefined {

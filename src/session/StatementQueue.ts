@@ -16,7 +16,7 @@ export class Job {
 
   answer(error: QueryError | undefined, result?: unknown): void {
     const { listener } = this
-    this.listener = undefined
+    this.abandon()
     listener?.(error, result)
   }
 

@@ -74,6 +74,8 @@ export interface WireContext {
   readonly resetTimeout: number
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites: boolean
+  /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
+  readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   readonly classify: Classify
   readonly now: () => number
   /** Logs a warning the first time that it sees `key`. */
@@ -88,15 +90,12 @@ export interface WireEvents {
   readonly lent: boolean
   /** Nobody wants the running statement any more. */
   readonly cancelling: boolean
+  readonly server: { refusedWrite(): void }
   enqueueRaw(statement: Statement): void
   /** The borrower has changed the client in a way that no cleaning undoes. */
   spoil(): void
   /** The running statement has written, or may have. */
   wrote(): void
-  /** The server has refused a write because it is read-only. */
-  refusedWrite(): void
-  /** The server, which was a standby, has been promoted. */
-  promoted(): void
   /** `sent` is false when the running statement is known not to have run. */
   died(error: unknown, sent?: boolean): void
 }

@@ -1,11 +1,10 @@
 import { randomBytes } from "node:crypto"
-import { Array as Arr, Duration, Effect } from "effect"
+import { Array as Arr, Effect } from "effect"
 import { awaiting, sleepAwake } from "../pool/fibers.js"
 import type { RunningPool } from "../pool/startPool.js"
 import { addressOf, type Inquirer, statusOf } from "./Inquirer.js"
 import { Quiet, TRUSTED_BYTES_PER_MILLI } from "./Quiet.js"
 import type { Session } from "./Session.js"
-import type { Ask } from "./Wire.js"
 
 /** Time for a reply that was already on its way when the server said that it had finished. */
 const REPLY_GRACE = 1_000
@@ -18,11 +17,11 @@ const SAMPLE_BYTES = 128_000
 const MARGIN = 4
 
 /** Times an upload, since nothing tells how far one has come that the system has taken. */
-const measureSlowness = (ask: Ask): Effect.Effect<number, unknown> =>
-  Effect.map(
-    Effect.timed(awaiting(() => ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`))),
-    ([time]) => Math.max(1, (MARGIN * Duration.toMillis(time) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
-  )
+const measureSlowness = async ({ ask, context }: Session): Promise<number> => {
+  const begun = context.now()
+  await ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`)
+  return Math.max(1, (MARGIN * (context.now() - begun) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
+}
 
 const serverOf = ({ server }: Session): string => addressOf(server.met.peer)
 
@@ -38,14 +37,16 @@ export const watchSilence = (
   const quiet = new WeakMap<Session, Quiet>()
   const isStuck = (session: Session): boolean => quiet.get(session)?.lasts(session) === true
 
+  const isLost = async (session: Session, other: Session): Promise<boolean> => {
+    const status = await statusOf(session, other)
+    const silence = quiet.get(session)!
+    if (status !== "resting" || !silence.owesReply(session)) return status === "gone"
+    return session.upload <= SMALL_UPLOAD || silence.owesReply(session, await measureSlowness(other))
+  }
+
   const examine = (session: Session, other: Session): Effect.Effect<void, unknown> =>
     Effect.gen(function* () {
-      const status = yield* awaiting(() => statusOf(session, other))
-      if (status !== "gone") {
-        const silence = quiet.get(session)!
-        if (status !== "resting" || !silence.owesReply(session)) return
-        if (session.upload > SMALL_UPLOAD && !silence.owesReply(session, yield* measureSlowness(other.ask))) return
-      }
+      if (!(yield* awaiting(() => isLost(session, other)))) return
       yield* sleepAwake(REPLY_GRACE)
       if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
     })

@@ -31,12 +31,8 @@ export const checkStandalone = (
   if (traits.setsSession) {
     const statement = redact(text, dialect.syntax)
     const line = describeSite(site)
-    warnOnce(
-      site ? line : statement,
-      () =>
-        `${JSON.stringify(statement)} at ${line} has no lasting effect. ${alone}. ` +
-        `Use onConnect for every connection, or ${remedies.session}.`
-    )
+    const advice = `${alone}. Use onConnect for every connection, or ${remedies.session}.`
+    warnOnce(site ? line : statement, () => `${JSON.stringify(statement)} at ${line} has no lasting effect. ${advice}`)
   }
   return undefined
 }

@@ -7,12 +7,11 @@ import type { QueryError } from "../session/QueryError.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { ResultOf, Statement, Wire } from "../session/Wire.js"
 
+export type Work<A, R> = Effect.Effect<A, unknown, R>
+
 /** Where statements go, and on what terms. The client makes an `SqlError` of whatever fails. */
 export interface Route<W extends Wire = Wire> {
-  use<A, R>(
-    site: Site | undefined,
-    f: (lent: LentConnection<W>) => Effect.Effect<A, unknown, R>
-  ): Effect.Effect<A, unknown, R>
+  use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>): Work<A, R>
   get(site: Site | undefined, endsWithOwner?: boolean): Effect.Effect<LentConnection<W>, unknown, Scope.Scope>
   begin(lent: LentConnection<W>): Effect.Effect<unknown, QueryError>
   run(lent: LentConnection<W>, statement: Statement): Effect.Effect<ResultOf<W>, QueryError>
@@ -26,7 +25,7 @@ export interface Backend<E, W extends Wire = Wire> {
   /** For the client's spans. */
   readonly attributes: Readonly<Record<string, unknown>>
   readonly toSqlError: (error: unknown) => E
-  routeFor(fiber: Fiber): Route<W>
+  routeFor(this: void, fiber: Fiber): Route<W>
   rows(this: void, result: ResultOf<W>): ReadonlyArray<any>
   raw(this: void, result: ResultOf<W>): unknown
   /** `last` is set on the statement when the stream has the loan to itself. */

@@ -1,4 +1,4 @@
-import { Effect, Exit, type Stream } from "effect"
+import { Effect, Exit, Stream } from "effect"
 import { streamOf } from "#effect"
 import type { Site } from "../diagnostics/site.js"
 import { refuse } from "../pool/fibers.js"
@@ -42,10 +42,6 @@ export class RoutedConnection<E> {
     return this.run({ text, values, prepare: true, rowsAsArrays: true, last: !this.#lent }, this.#backend.rows)
   }
 
-  executeValuesUnprepared(text: string, values: Values): Effect.Effect<ReadonlyArray<any>, E> {
-    return this.run({ text, values, rowsAsArrays: true, last: !this.#lent }, this.#backend.rows)
-  }
-
   executeRaw(text: string, values: Values): Effect.Effect<unknown, E> {
     return this.run({ text, values, prepare: true, last: !this.#lent }, this.#backend.raw)
   }
@@ -54,28 +50,20 @@ export class RoutedConnection<E> {
     const [backend, route, refusal] = [this.#backend, this.#route, this.#refusal(text)]
     const lent = refusal ? refuse(refusal) : this.#lent ? Effect.succeed(this.#lent) : route.get(this.#site)
     const open = Effect.flatMap(lent, (lent) => backend.stream(lent, { text, values, last: !this.#lent }, route))
-    return streamOf(
-      Effect.mapBoth(open, {
-        onFailure: backend.toSqlError,
-        onSuccess: Effect.mapBoth({
-          onFailure: backend.toSqlError,
-          onSuccess: (rows: ReadonlyArray<any> | undefined) => (rows && transform ? transform(rows) : rows)
-        })
-      })
-    )
+    const shape = (rows: ReadonlyArray<any> | undefined): typeof rows => (rows && transform ? transform(rows) : rows)
+    const shaped = Effect.map(open, (pull) => Effect.map(pull, shape))
+    return Stream.mapError(streamOf(shaped), backend.toSqlError)
   }
 
   run<A>(statement: Statement, present: (result: any) => A): Effect.Effect<A, E> {
     const [route, lent, refusal] = [this.#route, this.#lent, this.#refusal(statement.text)]
     const { toSqlError } = this.#backend
     if (refusal) return refuse(toSqlError(refusal))
-    return Effect.matchEffect(
-      lent ? route.run(lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement)),
-      {
-        onFailure: (error) => Exit.fail(toSqlError(error)),
-        onSuccess: (result) => Exit.succeed(present(result))
-      }
-    )
+    const running = lent ? route.run(lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement))
+    return Effect.matchEffect(running, {
+      onFailure: (error) => Exit.fail(toSqlError(error)),
+      onSuccess: (result) => Exit.succeed(present(result))
+    })
   }
 
   #refusal(text: string): QueryError | undefined {

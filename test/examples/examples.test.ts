@@ -11,9 +11,10 @@ const primary = useServer(startPostgres, "SET ROLE app; CREATE TABLE users AS SE
 const replica = useServer(() => startPostgres({ primary }))
 const mariadb = useServer(startMariadb)
 
-const run = async (file) => {
+const run = async (file, version = 3) => {
+  const flags = ["--import", "tsx", ...(version === 4 ? ["--import", "./v4/hooks.js"] : [])]
   const env = { ...process.env, DATABASE_URL: primary.url, REPLICA_URL: replica.url, MYSQL_URL: mariadb.url }
-  return (await promisify(execFile)(process.execPath, ["--import", "tsx", file], { env, timeout: 50_000 })).stdout
+  return (await promisify(execFile)(process.execPath, [...flags, file], { env, timeout: 50_000 })).stdout
 }
 
 describe("the examples", () => {
@@ -58,30 +59,61 @@ describe("the examples", () => {
   })
 })
 
-describe("the code in the docs", () => {
-  const folder = ".doc-examples"
+/** What the examples in the source's comments take for granted. */
+const prelude = (root) => `
+import { Config, Effect, Stream } from "effect"
+import { ConnectionPool, isConnectionPoolError } from "${root}"
+import { PoolHttp } from "${root}/http"
+import { MysqlPool } from "${root}/mysql2"
+import { PgPool, Pool } from "${root}/pg"
+import { MysqlSql } from "${root}/sql-mysql2"
+import { PgSql } from "${root}/sql-pg"
+import { TestDriver } from "${root}/testing"
+import type { PgClient } from "@effect/sql-pg/PgClient"
+import type { Key } from "#effect"
+import type * as Http from "#effect/http"
+declare const [pool, sql, driver, urlConfig]: [PgPool.PgPool, PgClient, TestDriver.TestDriver, Config.Config<string>]
+declare const [open, close]: [Effect.Effect<URL>, (socket: URL) => Effect.Effect<void>]
+declare const [Sockets, router]: [Key<"sockets", ConnectionPool.ConnectionPool<URL>>, Http.App]
+`
+
+describe.each([3, 4])("the code in the docs, on Effect %s", (version) => {
+  const folder = `.doc-examples/${version}`
   const pages = ["README.md", ...readdirSync("docs").flatMap((name) => (name.endsWith(".md") ? `docs/${name}` : []))]
-  const blocks = pages.flatMap((page) =>
-    [...readFileSync(page, "utf8").matchAll(/^```ts\n(.*?)^```/gms)].map(([, code], index) => ({
-      file: `${folder}/${page.replace(/\W/g, "-")}-${index + 1}.ts`,
-      code
-    }))
-  )
+  const blocks = pages
+    .flatMap((page) =>
+      [...readFileSync(page, "utf8").matchAll(/^```ts\n(.*?)^```/gms)].map(([, code], index) => ({
+        file: `${folder}/${page.replace(/\W/g, "-")}-${index + 1}.ts`,
+        code
+      }))
+    )
+    .filter(({ code }) => code.includes("effect-connection-pool/v4") === (version === 4))
+  const sources = readdirSync("src", { recursive: true }).filter((name) => name.endsWith(".ts"))
+  const inComments = sources.flatMap((name) => [
+    ...readFileSync(`src/${name}`, "utf8").matchAll(/@example (.*?)( \*\/)?$/gm)
+  ])
+
   beforeAll(() => {
     mkdirSync(folder, { recursive: true })
     for (const { file, code } of blocks) writeFileSync(file, code)
+    const programs = inComments.map(([, code]) => `Effect.gen(function* () {\n${code}\n})\n`)
     writeFileSync(
-      `${folder}/tsconfig.json`,
-      JSON.stringify({ extends: "../tsconfig.json", include: [".", "../examples", "../scripts", "../bench"] })
+      `${folder}/comments.ts`,
+      prelude(`effect-connection-pool${version === 4 ? "/v4" : ""}`) + programs.join("")
     )
+    const config =
+      version === 3
+        ? { extends: "../../tsconfig.json", include: [".", "../../examples", "../../scripts", "../../bench"] }
+        : { extends: "../../v4/tsconfig.json", include: [".", "../../bench/effect4"] }
+    writeFileSync(`${folder}/tsconfig.json`, JSON.stringify({ ...config, compilerOptions: { noUnusedLocals: false } }))
   })
-  afterAll(() => rmSync(folder, { recursive: true }))
+  afterAll(() => rmSync(".doc-examples", { recursive: true }))
 
-  it("compiles, as do the examples, scripts and benchmark", { timeout: 180_000 }, async () => {
-    expect(blocks.length).toBeGreaterThan(0)
+  it("compiles, as do the comments' examples, the scripts and the benchmark", { timeout: 180_000 }, async () => {
+    expect([blocks.length > 2, inComments.length > 25]).toEqual([true, true])
     const { stdout } = await promisify(execFile)("npx", ["tsc", "-p", folder]).catch((failure) => failure)
     expect(stdout).toBe("")
   })
 
-  it.each(blocks)("$file runs", async ({ file }) => expect(await run(file)).not.toContain("level=ERROR"))
+  it.each(blocks)("$file runs", async ({ file }) => expect(await run(file, version)).not.toContain("ERROR"))
 })

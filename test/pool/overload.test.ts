@@ -1,4 +1,4 @@
-import { describe, expect, it } from "vitest"
+import { describe, expect } from "vitest"
 import { Cause, Effect, Exit, interruptNow, runForkHere, TestClock } from "#support/effect"
 import { fakePool, settle, test as clockTest } from "../support/fakePool.js"
 

@@ -61,15 +61,13 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       "INSERT INTO children VALUES (7)",
       "SELEKT",
       isPg ? "SELECT * FROM pg_authid" : "SELECT * FROM mysql.user",
-      ...[
-        ["40P01", 1213],
-        ["55P03", 1205],
-        ["57014", 3024],
-        ["08006", 1040],
-        ["28000", 1045],
-        ["22012", 1365],
-        ["40001", 1]
-      ].map((it) => raise(...it))
+      ["40P01", 1213],
+      ["55P03", 1205],
+      ["57014", 3024],
+      ["08006", 1040],
+      ["28000", 1045],
+      ["22012", 1365],
+      ["40001", 1].map(([state, number]) => raise(state, number))
     ]
     const ways = (statement) => [statement.unprepared, Stream.runDrain(statement.stream)].map(outcome)
     const errors = yield* same((sql) => Effect.all(texts.flatMap((text) => ways(sql.unsafe(text)))))
@@ -165,24 +163,28 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
 
 describe("MySQL values", () => {
   const columns = {
-    ...{ tinyint: -1, smallint: 2, mediumint: 3, int: 4, bigint: 2n ** 62n, "bigint unsigned": "18446744073709551615" },
-    ...{
-      "decimal(30,5)": "1.25",
-      float: 1.5,
-      double: Math.PI,
-      "bit(9)": 257,
-      bool: true,
-      year: 2026,
-      time: "-25:00:01"
-    },
-    ...{ date: "2026-02-03", "datetime(3)": new Date(1e12 + 1), timestamp: new Date(1e12), json: { a: [1] } },
-    ...{
-      "char(3)": "é",
-      "text charset utf8mb4": "😀",
-      blob: Buffer.of(0, 255),
-      "enum('a')": "a",
-      "set('a','b')": "a,b"
-    }
+    tinyint: -1,
+    smallint: 2,
+    mediumint: 3,
+    int: 4,
+    bigint: 2n ** 62n,
+    "bigint unsigned": "18446744073709551615",
+    "decimal(30,5)": "1.25",
+    float: 1.5,
+    double: Math.PI,
+    "bit(9)": 257,
+    bool: true,
+    year: 2026,
+    time: "-25:00:01",
+    date: "2026-02-03",
+    "datetime(3)": new Date(1e12 + 1),
+    timestamp: new Date(1e12),
+    json: { a: [1] },
+    "char(3)": "é",
+    "text charset utf8mb4": "😀",
+    blob: Buffer.of(0, 255),
+    "enum('a')": "a",
+    "set('a','b')": "a,b"
   }
   const table = `CREATE TABLE kinds (${Object.keys(columns)
     .map((type, index) => `c${index} ${type}`)
@@ -222,27 +224,41 @@ describe("sql-pg 4", () => {
     tstz: range("2020-01-01", "2020-02-01")
   }
   const samples = {
-    ...{
-      bool: ["t", "f"],
-      bytea: ["\\x00ff80", ""],
-      name: ["né"],
-      char: ["c"],
-      text: ["", "\uFEFF😀", "x".repeat(300_000)]
-    },
-    ...{ int2: ["-32768"], int4: ["2147483647"], int8: ["-9223372036854775808"], oid: ["4294967295"], money: ["1.5"] },
-    ...{ float4: ["1.1", "NaN"], float8: ["-0", "Infinity", "1e-300"], numeric: ["1.2300", "NaN", "-1e30"] },
-    ...{
-      varchar: ["v"],
-      bpchar: ["b "],
-      json: ['{"a": [1]}', "null"],
-      jsonb: ['{"__proto__": 1}', '"s"'],
-      xml: ["<a/>"]
-    },
-    ...{ uuid: ["a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"], inet: ["::1", "10.0.0.1/8"], cidr: ["10.0.0.0/8"] },
-    ...{ date: ["2026-02-03", "infinity", "0044-03-15 BC"], time: ["23:59:59.999999"], timetz: ["01:02:03+05:30"] },
-    ...{ timestamp: ["2026-02-03 04:05:06.789", "-infinity"], timestamptz: ["1969-12-31 23:59:59.9+02"] },
-    ...{ interval: ["1 year -2 days 00:00:01.5"], macaddr: ["08:00:2b:01:02:03"], point: ["(1,2)"], bit: ["1"] },
-    ...{ varbit: ["101"], tsvector: ["a b"], regclass: ["pg_class"], pg_lsn: ["0/1"], mood: ["glad"] },
+    bool: ["t", "f"],
+    bytea: ["\\x00ff80", ""],
+    name: ["né"],
+    char: ["c"],
+    text: ["", "\uFEFF😀", "x".repeat(300_000)],
+    int2: ["-32768"],
+    int4: ["2147483647"],
+    int8: ["-9223372036854775808"],
+    oid: ["4294967295"],
+    money: ["1.5"],
+    float4: ["1.1", "NaN"],
+    float8: ["-0", "Infinity", "1e-300"],
+    numeric: ["1.2300", "NaN", "-1e30"],
+    varchar: ["v"],
+    bpchar: ["b "],
+    json: ['{"a": [1]}', "null"],
+    jsonb: ['{"__proto__": 1}', '"s"'],
+    xml: ["<a/>"],
+    uuid: ["a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"],
+    inet: ["::1", "10.0.0.1/8"],
+    cidr: ["10.0.0.0/8"],
+    date: ["2026-02-03", "infinity", "0044-03-15 BC"],
+    time: ["23:59:59.999999"],
+    timetz: ["01:02:03+05:30"],
+    timestamp: ["2026-02-03 04:05:06.789", "-infinity"],
+    timestamptz: ["1969-12-31 23:59:59.9+02"],
+    interval: ["1 year -2 days 00:00:01.5"],
+    macaddr: ["08:00:2b:01:02:03"],
+    point: ["(1,2)"],
+    bit: ["1"],
+    varbit: ["101"],
+    tsvector: ["a b"],
+    regclass: ["pg_class"],
+    pg_lsn: ["0/1"],
+    mood: ["glad"],
     ...Object.fromEntries(Object.entries(ranges).map(([name, texts]) => [`${name}range`, texts])),
     ...Object.fromEntries(Object.entries(ranges).map(([name, [text]]) => [`${name}multirange`, [`{${text}}`, "{}"]]))
   }
@@ -271,65 +287,55 @@ describe("sql-pg 4", () => {
   test("a JavaScript value gets the same type, or is refused alike", function* () {
     const interval = { months: 1, days: 2, microseconds: 3n }
     const values = [
-      ...[
-        null,
-        undefined,
-        true,
-        0,
-        -0,
-        2 ** 31 - 1,
-        2 ** 31,
-        -(2 ** 31),
-        -(2 ** 31) - 1,
-        2 ** 53,
-        1.5,
-        NaN,
-        1n,
-        2n ** 63n,
-        "",
-        "\0",
-        "\uD800"
-      ],
-      ...[
-        new Date(0),
-        new Date(NaN),
-        Buffer.from("b"),
-        Uint8Array.of(1, 2).subarray(1),
-        Int8Array.of(-1),
-        Int16Array.of(1)
-      ],
-      ...[
-        interval,
-        { ...interval, years: 1 },
-        {},
-        { a: 1 },
-        new Map(),
-        () => {},
-        PgTypes.int2(70_000),
-        PgTypes.jsonb([1])
-      ],
-      ...[
-        [],
-        [null],
-        ['a"\\', null, "NULL", ","],
-        [1, null, undefined],
-        [1, 2 ** 31],
-        [1, 1.5],
-        [1, "a"],
-        [[1]],
-        [true],
-        [1n],
-        [new Date(0)]
-      ],
-      ...[
-        [PgTypes.text("a"), "b"],
-        [PgTypes.jsonb([1])],
-        [PgTypes.int2(null), 1],
-        [Buffer.of(1)],
-        [interval],
-        [{}],
-        Array(2)
-      ]
+      null,
+      undefined,
+      true,
+      0,
+      -0,
+      2 ** 31 - 1,
+      2 ** 31,
+      -(2 ** 31),
+      -(2 ** 31) - 1,
+      2 ** 53,
+      1.5,
+      NaN,
+      1n,
+      2n ** 63n,
+      "",
+      "\0",
+      "\uD800",
+      new Date(0),
+      new Date(NaN),
+      Buffer.from("b"),
+      Uint8Array.of(1, 2).subarray(1),
+      Int8Array.of(-1),
+      Int16Array.of(1),
+      interval,
+      { ...interval, years: 1 },
+      {},
+      { a: 1 },
+      new Map(),
+      () => {},
+      PgTypes.int2(70_000),
+      PgTypes.jsonb([1]),
+      [],
+      [null],
+      ['a"\\', null, "NULL", ","],
+      [1, null, undefined],
+      [1, 2 ** 31],
+      [1, 1.5],
+      [1, "a"],
+      [[1]],
+      [true],
+      [1n],
+      [new Date(0)],
+      [PgTypes.text("a"), "b"],
+      [PgTypes.jsonb([1])],
+      [PgTypes.int2(null), 1],
+      [Buffer.of(1)],
+      [interval],
+      [{}],
+      Array(2)
     ]
     const send = (sql, value) => outcome(sql.unsafe("SELECT $1 AS value", [value]).raw)
     const results = yield* same((sql) => Effect.forEach(values, (value) => send(sql, value)))

@@ -13,8 +13,6 @@ import {
   nodeServices,
   payloadsOf,
   SqlClient,
-  SqlResolver,
-  SqlSchema,
   withTransformer
 } from "#support/sql"
 import { MysqlMigrator } from "@effect/sql-mysql2"

@@ -1,5 +1,4 @@
 import fc from "fast-check"
-import { version } from "#support/effect"
 import mysql from "mysql2"
 import pg from "pg"
 import { describe, expect, it } from "vitest"

@@ -30,6 +30,7 @@ export const makeClient = <Extras extends object>(
   transformRows: Transform,
   extras: Extras
 ): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> => {
+  const { captureSites } = backend.running.settings
   const spanAttributes = Object.entries({ ...options.spanAttributes, ...backend.attributes })
   const connectionFor = (fiber: Fiber, site: Site | undefined): Connection =>
     new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lent)
@@ -38,13 +39,8 @@ export const makeClient = <Extras extends object>(
 
   const borrowers: Borrowers = {
     statements: (site, transforms) => {
-      const transform = transforms ? transformRows : undefined
-      const make = Statement.make(
-        acquirerAt(site),
-        transforms ? compiler : compiler.withoutTransform,
-        spanAttributes,
-        transform
-      )
+      const [ownCompiler, transform] = transforms ? [compiler, transformRows] : [compiler.withoutTransform, undefined]
+      const make = Statement.make(acquirerAt(site), ownCompiler, spanAttributes, transform)
       const commit = commitWithoutScope(spanAttributes, (fiber, text, values) =>
         connectionFor(fiber, site).execute(text, values, transform)
       )
@@ -63,19 +59,20 @@ export const makeClient = <Extras extends object>(
       })
   }
   return Effect.map(SqlClient.make({ acquirer: acquirerAt(undefined), compiler, spanAttributes }), (stock) =>
-    withSites(
-      Object.assign(stock, extras),
-      borrowers,
-      backend.running.settings.captureSites,
-      transformRows !== undefined
-    )
+    withSites(Object.assign(stock, extras), borrowers, captureSites, transformRows !== undefined)
   )
 }
 
+export type Making<Sql, Made, R> = Effect.Effect<
+  { sql: Sql; backend: Made },
+  SqlError,
+  R | Scope.Scope | Reactivity.Reactivity
+>
+
 /** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
-export const layerOf = <Made extends { readonly sql: SqlClient.SqlClient }, A, R>(
-  make: Effect.Effect<Made, SqlError, R | Scope.Scope | Reactivity.Reactivity>,
-  services: (made: Made) => Context.Context<A>
+export const layerOf = <Sql extends SqlClient.SqlClient, Made, A, R>(
+  make: Making<Sql, Made, R>,
+  services: (made: { sql: Sql; backend: Made }) => Context.Context<A>
 ): Layer.Layer<A | SqlClient.SqlClient, SqlError, Exclude<R, Scope.Scope>> => {
   const context = Effect.map(make, (made) => Context.add(services(made), SqlClient.SqlClient, made.sql))
   return Layer.provide(Layer.scopedContext(context), Reactivity.layer) as Layer.Layer<A | SqlClient.SqlClient, SqlError>

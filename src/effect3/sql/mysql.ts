@@ -1,22 +1,15 @@
-import type { Reactivity } from "@effect/experimental/Reactivity"
 import * as MysqlClient from "@effect/sql-mysql2/MysqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
-import { Effect, type Scope } from "effect"
+import { Effect } from "effect"
 import { type MysqlBackend, type MysqlSqlOptions, startMysqlBackend } from "../../sql/mysql/backend.js"
-import { makeClient, toSqlError } from "./client.js"
+import { makeClient, type Making, toSqlError } from "./client.js"
 
 export type { SqlClient } from "@effect/sql/SqlClient"
 export { layerOf } from "./client.js"
 export type { MysqlSqlOptions as Options, SqlError }
 
-export const make = <R>(
-  options: MysqlSqlOptions<R>
-): Effect.Effect<
-  { sql: MysqlClient.MysqlClient; backend: MysqlBackend<SqlError> },
-  SqlError,
-  R | Scope.Scope | Reactivity
-> =>
+export const make = <R>(options: MysqlSqlOptions<R>): Making<MysqlClient.MysqlClient, MysqlBackend<SqlError>, R> =>
   Effect.gen(function* () {
     const backend = yield* startMysqlBackend(options, toSqlError)
     const { transformQueryNames, transformResultNames } = options

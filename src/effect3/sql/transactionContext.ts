@@ -1,16 +1,12 @@
 import { TransactionConnection } from "@effect/sql/SqlClient"
 import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
-import { Context, Effect, Stream } from "effect"
+import { Context, Effect } from "effect"
 
-const refusal = Effect.failSync(
-  () =>
-    new SqlError({
-      message:
-        "A statement for another SQL client was run inside this client's transaction, and would have reached the " +
-        "wrong database. Run it outside withTransaction, or open that client's transaction first."
-    })
-)
+const message =
+  "A statement for another SQL client was run inside this client's transaction, and would have reached the " +
+  "wrong database. Run it outside withTransaction, or open that client's transaction first."
+const refusal = Effect.failSync(() => new SqlError({ message }))
 
 /**
  * `@effect/sql` keeps the transactions of all clients under one tag, and `SqlResolver` carries only that tag into its
@@ -24,39 +20,25 @@ class Entry implements Connection {
     readonly outer: Connection | undefined
   ) {}
 
-  execute(...args: Parameters<Connection["execute"]>): ReturnType<Connection["execute"]> {
-    return this.outer?.execute(...args) ?? refusal
-  }
-  executeRaw(...args: Parameters<Connection["executeRaw"]>): ReturnType<Connection["executeRaw"]> {
-    return this.outer?.executeRaw(...args) ?? refusal
-  }
-  executeValues(...args: Parameters<Connection["executeValues"]>): ReturnType<Connection["executeValues"]> {
-    return this.outer?.executeValues(...args) ?? refusal
-  }
-  executeUnprepared(...args: Parameters<Connection["execute"]>): ReturnType<Connection["execute"]> {
-    return this.outer?.executeUnprepared(...args) ?? refusal
-  }
-  executeStream(...args: Parameters<Connection["executeStream"]>): ReturnType<Connection["executeStream"]> {
-    return this.outer?.executeStream(...args) ?? Stream.fromEffect(refusal)
-  }
+  execute: Connection["execute"] = (...args) => this.outer?.execute(...args) ?? refusal
+  executeRaw: Connection["executeRaw"] = (...args) => this.outer?.executeRaw(...args) ?? refusal
+  executeValues: Connection["executeValues"] = (...args) => this.outer?.executeValues(...args) ?? refusal
+  executeUnprepared: Connection["execute"] = (...args) => this.outer?.executeUnprepared(...args) ?? refusal
+  executeStream: Connection["executeStream"] = (...args) => this.outer?.executeStream(...args) ?? refusal
 }
 
+type Services = Context.Context<never>
 type Current = Context.Tag.Service<typeof TransactionConnection> | undefined
 
-const currentIn = (context: Context.Context<never>): Current =>
-  context.unsafeMap.get(TransactionConnection.key) as Current
+const currentIn = (context: Services): Current => context.unsafeMap.get(TransactionConnection.key) as Current
 
-export const findTransaction = (context: Context.Context<never>, client: object): unknown => {
+export const findTransaction = (context: Services, client: object): unknown => {
   let entry = currentIn(context)?.[0]
   while (entry instanceof Entry && entry.client !== client) entry = entry.outer
   return entry instanceof Entry ? entry.transaction : undefined
 }
 
-export const addTransaction = (
-  context: Context.Context<never>,
-  client: object,
-  transaction: unknown
-): Context.Context<never> => {
+export const addTransaction = (context: Services, client: object, transaction: unknown): Services => {
   const [outer, depth = -1] = currentIn(context) ?? []
   return Context.add(context, TransactionConnection, [new Entry(client, transaction, outer), depth + 1])
 }

@@ -16,9 +16,12 @@ export interface Backend4 extends Backend<SqlError> {
 /** What Effect 4 asks of a connection beyond Effect 3. */
 export class Connection extends RoutedConnection<SqlError> implements StockConnection {
   readonly executeBatch: (batch: Batch) => Batched
+  readonly executeValuesUnprepared: StockConnection["executeValuesUnprepared"]
 
   constructor(backend: Backend4, route: Route, site: Site | undefined, lent: LentConnection | undefined) {
     super(backend, route, site, lent)
+    this.executeValuesUnprepared = (text, values) =>
+      this.run({ text, values, rowsAsArrays: true, last: !lent }, backend.rows)
     // A transaction's batch comes straight here, and may be inside `readOnly`.
     this.executeBatch = (batch) =>
       Effect.withFiber((fiber) => backend.batch(batch, backend.routeFor(fiber), site, lent))

@@ -87,10 +87,16 @@ export const makeClient = <Extras extends object>(
     return withSites(members, borrowers, captureSites, true)
   })
 
+export type Making<Sql, Made, R> = Effect.Effect<
+  { sql: Sql; backend: Made },
+  SqlError,
+  R | Scope.Scope | Reactivity.Reactivity
+>
+
 /** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
-export const layerOf = <Made extends { readonly sql: SqlClient.SqlClient }, A, R>(
-  make: Effect.Effect<Made, SqlError, R | Scope.Scope | Reactivity.Reactivity>,
-  services: (made: Made) => Context.Context<A>
+export const layerOf = <Sql extends SqlClient.SqlClient, Made, A, R>(
+  make: Making<Sql, Made, R>,
+  services: (made: { sql: Sql; backend: Made }) => Context.Context<A>
 ): Layer.Layer<A | SqlClient.SqlClient, SqlError, Exclude<R, Scope.Scope>> => {
   const context = Effect.map(make, (made) => Context.add(services(made), SqlClient.SqlClient, made.sql))
   return Layer.provide(Layer.effectContext(context), Reactivity.layer) as Layer.Layer<A | SqlClient.SqlClient, SqlError>

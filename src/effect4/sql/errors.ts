@@ -3,6 +3,8 @@ import { describeError, property } from "../../diagnostics/words.js"
 import { ConnectError, isConnectionPoolError, PoolConfigError } from "../../pool/errors.js"
 import { QueryError } from "../../session/QueryError.js"
 
+const classes = { ...Sql }
+
 type Reason = Exclude<Sql.SqlErrorReason["_tag"], "UnknownError">
 
 /** How the stock client for one family of servers sorts its errors. */
@@ -11,7 +13,7 @@ export interface Reasons {
   readonly codeOf: (error: unknown) => string
   /** The first that matches counts. */
   readonly patterns: { readonly [K in Reason]?: RegExp }
-  readonly constraintOf: (error: unknown) => unknown
+  readonly constraintOf: (error: unknown) => string | undefined
 }
 
 const tagOf = ({ codeOf, patterns }: Reasons, error: unknown, cause: unknown): Reason | undefined => {
@@ -36,7 +38,7 @@ export const sqlErrors =
     const unanswered =
       !rejected && property(error, "reason") !== "released" && property(wrapped, "severity") === undefined
     const tag = tagOf(reasons, error, wrapped) ?? (unanswered ? ifUnanswered : undefined) ?? "UnknownError"
-    if (tag !== "UniqueViolation") return new Sql.SqlError({ reason: new Sql[tag](fields) })
-    const constraint = String(reasons.constraintOf(wrapped) ?? "unknown")
+    if (tag !== "UniqueViolation") return new Sql.SqlError({ reason: new classes[tag](fields) })
+    const constraint = reasons.constraintOf(wrapped) ?? "unknown"
     return new Sql.SqlError({ reason: new Sql.UniqueViolation({ ...fields, constraint }) })
   }

@@ -1,6 +1,5 @@
 import * as MysqlClient from "@effect/sql-mysql2/MysqlClient"
-import { Effect, type Scope } from "effect"
-import type { Reactivity } from "effect/reactivity/Reactivity"
+import { Effect } from "effect"
 import type { SqlClient } from "effect/sql/SqlClient"
 import type { SqlError } from "effect/sql/SqlError"
 import * as Statement from "effect/sql/Statement"
@@ -8,7 +7,7 @@ import { property } from "../../diagnostics/words.js"
 import type { LentConnection } from "../../session/LentConnection.js"
 import type { Backend, Route } from "../../sql/Backend.js"
 import { type MysqlBackend, type MysqlSqlOptions, startMysqlBackend } from "../../sql/mysql/backend.js"
-import { makeClient } from "./client.js"
+import { makeClient, type Making } from "./client.js"
 import { type Backend4, type Batched, Connection } from "./Connection.js"
 import { type Reasons, sqlErrors } from "./errors.js"
 
@@ -39,11 +38,7 @@ const reasons: Reasons = {
 export const make = <R>({
   disablePreparedStatements,
   ...options
-}: Options<R>): Effect.Effect<
-  { sql: MysqlClient.MysqlClient & SqlClient; backend: MysqlBackend<SqlError> },
-  SqlError,
-  R | Scope.Scope | Reactivity
-> =>
+}: Options<R>): Making<MysqlClient.MysqlClient & SqlClient, MysqlBackend<SqlError>, R> =>
   Effect.gen(function* () {
     const { connectionLimit, idleTimeout } = (!options.url && options.poolConfig) || {}
     const sizes = {

@@ -1,7 +1,6 @@
 import * as PgClient from "@effect/sql-pg/PgClient"
 import type { Notification, TextResult } from "@effect/sql-pg/PgConnection"
-import { Cause, Context, Deferred, Effect, Exit, Queue, type Scope } from "effect"
-import type { Reactivity } from "effect/reactivity/Reactivity"
+import { Cause, Context, Deferred, Effect, Exit, Queue } from "effect"
 import type { SqlClient } from "effect/sql/SqlClient"
 import type { SqlError } from "effect/sql/SqlError"
 import * as Statement from "effect/sql/Statement"
@@ -16,7 +15,7 @@ import { type PgBackend, startPgBackend } from "../../sql/postgres/backend.js"
 import { warnOfGap } from "../../sql/postgres/notifications.js"
 import { currentReadOptions } from "../../sql/postgres/readOnly.js"
 import { SITE_DEPTH } from "../../sql/withSites.js"
-import { makeClient, withHook } from "./client.js"
+import { makeClient, type Making, withHook } from "./client.js"
 import { type Backend4, Connection } from "./Connection.js"
 import { type Reasons, sqlErrors } from "./errors.js"
 import { type Options, toPoolOptions } from "./pgOptions.js"
@@ -27,7 +26,7 @@ export type { Options, SqlClient, SqlError }
 
 const reasons: Reasons = {
   // A login that fails before the server can refuse it has no code.
-  codeOf: (error) => (/^SASL:/.test(String(property(error, "message"))) ? "28" : String(property(error, "code"))),
+  codeOf: (error) => (String(property(error, "message")).startsWith("SASL:") ? "28" : String(property(error, "code"))),
   patterns: {
     ConnectionError: /^08/,
     AuthenticationError: /^28/,
@@ -40,7 +39,7 @@ const reasons: Reasons = {
     LockTimeoutError: /^55P03/,
     StatementTimeoutError: /^57014/
   },
-  constraintOf: (error) => property(error, "constraint")
+  constraintOf: (error) => property(error, "constraint") as string | undefined
 }
 const toSqlError = sqlErrors(reasons, "ConnectionError")
 
@@ -80,13 +79,7 @@ const retrying = (route: Route, schedule: NonNullable<Options["connectRetrySched
   return { ...route, use: (site, f) => retry(route.use(site, f)), get: (...args) => retry(route.get(...args)) }
 }
 
-export const make = <R>(
-  options: Options<R>
-): Effect.Effect<
-  { sql: PgClient.PgClient & SqlClient; backend: PgBackend<SqlError> },
-  SqlError,
-  R | Scope.Scope | Reactivity
-> =>
+export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClient, PgBackend<SqlError>, R> =>
   Effect.gen(function* () {
     const poolOptions = yield* Effect.mapError(
       checkOptions({}, () => toPoolOptions(options)),

@@ -1,5 +1,5 @@
 import { Effect, Fiber } from "effect"
-import { exitOf, makeLatch } from "#effect"
+import { catchAll, exitOf, makeLatch } from "#effect"
 import type { Pull } from "../../effect/shapes.js"
 import type { MysqlWire } from "../../mysql/MysqlWire.js"
 import type { LentConnection } from "../../session/LentConnection.js"
@@ -21,11 +21,8 @@ export const rowStream = (lent: LentConnection<MysqlWire>, { last, ...statement 
   if (!single || !/^(select|with|values|table|show)$/.test(verb)) return pausing(lent, statement, false)
   // With the loan to itself, the server can vouch for it: it refuses a write before it sends any row.
   const asRead = Effect.andThen(lent.run({ text: "SET TRANSACTION READ ONLY" }), pausing(lent, statement, true))
-  return Effect.catchIf(
-    asRead,
-    (error) => error.code === READ_ONLY_TRANSACTION,
-    () => Effect.andThen(lent.run({ text: "ROLLBACK" }), pausing(lent, statement, false))
-  )
+  const asWrite = Effect.andThen(lent.run({ text: "ROLLBACK" }), pausing(lent, statement, false))
+  return catchAll(asRead, (error) => (error.code === READ_ONLY_TRANSACTION ? asWrite : Effect.fail(error)))
 }
 
 /** Waits for the first rows, and pauses the socket while the reader is behind. */

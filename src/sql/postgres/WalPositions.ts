@@ -73,20 +73,15 @@ export class WalPositions {
     // Reads that replicas could serve must not queue behind the primary's work.
     const peer = connections()[0]?.server.met.peer
     if (hasRoom(this.primary) || !peer) return inPool
-    return catchAll(
-      Effect.flatten(within(settings.pingTimeout, "The primary", inquirer.aside(peer, ask))),
-      () => inPool
-    )
+    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", inquirer.aside(peer, ask)))
+    return catchAll(aside, () => inPool)
   }
 
   private refused(error: unknown): void {
     const { context } = this.primary
     this.refusedAt = context.now()
-    context.warnOnce(
-      "WAL position",
-      () =>
-        `The primary does not tell its WAL position: ${describeError(error)}. Reads that must see this client's ` +
-        "writes go to the primary. Pass stale: true to readOnly for those that need not."
-    )
+    const advice =
+      "Reads that must see this client's writes go to the primary. Pass stale: true to readOnly for those that need not."
+    context.warnOnce("WAL", () => `The primary does not tell its WAL position: ${describeError(error)}. ${advice}`)
   }
 }

@@ -1,4 +1,5 @@
-import { Effect, Function, type Scope, type Stream } from "effect"
+import { Effect, Function, type Scope, Stream } from "effect"
+import { streamOf } from "#effect"
 import { checkOptions } from "../../pool/readOptions.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { PgExtras } from "../../postgres/plan.js"
@@ -6,7 +7,7 @@ import { type PgOptions, type RunningPg, startPg } from "../../postgres/start.js
 import { type Backend, directRoute } from "../Backend.js"
 import { readStock, redacted, type StockOptions } from "../stockOptions.js"
 import { cursorStream } from "./cursorStream.js"
-import { type ChannelEvent, eventsOf, makeNotifications, type Subscribe } from "./notifications.js"
+import { type ChannelEvent, makeNotifications, pullEvents, type Subscribe } from "./notifications.js"
 import { currentReadOptions, makeReadRoutes } from "./readOnly.js"
 import { type Replica, startReplica } from "./replicas.js"
 import { formatPosition, WalPositions } from "./WalPositions.js"
@@ -76,6 +77,6 @@ export const startPgBackend = <E, R>(
       stream: cursorStream,
       token: Effect.mapBoth(positions.token, { onFailure: toSqlError, onSuccess: formatPosition }),
       subscribe,
-      events: (channel) => eventsOf(subscribe, channel, toSqlError)
+      events: (channel) => Stream.mapError(streamOf(pullEvents(subscribe, channel)), toSqlError)
     } satisfies PgBackend<E>
   }).pipe(Effect.mapError(toSqlError))

@@ -61,14 +61,9 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
       ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), declare])
       : Effect.all([declare, leave])
 
-    const fetch = Effect.tapError(
-      rowsOf({
-        text: `FETCH ${BATCH} FROM ${name}`,
-        serves: statement,
-        spared: !ownsTransaction,
-        onWrite: () => (wrote = true)
-      }),
-      () => Effect.sync(() => (handedOut = false))
+    const next = { text: `FETCH ${BATCH} FROM ${name}`, serves: statement, spared: !ownsTransaction }
+    const fetch = Effect.tapError(rowsOf({ ...next, onWrite: () => (wrote = true) }), () =>
+      Effect.sync(() => (handedOut = false))
     )
     const handOut = (rows: Array<unknown>): Effect.Effect<Array<unknown>, QueryError> => {
       handedOut = true

@@ -1,6 +1,6 @@
-import { Effect, Option, RcRef, type Scope, type Stream } from "effect"
+import { Effect, Option, RcRef, type Scope } from "effect"
 import pg from "pg"
-import { catchAll, makeLatch, streamOf } from "#effect"
+import { catchAll, makeLatch } from "#effect"
 import type { Pull } from "../../effect/shapes.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
 import { awaiting, within } from "../../pool/fibers.js"
@@ -81,13 +81,8 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
           const woken = yield* Effect.timeoutOption(changed.await, settings.heartbeatInterval)
           // A silent socket and a quiet channel look alike until something is sent.
           if (Option.isNone(woken) || lent.session.failure) {
-            yield* Effect.flatten(
-              within(
-                settings.pingTimeout,
-                "The ping",
-                awaiting(() => ping(lent.session))
-              )
-            )
+            const pinging = awaiting(() => ping(lent.session))
+            yield* Effect.flatten(within(settings.pingTimeout, "The ping", pinging))
           }
         }
       }).pipe(Effect.onError(() => Effect.sync(() => lent.session.spoil())))
@@ -103,42 +98,31 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
           for (const [subscriber, last] of subscribers) if (!last) fail(subscriber, error)
           return Effect.sleep(RETRY_PAUSE)
         }
-        const session = catchAll(
-          running.use(undefined, (lent) => serve(running, lent)),
-          afterFailure
-        )
-        yield* Effect.forkScoped(Effect.interruptible(Effect.forever(session)))
+        const serving = running.use(undefined, (lent) => serve(running, lent))
+        yield* Effect.forkScoped(Effect.interruptible(Effect.forever(catchAll(serving, afterFailure))))
       })
     })
 
-    const announce = (change: () => unknown): Effect.Effect<void> => Effect.sync(() => (change(), changed.open()))
-    return (subscriber) =>
-      Effect.andThen(
-        Effect.acquireRelease(
-          announce(() => subscribers.set(subscriber, undefined)),
-          () => announce(() => subscribers.delete(subscriber))
-        ),
-        RcRef.get(listener)
-      )
+    return (subscriber) => {
+      const join = Effect.sync(() => (subscribers.set(subscriber, undefined), changed.open()))
+      const leave = Effect.sync(() => (subscribers.delete(subscriber), changed.open()))
+      return Effect.acquireRelease(join, () => leave).pipe(Effect.andThen(RcRef.get(listener)))
+    }
   })
 
-export const eventsOf = <E>(
+/** A channel's events, for a stream. */
+export const pullEvents = (
   subscribe: Subscribe,
-  channel: string,
-  toError: (error: unknown) => E
-): Stream.Stream<ChannelEvent, E> =>
-  streamOf(
-    Effect.suspend(() => {
-      const [events, failures, arrived] = [[] as Array<ChannelEvent>, [] as Array<E>, makeLatch()]
-      const pull: Pull<ChannelEvent, E> = Effect.suspend(() => {
-        if (events.length > 0) return Effect.succeed(events.splice(0))
-        arrived.close()
-        return failures.length > 0 ? Effect.fail(failures[0]!) : Effect.andThen(arrived.await, pull)
-      })
-      const hear = (event: ChannelEvent): void => (events.push(event), arrived.open())
-      return Effect.as(
-        subscribe({ channel, hear, fail: (error) => (failures.push(toError(error)), arrived.open()) }),
-        pull
-      )
+  channel: string
+): Effect.Effect<Pull<ChannelEvent, unknown>, never, Scope.Scope> =>
+  Effect.suspend(() => {
+    const [events, failures, arrived] = [[] as Array<ChannelEvent>, [] as Array<unknown>, makeLatch()]
+    const pull: Pull<ChannelEvent, unknown> = Effect.suspend(() => {
+      if (events.length > 0) return Effect.succeed(events.splice(0))
+      arrived.close()
+      return failures.length > 0 ? Effect.fail(failures[0]) : Effect.andThen(arrived.await, pull)
     })
-  )
+    const hear = (event: ChannelEvent): void => (events.push(event), arrived.open())
+    const fail = (error: unknown): void => (failures.push(error), arrived.open())
+    return Effect.as(subscribe({ channel, hear, fail }), pull)
+  })

@@ -7,7 +7,7 @@ import { closeOnError, refuse } from "../../pool/fibers.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
-import type { Route } from "../Backend.js"
+import type { Route, Work } from "../Backend.js"
 import { admits } from "./admit.js"
 import { BEYOND, hasRoom, loadOf, parsePosition, type WalPositions } from "./WalPositions.js"
 
@@ -41,7 +41,8 @@ class Behind {}
 const CATCHING_UP = 200
 
 type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
-type Borrow<A, R> = (server: RunningPg, admit: Admit) => Effect.Effect<A, unknown, R>
+type Borrow<A, R> = (server: RunningPg, admit: Admit) => Work<A, R>
+const anybody: Admit = () => Effect.void
 type Getting = Effect.Effect<LentPg, unknown, Scope.Scope>
 
 /** Goes to the least busy replica that is up and has caught up, or else to the primary. */
@@ -62,11 +63,11 @@ export const makeReadRoutes = (
     })
 
   /** `borrow` runs `admit` on the lent first. Only what happens before that has passed moves on to the next replica. */
-  const onReplica = <A, R>(position: bigint, borrow: Borrow<A, R>): Effect.Effect<A, unknown, R> =>
+  const onReplica = <A, R>(position: bigint, borrow: Borrow<A, R>): Work<A, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
       const candidates = position === BEYOND ? [] : rotation.filter(isUp)
-      const attempt = (): Effect.Effect<A, unknown, R> => {
+      const attempt = (): Work<A, R> => {
         const replica = candidates.sort((a, b) => loadOf(a) - loadOf(b)).shift()
         if (!replica) return Effect.fail(new Behind())
         let admitted = false
@@ -93,27 +94,21 @@ export const makeReadRoutes = (
       catchAll(onReplica(position, getting(site)), () =>
         Effect.delay(caughtUp(Math.min(2 * pause, CATCHING_UP)), pause)
       )
-    return Effect.raceFirst(
-      Effect.interruptible(getting(site)(primary, () => Effect.void)),
-      Effect.interruptible(caughtUp(2))
-    )
+    return Effect.raceFirst(Effect.interruptible(getting(site)(primary, anybody)), Effect.interruptible(caughtUp(2)))
   }
 
   const onBestServer = <A, R>(
     options: ReadOptions,
     site: Site | undefined,
     borrow: Borrow<A, R>,
-    withLent: (lent: Getting) => Effect.Effect<A, unknown, R>
-  ): Effect.Effect<A, unknown, R> =>
+    withLent: (lent: Getting) => Work<A, R>
+  ): Work<A, R> =>
     Effect.flatMap(wanted(options), (position) =>
-      Effect.catchIf(
-        onReplica(position, borrow),
-        (error) => error instanceof Behind,
-        () =>
-          position === BEYOND || hasRoom(primary)
-            ? borrow(primary, () => Effect.void)
-            : withLent(whicheverComesFirst(site, position))
-      )
+      catchAll(onReplica(position, borrow), (error) => {
+        if (!(error instanceof Behind)) return Effect.fail(error)
+        const isRace = position !== BEYOND && !hasRoom(primary)
+        return isRace ? withLent(whicheverComesFirst(site, position)) : borrow(primary, anybody)
+      })
     )
 
   return (options) => ({
