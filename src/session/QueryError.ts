@@ -1,8 +1,7 @@
 import { Data, Option } from "effect"
 import { describeError, formatMillis, property } from "../diagnostics/words.js"
-import { type Quoting, redact, redactMessage } from "../sqltext/redact.js"
+import { type Quoting, redact, redactMessage, type Sent } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
-import type { Statement } from "./Wire.js"
 
 /** A statement did not succeed. Neither this error nor its `cause` prints a query value. */
 export class QueryError extends Data.TaggedError("QueryError")<{
@@ -26,7 +25,7 @@ const fieldsWithData = ["detail", "hint", "where", "internalQuery", "sql"]
 /** Takes the statement's values and literals out of a driver's error, in place. */
 export const scrub = (
   error: unknown,
-  statement: Statement,
+  statement: Sent,
   dialect: { readonly syntax: Syntax; quoting(error: unknown): Quoting }
 ): unknown => {
   if (!(error instanceof Error) || Object.isFrozen(error)) return error
@@ -50,7 +49,7 @@ const codeOf = (error: unknown): string | undefined => {
   return typeof code === "string" ? code : undefined
 }
 
-export const rejected = (cause: unknown, statement: Statement, syntax: Syntax): QueryError =>
+export const rejected = (cause: unknown, statement: Sent, syntax: Syntax): QueryError =>
   new QueryError({
     reason: "rejected",
     code: codeOf(cause),
@@ -70,7 +69,7 @@ export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
         : "The statement was not sent. Borrow another connection.")
   })
 
-export const timedOut = (millis: number, statement: Statement, syntax: Syntax): QueryError =>
+export const timedOut = (millis: number, statement: Sent, syntax: Syntax): QueryError =>
   new QueryError({
     reason: "timeout",
     message: `The statement took longer than queryTimeout (${formatMillis(millis)}) and is being cancelled: ${redact(statement.text, syntax)}`

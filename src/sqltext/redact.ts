@@ -1,5 +1,7 @@
 import { Scanner, type Syntax } from "./tokens.js"
 
+export type Sent = { readonly text: string; readonly values?: unknown }
+
 const LONGEST_STATEMENT = 300
 const LONGEST_MESSAGE = 10_000
 /** A shorter value is common inside other words, where it gives nothing away. */
@@ -66,12 +68,7 @@ const hideQuoted = (message: string): string => {
 export type Quoting = "data" | "names" | undefined
 
 /** A server's message without the statement's values and literals, in time that grows with their length alone. */
-export const redactMessage = (
-  original: string,
-  statement: { readonly text: string; readonly values?: unknown },
-  syntax: Syntax,
-  quoting: Quoting
-): string => {
+export const redactMessage = (original: string, statement: Sent, syntax: Syntax, quoting: Quoting): string => {
   const whole = quoting === "data" ? hideQuoted(original) : original
   const message = whole.slice(0, LONGEST_MESSAGE)
   const folded = fold(message)

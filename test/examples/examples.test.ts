@@ -88,7 +88,7 @@ describe.each([3, 4])("the code in the docs, on Effect %s", (version) => {
       }))
     )
     .filter(({ code }) => code.includes("effect-connection-pool/v4") === (version === 4))
-  const sources = readdirSync("src", { recursive: true }).filter((name) => name.endsWith(".ts"))
+  const sources = readdirSync("src", { recursive: true, encoding: "utf8" }).filter((name) => name.endsWith(".ts"))
   const inComments = sources.flatMap((name) => [
     ...readFileSync(`src/${name}`, "utf8").matchAll(/@example (.*?)( \*\/)?$/gm)
   ])
