@@ -5,10 +5,10 @@ import { cpus } from "node:os"
 import { fileURLToPath } from "node:url"
 import { startMariadb } from "../test/support/mariadb.js"
 import { startPostgres } from "../test/support/postgres.js"
-import { ROWS } from "./contenders.js"
 import { runOverload } from "./overload.js"
 import { runPoolSize } from "./poolSize.js"
 import { type Race, runRace } from "./race.js"
+import { ROWS } from "./Work.js"
 
 const crowds = [
   { title: "1 caller, no hold", callers: 1 },
@@ -65,7 +65,19 @@ const sections: Record<string, () => unknown> = {
         subject: "ours",
         peers: ["Effect Pool"],
         target: 3
-      }))
+      })),
+      ...crowds.slice(0, 2).flatMap((crowd, index): Array<Race> => {
+        const race = { ...crowd, effect: 4, peers: ["Effect Pool"] } as const
+        return [
+          {
+            ...race,
+            title: `Effect 4, captureSites off, ${crowd.title}`,
+            subject: "ours, no sites",
+            target: index ? 1 : 0.5
+          },
+          { ...race, title: `Effect 4, all defaults, ${crowd.title}`, subject: "ours" }
+        ]
+      })
     ]),
   postgres: onPostgres(
     nearAndFar((work, where) => {
@@ -74,23 +86,23 @@ const sections: Record<string, () => unknown> = {
         { ...work, title: `Reads through PgPool${where}`, subject: "PgPool", peers: ["pg.Pool"], target: 0.9 },
         { ...work, title: `Reads through Pool${where}`, subject: "Pool", peers: ["pg.Pool"] },
         { ...sql, title: `Reads through PgSql${where}`, others: ["postgres.js"] },
-        { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 }
+        { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 },
+        { ...sql, effect: 4, title: `Effect 4, reads through PgSql${where}`, others: ["@effect/sql-pg, multiplex"] },
+        { ...sql, effect: 4, title: `Effect 4, each read in a transaction${where}`, transaction: true }
       ]
     })
   ),
   mysql: onServer(
     startMariadb,
     `seq_1_to_${ROWS}`,
-    nearAndFar((work, where) => [
-      { ...work, title: `Reads through MysqlPool${where}`, subject: "MysqlPool", peers: ["mysql2's pool"] },
-      {
-        ...work,
-        title: `Reads through MysqlSql${where}`,
-        subject: "MysqlSql",
-        peers: ["@effect/sql-mysql2"],
-        target: 0.9
-      }
-    ])
+    nearAndFar((work, where) => {
+      const sql = { ...work, subject: "MysqlSql", peers: ["@effect/sql-mysql2"] } as const
+      return [
+        { ...work, title: `Reads through MysqlPool${where}`, subject: "MysqlPool", peers: ["mysql2's pool"] },
+        { ...sql, title: `Reads through MysqlSql${where}`, target: 0.9 },
+        { ...sql, effect: 4, title: `Effect 4, reads through MysqlSql${where}` }
+      ]
+    })
   ),
   scale: () =>
     execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {

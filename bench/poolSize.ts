@@ -1,6 +1,6 @@
 import { Effect } from "effect"
 import { PgPool } from "effect-connection-pool/pg"
-import { ROWS } from "./contenders.js"
+import { ROWS } from "./Work.js"
 import { closedLoop, quantile, type Round } from "./measure.js"
 import { plot, printTable } from "./plot.js"
 

@@ -1,16 +1,18 @@
 import { type ChildProcess, fork } from "node:child_process"
 import { once } from "node:events"
-import type { ContenderName, Work } from "./contenders.js"
 import { quantile, type Round } from "./measure.js"
+import type { Work } from "./Work.js"
 
 export interface Race extends Work {
   readonly title: string
-  readonly subject: ContenderName
+  /** Default: 3. */
+  readonly effect?: 4
+  readonly subject: string
   /** The ratio is to whichever of these is fastest. */
-  readonly peers: ReadonlyArray<ContenderName>
+  readonly peers: ReadonlyArray<string>
   readonly target?: number
   /** Shown with a ratio, but not part of the target. */
-  readonly others?: ReadonlyArray<ContenderName>
+  readonly others?: ReadonlyArray<string>
 }
 
 const ROUNDS = Number(process.env.ROUNDS ?? 9)
@@ -31,7 +33,9 @@ export const runRace = async (race: Race): Promise<void> => {
   const names = [race.subject, ...race.peers, ...(race.others ?? [])]
   const entrants = []
   for (const name of names) {
-    const worker = fork(new URL("worker.js", import.meta.url), [JSON.stringify([name, race])])
+    const worker = fork(new URL("worker.js", import.meta.url), [JSON.stringify([name, race.effect ?? 3, race])], {
+      execArgv: race.effect ? ["--import", "./v4/hooks.js"] : []
+    })
     await reply(worker)
     worker.send(WARM_UP_MILLIS)
     await reply(worker)

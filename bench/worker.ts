@@ -1,16 +1,16 @@
 // One contender in a process of its own. Each message asks for a round of that many milliseconds.
+import { once } from "node:events"
 import { Effect } from "effect"
-import { type ContenderName, contenders, type Work } from "./contenders.js"
 import { closedLoop } from "./measure.js"
+import type { Contender, Work } from "./Work.js"
 
-const [name, work] = JSON.parse(process.argv[2]!) as [ContenderName, Work]
-const nextRequest = Effect.async<number>(
-  (resume) => void process.once("message", (millis) => resume(Effect.succeed(millis as number)))
-)
+const [name, version, work] = JSON.parse(process.argv[2]!) as [string, number, Work]
+const { contenders }: { contenders: Record<string, Contender> } = await import(`./effect${version}/contenders.js`)
+const nextRequest = Effect.promise(async () => (await once(process, "message"))[0] as number)
 process.once("disconnect", () => process.exit())
 
 await Effect.gen(function* () {
-  const operation = yield* contenders[name](work)
+  const operation = yield* contenders[name]!(work)
   process.send!("ready")
   while (true) process.send!(yield* closedLoop(operation, work.callers, yield* nextRequest))
 }).pipe(Effect.scoped, Effect.runPromise)

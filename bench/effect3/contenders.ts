@@ -1,7 +1,7 @@
 import { SqlClient } from "@effect/sql"
 import { MysqlClient } from "@effect/sql-mysql2"
 import { PgClient } from "@effect/sql-pg"
-import { Context, Effect, Layer, Pool as EffectPool, Redacted, type Scope } from "effect"
+import { Context, Effect, Layer, Pool as EffectPool, Redacted } from "effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import { PgPool, Pool } from "effect-connection-pool/pg"
@@ -12,26 +12,12 @@ import { createPool as createLightningPool } from "lightning-pool"
 import mysql from "mysql2/promise"
 import pg from "pg"
 import postgres from "postgres"
-import type { Operation } from "./measure.js"
-
-export interface Work {
-  readonly callers: number
-  readonly hold?: boolean
-  readonly transaction?: boolean
-  readonly url?: string
-}
-
-type Contender = (work: Work) => Effect.Effect<Operation, unknown, Scope.Scope>
-
-const SIZE = 10
-const WAIT = 3_000
-export const ROWS = 10_000
+import { anyId, type Contender, reading, SIZE, WAIT, type Work } from "../Work.js"
 
 const oneTurn = Effect.async<void>((resume) => void setImmediate(resume, Effect.void))
 const holder =
   ({ hold }: Work, served: () => void) =>
   () => (served(), hold ? oneTurn : Effect.void)
-const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
 const READ = "SELECT id, name FROM users WHERE id = $1"
 const MYSQL_READ = READ.replace("$1", "?")
 
@@ -56,12 +42,6 @@ const promisePool =
         )
     )
 
-/** Other pools do not show when a read's wait ends, so for reads the whole latency is reported. */
-const reading =
-  (read: () => Effect.Effect<unknown, unknown>): Operation =>
-  (served) =>
-    Effect.map(read(), served)
-
 const sqlClient =
   (
     layer: (options: { url: Redacted.Redacted; maxConnections: number }) => Layer.Layer<SqlClient.SqlClient, unknown>
@@ -84,7 +64,7 @@ const pgPool =
 
 const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
 
-export const contenders = {
+export const contenders: Record<string, Contender> = {
   ours: ours(true),
   "ours, no sites": ours(false),
   "generic-pool": promisePool(() =>
@@ -130,6 +110,4 @@ export const contenders = {
     }),
   MysqlSql: sqlClient(MysqlSql.layer),
   "@effect/sql-mysql2": sqlClient(MysqlClient.layer)
-} satisfies Record<string, Contender>
-
-export type ContenderName = keyof typeof contenders
+}

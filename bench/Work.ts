@@ -1,0 +1,24 @@
+// What every contender is asked to do, on either version of Effect.
+import { Effect, type Scope } from "effect"
+import type { Operation } from "./measure.js"
+
+export interface Work {
+  readonly callers: number
+  readonly hold?: boolean
+  readonly transaction?: boolean
+  readonly url?: string
+}
+
+export type Contender = (work: Work) => Effect.Effect<Operation, unknown, Scope.Scope>
+
+export const SIZE = 10
+export const WAIT = 3_000
+export const ROWS = 10_000
+
+export const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
+
+/** Other pools do not show when a read's wait ends, so for reads the whole latency is reported. */
+export const reading =
+  (read: () => Effect.Effect<unknown, unknown>): Operation =>
+  (served) =>
+    Effect.map(read(), served)
