@@ -134,11 +134,12 @@ export class Lender<A> {
   }
 
   /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
-  private answer(loan: FiberLoan, waited: number): void {
+  private answer(loan: FiberLoan, waited: number, cause?: Cause.Cause<unknown>): void {
     const { owner, refusal } = loan
+    const exit = cause ? Exit.failCause(cause) : refusal ? Exit.fail(refusal) : Exit.void
     const { settings, background } = this.parts
     try {
-      if (spanOf(owner)) traceWait(owner, waited, settings.name, refusal ? Exit.fail(refusal) : Exit.void)
+      if (spanOf(owner)) traceWait(owner, waited, settings.name, exit)
     } catch (defect) {
       // This runs in whichever caller happened to release, and the tracer is not that one's.
       background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
@@ -172,6 +173,8 @@ export class Lender<A> {
     let disposition: Disposition = "keep"
     let leftOpen = false
     loan.lent = loan.resume = undefined
+    if (loan.phase === "waiting") this.answer(loan, now - loan.since, cause)
+    if (loan.phase === "granted") monitor.returned(0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()

@@ -83,5 +83,8 @@ describe("a generic pool", () => {
       250_000_000n,
       ["orders"]
     ])
+    yield* hold(pool)
+    yield* Effect.all([Effect.fork(Effect.timeout(request, 100)), advance(100), settle])
+    expect([spans[4].name, spans[4].status.exit._tag]).toEqual(["pool.wait", "Failure"])
   })
 })
