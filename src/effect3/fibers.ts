@@ -9,6 +9,9 @@ export const callback: <A, E = never, R = never>(
   register: (resume: (next: Effect.Effect<A, E, R>) => void) => void | Effect.Effect<void>
 ) => Effect.Effect<A, E, R> = Effect.async
 
+/** This version's `TestClock` leaves real sockets time to answer as it is. */
+export const holdTestClock = <A>(_isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> => next
+
 export const makeLatch = (isOpen = false): Latch => {
   const latch = Effect.unsafeMakeLatch(isOpen)
   return { await: latch.await, open: () => latch.unsafeOpen(), close: () => latch.unsafeClose() }

@@ -32,6 +32,18 @@ export const callback = <A, E = never, R = never>(
     return cancel
   })
 
+const REAL_PATIENCE = 100
+
+/** `TestClock.adjust` would run through every deadline before a real socket could answer. It waits for a fiber that yields. */
+export const holdTestClock = <A>(isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> =>
+  Effect.withFiber(({ cache: { scheduler } }) => {
+    const until = scheduler.constructor === Scheduler.MixedScheduler ? 0 : performance.now() + REAL_PATIENCE
+    const hold: Effect.Effect<A> = Effect.suspend(() =>
+      isPending() && performance.now() < until ? Effect.andThen(Effect.yieldNow, hold) : next
+    )
+    return hold
+  })
+
 export const makeLatch = (isOpen = false): Latch => {
   const latch = E.Latch.makeUnsafe(isOpen)
   return {

@@ -1,5 +1,5 @@
 import { Effect } from "effect"
-import { makeLatch } from "#effect"
+import { holdTestClock, makeLatch } from "#effect"
 import { describeLoan } from "../diagnostics/diagnose.js"
 import { nextTurn } from "./fibers.js"
 import { reportLoan } from "./inspect.js"
@@ -42,7 +42,7 @@ export class Timers {
 
   /** Sleeps until the earliest deadline of any waiter, connection or retry. One timer serves them all. */
   alarm(rejections: Rejections): Effect.Effect<void> {
-    const { state, background, transition } = this.parts
+    const { state, background, kind, transition } = this.parts
     const ring = Effect.suspend(() => {
       let left = 0
       transition((now) => {
@@ -55,7 +55,10 @@ export class Timers {
       return left === Infinity ? this.earlier.await : Effect.ignore(Effect.timeout(this.earlier.await, left))
     })
     // Timers run before sockets are read, so after any delay the replies that are already there come first.
-    return Effect.suspend(() => (background.now() - this.alarmAt > ON_TIME ? Effect.andThen(nextTurn, ring) : ring))
+    const soon = Effect.suspend(() =>
+      background.now() - this.alarmAt > ON_TIME ? Effect.andThen(nextTurn, ring) : ring
+    )
+    return kind.roundTrip ? holdTestClock(() => state.slots.size > state.idle.length + state.lent, soon) : soon
   }
 
   readonly pingIdle: Effect.Effect<void> = Effect.sync(() =>
