@@ -65,6 +65,8 @@ export const startOwnedPool = (config: PoolConfig): OwnedPool => {
   const started = Effect.runSyncExit(withSleep(inScope(startPg({ ...options, minSize: 0 }), scope), sleepInBackground))
   if (Exit.isFailure(started)) throw errorOf(started.cause)
   const running = started.value
-  const wake = Effect.runSync(Effect.cached(Effect.orDie(running.pool.resize({ minSize }))))
-  return { running, wake: minSize > 0 ? wake : Effect.void, close: Scope.close(scope, Exit.void) }
+  const wake = Effect.suspend(() =>
+    running.stats().minSize < minSize ? running.pool.resize({ minSize }) : Effect.void
+  )
+  return { running, wake: minSize > 0 ? Effect.orDie(wake) : Effect.void, close: Scope.close(scope, Exit.void) }
 }
