@@ -11,17 +11,11 @@ import { tlsProfile } from "./internals.js"
 import type { MysqlWire } from "./MysqlWire.js"
 
 /** mysql2's fields, less those that a pool option replaces. */
-export type MysqlFields = Omit<
-  mysql.ConnectionOptions,
-  | keyof typeof poolRules
-  | "password"
-  | "uri"
-  | "pipelining"
-  | "connectionLimit"
-  | "maxIdle"
-  | "queueLimit"
-  | "waitForConnections"
->
+export type MysqlFields = {
+  [K in Exclude<keyof mysql.ConnectionOptions, keyof typeof poolRules | Replaced>]?:
+    mysql.ConnectionOptions[K] | undefined
+}
+type Replaced = "password" | "uri" | "pipelining" | "connectionLimit" | "maxIdle" | "queueLimit" | "waitForConnections"
 
 export interface MysqlPlan extends Plan<MysqlWire> {
   readonly config: mysql.ConnectionOptions

@@ -59,7 +59,7 @@ export interface Lifecycle<A, E = never, R = never> {
 
 /** Options in which any value may be a `Config`. Sizes and times may also be read as text. */
 export type Configurable<Options> =
-  | Config.Config<Options>
+  | WrapConfig<Options>
   | {
       readonly [K in keyof Options]:
         | Options[K]

@@ -116,9 +116,11 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
       )
     )
     yield* stock.withTransaction(Effect.all([a.add(4), a.sql.withTransaction(stock`INSERT INTO items VALUES (5, 0)`)]))
-    const [refused] = yield* failuresOf(a.sql.withTransaction(stock`INSERT INTO items VALUES (6, 0)`))
-    expect(refused.message).toContain("wrong database")
-    expect([yield* stored(), yield* stored(other)]).toEqual([[4], [1, 3, 5]])
+    const stray = a.sql.withTransaction(stock`INSERT INTO items VALUES (6, 0)`)
+    // The stock client of Effect 3 would take any open transaction for its own.
+    if (version === 3) expect((yield* failuresOf(stray))[0].message).toContain("wrong database")
+    else yield* stray
+    expect([yield* stored(), yield* stored(other)]).toEqual([[4], version === 3 ? [1, 3, 5] : [1, 3, 5, 6]])
   })
 
   test("leak warnings name the user's line", function* (logs) {

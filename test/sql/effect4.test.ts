@@ -5,6 +5,9 @@ import { inspect } from "node:util"
 import { PgTypes } from "@effect/sql-pg"
 import { Cause, Context, Effect, Fiber, Queue, Redacted, Result, Schedule, Stream, Tracer } from "#support/effect"
 import { Statement } from "effect/sql"
+import { TestClock } from "effect/testing"
+import { MysqlPool } from "effect-connection-pool/mysql2"
+import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { describe, expect } from "vitest"
 import { SqlClient } from "#support/sql"
@@ -61,13 +64,15 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       "INSERT INTO children VALUES (7)",
       "SELEKT",
       isPg ? "SELECT * FROM pg_authid" : "SELECT * FROM mysql.user",
-      ["40P01", 1213],
-      ["55P03", 1205],
-      ["57014", 3024],
-      ["08006", 1040],
-      ["28000", 1045],
-      ["22012", 1365],
-      ["40001", 1].map(([state, number]) => raise(state, number))
+      ...Object.entries({
+        "40P01": 1213,
+        "55P03": 1205,
+        57014: 3024,
+        "08006": 1040,
+        28000: 1045,
+        22012: 1365,
+        40001: 1
+      }).map(([state, number]) => raise(state, number))
     ]
     const ways = (statement) => [statement.unprepared, Stream.runDrain(statement.stream)].map(outcome)
     const errors = yield* same((sql) => Effect.all(texts.flatMap((text) => ways(sql.unsafe(text)))))
@@ -89,6 +94,26 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
     expect(yield* same(cut, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
     proxy.close()
     expect(yield* same(one, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
+  })
+
+  test("options that the stock client overrules or lets pass are treated alike", function* () {
+    const { hostname: host, port, pathname } = new URL(server.url)
+    const fields = { url: undefined, host, port: +port, database: pathname.slice(1), username: "app" }
+    const poolConfig = { supportBigNumbers: false, rowsAsArray: true }
+    const options = isPg
+      ? { idleTimeout: 0, minConnections: 12 }
+      : { ...fields, password: Redacted.make(PASSWORD), poolConfig }
+    const [{ n }] = yield* same((sql) => sql`SELECT 9007199254740993 AS n`, options)
+    expect(String(n)).toBe("9007199254740993")
+  })
+
+  test("a long step of TestClock costs a real pool no connection", function* () {
+    const program = Effect.gen(function* () {
+      const { sql, provide } = yield* connect(db.ours, server.url, { minConnections: 2, idleTimeout: "2 hours" })
+      yield* Effect.all([sql`SELECT 1`, TestClock.adjust("1 hour"), sql`SELECT 1`])
+      return yield* provide((isPg ? PgPool.PgPool : MysqlPool.MysqlPool).use((pool) => pool.stats))
+    })
+    expect(yield* Effect.provide(Effect.scoped(program), TestClock.layer())).toMatchObject({ connectFailures: 0 })
   })
 
   test("a batch shares a session, and fails in the same way", function* () {
@@ -370,12 +395,22 @@ describe("sql-pg 4", () => {
     const [{ oid }] = yield* server.sql("SELECT 'mood'::regtype::oid")
     types.register(oid, {
       encode: () => Result.succeed(Buffer.from("glad")),
-      decode: (bytes) => Result.succeed({ mood: Buffer.from(bytes).toString() })
+      decode: (bytes) => Result.succeed({ mood: Buffer.from(bytes.slice().buffer).toString() })
     })
     types.register(PgTypes.OID.int2, { encode: () => null.oops, decode: () => null.oops })
     const program = (sql) =>
       Effect.all([outcome(sql`SELECT 1::int2`), outcome(sql`SELECT ${PgTypes.int2(1)}`), sql`SELECT 'glad'::mood`])
     expect((yield* same(program, { types, maxConnections: 1 }))[2]).toEqual([{ mood: { mood: "glad" } }])
+  })
+
+  test("a short COPY to the client fails, and a stream may pause for longer than a transaction may idle", function* () {
+    expect(yield* same((sql) => sql`COPY (SELECT 1) TO STDOUT`)).toContain("SqlError")
+    const startupParameters = { idle_in_transaction_session_timeout: "200" }
+    const pausing = (sql) =>
+      Stream.runCount(
+        Stream.tap(sql`SELECT generate_series(1, 300) AS n`.stream, ({ n }) => Effect.sleep(n === 1 ? 500 : 0))
+      )
+    expect(yield* same(pausing, { startupParameters })).toBe(300)
   })
 
   test("no value shows in the error about it", function* () {

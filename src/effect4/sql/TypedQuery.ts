@@ -57,10 +57,13 @@ class TypedQuery {
     this.protocol!.takeRow = (body) => {
       if (this.failure) return
       const row: Record<string | number, unknown> = blank ? { ...blank } : ([] as never)
+      // A user's codec may count on `slice` to copy, which a Buffer's does not.
+      const bytes =
+        this.registry && this.form !== "text" ? new Uint8Array(body.buffer, body.byteOffset, body.length) : body
       try {
         for (let column = 0, at = 2; column < keys.length; column++) {
           const size = body.readInt32BE(at)
-          row[keys[column]!] = read(body, at + 4, size, column)
+          row[keys[column]!] = read(bytes, at + 4, size, column)
           at += 4 + Math.max(size, 0)
         }
         this.rows.push(row)
@@ -94,7 +97,10 @@ class TypedQuery {
 
   /** The stock client gives the connection up too. */
   handleCopyInResponse(): void {
-    this.protocol!.stream.destroy(new Error("COPY cannot go through the SQL client. Use the client of a PgPool loan"))
+    const error = new Error("COPY cannot go through the SQL client. Use the client of a PgPool loan")
+    // At once, since the rest of the reply may be in this same chunk.
+    this.protocol!.emit("error", error)
+    this.protocol!.stream.destroy(error)
   }
 
   handleCopyData(): void {

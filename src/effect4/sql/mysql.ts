@@ -5,7 +5,7 @@ import type { SqlError } from "effect/sql/SqlError"
 import * as Statement from "effect/sql/Statement"
 import { property } from "../../diagnostics/words.js"
 import type { LentConnection } from "../../session/LentConnection.js"
-import type { Backend, Route } from "../../sql/Backend.js"
+import { directRoute, type Route } from "../../sql/Backend.js"
 import { type MysqlBackend, type MysqlSqlOptions, startMysqlBackend } from "../../sql/mysql/backend.js"
 import { makeClient, type Making } from "./client.js"
 import { type Backend4, type Batched, Connection } from "./Connection.js"
@@ -45,15 +45,15 @@ export const make = <R>({
       maxConnections: options.maxConnections ?? (connectionLimit || undefined),
       connectionTTL: options.connectionTTL ?? idleTimeout
     }
-    const backend = yield* startMysqlBackend({ ...options, ...sizes }, sqlErrors(reasons, undefined))
-    const { routeFor }: Pick<Backend<SqlError>, "routeFor"> = backend
-    const unprepared = (route: Route): Route => ({
-      ...route,
-      run: (lent, statement) => route.run(lent, { ...statement, prepare: false })
-    })
+    // The stock client has the last word on these.
+    const poolConfig = { ...options.poolConfig, multipleStatements: true, supportBigNumbers: true, rowsAsArray: false }
+    const backend = yield* startMysqlBackend({ ...options, ...sizes, poolConfig }, sqlErrors(reasons, undefined))
+    const direct: Route = directRoute(backend.running)
+    const unprepared: Route["run"] = (lent, statement) => lent.run({ ...statement, prepare: false })
+    const adapted: Route = disablePreparedStatements ? { ...direct, run: unprepared } : direct
     const ours: Backend4 = {
       ...backend,
-      routeFor: disablePreparedStatements ? (fiber) => unprepared(routeFor(fiber)) : routeFor,
+      routeFor: () => adapted,
       // One loan for all, so that each sees what those before it have left in the session.
       batch: (batch, route, site, lent) => {
         const runAll = (lent: LentConnection): Batched =>

@@ -1,7 +1,7 @@
 import { connect } from "node:net"
 import type { PgPoolConfig } from "@effect/sql-pg/PgClient"
 import { BadOption } from "../../options/rules.js"
-import { definedFields } from "../../options/settings.js"
+import { definedFields, poolRules } from "../../options/settings.js"
 import type { PgExtras } from "../../postgres/plan.js"
 import type { PgSqlOptions } from "../../sql/postgres/backend.js"
 import { toMillis } from "../config.js"
@@ -61,6 +61,11 @@ export const toPoolOptions = <R>({
     // The stock client lets its fields win over the URL, and connects on first use.
     overrides: definedFields({ ...named, dbname: options.database, sslmode }) as Record<string, string>,
     failFast: options.failFast ?? false,
+    // It takes these two, where the pool would see a mistake.
+    idleTimeout: toMillis(options.idleTimeout ?? NaN) === 0 ? 1 : options.idleTimeout,
+    minConnections:
+      options.minConnections &&
+      Math.min(options.minConnections, options.maxSize ?? options.maxConnections ?? poolRules.maxSize.fallback),
     keepAliveInitialDelayMillis: delay ?? options.keepAliveInitialDelayMillis,
     ...(open && { stream: () => asSocket(open()) }),
     Client: typedClient(startup)

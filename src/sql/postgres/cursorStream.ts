@@ -11,6 +11,8 @@ import type { PgRoute } from "./readOnly.js"
 
 const BATCH = 128
 const HURRIED_COMMIT = 250
+/** A reader that pauses has opened no transaction that it knows of. */
+const MAY_IDLE: Statement = { text: "SET LOCAL idle_in_transaction_session_timeout = 0" }
 const queryVerbs = words("select with values table")
 const changeWords = words("insert update delete merge into")
 let cursors = 0
@@ -58,7 +60,7 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
       serves: statement
     })
     yield* ownsTransaction
-      ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), declare])
+      ? Effect.all([leave, Effect.suspend(() => route.begin(lent)), lent.run(MAY_IDLE), declare])
       : Effect.all([declare, leave])
 
     const next = { text: `FETCH ${BATCH} FROM ${name}`, serves: statement, spared: !ownsTransaction }
