@@ -1,3 +1,4 @@
+import { performance } from "node:perf_hooks"
 import { setImmediate } from "node:timers"
 import * as E from "effect"
 import { type Cause, Clock, Context, type Duration, Effect, Exit, type Fiber as Fibers, Scheduler } from "effect"
@@ -59,9 +60,23 @@ interface FiberInternals extends Fiber {
   readonly _interruptedCause: unknown
 }
 
+/** An effect of our own making. Effect's are built by one constructor for all, which V8 cannot make quick. */
+class Step {
+  constructor(readonly f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<unknown, unknown, unknown>) {}
+}
+Object.setPrototypeOf(
+  Step.prototype,
+  E.Effectable.Prototype<Step & Effect.Effect<unknown, unknown, unknown>>({
+    label: "Step",
+    evaluate(fiber) {
+      return this.f(fiber, (fiber as FiberInternals).interruptible)
+    }
+  })
+)
+
 export const withFiber = <A, E = never, R = never>(
   f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<A, E, R>
-): Effect.Effect<A, E, R> => Effect.withFiber((fiber) => f(fiber, (fiber as FiberInternals).interruptible))
+): Effect.Effect<A, E, R> => new Step(f) as unknown as Effect.Effect<A, E, R>
 
 export const wasInterrupted = (fiber: Fiber): boolean => (fiber as FiberInternals)._interruptedCause !== undefined
 
@@ -92,9 +107,11 @@ export const makeLocal = <A>(name: string): Local<A, Fiber> => {
 export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.withFiber((fiber) => {
   const clock = fiber.getRef(Clock.Clock)
   const runFork = Effect.runForkWith(fiber.context)
-  const origin = clock.monotonicTimeNanosUnsafe()
+  const [origin, liveOrigin] = [clock.monotonicTimeNanosUnsafe(), performance.now()]
+  // A borrow reads the time twice, and a bigint would be an eighth of its cost.
+  const isLive = clock.monotonicTimeNanosUnsafe === Clock.Clock.defaultValue().monotonicTimeNanosUnsafe
   return Exit.succeed({
-    now: () => Number(clock.monotonicTimeNanosUnsafe() - origin) / 1e6,
+    now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.monotonicTimeNanosUnsafe() - origin) / 1e6,
     run: (effect) => runFork(effect),
     fork: (effect) => runFork(Effect.andThen(Effect.yieldNow, effect))
   })

@@ -80,7 +80,7 @@ export class Lender<A> {
 
   /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
   private step(loan: FiberLoan): AnyEffect {
-    return Effect.suspend(() => {
+    return withFiber(() => {
       if (loan.phase === "new") this.request(loan)
       if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
       if (loan.refusal) return refuse(loan.refusal)
