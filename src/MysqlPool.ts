@@ -1,16 +1,26 @@
 import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
+import type { QueryResult } from "./mysql/results.js"
 import { type MysqlConnection, type MysqlOptions, startMysql } from "./mysql/start.js"
 import type { ConnectionPool } from "./pool/api.js"
-import type { ConnectError, PoolConfigError } from "./pool/errors.js"
+import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
+import type { QueryError } from "./session/QueryError.js"
 
-export type { QueryResult } from "./mysql/results.js"
-export type { MysqlConnection as Connection, MysqlOptions as Options }
+export type { MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
 
 /** A pool of MySQL or MariaDB connections. */
-export interface MysqlPool extends ConnectionPool<MysqlConnection> {}
+export interface MysqlPool extends ConnectionPool<MysqlConnection> {
+  /**
+   * Runs one statement by itself.
+   * @example const { rows } = yield* (yield* MysqlPool.MysqlPool).query("SELECT name FROM users WHERE id = ?", [7])
+   */
+  readonly query: <Row = any>(
+    text: string,
+    values?: ReadonlyArray<unknown>
+  ) => Effect.Effect<QueryResult<Row>, QueryError | ConnectionPoolError>
+}
 
 export const MysqlPool: Tag<MysqlPool, MysqlPool> = makeTag("effect-connection-pool/MysqlPool")
 

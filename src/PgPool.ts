@@ -1,15 +1,26 @@
 import { Effect, type Layer, type Scope } from "effect"
+import type pg from "pg"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
 import type { ConnectionPool } from "./pool/api.js"
-import type { ConnectError, PoolConfigError } from "./pool/errors.js"
+import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import { type PgConnection, type PgOptions, startPg } from "./postgres/start.js"
+import type { QueryError } from "./session/QueryError.js"
 
 export type { PgConnection as Connection, PgOptions as Options }
 
 /** A pool of PostgreSQL connections. */
-export interface PgPool extends ConnectionPool<PgConnection> {}
+export interface PgPool extends ConnectionPool<PgConnection> {
+  /**
+   * Runs one statement by itself. When callers are waiting anyway, quick reads share a connection.
+   * @example const { rows } = yield* pool.query("SELECT name FROM users WHERE id = $1", [7])
+   */
+  readonly query: <Row extends pg.QueryResultRow = any>(
+    text: string,
+    values?: ReadonlyArray<unknown>
+  ) => Effect.Effect<pg.QueryResult<Row>, QueryError | ConnectionPoolError>
+}
 
 export const PgPool: Tag<PgPool, PgPool> = makeTag("effect-connection-pool/PgPool")
 

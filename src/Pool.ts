@@ -1,3 +1,4 @@
+import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit, Scope } from "effect"
 import pg from "pg"
 import { errorOf, inScope } from "#effect"
@@ -7,12 +8,14 @@ import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import type { Observable } from "./pool/api.js"
 import { configError, ConnectError } from "./pool/errors.js"
-import { refuse } from "./pool/fibers.js"
+import { awaiting, refuse } from "./pool/fibers.js"
 import { reveal } from "./pool/readOptions.js"
 import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
+import { statementOf } from "./postgres/rawQuery.js"
 import { type OwnedPool, type PoolConfig, startOwnedPool } from "./postgres/poolConfig.js"
 import { type LentPg, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
 import { checkStandalone, type Remedies } from "./session/standalone.js"
+import type { Read } from "./session/Wire.js"
 
 type Release = (error?: Error | boolean) => void
 type ConnectCallback = (error: Error | undefined, client: pg.PoolClient | undefined, done: Release) => void
@@ -28,12 +31,16 @@ const remedies: Remedies = {
   session: "a client from pool.connect(), kept for as long as it is needed"
 }
 
-const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> => {
-  const exit = await Effect.runPromiseExit(effect)
-  if (Exit.isSuccess(exit)) return exit.value
-  const error = errorOf(exit.cause)
-  throw error instanceof ConnectError ? error.cause : error
-}
+/** `onEnd` comes before the promise settles. */
+const run = <A>(effect: Effect.Effect<A, unknown>, onEnd?: () => void): Promise<A> =>
+  new Promise((resolve, reject) =>
+    Effect.runFork(effect).addObserver((exit) => {
+      onEnd?.()
+      if (Exit.isSuccess(exit)) return resolve(exit.value)
+      const error = errorOf(exit.cause)
+      reject(error instanceof ConnectError ? error.cause : error)
+    })
+  )
 
 /** Hands a result to the callback if there is one, outside the promise so that what it throws is not swallowed. */
 const answer = <A>(promise: Promise<A>, callback: unknown, extra?: (value?: A) => unknown): any => {
@@ -53,8 +60,11 @@ export class Pool extends pg.Pool {
   readonly #owned: OwnedPool | undefined
   readonly #config: PoolConfig
   readonly #introduced = new WeakSet<PgSession>()
+  readonly #isIntroduced = (session: PgSession): boolean => this.#introduced.has(session)
   readonly #loans = new Map<PgSession, () => void>()
-  readonly #connecting = new Set<Promise<unknown>>()
+  /** Calls that have yet to get their connection or, if they are reads, their rows. */
+  #waiting = 0
+  #whenServed: (() => void) | undefined = undefined
   /** The pool's own timers do not hold the process open, so this one does while there is work. */
   readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref()
   #work = 0
@@ -108,6 +118,8 @@ export class Pool extends pg.Pool {
     const text: unknown = typeof args[0] === "string" ? args[0] : property(args[0], "text")
     const refusal = typeof text === "string" && checkStandalone(this.#running.context, text, site, remedies)
     if (refusal) return answer(run(refuse(refusal)), callback)
+    const read = this.#readOf(args)
+    if (read) return answer(this.#read(site, args, read), callback)
     const result = this.#borrow(site, true).then(async (client) => {
       try {
         return await client.query(...(args as [string]))
@@ -125,11 +137,13 @@ export class Pool extends pg.Pool {
     Object.assign(this, { ending: true })
     this.#addWork(1)
     // Calls made before `end` still get their turn.
-    const ending = Promise.allSettled(this.#connecting).then(async () => {
-      await run(this.#owned?.close ?? Effect.void)
-      clearInterval(this.#keepAlive)
-      Object.assign(this, { ended: true })
-    })
+    const ending = new Promise<void>((resolve) => (this.#waiting > 0 ? (this.#whenServed = resolve) : resolve())).then(
+      async () => {
+        await run(this.#owned?.close ?? Effect.void)
+        clearInterval(this.#keepAlive)
+        Object.assign(this, { ended: true })
+      }
+    )
     return answer(ending, callback)
   }
 
@@ -137,6 +151,37 @@ export class Pool extends pg.Pool {
     this.#work += amount
     if (this.#work > 0) this.#keepAlive.ref()
     else this.#keepAlive.unref()
+  }
+
+  readonly #served = (): void => {
+    if (--this.#waiting === 0) this.#whenServed?.()
+  }
+
+  /** A listener to these events is promised a client for each call, and may run statements on it. */
+  #readOf(args: Array<unknown>): Read | undefined {
+    const isWatched = this.ending || this.listenerCount("acquire") + this.listenerCount("release") > 0
+    const statement = isWatched ? undefined : statementOf(args)
+    return statement && this.#running.readOf(statement, this.#isIntroduced)
+  }
+
+  #read(site: Site | undefined, args: Array<unknown>, read: Read): Promise<unknown> {
+    const { use, settings } = this.#running
+    const context = new AsyncResource("Pool.query")
+    const alone = (lent: LentPg): Effect.Effect<unknown, unknown> => {
+      const query = (): Promise<unknown> => (lent.session.expectLast(), lent.client.query(...(args as [string])))
+      return Effect.andThen(
+        this.#introduce(lent),
+        awaiting(() => context.runInAsyncScope(query))
+      )
+    }
+    this.#waiting++
+    this.#addWork(1)
+    return run(use(site, alone, settings.dropInTimeout, read), this.#readEnded)
+  }
+
+  readonly #readEnded = (): void => {
+    this.#addWork(-1)
+    this.#served()
   }
 
   async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
@@ -151,9 +196,11 @@ export class Pool extends pg.Pool {
         Effect.map((lent) => this.#lend(lent, close, forOneStatement)),
         Effect.onError(() => close)
       )
-    const borrowing = run(Effect.flatMap(Scope.make(), (scope) => borrow(scope, Scope.close(scope, Exit.void))))
-    this.#connecting.add(borrowing)
-    return borrowing.finally(() => this.#connecting.delete(borrowing))
+    this.#waiting++
+    return run(
+      Effect.flatMap(Scope.make(), (scope) => borrow(scope, Scope.close(scope, Exit.void))),
+      this.#served
+    )
   }
 
   #lend(lent: LentPg, close: Effect.Effect<void>, forOneStatement: boolean): pg.PoolClient {

@@ -34,6 +34,7 @@ export class PoolState<T extends Loan> {
   due = Infinity
   connecting = 0
   lent = 0
+  riding = 0
   checking = 0
   suspended = false
   closed = false
@@ -90,11 +91,46 @@ export class PoolState<T extends Loan> {
     loan.since = loan.slot!.lentAt
   }
 
+  /** Gives `packet` the connection that the first rider was granted, and takes the others out of the queue. */
+  board(packet: T, riders: ReadonlyArray<T>): void {
+    const slot = riders[0]!.slot!
+    for (const loan of riders) {
+      if (loan.phase === "waiting") {
+        this.waiters.remove(loan)
+        this.backlog.granted()
+      }
+      loan.phase = "riding"
+      loan.slot = undefined
+    }
+    this.riding += slot.callers = riders.length
+    slot.uses += riders.length - 1
+    slot.loan = packet
+    packet.slot = slot
+    this.claim(packet)
+  }
+
+  /** Returns riders to the places that they had. The time that they spent `aboard` is not held against them. */
+  putBack(riders: ReadonlyArray<T>, aboard: number, now: number): void {
+    if (riders.length === 0) return
+    const { waiters } = this
+    for (const loan of riders) {
+      this.riding--
+      loan.phase = "waiting"
+      loan.since += aboard
+      waiters.putBack(loan)
+      this.backlog.arrived()
+      this.approach(Math.max(now, waiters.deadline(loan)), waiters.timeoutOf(loan), now)
+    }
+    if (this.closed) this.rejectAll("closed")
+    this.balance(now)
+  }
+
   /** Ends a loan in any phase. Doing so twice is harmless. `gaveUp` when its caller was interrupted. */
   release(loan: T, disposition: Disposition, gaveUp: boolean, now: number): void {
     this.excuseStall(now)
     const { phase, slot } = loan
     if (phase === "waiting") this.leave(loan, now)
+    if (phase === "riding") this.riding--
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
@@ -112,6 +148,7 @@ export class PoolState<T extends Loan> {
     this.chores.connected(slot, roundTrip, now)
     this.provedAt = Math.max(this.provedAt, slot.startedAt)
     this.mayAbandonConnect = true
+    slot.roundTrip = roundTrip
     slot.idleSince = slot.verifiedAt = now
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)
@@ -252,7 +289,7 @@ export class PoolState<T extends Loan> {
     const reason = retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now)
     if (slot.completed && (reason || !check)) {
       slot.completed = false
-      this.shedding.completed(slot.waited, now - slot.lentAt, now)
+      this.shedding.completed(slot.waited, now - slot.lentAt, now, slot.callers)
     }
     if (reason) {
       this.close(slot, reason)
@@ -362,6 +399,7 @@ export class PoolState<T extends Loan> {
     slot.phase = "lent"
     slot.loan = loan
     slot.uses++
+    slot.callers = 1
     slot.lentAt = now
     slot.waited = now - loan.since
     loan.slot = slot

@@ -33,6 +33,8 @@ export class Shedding {
   /** From one grant of a connection until it is ready for the next. */
   private cycle = 0
   private cycles = 0
+  /** How many callers one cycle serves. */
+  private callers = 1
   private returnedAt = -Infinity
   private neededAt = -Infinity
   private trial: Trial | undefined = undefined
@@ -50,10 +52,11 @@ export class Shedding {
   ) {}
 
   /** A loan has run to its end, and its connection is ready again. */
-  completed(waited: number, cycle: number, now: number): void {
+  completed(waited: number, cycle: number, now: number, callers = 1): void {
     if (this.cycles < SMOOTHING) this.cycles++
     this.cycle += (cycle - this.cycle) / this.cycles
-    this.served++
+    this.callers += (callers - this.callers) / this.cycles
+    this.served += callers
     this.returnedAt = now
     if (this.trial) this.trial.longestWait = Math.max(this.trial.longestWait, waited)
     this.review(now)
@@ -72,7 +75,7 @@ export class Shedding {
   }
 
   expectedWait(waiters: number, connections: number): number {
-    return (waiters * this.cycle) / Math.max(1, connections)
+    return (waiters * this.cycle) / (Math.max(1, connections) * this.callers)
   }
 
   refuses(waiters: number, connections: number, now: number): boolean {

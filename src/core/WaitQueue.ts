@@ -89,6 +89,16 @@ export class WaitQueue<T extends Loan> {
     if (typeof loan.timeout === "number") this.customDeadlines.remove(loan)
   }
 
+  /** Shows them in order of arrival, for as long as `visitor` returns true. */
+  visit(visitor: (loan: T) => boolean): void {
+    let [usual, patient, custom] = [this.usual.first, this.patient.first, this.custom.first]
+    for (let loan = this.oldest; loan && visitor(loan); loan = earlier(earlier(usual, patient), custom)) {
+      if (loan === usual) usual = loan.next
+      else if (loan === patient) patient = loan.next
+      else custom = loan.next
+    }
+  }
+
   *[Symbol.iterator](): Iterator<T> {
     for (const line of [this.usual, this.patient, this.custom]) {
       for (let loan = line.first; loan; loan = loan.next) yield loan

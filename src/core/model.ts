@@ -54,6 +54,10 @@ export class Slot<T> {
   lentAt = 0
   waited = 0
   completed = false
+  /** How many callers that loan was for. */
+  callers = 1
+  /** Its quickest answer so far. */
+  roundTrip = Infinity
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
   idleSince = 0
@@ -69,7 +73,8 @@ export class Slot<T> {
 
 /** One borrow, from the request to the release. */
 export class Loan {
-  phase: "new" | "waiting" | "granted" | "lent" | "over" = "new"
+  /** One that is `riding` has no connection of its own: its read is in a packet, which is another loan. */
+  phase: "new" | "waiting" | "granted" | "lent" | "riding" | "over" = "new"
   slot: Slot<this> | undefined = undefined
   /** When the wait began, less any stall of the process. Once it is lent, when the loan did. */
   since = 0

@@ -31,6 +31,8 @@ export interface LoanReport {
   readonly statement: string | undefined
   /** The holder, or a fiber that it started, is waiting for another connection. */
   readonly waitsForAnother: boolean
+  /** For a read in a packet: how many callers have its connection between them. */
+  readonly sharedBy?: number
 }
 
 /** The loans made at one line. The inherited fields describe the oldest of them. */

@@ -32,12 +32,16 @@ interface Finding {
   readonly culprits: ReadonlyArray<SitedLoan>
 }
 
-const totalHeld = (loans: ReadonlyArray<LoanReport>): number => loans.reduce((sum, loan) => sum + loan.heldMillis, 0)
+const total = (loans: ReadonlyArray<LoanReport>, of: (loan: LoanReport) => number): number =>
+  loans.reduce((sum, loan) => sum + of(loan) / (loan.sharedBy ?? 1), 0)
+const totalHeld = (loans: ReadonlyArray<LoanReport>): number => total(loans, (loan) => loan.heldMillis)
+/** The callers in a packet have a part of one each. */
+const connections = (loans: ReadonlyArray<LoanReport>): number => total(loans, () => 1)
 
 /** Tells apart the causes that show only in how the time of a loan is spent. */
 const judgeHolds = (loans: ReadonlyArray<SitedLoan>, evidence: Evidence): Finding => {
   // When the present holders are old, the quick loans that came before them are not what fills the pool.
-  const stuck = totalHeld(loans) >= LONG_HOLD * loans.length && loans.length > 0
+  const stuck = totalHeld(loans) >= LONG_HOLD * connections(loans) && loans.length > 0
   const history = stuck ? { ...evidence.load, loans: 0, holdMillis: 0, queryMillis: 0 } : evidence.load
   const { holdMillis, queryMillis, loans: count } = withOpenLoans(history, loans)
   const long = count > 0 && holdMillis >= LONG_HOLD * count
@@ -63,7 +67,9 @@ const judge = (evidence: Evidence): Finding => {
     leaked.length > nested.length
       ? { verdict: "leak", culprits: leaked }
       : { verdict: "nested-acquire", culprits: nested }
-  return worst.culprits.length > 0 && worst.culprits.length * 3 >= loans.length ? worst : judgeHolds(others, evidence)
+  return worst.culprits.length > 0 && worst.culprits.length * 3 >= Math.round(connections(loans))
+    ? worst
+    : judgeHolds(others, evidence)
 }
 
 const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyArray<SitedLoan>): Array<Holder> => {
@@ -85,7 +91,7 @@ export const describeLoan = (loan: LoanReport): string =>
 
 const explain = (verdict: Verdict, worst: Holder | undefined, evidence: Evidence, sizing: Sizing): string => {
   const line = worst
-    ? ` ${worst.site} holds ${worst.count} of ${plural(evidence.maxSize, "connection")}, the oldest ${describeLoan(worst)}.`
+    ? ` ${worst.site} holds ${Math.max(1, Math.round(connections(worst.loans)))} of ${plural(evidence.maxSize, "connection")}, the oldest ${describeLoan(worst)}.`
     : ""
   switch (verdict) {
     case "healthy":

@@ -6,8 +6,8 @@ import { formatMillis, plural } from "./words.js"
 export const withOpenLoans = (load: LoadSummary, loans: ReadonlyArray<LoanReport>): LoadSummary => ({
   arrivalsPerSecond: load.arrivalsPerSecond,
   loans: load.loans + loans.length,
-  holdMillis: loans.reduce((total, loan) => total + loan.heldMillis, load.holdMillis),
-  queryMillis: loans.reduce((total, loan) => total + (loan.queryMillis ?? 0), load.queryMillis)
+  holdMillis: loans.reduce((total, loan) => total + loan.heldMillis / (loan.sharedBy ?? 1), load.holdMillis),
+  queryMillis: loans.reduce((total, loan) => total + (loan.queryMillis ?? 0) / (loan.sharedBy ?? 1), load.queryMillis)
 })
 
 export const adviseSize = (

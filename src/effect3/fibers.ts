@@ -1,3 +1,4 @@
+import { performance } from "node:perf_hooks"
 import * as E from "effect"
 import { Cause, Clock, type Duration, Effect, Exit, type Fiber as Fibers } from "effect"
 import type { Latch, Local, Runner } from "../effect/shapes.js"
@@ -22,18 +23,36 @@ export const withFiber = <A, E = never, R = never>(
 ): Effect.Effect<A, E, R> =>
   Effect.withFiberRuntime<A, E, R>((fiber, { runtimeFlags }) => f(fiber, E.RuntimeFlags.interruption(runtimeFlags)))
 
+class Step<T> extends E.Effectable.Class<any, any, any> {
+  constructor(
+    private readonly f: (value: T) => Effect.Effect<any, any, any>,
+    private readonly value: T
+  ) {
+    super()
+  }
+
+  commit(): Effect.Effect<any, any, any> {
+    return this.f(this.value)
+  }
+}
+
+/** `Effect.suspend` without a closure, which every waiter would keep. */
+export const suspendWith = <T, A, E, R>(f: (value: T) => Effect.Effect<A, E, R>, value: T): Effect.Effect<A, E, R> =>
+  new Step(f, value)
+
 /** `Effect.onExit` for a step that cannot wait, at half the cost. What `end` returns becomes a defect. */
-export const onExitSync = <A, E, R>(
+export const onExitSync = <A, E, R, T>(
   effect: Effect.Effect<A, E, R>,
   interruptible: boolean,
-  end: (cause: Cause.Cause<E> | undefined) => Error | undefined
+  end: (value: T, cause: Cause.Cause<E> | undefined) => Error | undefined,
+  value: T
 ): Effect.Effect<A, E, R> =>
   Effect.uninterruptible(
     Effect.matchCauseEffect(interruptible ? Effect.interruptible(effect) : effect, {
-      onFailure: (cause) => (end(cause), Exit.failCause(cause)),
-      onSuccess: (value) => {
-        const defect = end(undefined)
-        return defect ? Exit.die(defect) : Exit.succeed(value)
+      onFailure: (cause) => (end(value, cause), Exit.failCause(cause)),
+      onSuccess: (result) => {
+        const defect = end(value, undefined)
+        return defect ? Exit.die(defect) : Exit.succeed(result)
       }
     })
   )
@@ -52,9 +71,11 @@ export const makeLocal = <A>(_name: string): Local<A, Fiber> => {
 export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.gen(function* () {
   const clock = yield* Effect.clock
   const runFork = E.Runtime.runFork(yield* Effect.runtime())
-  const origin = clock.unsafeCurrentTimeNanos()
+  const [origin, liveOrigin] = [clock.unsafeCurrentTimeNanos(), performance.now()]
+  // A borrow reads the time twice, which is quicker without a bigint.
+  const isLive = clock.unsafeCurrentTimeNanos === Clock.make().unsafeCurrentTimeNanos
   return {
-    now: () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
+    now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
     run: (effect) => runFork(effect),
     fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
   }

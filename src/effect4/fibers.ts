@@ -78,16 +78,20 @@ export const withFiber = <A, E = never, R = never>(
   f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<A, E, R>
 ): Effect.Effect<A, E, R> => new Step(f) as unknown as Effect.Effect<A, E, R>
 
+export const suspendWith = <T, A, E, R>(f: (value: T) => Effect.Effect<A, E, R>, value: T): Effect.Effect<A, E, R> =>
+  withFiber(() => f(value))
+
 export const wasInterrupted = (fiber: Fiber): boolean => (fiber as FiberInternals)._interruptedCause !== undefined
 
 /** `Effect.onExit` for a step that cannot wait. What `end` returns becomes a defect. */
-export const onExitSync = <A, E, R>(
+export const onExitSync = <A, E, R, T>(
   effect: Effect.Effect<A, E, R>,
   _interruptible: boolean,
-  end: (cause: Cause.Cause<E> | undefined) => Error | undefined
+  end: (value: T, cause: Cause.Cause<E> | undefined) => Error | undefined,
+  value: T
 ): Effect.Effect<A, E, R> =>
   Effect.onExitPrimitive(effect, (exit) => {
-    const defect = end(exit._tag === "Failure" ? exit.cause : undefined)
+    const defect = end(value, exit._tag === "Failure" ? exit.cause : undefined)
     return defect && Exit.die(defect)
   })
 

@@ -30,6 +30,7 @@ export const databaseRules = {
   onConnect: anything(undefined),
   targetSessionAttrs: anything(undefined),
   reset: choice("auto", "always", "never"),
+  shareReads: choice(true, false),
   harmlessFunctions: anything<ReadonlyArray<string>>([]),
   queryTimeout: time("above zero", Infinity),
   silenceCheckInterval: time("above zero", 5_000),

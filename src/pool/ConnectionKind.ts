@@ -1,6 +1,7 @@
 import type { Cause, Effect, Scope } from "effect"
 import { hasDies, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
+import type { Read, Seat } from "../core/Seat.js"
 import type { Lifecycle } from "./PoolOptions.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
@@ -15,6 +16,15 @@ export interface Activity {
   /** With its literals removed. */
   readonly runningStatement: () => string | undefined
   readonly inTransaction: () => boolean
+}
+
+/** How a kind of connection runs the reads of several callers at once. */
+export interface Packets<C, A> {
+  canCarry(connection: C): boolean
+  /** Calls `done` once the connection has answered or failed, with true if it has run out of time. */
+  carry(handle: A, seats: ReadonlyArray<Seat>, done: (late: boolean) => void): void
+  /** With its literals removed. */
+  describe(read: Read): string
 }
 
 /** What the pool needs from a kind of connection `C`, whose borrowers are given an `A`. */
@@ -32,6 +42,7 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly roundTrip?: (connection: C) => number
   /** Whether the server has said anything to a connection that is open or opening. */
   readonly isAnswered?: () => boolean
+  readonly packets?: Packets<C, A> | undefined
 }
 
 /** Lends the connection itself, and cannot see what is done with it. */

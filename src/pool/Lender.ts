@@ -1,16 +1,18 @@
 // A borrow, from top to bottom. It runs on every loan, so each Effect operation here has to earn its place.
 import { type Cause, Effect, Exit, Option, Scope } from "effect"
 import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
-import { spanOf, traceWait, wasInterrupted, withFiber } from "#effect"
+import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
+import type { Read } from "../core/Seat.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { outcomeOf } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
 import { refuse } from "./fibers.js"
 import type { Keepers } from "./Keepers.js"
-import { type AnyEffect, type Borrower, FiberLoan, type Parts } from "./parts.js"
+import { type AnyEffect, type Borrower, FiberLoan, type Parts, Ride } from "./parts.js"
 import type { Rejections } from "./Rejections.js"
+import { Sharing } from "./Sharing.js"
 import type { Timers } from "./Timers.js"
 
 const LEFT_OPEN = "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
@@ -18,6 +20,7 @@ const LEFT_OPEN = "with its transaction still open, so the transaction is rolled
 export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
   readonly admission: Semaphore | undefined
+  readonly sharing: Sharing
   private flushing = false
 
   constructor(
@@ -28,19 +31,22 @@ export class Lender<A> {
   ) {
     const { maxSize, maxWait } = parts.settings
     this.admission = maxWait < Infinity ? makeSemaphore(maxSize + maxWait) : undefined
+    this.sharing = new Sharing(parts, keepers.connections, { trace: this.trace, wake: this.wake })
   }
 
-  /** Borrows for the length of `f`. */
+  /** Borrows for the length of `f`. Where `f` only runs `read`, a packet may do so in its place. */
   readonly use = <B, E, R>(
     site: Site | undefined,
     f: (handle: A) => Effect.Effect<B, E, R>,
-    timeout: Timeout = "usual"
+    timeout: Timeout = "usual",
+    read?: Read
   ): Effect.Effect<B, E | ConnectionPoolError, R> =>
     this.admit(
       withFiber((fiber, interruptible) => {
         const loan = new FiberLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
+        loan.ride = read && new Ride(read)
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
-        return onExitSync<B, E, R>(this.step(loan), interruptible, this.release.bind(this, loan))
+        return onExitSync<B, E, R, FiberLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
       })
     )
 
@@ -58,7 +64,7 @@ export class Lender<A> {
           return complaint ? Effect.logWarning(complaint.message) : Effect.void
         })
       const releaseWithScope = Effect.flatMap(Effect.scope, (scope) => Scope.addFinalizerExit(scope, release))
-      return Effect.matchCauseEffect(this.step(loan), {
+      return Effect.matchCauseEffect(suspendWith(this.step, loan), {
         onFailure: (cause) => (this.release(loan, cause), Exit.failCause(cause)),
         onSuccess: (handle: A) => Effect.as(releaseWithScope, handle)
       })
@@ -79,16 +85,15 @@ export class Lender<A> {
   }
 
   /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
-  private step(loan: FiberLoan): AnyEffect {
-    return withFiber(() => {
-      if (loan.phase === "new") this.request(loan)
-      if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
-      if (loan.refusal) return refuse(loan.refusal)
-      const wait = callback(this.wait.bind(this, loan))
-      if (loan.interruptible) return wait
-      // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
-      return Effect.flatMap(wasInterrupted(loan.owner) ? wait : Effect.interruptible(wait), () => this.step(loan))
-    })
+  private readonly step = (loan: FiberLoan): AnyEffect => {
+    if (loan.phase === "new") this.request(loan)
+    if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
+    if (loan.refusal) return refuse(loan.refusal)
+    if (loan.ride?.served) return loan.ride.served
+    const wait = callback(this.wait.bind(this, loan))
+    if (loan.interruptible) return wait
+    // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
+    return Effect.flatMap(wasInterrupted(loan.owner) ? wait : Effect.interruptible(wait), () => this.step(loan))
   }
 
   /** 3. The core lends an idle connection at once, or puts the loan in its queue. */
@@ -103,7 +108,7 @@ export class Lender<A> {
   /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
   private wait(loan: FiberLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
-    if (loan.phase === "granted" || loan.refusal) this.wake(loan)
+    if (loan.phase === "granted" || loan.refusal || loan.ride?.served) this.wake(loan)
   }
 
   /** 5. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */
@@ -115,11 +120,14 @@ export class Lender<A> {
     try {
       for (const action of state.actions) {
         if (action.type === "grant") {
+          if (action.loan.ride && this.sharing.board(action.loan)) continue
           monitor.lent(action.waited)
-          this.answer(action.loan, action.waited)
+          this.trace(action.loan, action.waited)
+          this.wake(action.loan)
         } else if (action.type === "reject") {
           action.loan.refusal = this.rejections.errorFor(action.loan, action.why)
-          this.answer(action.loan, background.now() - action.loan.since)
+          this.trace(action.loan, background.now() - action.loan.since, Exit.fail(action.loan.refusal))
+          this.wake(action.loan)
         } else {
           this.keepers.perform(action)
         }
@@ -134,9 +142,7 @@ export class Lender<A> {
   }
 
   /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
-  private answer(loan: FiberLoan, waited: number, cause?: Cause.Cause<unknown>): void {
-    const { owner, refusal } = loan
-    const exit = cause ? Exit.failCause(cause) : refusal ? Exit.fail(refusal) : Exit.void
+  private readonly trace = ({ owner }: FiberLoan, waited: number, exit: Exit.Exit<void, unknown> = Exit.void): void => {
     const { settings, background } = this.parts
     try {
       if (spanOf(owner)) traceWait(owner, waited, settings.name, exit)
@@ -144,14 +150,13 @@ export class Lender<A> {
       // This runs in whichever caller happened to release, and the tracer is not that one's.
       background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
     }
-    this.wake(loan)
   }
 
-  private wake(loan: FiberLoan): void {
+  private readonly wake = (loan: FiberLoan): void => {
     const { resume } = loan
     loan.resume = undefined
     // Where only the wait is interruptible, the borrower has to start outside it.
-    resume?.(loan.interruptible ? this.step(loan) : Exit.void)
+    resume?.(loan.interruptible ? (loan.ride?.served ?? suspendWith(this.step, loan)) : Exit.void)
   }
 
   /** 6. The borrower runs. */
@@ -161,26 +166,30 @@ export class Lender<A> {
     const connection = this.keepers.connections.get(loan.slot!)!
     const handle = kind.lend(connection)
     loan.lent = { connection, handle, span: spanOf(loan.owner) }
+    if (loan.ride) this.sharing.watch()
     const entering = enterLoan(loan.owner, loan)
     return entering ? Effect.flatMap(entering, () => loan.borrower(handle)) : loan.borrower(handle)
   }
 
   /** 7. Ends a loan in any phase, and hands its connection on. Complains of a success that left a transaction open. */
-  private release(loan: FiberLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined {
+  private readonly release = (loan: FiberLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
+    if (loan.ride?.served) return undefined
     const [now, outcome] = [background.now(), outcomeOf(cause)]
     let disposition: Disposition = "keep"
     let leftOpen = false
     loan.lent = loan.resume = undefined
-    if (loan.phase === "waiting") this.answer(loan, now - loan.since, cause)
+    if (loan.phase === "waiting") this.trace(loan, now - loan.since, cause && Exit.failCause(cause))
     if (loan.phase === "granted") monitor.returned(0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      monitor.returned(now - loan.since, activity?.queryMillis(now) ?? 0, now)
+      const queryMillis = activity?.queryMillis(now) ?? 0
+      monitor.returned(now - loan.since, queryMillis, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
+      if (loan.ride) this.sharing.ranAlone(loan, outcome, disposition, queryMillis, now)
     }
     state.release(loan, disposition, outcome === "cut-short", now)
     this.flush()

@@ -1,3 +1,5 @@
+import type { Tracer } from "effect"
+import { spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
 import type { Loan } from "../core/model.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
@@ -33,17 +35,33 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   return undefined
 }
 
+const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?._tag === "Span" ? span.name : undefined)
+
 export const reportLoan = (parts: Parts, loan: FiberLoan, waitsForAnother: boolean, now: number): SitedLoan => {
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   return {
     site: describeSite(loan.site),
-    span: loan.lent?.span?._tag === "Span" ? loan.lent.span.name : undefined,
+    span: nameOf(loan.lent?.span),
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),
     statement: activity?.runningStatement(),
     waitsForAnother
   }
+}
+
+/** A packet is reported as the callers that are in it. */
+const reportCallers = (parts: Parts, loan: FiberLoan, waitsForAnother: boolean, now: number): Array<SitedLoan> => {
+  const report = reportLoan(parts, loan, waitsForAnother, now)
+  const riders = loan.lent?.aboard?.riders
+  if (!riders) return [report]
+  return riders.map(({ site, owner, ride }) => ({
+    ...report,
+    site: describeSite(site),
+    span: nameOf(spanOf(owner)),
+    statement: parts.kind.packets!.describe(ride!.read),
+    sharedBy: riders.length
+  }))
 }
 
 export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis => {
@@ -58,7 +76,7 @@ export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis =>
   }
   const full = state.lent + state.checking >= state.limits.maxSize
   return diagnose({
-    loans: state.loans.map((loan) => reportLoan(parts, loan, blocked.has(loan), now)),
+    loans: state.loans.flatMap((loan) => reportCallers(parts, loan, blocked.has(loan), now)),
     load: parts.monitor.load.summary(now),
     maxSize: state.limits.maxSize,
     leakTimeout: settings.leakTimeout,

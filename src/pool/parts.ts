@@ -1,7 +1,9 @@
-import type { Effect, Tracer } from "effect"
+import { AsyncResource } from "node:async_hooks"
+import type { Effect, Exit, Tracer } from "effect"
 import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
+import type { Read, Seat } from "../core/Seat.js"
 import type { Monitor } from "../diagnostics/Monitor.js"
 import type { Site } from "../diagnostics/site.js"
 import type { Settings } from "../options/settings.js"
@@ -12,6 +14,27 @@ import type { ConnectionPoolError } from "./errors.js"
 export type AnyEffect = Effect.Effect<any, any, any>
 export type Borrower = (handle: unknown) => AnyEffect
 
+/** How one read is getting on. */
+export class Ride {
+  readonly context = new AsyncResource("effect-connection-pool")
+  /** Each packet that it has come back from without rows counts at least one. */
+  setbacks = 0
+  /** It has a connection to itself, and is taking long. */
+  isLate = false
+  served: Exit.Exit<unknown> | undefined = undefined
+
+  constructor(readonly read: Read) {}
+}
+
+interface Lent {
+  readonly connection: unknown
+  readonly handle: unknown
+  readonly span: Tracer.AnySpan | undefined
+  /** Those for whom a packet holds the connection. */
+  readonly aboard?: { readonly riders: ReadonlyArray<FiberLoan>; readonly seats: ReadonlyArray<Seat> }
+  leaked?: true
+}
+
 /** A loan, with the fiber that asked for it. */
 export class FiberLoan extends Loan {
   declare readonly owner: Fiber
@@ -19,8 +42,8 @@ export class FiberLoan extends Loan {
   resume: ((next: AnyEffect) => void) | undefined = undefined
   refusal: ConnectionPoolError | undefined = undefined
   /** Set while the borrower has it, even if the connection has died. */
-  lent: { connection: unknown; handle: unknown; span: Tracer.AnySpan | undefined; leaked?: true } | undefined =
-    undefined
+  lent: Lent | undefined = undefined
+  ride: Ride | undefined = undefined
 
   constructor(
     readonly site: Site | undefined,

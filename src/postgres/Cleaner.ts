@@ -66,7 +66,10 @@ const DEALLOCATE = own(`DO $$ DECLARE it text; BEGIN
   LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP; END $$`)
 
 /** Our statements were dropped, a timeout or a cancel struck, or an earlier cleaning had failed. */
-const passingErrors = new Set<unknown>(["26000", "57014", "25P02"])
+export const passingErrors = new Set<unknown>(["26000", "57014", "25P02"])
+export const RESTORE_SETTINGS = "SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)"
+const restoring = (settings: string | undefined): Array<Step> =>
+  settings ? [cleaning(step(RESTORE_SETTINGS, [settings]))] : []
 const MOST_FAILURES = 4
 const changesCatalog = /^((CREATE|ALTER) (SEQUENCE|FUNCTION|PROCEDURE|EXTENSION)|DO$)/
 
@@ -75,6 +78,10 @@ export interface SetUpSteps {
   readonly before: ReadonlyArray<Step>
   readonly after: ReadonlyArray<Step>
   readonly prepares: boolean
+  /** The settings to restore last, as JSON. */
+  readonly settings?: string | undefined
+  /** Some of its statements are run again, for what settings alone do not bring back. */
+  readonly repeats?: boolean
 }
 
 export interface CleanerEvents {
@@ -98,6 +105,8 @@ export class Cleaner {
   private knowsSequences = false
   private mayHaveDrawn = false
   private given: ReadonlyArray<Step> = []
+  private givenSettings: string | undefined = undefined
+  #settings: ReadonlyArray<string> | undefined = []
   private setUp: SetUpSteps = { before: [], after: [], prepares: false }
 
   constructor(
@@ -126,13 +135,21 @@ export class Cleaner {
     return this.onlyDiscards || this.failures > 0
   }
 
-  /** The steps that restore what the session had before any set-up. */
-  keepGiven(steps: ReadonlyArray<Step>): void {
-    this.given = steps.map(cleaning)
+  /** What to restore after a reset of settings, in turn. `undefined` when that is not all there is to it. */
+  get settings(): ReadonlyArray<string> | undefined {
+    return this.discardsAll ? undefined : this.#settings
   }
 
-  keepSetUp({ before, after, prepares }: SetUpSteps): void {
-    this.setUp = { before: before.map(cleaning), after: after.map(cleaning), prepares }
+  /** The settings that the session had before any set-up, as JSON. */
+  keepGiven(settings: string | undefined): void {
+    this.givenSettings = settings
+    this.given = restoring(settings)
+    this.#settings = settings ? [settings] : []
+  }
+
+  keepSetUp({ before, after, prepares, settings, repeats }: SetUpSteps): void {
+    this.setUp = { before: before.map(cleaning), after: [...after.map(cleaning), ...restoring(settings)], prepares }
+    this.#settings = repeats ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
   }
 
   /** Notes a borrower's statement. Gives a step that must come before it, if there is one. */
@@ -182,13 +199,13 @@ export class Cleaner {
   /** Without `withSetUp`, it leaves the session fit for a stranger. */
   steps(link: Link, withSetUp: boolean): Array<Step> {
     const { catalog, context } = this
-    const restoring = withSetUp && this.setUp.after.length > 0 ? [...this.given, ...this.setUp.after] : this.given
+    const restores = withSetUp && this.setUp.after.length > 0 ? [...this.given, ...this.setUp.after] : this.given
     const thorough = context.reset === "always"
     const deallocates = thorough || this.mayHavePrepared || this.setUp.prepares || catalog.mayPrepare
     this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
     this.mayHavePrepared = this.mayHaveDrawn = this.created = false
     if (this.discardsAll) {
-      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restoring, this.ending(unnamed.commit.bytes)]
+      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restores, this.ending(unnamed.commit.bytes)]
     }
 
     const { begin, login, rest, sequences, commit } = this.prepared ? named : unnamed
@@ -204,7 +221,7 @@ export class Cleaner {
     if (survey) steps.push(survey)
     if (!this.knowsSequences) steps.push(sequences)
     if (deallocates) steps.push(DEALLOCATE)
-    for (const step of restoring) steps.push(step)
+    for (const step of restores) steps.push(step)
     const prepares = link === "direct" && !this.prepared
     steps.push(this.ending(prepares ? Buffer.concat([parseAll, commit.bytes]) : commit.bytes))
     this.prepared ||= prepares

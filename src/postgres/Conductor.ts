@@ -1,8 +1,9 @@
 import { cleaningFailed, type Link, type Statement, type WireContext, type WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
+import type { Reads } from "./Carriage.js"
 import type { Cleaner } from "./Cleaner.js"
-import { BEGIN, BEGIN_READ_ONLY, CHECK_CONSTRAINTS, type Frame, frame, ROLLBACK, seat } from "./frame.js"
+import { asPassenger, BEGIN, BEGIN_READ_ONLY, CHECK_CONSTRAINTS, type Frame, frame, ROLLBACK } from "./frame.js"
 import { type Failure, type Packet, type Packets, type Passenger, type Step, step } from "./Packets.js"
 
 /** An empty transaction, which keeps a pooler from giving the session to somebody else. */
@@ -129,13 +130,31 @@ export class Conductor {
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
     // A router picks one server for all that shares a packet, and loses its place at a simple query.
     const alone = this.#link === "routed"
-    const passenger = trip.messages && seat(trip.messages(discarded), traits, hasFollowers && !alone)
+    const passenger = trip.messages && asPassenger(trip.messages(discarded), traits, hasFollowers && !alone)
     const joined = passenger !== undefined && !passenger.endsPacket && !alone
     if (check && !joined) check.onRow!(["it may have"])
     if (!passenger || alone) return this.sendApart(leg, before, passenger)
     const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
     if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
     else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })
+  }
+
+  /** The reads of a packet have transactions of their own, and the loan ends with them. */
+  sendReads(reads: Reads, traits: Traits, done: (error: Error | undefined) => void): void {
+    const cleaner = this.cleaner!
+    const shared = this.#link === "shared"
+    const before = this.clearing(shared && this.packets.status === "I", true)
+    const forgetting = cleaner.note(traits, "none")
+    if (forgetting) before.push(forgetting)
+    before.push(reads, ...(shared ? this.parting() : []))
+    const arrive = (failure: Failure | undefined): void => {
+      this.oursIsOpen = true
+      if (!failure) return done(undefined)
+      const { step, error } = failure
+      if (step?.cleans && !cleaner.failed(error.code)) this.kill(cleaningFailed(error))
+      else this.recover(shared, () => done(error), reads.undo)
+    }
+    this.packets.send({ before, done: arrive })
   }
 
   /** `closed` when the frame's last steps were in the packet. */
@@ -203,8 +222,9 @@ export class Conductor {
   }
 
   /** After a failure: ends our own transaction, and does what the skipped steps would have done for a pooler. */
-  private recover(shared: boolean, done: () => void): void {
-    const before = [...(this.packets.status === "I" ? [] : [END_OURS]), ...(shared ? this.parting() : [])]
+  private recover(shared: boolean, done: () => void, undo?: Buffer): void {
+    const end = undo ? { ...END_OURS, bytes: Buffer.concat([undo, END_OURS.bytes]) } : END_OURS
+    const before = [...(this.packets.status === "I" ? [] : [end]), ...(shared ? this.parting() : [])]
     if (before.length === 0) return done()
     const finish = (failure: Failure | undefined): void => {
       this.oursIsOpen = true
@@ -247,7 +267,11 @@ export class Conductor {
   }
 
   /** The step that asks whether a query wrote. Of any other statement that can write, it is assumed. */
-  private writeCheck({ internal, readOnly, onWrite }: Statement, traits: Traits): Step | undefined {
+  private writeCheck(statement: Statement, traits: Traits): Step | undefined {
+    const { internal, readOnly, last } = statement
+    // A routine may catch the refusal of a write in a packet. So a read has to show first that it does not write.
+    const pace = last && this.cleaner?.settings ? this.context.paceOf(traits) : undefined
+    const onWrite = statement.onWrite ?? (pace?.unproven ? pace.wrote : undefined)
     if (!(this.context.watchesWrites || onWrite) || internal || readOnly) return undefined
     const wrote = (): void => {
       this.events.wrote()

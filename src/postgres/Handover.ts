@@ -18,6 +18,7 @@ interface Pending {
 export class Handover {
   private readonly protocol: Protocol
   private pending: Pending | undefined = undefined
+  private collected: Array<Buffer> | undefined = undefined
 
   constructor(
     client: pg.Client,
@@ -41,6 +42,17 @@ export class Handover {
     }
   }
 
+  /** What `write` sends, for a query that pg's client is not running. */
+  collect(write: () => void): ReadonlyArray<Buffer> {
+    const messages = (this.collected = [])
+    try {
+      write()
+    } finally {
+      this.collected = undefined
+    }
+    return messages
+  }
+
   /** `error` is one that pg has not had. */
   end(error: Error | undefined): void {
     if (error) this.packets.deliver("errorMessage", error)
@@ -54,7 +66,8 @@ export class Handover {
   }
 
   private take(message: Buffer): boolean {
-    const { pending } = this
+    const { pending, collected } = this
+    if (collected) return collected.push(message) > 0
     if (!pending) return false
     const { messages } = pending
     messages.push(message)

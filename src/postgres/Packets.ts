@@ -10,6 +10,8 @@ export interface Step {
   /** It is part of a cleaning, so its errors and notices are not the borrower's. */
   readonly cleans?: boolean
   readonly onRow?: (row: TextRow) => void
+  /** Sees every message that answers it. */
+  readonly onReply?: (event: string, message: any) => void
   readonly onDone?: () => void
 }
 
@@ -113,6 +115,7 @@ export class Packets {
     const packet = this.inFlight[0]
     if (event === "readyForQuery") return this.finish(packet, message)
     if (!packet) return false
+    step?.onReply?.(event, message)
     switch (event) {
       case "commandComplete":
       case "emptyQuery":
@@ -122,6 +125,7 @@ export class Packets {
       case "dataRow":
         step?.onRow?.(message.fields)
         return step !== undefined
+      case "rowDescription":
       case "parseComplete":
       case "bindComplete":
         return step !== undefined

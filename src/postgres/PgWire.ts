@@ -2,16 +2,18 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import pg from "pg"
 import type { Endpoint } from "../options/target.js"
-import type { Ask, Done, Link, Run, ServerState, Statement, TextRow } from "../session/Wire.js"
+import type { Ask, Done, Link, Run, Seat, ServerState, Statement, TextRow } from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { keepGiven, keepSetUp } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
+import { Carriage } from "./Carriage.js"
 import type { Catalog } from "./Catalog.js"
 import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
 import { Cleaner, type CleanerEvents } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { configFor } from "./dial.js"
+import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { Handover } from "./Handover.js"
 import { internalsOf, isCursor, isReading, makeQuery, type Protocol, type QueryLike } from "./internals.js"
 import { Packets } from "./Packets.js"
@@ -27,7 +29,6 @@ export interface PgConfig extends pg.ClientConfig {
   readonly Client?: typeof pg.Client | undefined
 }
 
-const READ_ONLY_TRANSACTION = "25006"
 const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
 
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
@@ -45,6 +46,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly packets: Packets
   private readonly conductor: Conductor
   private readonly handover: Handover
+  private readonly carriage: Carriage
   private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
   private cleaner: Cleaner | undefined = undefined
   private channels: ReadonlyArray<string> = []
@@ -64,6 +66,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.protocol = internalsOf(client).connection
     this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
     this.handover = new Handover(client, this.packets)
+    this.carriage = new Carriage(client, this.handover, (statement, callback) => this.query(statement, callback))
     this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
     // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
@@ -103,6 +106,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return !this.packets.idle
   }
 
+  get canCarry(): boolean {
+    return this.cleaner?.settings !== undefined && !this.carriage.refused && !internalsOf(this.client).pipeline
+  }
+
   connect(): Promise<unknown> {
     return this.client.connect()
   }
@@ -112,7 +119,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    const { raw } = statement
+    const { raw, seats } = statement
+    if (seats) return this.carry(seats, traits, done)
     const doomed = traits.commits && this.conductor.transaction === "failed"
     let outcome: { readonly error: unknown; readonly result: PgResult } | undefined
     const finish = (error: Error | undefined, told: boolean): void => {
@@ -144,6 +152,12 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         done(error)
       }
     )
+  }
+
+  private carry(seats: ReadonlyArray<Seat>, traits: Traits, done: Done<PgResult>): void {
+    const reads = this.carriage.load(seats, this.cleaner!.settings!, this.link === "direct")
+    if (reads) this.conductor.sendReads(reads, traits, done)
+    else process.nextTick(done)
   }
 
   beginLater(readOnly: boolean): void {
@@ -180,7 +194,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       return
     }
     const events: CleanerEvents = {
-      deallocated: () => (this.protocol.parsedStatements = {}),
+      deallocated: () => {
+        this.protocol.parsedStatements = {}
+        this.carriage.deallocated()
+      },
       ranIn: (pid) => this.ranIn(pid)
     }
     const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")

@@ -3,7 +3,7 @@ import { chooseRepeats } from "../session/repeats.js"
 import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
 import { USERS_OWN } from "./Catalog.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
-import { type Step, step } from "./Packets.js"
+import { step } from "./Packets.js"
 
 const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
 
@@ -67,17 +67,16 @@ const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<
 /** A role may lack the right to set what was set before it was taken. */
 const order = (name: string): number => (name === "session_authorization" ? -1 : name === "role" ? 1 : 0)
 
-const restoring = (wanted: Snapshot["settings"], present: Snapshot["settings"]): Array<Step> => {
+const toRestore = (wanted: Snapshot["settings"], present: Snapshot["settings"]): string | undefined => {
   const changes = Object.entries(wanted).filter(([name, value]) => value !== present[name])
-  if (changes.length === 0) return []
-  const json = JSON.stringify(Object.fromEntries(changes.sort(([a], [b]) => order(a) - order(b))))
-  return [step("SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)", [json])]
+  changes.sort(([a], [b]) => order(a) - order(b))
+  return changes.length > 0 ? JSON.stringify(Object.fromEntries(changes)) : undefined
 }
 
 /** Keeps what a new session came with and a reset would undo: a pooler's settings, or a login trigger's. */
 export const keepGiven = (run: Run, cleaner: Cleaner): Promise<void> =>
   takeSnapshot(run, []).then(
-    ({ settings }) => cleaner.keepGiven(restoring(settings, { role: "none" })),
+    ({ settings }) => cleaner.keepGiven(toRestore(settings, { role: "none" })),
     // A server that merely speaks the protocol may lack these catalogs.
     (error) => (isRejected(error) ? undefined : Promise.reject(error))
   )
@@ -125,9 +124,10 @@ export const keepSetUp = async (
       ...locks.after,
       ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
       ...deadline,
-      ...repeats.map(({ text, values }) => step(text, values)),
-      ...restoring(wanted.settings, settings)
+      ...repeats.map(({ text, values }) => step(text, values))
     ],
+    settings: toRestore(wanted.settings, settings),
+    repeats: repeats.length > 0,
     prepares: setUp.some(({ text }) => classify(text).prepares)
   })
   return wanted.channels

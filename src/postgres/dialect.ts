@@ -24,6 +24,7 @@ const quoting = (error: unknown): Quoting => {
 
 export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<PgWire> => ({
   syntax: "postgres",
+  carriesPackets: true,
   createWire: (endpoint, password, events, context) =>
     new PgWire({ ...config, password }, endpoint, events, context, catalog),
   // A server in single-user mode, as PGlite is, has one session for all its clients.

@@ -4,6 +4,8 @@ import { words } from "../sqltext/tokens.js"
 import { encode } from "./internals.js"
 import { type Passenger, type Step, step } from "./Packets.js"
 
+export const READ_ONLY_TRANSACTION = "25006"
+
 export const BEGIN = step("BEGIN")
 export const BEGIN_READ_ONLY = step("BEGIN READ ONLY")
 export const ROLLBACK = step("ROLLBACK")
@@ -65,10 +67,21 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing): F
   return { before: traits.commits && transaction === "open" ? [CHECK_CONSTRAINTS] : [], after: [], releases }
 }
 
-const SIMPLE_QUERY = 0x51
+export const SIMPLE_QUERY = 0x51
+
+/** The four messages that say the same as a simple query. */
+export const toExtended = (text: string): Array<Buffer> => [
+  encode((protocol) => protocol.parse({ text })),
+  ...RUN_UNNAMED
+]
+const RUN_UNNAMED = [
+  encode((protocol) => protocol.bind({})),
+  encode((protocol) => protocol.describe({ type: "P" })),
+  encode((protocol) => protocol.execute({}))
+]
 
 /** Fits what pg wrote into a packet. Where steps must follow, a simple query is sent in the form that allows that. */
-export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
+export const asPassenger = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
   const first = messages[0]!
   if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
   if (!hasFollowers) return { messages, endsPacket: true }
@@ -77,11 +90,5 @@ export const seat = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowe
   if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {
     return { messages, endsPacket: true }
   }
-  const extended = encode((protocol) => {
-    protocol.parse({ text })
-    protocol.bind({})
-    protocol.describe({ type: "P" })
-    protocol.execute({})
-  })
-  return { messages: [extended], endsPacket: false }
+  return { messages: toExtended(text), endsPacket: false }
 }

@@ -19,9 +19,20 @@ export interface Protocol extends EventEmitter {
   query(text: string): void
   parse(statement: { name?: string | undefined; text: string }): void
   bind(portal: { statement?: string | undefined; values?: unknown; valueMapper?: unknown }): void
+  close(target: { type: "S"; name: string }): void
   describe(target: { type: "P" }): void
   execute(portal: object): void
   sync(): void
+}
+
+/** What pg's client asks of the query that it is running. */
+export interface Submittable {
+  submit(protocol: Protocol): unknown
+  handleRowDescription(message: unknown): void
+  handleDataRow(message: unknown): void
+  handleCommandComplete(message: unknown, protocol: Protocol): void
+  handleReadyForQuery(protocol: Protocol): void
+  handleError(error: unknown, protocol: Protocol): void
 }
 
 interface ClientInternals {
@@ -30,9 +41,27 @@ interface ClientInternals {
   readonly secretKey: number
   readonly ssl: unknown
   readonly sslNegotiation?: string
+  readonly pipeline?: boolean
+  readyForQuery: boolean
+  /** The second is its older name. */
+  readonly _queryQueue?: Array<Submittable>
+  readonly queryQueue: Array<Submittable>
 }
 
 export const internalsOf = (client: pg.Client): ClientInternals => client as unknown as ClientInternals
+
+/** Gives the query that `ask` hands to the client, which then neither runs it nor knows of it. */
+export const takeQuery = (client: pg.Client, ask: () => void): Submittable | undefined => {
+  const internals = internalsOf(client)
+  const { readyForQuery } = internals
+  internals.readyForQuery = false
+  try {
+    ask()
+  } finally {
+    internals.readyForQuery = readyForQuery
+  }
+  return (internals._queryQueue ?? internals.queryQueue).pop()
+}
 
 export const prepareValue: (value: unknown) => unknown = utils.prepareValue
 

@@ -1,10 +1,24 @@
 import { AsyncResource } from "node:async_hooks"
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
-import { cursorOf, internalsOf, isCursor, type QueryLike } from "./internals.js"
+import { cursorOf, internalsOf, isCursor, makeQuery, type QueryLike } from "./internals.js"
 
 export interface RawQuery extends Statement {
   readonly query: QueryLike
+}
+
+const plainFields = new Set(["text", "values", "rowMode", "types"])
+
+/** The statement that `query(...args)` stands for, unless it has a name, a callback or ways of its own. */
+export const statementOf = ([first, given]: ReadonlyArray<unknown>): Statement | undefined => {
+  const config = (typeof first === "string" ? undefined : first) as Record<string, unknown> | undefined
+  const [text, values] = config ? [config.text, given ?? config.values] : [first, given]
+  if (typeof text !== "string" || !(values === undefined || Array.isArray(values))) return undefined
+  if (!config) return { text, values }
+  for (const field in config) if (config[field] !== undefined && !plainFields.has(field)) return undefined
+  if (config.submit !== undefined) return undefined
+  const { rowMode, types } = config
+  return { text, values, makeQuery: (_, done) => makeQuery({ text, rowMode, types }, values, done) }
 }
 
 /**

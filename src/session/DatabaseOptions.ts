@@ -19,6 +19,8 @@ export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
    * the server shows to be safe. `"never"` only rolls back, so each borrower inherits what the last one set.
    */
   readonly reset?: "auto" | "always" | "never" | undefined
+  /** On PostgreSQL, lets quick reads that are waiting anyway share a connection, in one packet. Default: true. */
+  readonly shareReads?: boolean | undefined
   /** Functions that leave nothing in the session, so that a loan need not keep a pooler's session after calling them. */
   readonly harmlessFunctions?: ReadonlyArray<string> | undefined
   /** Cancels a statement that runs longer than this. Default: off. */

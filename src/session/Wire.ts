@@ -1,5 +1,7 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
+import type { Pace } from "../core/Pace.js"
+import type * as Core from "../core/Seat.js"
 import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
@@ -41,7 +43,15 @@ export interface Statement {
   /** On PostgreSQL, the query that pg is to run in place of its own, which knows other formats. */
   readonly makeQuery?: (statement: Statement, done: Done<any>) => object
   readonly raw?: RawCall
+  /** It stands for a packet of these reads. */
+  readonly seats?: ReadonlyArray<Seat>
 }
+
+export interface Read extends Core.Read {
+  readonly statement: Statement
+}
+
+export type Seat = Core.Seat<Read>
 
 export type TextRow = ReadonlyArray<string | null>
 
@@ -77,6 +87,8 @@ export interface WireContext {
   /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   readonly classify: Classify
+  /** What is known of a read that may travel in packets. */
+  readonly paceOf: (traits: Traits) => Pace | undefined
   readonly now: () => number
   /** Logs a warning the first time that it sees `key`. */
   readonly warnOnce: (key: string, message: () => string) => void
@@ -117,6 +129,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly dirty: boolean
   /** A cleaning that went by itself has not been answered. */
   readonly cleaning: boolean
+  /** `send` takes a statement with `seats`, and can keep its reads from one another. */
+  readonly canCarry?: boolean
   connect(): Promise<unknown>
   /**
    * Sends a statement, with any cleaning that is owed. Calls back on a later tick, once the connection is ready for
@@ -150,6 +164,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
 /** What is the same for all wires to one family of servers. */
 export interface Dialect<W extends Wire = Wire> {
   readonly syntax: Syntax
+  readonly carriesPackets?: boolean
   createWire(endpoint: Endpoint, password: string | undefined, events: WireEvents, context: WireContext): W
   /**
    * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.

@@ -1,11 +1,12 @@
 import { Effect, type Scope } from "effect"
-import { callback, interruptSoon } from "#effect"
+import { callback, interruptSoon, suspendWith } from "#effect"
+import { Site } from "../diagnostics/site.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
 import type { ConnectionKind } from "../pool/ConnectionKind.js"
-import type { ConnectError, PoolConfigError } from "../pool/errors.js"
-import { awaiting, sleepAwake, supervise } from "../pool/fibers.js"
+import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
+import { awaiting, refuse, sleepAwake, supervise } from "../pool/fibers.js"
 import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
@@ -13,18 +14,29 @@ import { Connector, isCertificateError } from "./Connector.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
 import { CANCEL_WAIT, Inquirer } from "./Inquirer.js"
 import { LentConnection } from "./LentConnection.js"
+import type { QueryError } from "./QueryError.js"
+import { Paces, packetsOf } from "./reads.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
 import { watchSilence } from "./silence.js"
+import { checkStandalone, type Remedies } from "./standalone.js"
 import { ping, reset, takeBack } from "./upkeep.js"
-import type { Plan, TextRow, Wire } from "./Wire.js"
+import type { Plan, Read, Statement, TextRow, Wire } from "./Wire.js"
 
 /** A database pool, with the parts that the integrations build on. */
 export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends RunningPool<Session<W>, LentConnection<W>> {
   readonly plan: P
   readonly context: SessionContext<W>
   readonly inquirer: Inquirer
+  readonly pool: RunningPool<Session<W>, LentConnection<W>>["pool"] & { readonly query: Query }
+  /** For `use`, if this standalone statement may travel in a packet on the sessions that it `fits`. */
+  readOf(this: void, statement: Statement, fits?: (session: Session<W>) => boolean): Read | undefined
 }
+
+type Query = (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError | ConnectionPoolError>
+
+const remedies: Remedies = { transaction: "pool.use for the whole transaction", session: "pool.use" }
+const anywhere = (): boolean => true
 
 const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): Effect.Effect<void> => {
   const room = Number(identity[1])
@@ -59,6 +71,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
     yield* Effect.addFinalizer(() => inquirer.sides.close)
+    const paces = new Paces()
     const context: SessionContext<W> = {
       dialect,
       watchesWrites,
@@ -67,6 +80,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,
       classify: makeClassifier(dialect.syntax, own.harmlessFunctions),
+      paceOf: (traits) => paces.of(traits),
       warnOnce: warningsOnce(background),
       cancel: inquirer.cancel,
       startTimer: (expire) =>
@@ -97,10 +111,27 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       takeBack: (session, lent, outcome) => (lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
       roundTrip: (session) => session.server.met.roundTrip,
-      isAnswered: () => connector.isAnswered
+      isAnswered: () => connector.isAnswered,
+      packets: dialect.carriesPackets && own.shareReads && own.reset === "auto" ? packetsOf(dialect.syntax) : undefined
     }
     running = yield* startPool(settings, kind, background)
     const interval = own.silenceCheckInterval
     if (interval < Infinity) yield* supervise("silence watch", watchSilence(running, inquirer, interval))
-    return { ...running, plan, context, inquirer }
+
+    const readOf: DatabasePool<W>["readOf"] = (statement, fits = anywhere) => {
+      const pace = kind.packets && typeof statement.text === "string" && paces.note(context.classify(statement.text))
+      return pace ? { statement, pace, fits } : undefined
+    }
+    const { use, pool } = running
+    const runAlone = ({ site, statement }: { site: Site | undefined; statement: Statement }): ReturnType<Query> => {
+      const refusal = typeof statement.text === "string" && checkStandalone(context, statement.text, site, remedies)
+      if (refusal) return refuse(refusal)
+      return use(site, (lent) => lent.run(statement, lent.session.wire.present), "usual", readOf(statement))
+    }
+    const query: Query = (text, values) =>
+      suspendWith(runAlone, {
+        site: settings.captureSites ? new Site(1) : undefined,
+        statement: { text, values, last: true }
+      })
+    return { ...running, pool: Object.assign(pool, { query }), plan, context, inquirer, readOf }
   })

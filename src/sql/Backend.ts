@@ -11,7 +11,8 @@ export type Work<A, R> = Effect.Effect<A, unknown, R>
 
 /** Where statements go, and on what terms. The client makes an `SqlError` of whatever fails. */
 export interface Route<W extends Wire = Wire> {
-  use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>): Work<A, R>
+  /** `alone` is given when `f` does nothing but run it. It may then travel in a packet instead. */
+  use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>, alone?: Statement): Work<A, R>
   get(site: Site | undefined, endsWithOwner?: boolean): Effect.Effect<LentConnection<W>, unknown, Scope.Scope>
   begin(lent: LentConnection<W>): Effect.Effect<unknown, QueryError>
   run(lent: LentConnection<W>, statement: Statement): Effect.Effect<ResultOf<W>, QueryError>
@@ -32,8 +33,8 @@ export interface Backend<E, W extends Wire = Wire> {
   stream(lent: LentConnection<W>, statement: Statement, route: Route<W>): Rows
 }
 
-export const directRoute = <W extends Wire>({ use, get, settings }: DatabasePool<W>): Route<W> => ({
-  use: (site, f) => use(site, f, settings.dropInTimeout),
+export const directRoute = <W extends Wire>({ use, get, readOf, settings }: DatabasePool<W>): Route<W> => ({
+  use: (site, f, alone) => use(site, f, settings.dropInTimeout, alone && readOf(alone)),
   get: (site, endsWithOwner) => get(site, settings.dropInTimeout, endsWithOwner),
   begin: (lent) => lent.begin(false),
   run: (lent, statement) => lent.run(statement)

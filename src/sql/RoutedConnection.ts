@@ -59,7 +59,9 @@ export class RoutedConnection<E> {
     const [route, lent, refusal] = [this.#route, this.#lent, this.#refusal(statement.text)]
     const { toSqlError } = this.#backend
     if (refusal) return refuse(toSqlError(refusal))
-    const running = lent ? route.run(lent, statement) : route.use(this.#site, (lent) => route.run(lent, statement))
+    const running = lent
+      ? route.run(lent, statement)
+      : route.use(this.#site, (lent) => route.run(lent, statement), statement)
     return Effect.matchEffect(running, {
       onFailure: (error) => Exit.fail(toSqlError(error)),
       onSuccess: (result) => Exit.succeed(present(result))

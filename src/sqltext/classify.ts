@@ -3,6 +3,7 @@ import { firstWord, split } from "./split.js"
 import { type Syntax, words } from "./tokens.js"
 
 const queryVerbs = words("select with values table insert update delete merge replace")
+const readVerbs = words("select with values table")
 const defines = words("create alter drop grant revoke comment explain prepare")
 
 const opens = /^(begin(?! not atomic)|start transaction|xa (start|begin))\b|^(commit|end|rollback|abort).* and chain/
@@ -20,7 +21,11 @@ const ordinaryHeads: Record<Syntax, RegExp> = {
 const setsSession =
   /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |select (pg_catalog \. )?set_config )/
 
+/** These could tell that they are in a packet, or that they have run twice. */
+const noticesPackets = /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b/i
+
 const MOST_REMEMBERED = 1_000
+const MOST_CHARACTERS = 1_000_000
 const LONGEST_REMEMBERED = 10_000
 
 /**
@@ -86,6 +91,11 @@ export class Traits {
     return this.plain && !this.contents.writes
   }
 
+  /** It is one plain read, of the kind that is worth trying in a packet. */
+  get mayTravel(): boolean {
+    return this.single && readVerbs.has(this.verb) && !noticesPackets.test(this.sql) && this.onlyReads
+  }
+
   /** It may run a stored routine, as opposed to taking or releasing a lock, or setting a setting. */
   get callsRoutine(): boolean {
     return this.verb === "call" || (this.verb === "do" && this.syntax === "postgres") || this.contents.callsRoutine
@@ -107,11 +117,16 @@ export type Classify = (sql: string) => Traits
 export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): Classify => {
   const harmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
   const known = new Map<string, Traits>()
+  let characters = 0
   return (sql) => {
     if (sql.length > LONGEST_REMEMBERED) return new Traits(sql, syntax, harmless)
     let traits = known.get(sql)
     if (traits) return traits
-    if (known.size >= MOST_REMEMBERED) known.clear()
+    characters += sql.length
+    if (known.size >= MOST_REMEMBERED || characters > MOST_CHARACTERS) {
+      known.clear()
+      characters = sql.length
+    }
     known.set(sql, (traits = new Traits(sql, syntax, harmless)))
     return traits
   }

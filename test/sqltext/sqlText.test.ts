@@ -96,3 +96,35 @@ describe("redaction", () => {
     expect([redact(sql, pgSyntax), kindOf(pgSyntax)(sql)]).toEqual(["INSERT INTO t VALUES (?)", "write"])
   })
 })
+
+describe("what is remembered of texts", () => {
+  it("is bounded in count and in characters", () => {
+    for (const [count, length] of [
+      [1_000, 10],
+      [120, 9_000]
+    ]) {
+      const classify = makeClassifier(pgSyntax, [])
+      const first = classify("SELECT 1")
+      expect(classify("SELECT 1")).toBe(first)
+      for (let n = 0; n < count; n++) classify(`SELECT ${n}`.padEnd(length))
+      expect(classify("SELECT 1")).not.toBe(first)
+    }
+  })
+
+  it("lets only one plain read travel", () => {
+    const travels = (sql) => traitsOf(pgSyntax, sql).mayTravel
+    const reads = ["SELECT count(*) FROM t WHERE a = $1;", "/* x */ WITH a AS (SELECT 1) TABLE a", "VALUES (1)"]
+    const others = [
+      "SELECT 1; SELECT 2",
+      "SELECT * FROM t FOR UPDATE",
+      "WITH a AS (DELETE FROM t RETURNING 1) TABLE a",
+      "SELECT mine()",
+      "SELECT myFn()",
+      "SELECT 1 INTO t",
+      "SHOW ALL",
+      "SELECT pg_notify('a', 'b')",
+      "EXPLAIN SELECT 1"
+    ]
+    expect([...reads, ...others].filter(travels)).toEqual(reads)
+  })
+})

@@ -12,7 +12,7 @@ import type { Fiber } from "../fibers.js"
 import { type Backend4, Connection } from "./Connection.js"
 import { CurrentSite, transactions } from "./transactions.js"
 
-/** Runs `hook` first thing in each loan. */
+/** Runs `hook` first thing in each loan, so no statement travels in a packet. */
 export const withHook = (route: Route, hook: Effect.Effect<void, never, Scope.Scope>): Route => ({
   ...route,
   use: (site, f) => route.use(site, (lent) => Effect.scoped(Effect.flatMap(hook, () => f(lent)))),
@@ -31,6 +31,16 @@ const noteWait = Effect.withFiber(({ cache: { span } }) =>
   })
 )
 
+/** A read that has come back in a packet learns only then that it has been served. */
+const notingWaits = (route: Route): Route => ({
+  ...withHook(route, noteWait),
+  use: (site, f, alone) => {
+    let lent = false
+    const using = route.use(site, (connection) => ((lent = true), Effect.flatMap(noteWait, () => f(connection))), alone)
+    return Effect.tap(using, () => (lent ? Exit.void : noteWait))
+  }
+})
+
 export interface ClientParts {
   readonly driver: string
   readonly compiler: Statement.Compiler
@@ -46,7 +56,7 @@ export const makeClient = <Extras extends object>(
 ): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> =>
   Effect.gen(function* () {
     const routeFor = (fiber: Fiber): Route =>
-      fiber.getRef(Statement.SpanPropagationEnabled) ? withHook(given.routeFor(fiber), noteWait) : given.routeFor(fiber)
+      fiber.getRef(Statement.SpanPropagationEnabled) ? notingWaits(given.routeFor(fiber)) : given.routeFor(fiber)
     const backend: Backend4 = { ...given, routeFor }
     const { captureSites } = backend.running.settings
     const spanAttributes = Object.entries({ ...backend.attributes, ...options.spanAttributes })

@@ -76,7 +76,7 @@ const retrying = (route: Route, schedule: NonNullable<Options["connectRetrySched
   type Retry = { schedule: typeof schedule; while: typeof failedToConnect }
   const retry = <A, R>(borrow: Effect.Effect<A, unknown, R>): Effect.Effect<A, unknown, R> =>
     Effect.retry<A, SqlError, R, Retry>(Effect.mapError(borrow, toSqlError), { schedule, while: failedToConnect })
-  return { ...route, use: (site, f) => retry(route.use(site, f)), get: (...args) => retry(route.get(...args)) }
+  return { ...route, use: (...args) => retry(route.use(...args)), get: (...args) => retry(route.get(...args)) }
 }
 
 export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClient, PgBackend<SqlError>, R> =>
@@ -99,6 +99,7 @@ export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClie
     const adapt = (route: Route): Route => {
       const typed: Route = {
         ...route,
+        use: (site, f, alone) => route.use(site, f, alone && { makeQuery: queries.one, ...alone }),
         run: (lent, statement) => route.run(lent, { makeQuery: queries.one, ...statement })
       }
       const patient =

@@ -36,21 +36,28 @@ const look = async (session: PgSession, withPosition: boolean): Promise<Sighting
   }
 }
 
+const fitsAt = ({ standby, replayed }: Sighting, position: bigint): boolean => standby && replayed >= position
+
+/** The answer of `admits`, where it needs no question to the server. */
+export const isKnownToAdmit = (session: PgSession, position: bigint): boolean | undefined => {
+  // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
+  const last = session.wire.link === "shared" ? undefined : sightings.get(session)
+  if (last?.promotions !== session.context.seen.promotions || last.standby !== session.server.state?.standby) return
+  return fitsAt(last, position) || (!last.standby || last.silent ? false : undefined)
+}
+
 /** Whether this connection leads to a standby that has replayed `position`. */
 export const admits = (replica: RunningPg, session: PgSession, position: bigint): Effect.Effect<boolean> => {
   const { context } = session
-  const fits = ({ standby, replayed }: Sighting): boolean => standby && replayed >= position
-  // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
-  const last = session.wire.link === "shared" ? undefined : sightings.get(session)
-  const current = last?.promotions === context.seen.promotions && last.standby === session.server.state?.standby
-  if (current && (fits(last) || !last.standby || last.silent)) return Effect.succeed(fits(last))
+  const known = isKnownToAdmit(session, position)
+  if (known !== undefined) return Effect.succeed(known)
   return awaiting(() => look(session, position > 0n)).pipe(
     Effect.map((sighting) => {
       sightings.set(session, sighting)
       const { name } = replica.settings
       if (!sighting.standby)
         context.warnOnce("promoted", () => `Replica "${name}" is not a standby, so reads pass it over.`)
-      return fits(sighting)
+      return fitsAt(sighting, position)
     }),
     Effect.interruptible,
     Effect.timeout(replica.settings.pingTimeout),

@@ -8,7 +8,7 @@ import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
 import type { Route, Work } from "../Backend.js"
-import { admits } from "./admit.js"
+import { admits, isKnownToAdmit } from "./admit.js"
 import { BEYOND, hasRoom, loadOf, parsePosition, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<PgWire>
@@ -41,7 +41,8 @@ class Behind {}
 const CATCHING_UP = 200
 
 type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
-type Borrow<A, R> = (server: RunningPg, admit: Admit) => Work<A, R>
+/** `position` is what a replica must have replayed. */
+type Borrow<A, R> = (server: RunningPg, admit: Admit, position?: bigint) => Work<A, R>
 const anybody: Admit = () => Effect.void
 type Getting = Effect.Effect<LentPg, unknown, Scope.Scope>
 
@@ -78,7 +79,7 @@ export const makeReadRoutes = (
           })
         // A replica that is merely full turns callers away, rather than passing its load to the primary.
         const movesOn = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
-        return Effect.catchIf(borrow(replica, admit), movesOn, attempt)
+        return Effect.catchIf(borrow(replica, admit, position), movesOn, attempt)
       }
       return attempt()
     })
@@ -112,12 +113,15 @@ export const makeReadRoutes = (
     )
 
   return (options) => ({
-    use: (site, f) =>
+    use: (site, f, alone) =>
       onBestServer(
         options,
         site,
-        ({ use, settings }, admit) =>
-          use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout),
+        ({ use, readOf, settings }, admit, position) => {
+          const read =
+            alone && readOf(alone, (session) => position === undefined || !!isKnownToAdmit(session, position))
+          return use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout, read)
+        },
         (lent) => Effect.scopedWith((scope) => Effect.flatMap(inScope(lent, scope), f))
       ),
     get: (site) => onBestServer(options, site, getting(site), (lent) => lent),

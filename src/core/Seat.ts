@@ -1,0 +1,19 @@
+import type { Pace } from "./Pace.js"
+
+/** All that a loan is for, when that is one read which could travel in a packet. */
+export interface Read {
+  readonly pace: Pace
+  /** False for a connection on which its borrower has to do something first. */
+  fits(connection: unknown): boolean
+}
+
+/** A read's place in one packet. Whoever carries it fills in the last two. */
+export interface Seat<R extends Read = Read> {
+  readonly read: R
+  /** Its caller's async context. */
+  readonly context: { runInAsyncScope(f: () => unknown): unknown }
+  readonly fare: number
+  /** None while the server has not come to it. */
+  outcome: "served" | "failed" | "wrote" | undefined
+  result: unknown
+}

@@ -1,0 +1,150 @@
+import type pg from "pg"
+import type { Seat, Statement } from "../session/Wire.js"
+import { passingErrors, RESTORE_SETTINGS } from "./Cleaner.js"
+import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, toExtended } from "./frame.js"
+import type { Handover } from "./Handover.js"
+import { encode, internalsOf, type Submittable, takeQuery } from "./internals.js"
+import type { Step } from "./Packets.js"
+
+/** The server plans a statement for its values five times. After that it may choose one plan for all values. */
+const USES_OF_A_PARSE = 5
+const [EXECUTE] = Buffer.from("E")
+
+// They have names, so that a read's unnamed statement is still there for the next read.
+const texts = {
+  // Each read commits by itself, which ends its locks and local settings, and no neighbour's error can undo it.
+  chain: "COMMIT AND CHAIN",
+  settings: "RESET ALL",
+  login: "SET SESSION AUTHORIZATION DEFAULT",
+  restore: RESTORE_SETTINGS,
+  commit: "COMMIT"
+}
+type Part = keyof typeof texts
+const parts = Object.keys(texts) as Array<Part>
+const nameOf = (part: Part): string => `effect_connection_pool_packet_${part}`
+
+const run = (part: Part, ...values: Array<string>): Buffer =>
+  encode((protocol) => {
+    protocol.bind({ statement: nameOf(part), values })
+    protocol.execute({})
+  })
+
+const FORGET = encode((protocol) => parts.forEach((part) => protocol.close({ type: "S", name: nameOf(part) })))
+const PARSE = encode((protocol) => parts.forEach((part) => protocol.parse({ name: nameOf(part), text: texts[part] })))
+const PREPARE = Buffer.concat([FORGET, PARSE, run("chain")])
+const BETWEEN = Buffer.concat([run("chain"), run("settings"), run("login")])
+const COMMIT = run("commit")
+
+interface Written {
+  readonly query: Submittable
+  /** Parse, Bind, Describe and Execute. */
+  readonly messages: ReadonlyArray<Buffer>
+}
+
+/** A step that runs several reads. `undo` must be sent if it fails. */
+export interface Reads extends Step {
+  readonly undo: Buffer | undefined
+}
+
+/** Writes the reads of several callers as one step, and hands each reply to the query that it is for. */
+export class Carriage {
+  private prepared = false
+  #refused = false
+  private between = { settings: [] as ReadonlyArray<string>, bytes: BETWEEN }
+
+  constructor(
+    private readonly client: pg.Client,
+    private readonly handover: Handover,
+    private readonly query: (statement: Statement, callback: (error: unknown, result: unknown) => void) => void
+  ) {}
+
+  /** The server does not take one of the statements that go between reads. */
+  get refused(): boolean {
+    return this.#refused
+  }
+
+  deallocated(): void {
+    this.prepared = false
+  }
+
+  /** `settings` are restored after each read. Without `keepsNames`, nothing is left prepared in the session. */
+  load(seats: ReadonlyArray<Seat>, settings: ReadonlyArray<string>, keepsNames: boolean): Reads | undefined {
+    const reads = this.write(seats)
+    if (reads.length === 0) return undefined
+    if (settings !== this.between.settings) {
+      this.between = { settings, bytes: Buffer.concat([BETWEEN, ...settings.map((json) => run("restore", json))]) }
+    }
+    const prepares = !this.prepared
+    this.prepared = keepsNames
+    const bytes = prepares ? [BEGIN_READ_ONLY.bytes, PREPARE] : [BEGIN_READ_ONLY.bytes]
+    let [parsed, uses] = [undefined as Buffer | undefined, 0]
+    for (const { messages } of reads) {
+      if (parsed) bytes.push(this.between.bytes)
+      if (!parsed || uses === USES_OF_A_PARSE || Buffer.compare(parsed, messages[0]!) !== 0) {
+        bytes.push((parsed = messages[0]!))
+        uses = 0
+      }
+      uses++
+      bytes.push(messages[1]!, messages[2]!, messages[3]!)
+    }
+    // The statement that commits has to be there until it has run.
+    bytes.push(COMMIT)
+    if (!keepsNames) bytes.push(FORGET)
+    const [head, stride] = [prepares ? 2 : 1, 4 + settings.length]
+    return {
+      bytes: Buffer.concat(bytes),
+      count: head + stride * (reads.length - 1) + 2,
+      onReply: this.router(reads, head, stride),
+      undo: keepsNames ? undefined : FORGET
+    }
+  }
+
+  /** Has pg make and write each query as usual, so that type parsers and whatever watches the client see no change. */
+  private write(seats: ReadonlyArray<Seat>): Array<Written> {
+    const { connection } = internalsOf(this.client)
+    const reads: Array<Written> = []
+    for (const seat of seats) {
+      const { statement } = seat.read
+      const answer = (error: unknown, result: unknown): void => {
+        seat.result = result
+        seat.outcome ??= !error
+          ? "served"
+          : (error as Error & { code?: string }).code === READ_ONLY_TRANSACTION
+            ? "wrote"
+            : "failed"
+      }
+      try {
+        const query = takeQuery(this.client, () => seat.context.runInAsyncScope(() => this.query(statement, answer)))!
+        const written = this.handover.collect(() => seat.context.runInAsyncScope(() => query.submit(connection)))
+        const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(statement.text) : written
+        if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")
+        reads.push({ query, messages })
+      } catch {
+        // Its caller gets the error when it runs alone.
+        seat.outcome = "failed"
+      }
+    }
+    return reads
+  }
+
+  /** After `head` statements of ours, each read is the first of `stride` statements, and its commit the second. */
+  private router(reads: ReadonlyArray<Written>, head: number, stride: number): NonNullable<Step["onReply"]> {
+    const { connection } = internalsOf(this.client)
+    let [index, place] = [0, -head]
+    return (event, message) => {
+      const { query } = reads[index]!
+      if (event === "commandComplete") {
+        if (place === 0) query.handleCommandComplete(message, connection)
+        else if (place === 1) query.handleReadyForQuery(connection)
+        if (++place === stride) [index, place] = [index + 1, 0]
+      } else if (event === "errorMessage") {
+        this.prepared = false
+        if (place === 0 || place === 1) query.handleError(message, connection)
+        else this.#refused ||= !passingErrors.has(message.code)
+      } else if (place === 0) {
+        if (event === "dataRow") query.handleDataRow(message)
+        else if (event === "rowDescription") query.handleRowDescription(message)
+      }
+    }
+  }
+}

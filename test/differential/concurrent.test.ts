@@ -1,0 +1,88 @@
+// Callers that wait together, and so share packets, must each get what they would from a connection of their own.
+import fc from "fast-check"
+import { Context, Effect } from "#support/effect"
+import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import pg from "pg"
+import { describe, expect } from "vitest"
+import { test } from "../support/fakePool.js"
+import { bouncerTo, useServer } from "../support/live.js"
+import { guestRole, hidingSchema, prove, together } from "../support/packets.js"
+import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
+
+const settings = { seed: Number(process.env.SEED ?? 9), numRuns: Number(process.env.PROGRAMS ?? 12) }
+const server = useServer(startPostgres, guestRole, `SET ROLE app; ${hidingSchema}`)
+
+const deed = fc.constantFrom("set", "local", "role", "lock", "fail", "deallocate", "nothing")
+/** Each text, a harmless list of values for it, and random ones. */
+const anyOrder = [
+  ["SELECT @@@ $1::text AS did", ["nothing"], fc.tuple(deed)],
+  ["SELECT * FROM surroundings", [], fc.constant([])],
+  ["SELECT 12 / $1::int AS n, $2::text AS t", [1, ""], fc.tuple(fc.nat(9), fc.constantFrom("é'", "", null, "00501"))],
+  [
+    "SELECT n, repeat('x', 500) AS pad FROM generate_series(1, $1::int) n",
+    [1],
+    fc.tuple(fc.constantFrom("0", "3", "200", "x"))
+  ],
+  ["SELECT '2020-01-01 00:00+00'::timestamptz::text AS at", [], fc.constant([])],
+  ["SELECT (@@@ $1::text) <> '' AS wrote", ["nothing"], fc.tuple(fc.constantFrom("write", "draw", "nothing"))],
+  ["INSERT INTO log VALUES ($1)", [0], fc.tuple(fc.nat(3))]
+]
+/** Only on one connection is it certain which writes come before it. */
+const inOrder = [...anyOrder, ["SELECT count(*)::int AS n FROM log", [], fc.constant([])]]
+
+const codeOf = (error) => ({ error: error.code ?? error.cause?.code ?? error.reason?.cause?.code })
+const afresh = server.sql("TRUNCATE log", "ALTER SEQUENCE tickets RESTART")
+const stored = server.sql("SELECT array(SELECT n FROM log ORDER BY n), last_value, is_called FROM tickets")
+
+const plainly = (calls) =>
+  Effect.promise(async () => {
+    const [client, results] = [new pg.Client(server.url), []]
+    await client.connect()
+    for (const { text, values } of calls) {
+      results.push(await client.query(text, values).then(({ rows }) => rows, codeOf))
+      await client.query("DISCARD ALL")
+    }
+    await client.end()
+    return results
+  })
+
+describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (place) => {
+  for (const maxSize of [1, 3]) {
+    const statements = maxSize === 1 ? inOrder : anyOrder
+    test(`agree with the plain driver, in a pool of ${maxSize}`, function* () {
+      const { url } = place === "PgBouncer" ? yield* bouncerTo(server, 2) : server
+      const call = fc.oneof(
+        ...statements.map(([text, , values]) => fc.record({ text: fc.constant(text), values, way: fc.nat(2) }))
+      )
+      let shared = 0
+      for (const calls of fc.sample(fc.array(call, { minLength: 20, maxLength: 50 }), settings)) {
+        const expected = [yield* Effect.zipRight(afresh, plainly(calls)), yield* stored]
+        // A new pool, which has yet to learn which texts write.
+        const actual = Effect.gen(function* () {
+          const { sql, context } = yield* connect(PgSql, url, { maxSize })
+          const pool = Context.get(context, PgPool.PgPool)
+          const promised = Pool.from(pool)
+          const ways = [
+            (text, values) => Effect.map(pool.query(text, values), ({ rows }) => rows),
+            (text, values) => sql.unsafe(text, values),
+            (text, values) =>
+              Effect.tryPromise({ try: async () => (await promised.query(text, values)).rows, catch: (error) => error })
+          ]
+          const witness = ways[0]("SELECT shared FROM travel")
+          yield* prove(witness, ...statements.map(([text, values]) => ways[2](text, values)))
+          yield* afresh
+          const callers = calls.map(({ way, text, values }) =>
+            Effect.catchAll(ways[way](text, values), (error) => Effect.succeed(codeOf(error)))
+          )
+          const [[first], , ...results] = yield* together(pool, [witness, witness, ...callers])
+          if (first.shared) shared++
+          return [results, yield* stored]
+        })
+        expect(yield* Effect.scoped(actual), JSON.stringify(calls)).toEqual(expected)
+      }
+      expect(shared).toBe(settings.numRuns)
+    })
+  }
+})

@@ -1,0 +1,51 @@
+import { vi } from "vitest"
+import { Effect, Exit, Fiber } from "#support/effect"
+import { settle } from "./fakePool.js"
+
+/** The text of a read says nothing of what these do. `travel.shared` is how a test sees that one was in a packet. */
+export const hidingSchema = `
+  CREATE VIEW travel AS SELECT current_setting('transaction_read_only') = 'on' AS shared;
+  CREATE VIEW surroundings AS SELECT nullif(current_setting('app.tenant', true), '') AS tenant, current_user::text AS who,
+    current_setting('TimeZone') AS zone, current_setting('search_path') AS path;
+  CREATE TABLE log (n int);
+  CREATE SEQUENCE tickets;
+  CREATE FUNCTION misbehave(how text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
+    CASE how
+      WHEN 'set' THEN PERFORM set_config('app.tenant', 'stranger', false), set_config('TimeZone', 'Asia/Tokyo', false);
+      WHEN 'local' THEN PERFORM set_config('search_path', 'nowhere', true);
+      WHEN 'role' THEN PERFORM set_config('role', 'guest', false);
+      WHEN 'write' THEN INSERT INTO public.log VALUES (1);
+      WHEN 'draw' THEN RETURN nextval('public.tickets');
+      WHEN 'notify' THEN NOTIFY news;
+      WHEN 'lock' THEN PERFORM pg_advisory_lock(7);
+      WHEN 'deallocate' THEN EXECUTE 'DEALLOCATE ALL';
+      WHEN 'fail' THEN RAISE 'no' USING ERRCODE = 'P0004';
+      WHEN 'block' THEN PERFORM pg_advisory_xact_lock_shared(99);
+      WHEN 'die' THEN PERFORM pg_terminate_backend(pg_backend_pid());
+      ELSE NULL;
+    END CASE;
+    RETURN how;
+  END $$;
+  CREATE OPERATOR @@@ (RIGHTARG = text, FUNCTION = misbehave)`
+
+export const guestRole = "CREATE ROLE guest; GRANT guest TO app"
+
+/** Waits in real time, whatever the clock. */
+export const until = (check) => Effect.promise(() => vi.waitFor(check, { timeout: 20_000, interval: 5 }))
+
+/** Has the pool see that each read is quick. */
+export const prove = (...reads) => Effect.forEach([...reads, ...reads], (read) => read, { discard: true })
+
+/** Starts the callers in order while the pool is suspended, so that all of them wait. */
+export const queueUp = (pool, callers) =>
+  Effect.gen(function* () {
+    yield* pool.suspend
+    const fibers = yield* Effect.forEach(callers, (caller) => Effect.zipLeft(Effect.forkScoped(caller), settle))
+    yield* pool.resume
+    return fibers
+  })
+
+export const together = (pool, callers) =>
+  Effect.flatMap(queueUp(pool, callers), (fibers) => Effect.forEach(fibers, Fiber.join))
+
+export const succeeded = (exits) => exits.filter((exit) => exit && Exit.isSuccess(exit)).length
