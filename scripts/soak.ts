@@ -8,6 +8,7 @@ import { mariadb, postgres } from "../test/support/databases.js"
 import { startProxy } from "../test/support/proxy.js"
 
 const FIBERS = 200
+const READERS = 100
 const ACCOUNTS = 1_000
 const BALANCE = 1_000
 const MOST_TRANSFERS = 20_000_000
@@ -48,9 +49,15 @@ const soak = Effect.gen(function* () {
   yield* sql`CREATE TABLE transfers (id int PRIMARY KEY, payer int, payee int, amount int)`
   yield* sql`INSERT INTO accounts ${sql.insert(Arr.makeBy(ACCOUNTS, (id) => ({ id, balance: BALANCE })))}`
 
+  // How a read knows that it has travelled in a packet.
+  const shared = db === postgres ? "current_setting('transaction_read_only') = 'on'" : "false"
+  yield* sql`CREATE VIEW travel AS SELECT ${sql.literal(shared)} AS shared`
+
   // A typed array lies outside the heap, so that the record does not look like a leak.
   const acknowledged = new Uint8Array(MOST_TRANSFERS)
   const counts = { started: 0, acknowledged: 0, failed: 0, interrupted: 0, defects: 0 }
+  const reads = { reads: 0, shared: 0, wrong: 0 }
+  let lastAcknowledged: number | undefined
   const injected = { kills: 0, stalls: 0, restarts: 0, partitions: 0, freezes: 0 }
   let longestCall = 0
   let running = true
@@ -74,13 +81,29 @@ const soak = Effect.gen(function* () {
     const call = sql.withTransaction(work)
     const exit = yield* Effect.exit(impatient ? Effect.timeout(call, yield* Random.nextIntBetween(1, 300)) : call)
     longestCall = Math.max(longestCall, performance.now() - start)
-    if (Exit.isSuccess(exit)) acknowledged[id] = 1
+    if (Exit.isSuccess(exit)) acknowledged[(lastAcknowledged = id)] = 1
     if (Exit.isSuccess(exit)) counts.acknowledged++
     else if (Cause.isDie(exit.cause)) counts.defects++
     else if (Cause.isTimeoutException(Cause.squash(exit.cause))) counts.interrupted++
     else counts.failed++
   })
   const worker = Effect.repeat(transfer, { while: () => running && counts.started < MOST_TRANSFERS })
+
+  // Each read must find a transfer that was acknowledged before it began, and bring back its own mark.
+  const read = Effect.gen(function* () {
+    const [id, mark] = [lastAcknowledged, `mark ${yield* Random.nextInt}`]
+    if (id === undefined) return yield* Effect.sleep(10)
+    const call = sql`SELECT id, ${db === postgres ? sql`${mark}::text` : mark} AS mark, shared FROM transfers, travel WHERE id = ${id}`
+    const start = performance.now()
+    const exit = yield* Effect.exit((yield* Random.next) < 0.1 ? Effect.timeout(call, 20) : call)
+    longestCall = Math.max(longestCall, performance.now() - start)
+    if (Exit.isFailure(exit)) return void (counts.defects += Number(Cause.isDie(exit.cause)))
+    const [row, extra] = exit.value
+    reads.reads++
+    if (row?.shared) reads.shared++
+    if (extra || row?.id !== id || row.mark !== mark) reads.wrong++
+  })
+  const reader = Effect.repeat(read, { while: () => running })
 
   const kill = Effect.gen(function* () {
     const victim = yield* Random.choice(yield* admin(db.sessions))
@@ -109,7 +132,10 @@ const soak = Effect.gen(function* () {
   const every = (millis: number, fault: Effect.Effect<unknown>) =>
     Effect.forkScoped(Effect.forever(Effect.delay(fault, millis)))
 
-  const workers = yield* Effect.replicateEffect(Effect.forkScoped(worker), FIBERS)
+  const workers = yield* Effect.forEach(
+    [...Arr.replicate(worker, FIBERS), ...Arr.replicate(reader, READERS)],
+    Effect.forkScoped
+  )
   const faults = yield* Effect.all([
     every(700, kill),
     every(4_000, stall),
@@ -140,6 +166,8 @@ const soak = Effect.gen(function* () {
     "every balance matches the stored transfers": accounts.every(({ id, balance }) => balance === expected[id]),
     "every acknowledged transfer is stored":
       transfers.filter(({ id }) => acknowledged[id]).length === counts.acknowledged,
+    "every read had its own, current answer": reads.reads > 0 && reads.wrong === 0,
+    ...(db === postgres && { "reads shared packets": reads.shared > 0 }),
     "every failure is typed": counts.defects === 0,
     "no caller hung": allReturned && longestCall < HANG,
     "the pool is back at full strength": stats.idle === 10,
@@ -153,7 +181,7 @@ const soak = Effect.gen(function* () {
 
   const megabytes = (bytes: number): string => `${(bytes / 2 ** 20).toFixed(1)} MB`
   console.log(
-    `${db.name}, ${seconds} s: ${Object.entries({ ...counts, ...injected })
+    `${db.name}, ${seconds} s: ${Object.entries({ ...counts, ...reads, ...injected })
       .map(([name, count]) => `${count} ${name}`)
       .join(", ")}`
   )
