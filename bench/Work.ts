@@ -6,6 +6,10 @@ export interface Work {
   readonly callers: number
   readonly hold?: boolean
   readonly transaction?: boolean
+  /** How many different reads there are, up to 20. */
+  readonly texts?: number
+  /** There are writes, transactions and slow statements among the reads. */
+  readonly mix?: boolean
   readonly url?: string
 }
 

@@ -57,14 +57,14 @@ const sections: Record<string, () => unknown> = {
         subject: "ours, no sites",
         peers: ["generic-pool", "lightning-pool"],
         others: ["no pool"],
-        target: 1.2
+        target: 1.3
       })),
       ...crowds.slice(0, 2).map((crowd): Race => ({
         ...crowd,
         title: `All defaults, ${crowd.title}`,
         subject: "ours",
         peers: ["Effect Pool"],
-        target: 3
+        target: 3.3
       })),
       ...crowds.slice(0, 2).flatMap((crowd, index): Array<Race> => {
         const race = { ...crowd, effect: 4, peers: ["Effect Pool"] } as const
@@ -81,13 +81,30 @@ const sections: Record<string, () => unknown> = {
     ]),
   postgres: onPostgres(
     nearAndFar((work, where) => {
+      const query = { ...work, subject: "PgPool.query", peers: ["postgres.js"] }
       const sql = { ...work, subject: "PgSql", peers: ["@effect/sql-pg"] } as const
       return [
-        { ...work, title: `Reads through PgPool${where}`, subject: "PgPool", peers: ["pg.Pool"], target: 0.9 },
-        { ...work, title: `Reads through Pool${where}`, subject: "Pool", peers: ["pg.Pool"] },
-        { ...sql, title: `Reads through PgSql${where}`, others: ["postgres.js"] },
+        {
+          ...query,
+          title: `Reads through PgPool.query${where}`,
+          others: ["pg.Pool", "PgPool.query, unshared"],
+          target: 1
+        },
+        { ...query, title: `Reads of 20 texts${where}`, texts: 20, target: 0.8 },
+        { ...query, title: `Reads by 1,000 callers${where}`, callers: 1_000 },
+        { ...query, title: `Reads by one caller${where}`, callers: 1, peers: ["PgPool.query, unshared"] },
+        { ...query, title: `A mix${where}`, mix: true, others: ["pg.Pool", "Pool", "PgPool.query, unshared"] },
+        { ...work, title: `Reads through PgPool.use${where}`, subject: "PgPool.use", peers: ["pg.Pool"], target: 0.9 },
+        { ...work, title: `Reads through Pool.query${where}`, subject: "Pool", peers: ["pg.Pool"], target: 4 },
+        { ...sql, title: `Reads through PgSql${where}`, target: 5 },
         { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 },
-        { ...sql, effect: 4, title: `Effect 4, reads through PgSql${where}`, others: ["@effect/sql-pg, multiplex"] },
+        {
+          ...sql,
+          effect: 4,
+          title: `Effect 4, reads through PgSql${where}`,
+          others: ["@effect/sql-pg, multiplex"],
+          target: 3
+        },
         { ...sql, effect: 4, title: `Effect 4, each read in a transaction${where}`, transaction: true }
       ]
     })
@@ -98,7 +115,12 @@ const sections: Record<string, () => unknown> = {
     nearAndFar((work, where) => {
       const sql = { ...work, subject: "MysqlSql", peers: ["@effect/sql-mysql2"] } as const
       return [
-        { ...work, title: `Reads through MysqlPool${where}`, subject: "MysqlPool", peers: ["mysql2's pool"] },
+        ...["MysqlPool.query", "MysqlPool.use"].map((subject) => ({
+          ...work,
+          title: `Reads through ${subject}${where}`,
+          subject,
+          peers: ["mysql2's pool"]
+        })),
         { ...sql, title: `Reads through MysqlSql${where}`, target: 0.9 },
         { ...sql, effect: 4, title: `Effect 4, reads through MysqlSql${where}` }
       ]

@@ -12,6 +12,7 @@ import { createPool as createLightningPool } from "lightning-pool"
 import mysql from "mysql2/promise"
 import pg from "pg"
 import postgres from "postgres"
+import type { Operation } from "../measure.js"
 import { anyId, type Contender, reading, SIZE, WAIT, type Work } from "../Work.js"
 
 const oneTurn = Effect.async<void>((resume) => void setImmediate(resume, Effect.void))
@@ -19,6 +20,10 @@ const holder =
   ({ hold }: Work, served: () => void) =>
   () => (served(), hold ? oneTurn : Effect.void)
 const READ = "SELECT id, name FROM users WHERE id = $1"
+const READS = Array.from({ length: 20 }, (_, index) => `${READ} AND id <> ${-1 - index}`)
+const anyRead = (texts = 1): string => (texts === 1 ? READ : READS[Math.floor(Math.random() * texts)]!)
+const WRITE = "UPDATE users SET name = name WHERE id = $1"
+const SLOW = "SELECT pg_sleep(0.1)"
 const MYSQL_READ = READ.replace("$1", "?")
 
 const ours =
@@ -53,14 +58,49 @@ const sqlClient =
       return reading(transaction ? () => sql.withTransaction(read()) : read)
     })
 
+type Query = (text: string, values?: Array<any>) => Effect.Effect<unknown, unknown>
+
+/** Of a thousand calls, 800 read, 150 write, 49 do both in a transaction, and one takes 100 ms. */
+const working = (
+  { mix, texts }: Work,
+  query: Query,
+  transact: (f: (query: Query) => Effect.Effect<unknown, unknown>) => Effect.Effect<unknown, unknown>
+): Operation =>
+  reading(() => {
+    const [draw, id] = [mix ? Math.random() * 1_000 : 0, anyId()]
+    if (draw < 800) return query(anyRead(texts), [id])
+    if (draw < 950) return query(WRITE, [id])
+    return draw < 999 ? transact((query) => Effect.andThen(query(READ, [id]), query(WRITE, [id]))) : query(SLOW)
+  })
+
+const between = (query: Query, f: (query: Query) => Effect.Effect<unknown, unknown>): Effect.Effect<unknown, unknown> =>
+  Effect.all([query("BEGIN"), f(query), query("COMMIT")], { discard: true })
+
 const pgPool =
   (Class: new (config: { connectionString: string }) => pg.Pool): Contender =>
-  ({ url }) =>
+  (work) =>
     Effect.sync(() => {
-      const options = { connectionString: url!, max: SIZE, connectionTimeoutMillis: WAIT, idleTimeoutMillis: 600_000 }
-      const pool = new Class(options)
-      return reading(() => Effect.tryPromise(() => pool.query(READ, [anyId()])))
+      const options = { max: SIZE, connectionTimeoutMillis: WAIT, idleTimeoutMillis: 600_000 }
+      const pool = new Class({ connectionString: work.url!, ...options })
+      const on =
+        (target: pg.Pool | pg.PoolClient): Query =>
+        (text, values) =>
+          Effect.tryPromise(() => target.query(text, values))
+      return working(work, on(pool), (f) =>
+        Effect.acquireUseRelease(
+          Effect.tryPromise(() => pool.connect()),
+          (client) => between(on(client), f),
+          (client) => Effect.sync(() => client.release())
+        )
+      )
     })
+
+const ourPgPool =
+  (shareReads: boolean): Contender =>
+  (work) =>
+    Effect.map(PgPool.make({ url: work.url, shareReads }), (pool) =>
+      working(work, pool.query, (f) => pool.use(({ query }) => between(query, f)))
+    )
 
 const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
 
@@ -84,7 +124,9 @@ export const contenders: Record<string, Contender> = {
   "no pool": (work) =>
     Effect.succeed((served) => Effect.acquireUseRelease(Effect.void, holder(work, served), () => Effect.void)),
 
-  PgPool: ({ url }) =>
+  "PgPool.query": ourPgPool(true),
+  "PgPool.query, unshared": ourPgPool(false),
+  "PgPool.use": ({ url }) =>
     Effect.map(PgPool.make({ url }), (pool) =>
       reading(() => pool.use((connection) => connection.query(READ, [anyId()])))
     ),
@@ -94,12 +136,19 @@ export const contenders: Record<string, Contender> = {
   "@effect/sql-pg": sqlClient((options) =>
     PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })
   ),
-  "postgres.js": ({ url }) =>
+  "postgres.js": (work) =>
     Effect.sync(() => {
-      const sql = postgres(url!, { max: SIZE })
-      return reading(() => Effect.tryPromise(() => sql`SELECT id, name FROM users WHERE id = ${anyId()}`))
+      const sql = postgres(work.url!, { max: SIZE })
+      // Prepared and pipelined, as its templates are.
+      const on =
+        (target: Pick<typeof sql, "unsafe">): Query =>
+        (text, values) =>
+          Effect.tryPromise(() => target.unsafe(text, values, { prepare: true }))
+      return working(work, on(sql), (f) => Effect.tryPromise(() => sql.begin((own) => Effect.runPromise(f(on(own))))))
     }),
-  MysqlPool: ({ url }) =>
+  "MysqlPool.query": ({ url }) =>
+    Effect.map(MysqlPool.make({ url }), (pool) => reading(() => pool.query(MYSQL_READ, [anyId()]))),
+  "MysqlPool.use": ({ url }) =>
     Effect.map(MysqlPool.make({ url }), (pool) =>
       reading(() => pool.use((connection) => connection.query(MYSQL_READ, [anyId()])))
     ),
