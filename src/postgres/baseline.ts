@@ -64,8 +64,8 @@ const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<
   }
 }
 
-/** A role may lack the right to set what was set before it was taken. */
-const order = (name: string): number => (name === "session_authorization" ? -1 : name === "role" ? 1 : 0)
+/** A user or role may lack the right to set what was set before it was taken. */
+const order = (name: string): number => (name === "session_authorization" ? 1 : name === "role" ? 2 : 0)
 
 const toRestore = (wanted: Snapshot["settings"], present: Snapshot["settings"]): string | undefined => {
   const changes = Object.entries(wanted).filter(([name, value]) => value !== present[name])
@@ -127,7 +127,6 @@ export const keepSetUp = async (
       ...repeats.map(({ text, values }) => step(text, values))
     ],
     settings: toRestore(wanted.settings, settings),
-    repeats: repeats.length > 0,
     prepares: setUp.some(({ text }) => classify(text).prepares)
   })
   return wanted.channels

@@ -377,6 +377,13 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     }
   })
 
+  test("what a superuser's onConnect set before it became another user is kept", function* () {
+    const onConnect = ({ query }) => query("SET log_min_duration_statement = 9999; SET SESSION AUTHORIZATION app")
+    const pool = yield* single({ url: server.url.replace(/app:.*@/, "postgres@"), onConnect })
+    const look = ask(pool, "SELECT session_user || current_setting('log_min_duration_statement') AS value")
+    expect(yield* Effect.all([look, look])).toEqual(["app9999ms", "app9999ms"])
+  })
+
   test("start-up options, roles and channels from onConnect are kept", function* () {
     yield* server.during("CREATE ROLE shop; GRANT shop TO app", "DROP ROLE shop")
     const look = "SELECT concat(current_user, current_setting('work_mem'), (SELECT pg_listening_channels())) AS value"
