@@ -62,7 +62,7 @@ export class Pool extends pg.Pool {
   readonly #introduced = new WeakSet<PgSession>()
   readonly #isIntroduced = (session: PgSession): boolean => this.#introduced.has(session)
   readonly #loans = new Map<PgSession, () => void>()
-  /** Calls that have yet to get their connection or, if they are reads, their rows. */
+  /** Calls that have yet to get their connection, or their rows from a packet. */
   #waiting = 0
   #whenServed: (() => void) | undefined = undefined
   /** The pool's own timers do not hold the process open, so this one does while there is work. */
@@ -167,8 +167,17 @@ export class Pool extends pg.Pool {
   #read(site: Site | undefined, args: Array<unknown>, read: Read): Promise<unknown> {
     const { use, settings } = this.#running
     const context = new AsyncResource("Pool.query")
+    let isWaiting = true
+    const served = (): void => {
+      if (isWaiting) this.#served()
+      isWaiting = false
+    }
     const alone = (lent: LentPg): Effect.Effect<unknown, unknown> => {
-      const query = (): Promise<unknown> => (lent.session.expectLast(), lent.client.query(...(args as [string])))
+      const query = (): Promise<unknown> => {
+        served()
+        lent.session.expectLast()
+        return lent.client.query(...(args as [string]))
+      }
       return Effect.andThen(
         this.#introduce(lent),
         awaiting(() => context.runInAsyncScope(query))
@@ -176,12 +185,7 @@ export class Pool extends pg.Pool {
     }
     this.#waiting++
     this.#addWork(1)
-    return run(use(site, alone, settings.dropInTimeout, read), this.#readEnded)
-  }
-
-  readonly #readEnded = (): void => {
-    this.#addWork(-1)
-    this.#served()
+    return run(use(site, alone, settings.dropInTimeout, read), () => (this.#addWork(-1), served()))
   }
 
   async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {

@@ -2,7 +2,8 @@
 export const PACKET_MILLIS = 10
 /** A read that needs more would leave no room for its like. */
 const QUICK = PACKET_MILLIS / 2
-const LONGEST_REST = 600_000
+/** A run that takes longer earns no longer a rest, which by then is ten minutes. */
+export const LONGEST_RUN = 1_550
 /** What is left of a penalty after each read that comes back in time. */
 const FORGIVENESS = 0.999
 
@@ -55,6 +56,6 @@ export class Pace {
   /** The rest grows with the square of the time: a hiccup of 30 ms costs a fifth of a second, and a second 4 minutes. */
   endedLate(millis: number, now: number): void {
     this.lateRuns--
-    this.restsUntil = Math.max(this.restsUntil, now + Math.min(LONGEST_REST, millis ** 2 / 4))
+    this.restsUntil = Math.max(this.restsUntil, now + Math.min(LONGEST_RUN, millis) ** 2 / 4)
   }
 }

@@ -22,7 +22,9 @@ export interface Activity {
 export interface Packets<C, A> {
   canCarry(connection: C): boolean
   /** Calls `done` once the connection has answered or failed, with true if it has run out of time. */
-  carry(handle: A, seats: ReadonlyArray<Seat>, done: (late: boolean) => void): void
+  carry(handle: A, seats: ReadonlyArray<Seat>, done: (timedOut: boolean) => void): void
+  /** Asks the server to stop. Its answer shows which reads had ended. */
+  cancel(handle: A): void
   /** With its literals removed. */
   describe(read: Read): string
 }

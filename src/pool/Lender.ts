@@ -166,7 +166,7 @@ export class Lender<A> {
     const connection = this.keepers.connections.get(loan.slot!)!
     const handle = kind.lend(connection)
     loan.lent = { connection, handle, span: spanOf(loan.owner) }
-    if (loan.ride) this.sharing.watch()
+    if (loan.ride) this.sharing.watch.setOut(loan.lent, this.parts.background.now())
     const entering = enterLoan(loan.owner, loan)
     return entering ? Effect.flatMap(entering, () => loan.borrower(handle)) : loan.borrower(handle)
   }
@@ -185,11 +185,10 @@ export class Lender<A> {
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      const queryMillis = activity?.queryMillis(now) ?? 0
-      monitor.returned(now - loan.since, queryMillis, now)
+      monitor.returned(now - loan.since, activity?.queryMillis(now) ?? 0, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
-      if (loan.ride) this.sharing.ranAlone(loan, outcome, disposition, queryMillis, now)
+      if (loan.ride) this.sharing.ranAlone(loan, lent, outcome, disposition, now)
     }
     state.release(loan, disposition, outcome === "cut-short", now)
     this.flush()

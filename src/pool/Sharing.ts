@@ -1,17 +1,13 @@
 // A packet, from top to bottom: `board`, the kind's `carry`, `alight`. To the rest of the pool it is one loan.
-import { Effect, Exit } from "effect"
-import { makeLatch } from "#effect"
+import { Exit } from "effect"
 import { chooseRiders } from "../core/chooseRiders.js"
 import type { Disposition, Slot } from "../core/model.js"
 import type { Pace } from "../core/Pace.js"
 import type { Seat } from "../core/Seat.js"
 import type { Outcome } from "./ConnectionKind.js"
-import { nextTurn } from "./fibers.js"
-import { FiberLoan, type Parts } from "./parts.js"
+import { LateWatch } from "./LateWatch.js"
+import { FiberLoan, type Lent, type Parts } from "./parts.js"
 
-/** A read or a packet that takes this much longer than two round trips is late. */
-const LATE = 25
-const WATCH_EVERY = 5
 /** After its neighbours have cost it this many packets, a read goes alone. */
 const MOST_SETBACKS = 2
 
@@ -25,16 +21,15 @@ export interface Callers {
 
 /** Lets waiting reads share a connection, and learns which of them are quick enough for that. */
 export class Sharing {
-  /** The quickest answer that an open connection has given. */
-  private roundTrip = Infinity
-  private readonly underWay = makeLatch()
-  private parked = false
+  readonly watch: LateWatch
 
   constructor(
     private readonly parts: Parts,
     private readonly connections: ReadonlyMap<Slot<FiberLoan>, unknown>,
     private readonly callers: Callers
-  ) {}
+  ) {
+    this.watch = new LateWatch(parts, (loan) => this.overdue(loan))
+  }
 
   /** 1. A read has been granted a connection. Returns true if it has left in a packet, with others that were waiting. */
   board(first: FiberLoan): boolean {
@@ -60,23 +55,24 @@ export class Sharing {
     const handle = kind.lend(connection)
     packet.lent = { connection, handle, span: undefined, aboard: { riders, seats } }
     state.board(packet, riders)
-    this.watch()
-    kind.packets.carry(handle, seats, (late) => this.alight(packet, late))
+    this.watch.setOut(packet.lent, now)
+    kind.packets.carry(handle, seats, (timedOut) => this.alight(packet, timedOut))
     return true
   }
 
   /** 2. The packet is back, or is broken up. Those without rows return to their places in the queue. */
-  private alight(packet: FiberLoan, late: boolean): void {
+  private alight(packet: FiberLoan, timedOut: boolean): void {
     const { state, kind, monitor, transition } = this.parts
     const { lent } = packet
     if (!lent) return
     packet.lent = undefined
     const { riders, seats } = lent.aboard!
+    const late = timedOut || lent.late
     transition((now) => {
       const held = now - packet.since
-      const millis = kind.activity!(lent.connection).queryMillis(now)
+      const millis = this.queryMillis(lent, now)
       const isWhole = !late && seats.every(({ outcome }) => outcome === "served")
-      const share = isWhole ? this.costOf(packet, millis) / seats.reduce((sum, { fare }) => sum + fare, 0) : NaN
+      const share = isWhole ? this.watch.costOf(packet, millis) / seats.reduce((sum, { fare }) => sum + fare, 0) : NaN
       const unserved: Array<FiberLoan> = []
       riders.forEach((loan, index) => {
         const { read, fare, outcome, result } = seats[index]!
@@ -101,52 +97,22 @@ export class Sharing {
   }
 
   /** A read that had a connection to itself has ended. */
-  ranAlone(loan: FiberLoan, outcome: Outcome, disposition: Disposition, millis: number, now: number): void {
-    const { read, isLate } = loan.ride!
+  ranAlone(loan: FiberLoan, lent: Lent, outcome: Outcome, disposition: Disposition, now: number): void {
+    const { pace } = loan.ride!.read
     // Where the connection is in doubt, the wait says nothing of the statement.
-    if (isLate) read.pace.endedLate(disposition === "ping" ? 0 : millis, now)
-    else if (outcome === "success") read.pace.ranAlone(this.costOf(loan, millis))
+    if (lent.late) pace.endedLate(disposition === "ping" ? 0 : this.watch.runTime(lent, now), now)
+    else if (outcome === "success") pace.ranAlone(this.watch.costOf(loan, this.queryMillis(lent, now)))
   }
 
-  private costOf({ slot }: FiberLoan, millis: number): number {
-    slot!.roundTrip = Math.min(slot!.roundTrip, millis)
-    this.roundTrip = Math.min(this.roundTrip, slot!.roundTrip)
-    return millis - this.roundTrip
+  private queryMillis({ connection }: Lent, now: number): number {
+    return this.parts.kind.activity!(connection).queryMillis(now)
   }
 
-  /** A read or a packet is setting out. */
-  watch(): void {
-    if (!this.parked) return
-    this.parked = false
-    this.underWay.open()
-  }
-
-  /** One step of the fiber that finds what is late. It sleeps for good while no read is out. */
-  readonly lookForLate: Effect.Effect<void> = Effect.suspend(() => {
-    const { state, background } = this.parts
-    const now = background.now()
-    this.roundTrip = Infinity
-    for (const slot of state.slots) this.roundTrip = Math.min(this.roundTrip, slot.roundTrip)
-    const out = state.loans.filter(({ lent, ride }) => lent?.aboard || (lent && ride && !ride.isLate))
-    if (out.length === 0) {
-      this.parked = true
-      this.underWay.close()
-      return Effect.andThen(this.underWay.await, Effect.sleep(LATE))
-    }
-    const left = Math.min(...out.map((loan) => this.timeLeft(loan, now)))
-    if (left > 0) return Effect.sleep(Math.ceil(Math.max(left, WATCH_EVERY)))
-    // A busy process may simply not have read the reply yet.
-    const judge = Effect.map(nextTurn, () => out.forEach((loan) => this.timeLeft(loan, now) <= 0 && this.isLate(loan)))
-    return Effect.andThen(judge, Effect.sleep(WATCH_EVERY))
-  })
-
-  private timeLeft({ lent }: FiberLoan, now: number): number {
-    return lent ? LATE + 2 * this.roundTrip - this.parts.kind.activity!(lent.connection).queryMillis(now) : Infinity
-  }
-
-  private isLate(loan: FiberLoan): void {
-    if (!loan.ride) return this.alight(loan, true)
-    loan.ride.isLate = true
-    loan.ride.read.pace.becameLate()
+  private overdue(loan: FiberLoan): void {
+    const lent = loan.lent!
+    if (lent.late) return this.alight(loan, true)
+    lent.late = true
+    if (loan.ride) loan.ride.read.pace.becameLate()
+    else this.parts.kind.packets!.cancel(lent.handle)
   }
 }

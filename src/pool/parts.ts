@@ -19,19 +19,20 @@ export class Ride {
   readonly context = new AsyncResource("effect-connection-pool")
   /** Each packet that it has come back from without rows counts at least one. */
   setbacks = 0
-  /** It has a connection to itself, and is taking long. */
-  isLate = false
   served: Exit.Exit<unknown> | undefined = undefined
 
   constructor(readonly read: Read) {}
 }
 
-interface Lent {
+export interface Lent {
   readonly connection: unknown
   readonly handle: unknown
   readonly span: Tracer.AnySpan | undefined
   /** Those for whom a packet holds the connection. */
   readonly aboard?: { readonly riders: ReadonlyArray<FiberLoan>; readonly seats: ReadonlyArray<Seat> }
+  /** A read or a packet that is taking long. */
+  late?: true
+  stallsBefore?: number
   leaked?: true
 }
 

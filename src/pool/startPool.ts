@@ -59,7 +59,7 @@ export const startPool = <C, A>(
     if (settings.leakTimeout < Infinity) yield* supervise("leak timer", timers.leaks())
     if (kind.ping && settings.heartbeatInterval < Infinity) yield* supervise("heartbeat", timers.heartbeat())
     yield* Effect.addFinalizer(() => Effect.map(keepers.shutDown(), () => monitor.retire()))
-    if (kind.packets) yield* supervise("watch for late reads", lender.sharing.lookForLate)
+    if (kind.packets) yield* supervise("watch for late reads", lender.sharing.watch.step)
     yield* supervise("alarm", timers.alarm(rejections))
     if (settings.failFast) {
       transition((now) => state.resize(maxSize, 1, now))

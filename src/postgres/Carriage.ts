@@ -1,7 +1,8 @@
 import type pg from "pg"
 import type { Seat, Statement } from "../session/Wire.js"
-import { passingErrors, RESTORE_SETTINGS } from "./Cleaner.js"
-import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, toExtended } from "./frame.js"
+import type { Catalog } from "./Catalog.js"
+import { newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
+import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
 import type { Handover } from "./Handover.js"
 import { encode, internalsOf, type Submittable, takeQuery } from "./internals.js"
 import type { Step } from "./Packets.js"
@@ -15,7 +16,11 @@ const texts = {
   // Each read commits by itself, which ends its locks and local settings, and no neighbour's error can undo it.
   chain: "COMMIT AND CHAIN",
   settings: "RESET ALL",
-  login: "SET SESSION AUTHORIZATION DEFAULT",
+  // A null is the login's own user, with no role.
+  rest: `SELECT pg_catalog.set_config('session_authorization', NULL, false),
+    pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)`,
+  cursors: "CLOSE ALL",
+  channels: "UNLISTEN *",
   restore: RESTORE_SETTINGS,
   commit: "COMMIT"
 }
@@ -23,7 +28,7 @@ type Part = keyof typeof texts
 const parts = Object.keys(texts) as Array<Part>
 const nameOf = (part: Part): string => `effect_connection_pool_packet_${part}`
 
-const run = (part: Part, ...values: Array<string>): Buffer =>
+const run = (part: Part, ...values: Array<unknown>): Buffer =>
   encode((protocol) => {
     protocol.bind({ statement: nameOf(part), values })
     protocol.execute({})
@@ -32,7 +37,10 @@ const run = (part: Part, ...values: Array<string>): Buffer =>
 const FORGET = encode((protocol) => parts.forEach((part) => protocol.close({ type: "S", name: nameOf(part) })))
 const PARSE = encode((protocol) => parts.forEach((part) => protocol.parse({ name: nameOf(part), text: texts[part] })))
 const PREPARE = Buffer.concat([FORGET, PARSE, run("chain")])
-const BETWEEN = Buffer.concat([run("chain"), run("settings"), run("login")])
+const BETWEEN = Buffer.concat([run("chain"), run("settings"), run("rest", SEED)])
+const SEED_AT = BETWEEN.indexOf(SEED)
+/** UNLISTEN takes effect at a commit. */
+const AFTER_ROUTINES = [run("cursors"), run("channels"), run("chain")]
 const COMMIT = run("commit")
 
 interface Written {
@@ -50,11 +58,11 @@ export interface Reads extends Step {
 export class Carriage {
   private prepared = false
   #refused = false
-  private between = { settings: [] as ReadonlyArray<string>, bytes: BETWEEN }
 
   constructor(
     private readonly client: pg.Client,
     private readonly handover: Handover,
+    private readonly catalog: Catalog,
     private readonly query: (statement: Statement, callback: (error: unknown, result: unknown) => void) => void
   ) {}
 
@@ -71,15 +79,16 @@ export class Carriage {
   load(seats: ReadonlyArray<Seat>, settings: ReadonlyArray<string>, keepsNames: boolean): Reads | undefined {
     const reads = this.write(seats)
     if (reads.length === 0) return undefined
-    if (settings !== this.between.settings) {
-      this.between = { settings, bytes: Buffer.concat([BETWEEN, ...settings.map((json) => run("restore", json))]) }
-    }
+    const further = [
+      ...(this.catalog.mayListenOrHold ? AFTER_ROUTINES : []),
+      ...settings.map((json) => run("restore", json))
+    ]
     const prepares = !this.prepared
     this.prepared = keepsNames
     const bytes = prepares ? [BEGIN_READ_ONLY.bytes, PREPARE] : [BEGIN_READ_ONLY.bytes]
     let [parsed, uses] = [undefined as Buffer | undefined, 0]
     for (const { messages } of reads) {
-      if (parsed) bytes.push(this.between.bytes)
+      if (parsed) bytes.push(newSeed(Buffer.from(BETWEEN), SEED_AT), ...further)
       if (!parsed || uses === USES_OF_A_PARSE || Buffer.compare(parsed, messages[0]!) !== 0) {
         bytes.push((parsed = messages[0]!))
         uses = 0
@@ -90,7 +99,7 @@ export class Carriage {
     // The statement that commits has to be there until it has run.
     bytes.push(COMMIT)
     if (!keepsNames) bytes.push(FORGET)
-    const [head, stride] = [prepares ? 2 : 1, 4 + settings.length]
+    const [head, stride] = [prepares ? 2 : 1, 4 + further.length]
     return {
       bytes: Buffer.concat(bytes),
       count: head + stride * (reads.length - 1) + 2,
@@ -116,7 +125,7 @@ export class Carriage {
       try {
         const query = takeQuery(this.client, () => seat.context.runInAsyncScope(() => this.query(statement, answer)))!
         const written = this.handover.collect(() => seat.context.runInAsyncScope(() => query.submit(connection)))
-        const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(statement.text) : written
+        const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(textOf(written[0])) : written
         if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")
         reads.push({ query, messages })
       } catch {

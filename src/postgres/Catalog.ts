@@ -13,18 +13,26 @@ const survey = step(String.raw`SELECT
   EXISTS (SELECT FROM pg_catalog.pg_proc
     WHERE ${USERS_OWN} AND prosrc ILIKE '%prepare%' AND prosrc ~* E'\\mprepare\\s[^;]*\\mas\\M'),
   EXISTS (SELECT FROM pg_catalog.pg_sequence WHERE seqcache > 1) AND NOT EXISTS (
-    SELECT FROM (${storedCode}) stored WHERE code ~* 'currval|lastval|:funcid (1575|2559) ')`)
+    SELECT FROM (${storedCode}) stored WHERE code ~* 'currval|lastval|:funcid (1575|2559) '),
+  EXISTS (SELECT FROM pg_catalog.pg_proc JOIN pg_catalog.pg_language language ON language.oid = prolang
+    WHERE pg_proc.${USERS_OWN} AND (prosrc ~* 'listen|hold|execute' OR lanispl AND lanname <> 'plpgsql'))`)
 
-/** What one pool knows of its database's stored code, which decides whether two costly steps of a cleaning are needed. */
+/** What one pool knows of its database's stored code, which decides whether some costly steps of a cleaning are needed. */
 export class Catalog {
   private surveyedAt = -Infinity
   private routinesPrepare = false
+  private routinesListen = true
   private cachesUnread = false
   private statementsReadSequences = false
 
   /** A routine can leave a prepared statement behind. */
   get mayPrepare(): boolean {
     return this.routinesPrepare
+  }
+
+  /** A routine can leave a cursor or a channel behind when its transaction has ended. */
+  get mayListenOrHold(): boolean {
+    return this.routinesListen
   }
 
   /**
@@ -46,8 +54,9 @@ export class Catalog {
     return {
       ...survey,
       cleans: true,
-      onRow: ([prepares, unread]) => {
+      onRow: ([prepares, unread, listens]) => {
         this.routinesPrepare = prepares === "t"
+        this.routinesListen = listens === "t"
         this.cachesUnread = unread === "t"
       }
     }

@@ -24,7 +24,8 @@ const cleaning = (step: Step): Step => ({ ...step, cleans: true })
 const own = (text: string): Step => cleaning(step(text))
 
 /** Stands where the new seed of `random()` goes, as a binary double. */
-const SEED = Buffer.from("(a seed)")
+export const SEED = Buffer.from("(a seed)")
+export const newSeed = (bytes: Buffer, at: number): Buffer => (bytes.writeDoubleBE(Math.random() * 2 - 1, at), bytes)
 
 const run = (named: boolean, ...parts: Array<Part>): Step => ({
   count: parts.length,
@@ -80,8 +81,6 @@ export interface SetUpSteps {
   readonly prepares: boolean
   /** The settings to restore last, as JSON. */
   readonly settings?: string | undefined
-  /** Some of its statements are run again, for what settings alone do not bring back. */
-  readonly repeats?: boolean
 }
 
 export interface CleanerEvents {
@@ -147,9 +146,9 @@ export class Cleaner {
     this.#settings = settings ? [settings] : []
   }
 
-  keepSetUp({ before, after, prepares, settings, repeats }: SetUpSteps): void {
+  keepSetUp({ before, after, prepares, settings }: SetUpSteps): void {
     this.setUp = { before: before.map(cleaning), after: [...after.map(cleaning), ...restoring(settings)], prepares }
-    this.#settings = repeats ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
+    this.#settings = after.length > 0 ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
   }
 
   /** Notes a borrower's statement. Gives a step that must come before it, if there is one. */
@@ -210,7 +209,7 @@ export class Cleaner {
 
     const { begin, login, rest, sequences, commit } = this.prepared ? named : unnamed
     // The packet is copied before anything else can run, so all sessions can share these bytes.
-    rest.bytes.writeDoubleBE(Math.random() * 2 - 1, rest.bytes.length - SEED_FROM_END)
+    newSeed(rest.bytes, rest.bytes.length - SEED_FROM_END)
     const steps = this.loginChanged || link !== "direct" ? [begin, login] : [begin]
     for (const step of this.setUp.before) steps.push(step)
     steps.push(rest)

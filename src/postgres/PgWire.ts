@@ -15,7 +15,7 @@ import { Conductor } from "./Conductor.js"
 import { configFor } from "./dial.js"
 import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { Handover } from "./Handover.js"
-import { internalsOf, isCursor, isReading, makeQuery, type Protocol, type QueryLike } from "./internals.js"
+import { internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
 import { Packets } from "./Packets.js"
 import { holdQuery, type RawQuery } from "./rawQuery.js"
 
@@ -66,7 +66,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.protocol = internalsOf(client).connection
     this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
     this.handover = new Handover(client, this.packets)
-    this.carriage = new Carriage(client, this.handover, (statement, callback) => this.query(statement, callback))
+    this.carriage = new Carriage(client, this.handover, catalog, (statement, callback) =>
+      this.query(statement, callback)
+    )
     this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
     // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
@@ -239,9 +241,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       : statement.rowsAsArrays
         ? { text, rowMode: "array" }
         : text
-    this.client.query(
-      (statement.makeQuery?.(statement, callback) ?? makeQuery(config, statement.values, callback)) as pg.Query
-    )
+    // No pg.Query: instrumentation that adds a comment copies its fields, and not all of them say what they were given.
+    if (statement.makeQuery) this.client.query(statement.makeQuery(statement, callback) as pg.Query)
+    else this.client.query(config as string, statement.values as Array<unknown>, callback)
   }
 
   /** Ends the connection before the running statement has reached the server's session. */

@@ -69,6 +69,8 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing): F
 
 export const SIMPLE_QUERY = 0x51
 
+export const textOf = (simpleQuery: Buffer): string => simpleQuery.toString("utf8", 5, simpleQuery.length - 1)
+
 /** The four messages that say the same as a simple query. */
 export const toExtended = (text: string): Array<Buffer> => [
   encode((protocol) => protocol.parse({ text })),
@@ -85,7 +87,7 @@ export const asPassenger = (messages: ReadonlyArray<Buffer>, traits: Traits, has
   const first = messages[0]!
   if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
   if (!hasFollowers) return { messages, endsPacket: true }
-  const text = first.toString("utf8", 5, first.length - 1)
+  const text = textOf(first)
   // COPY reads what follows it as data, and a $1 without a value is another error in the other form.
   if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {
     return { messages, endsPacket: true }

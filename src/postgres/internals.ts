@@ -111,8 +111,3 @@ export const isCursor = (query: QueryLike): boolean => query.submit !== undefine
 
 /** A cursor is owed a reply only while a read is under way. */
 export const isReading = (query: QueryLike): boolean => cursorOf(query).state === "busy"
-
-type QueryConstructor = new (config: unknown, values: unknown, callback: unknown) => pg.Query
-
-export const makeQuery = (config: unknown, values: unknown, callback: unknown): pg.Query =>
-  new (pg.Query as QueryConstructor)(config, values, callback)

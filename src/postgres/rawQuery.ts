@@ -1,7 +1,7 @@
 import { AsyncResource } from "node:async_hooks"
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
-import { cursorOf, internalsOf, isCursor, makeQuery, type QueryLike } from "./internals.js"
+import { cursorOf, internalsOf, isCursor, type QueryLike } from "./internals.js"
 
 export interface RawQuery extends Statement {
   readonly query: QueryLike
@@ -18,7 +18,7 @@ export const statementOf = ([first, given]: ReadonlyArray<unknown>): Statement |
   for (const field in config) if (config[field] !== undefined && !plainFields.has(field)) return undefined
   if (config.submit !== undefined) return undefined
   const { rowMode, types } = config
-  return { text, values, makeQuery: (_, done) => makeQuery({ text, rowMode, types }, values, done) }
+  return { text, values, makeQuery: (_, callback) => ({ text, values, rowMode, types, callback }) }
 }
 
 /**

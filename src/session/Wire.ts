@@ -40,7 +40,7 @@ export interface Statement {
   readonly spared?: boolean
   /** The borrower's statement that this one serves, as FETCH does a query. Errors and diagnoses speak of that. */
   readonly serves?: Statement
-  /** On PostgreSQL, the query that pg is to run in place of its own, which knows other formats. */
+  /** On PostgreSQL, what to give to the client's `query`, where that has other formats or parsers. */
   readonly makeQuery?: (statement: Statement, done: Done<any>) => object
   readonly raw?: RawCall
   /** It stands for a packet of these reads. */

@@ -34,5 +34,6 @@ export const packetsOf = (syntax: Syntax): Packets<Session, LentConnection> => (
     const { text } = seats[0]!.read.statement
     session.submit(new Job({ text, seats, last: true }, (error) => done(error?.reason === "timeout")))
   },
+  cancel: ({ session }) => session.interruptRunning(),
   describe: (read) => redact((read as Seat["read"]).statement.text, syntax)
 })

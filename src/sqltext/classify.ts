@@ -21,8 +21,9 @@ const ordinaryHeads: Record<Syntax, RegExp> = {
 const setsSession =
   /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |select (pg_catalog \. )?set_config )/
 
-/** These could tell that they are in a packet, or that they have run twice. */
-const noticesPackets = /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b/i
+/** These could tell that they are in a packet, that they have run twice, or when they were parsed. */
+const noticesPackets =
+  /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b|'\s*(now|today|tomorrow|yesterday)\b/i
 
 const MOST_REMEMBERED = 1_000
 const MOST_CHARACTERS = 1_000_000

@@ -23,7 +23,7 @@ describe("a statement's pace", () => {
     for (const [millis, rest] of [
       [30, 225],
       [1_000, 250_000],
-      [60_000, 600_000]
+      [60_000, 600_625]
     ]) {
       const pace = proven(1)
       pace.becameLate()

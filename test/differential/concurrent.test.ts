@@ -14,7 +14,7 @@ import { connect } from "../support/sqlClients.js"
 const settings = { seed: Number(process.env.SEED ?? 9), numRuns: Number(process.env.PROGRAMS ?? 12) }
 const server = useServer(startPostgres, guestRole, `SET ROLE app; ${hidingSchema}`)
 
-const deed = fc.constantFrom("set", "local", "role", "lock", "fail", "deallocate", "nothing")
+const deed = fc.constantFrom("set", "local", "role", "lock", "listen", "hold", "fail", "deallocate", "nothing")
 /** Each text, a harmless list of values for it, and random ones. */
 const anyOrder = [
   ["SELECT @@@ $1::text AS did", ["nothing"], fc.tuple(deed)],

@@ -13,7 +13,7 @@ import {
   internalsOf,
   isCursor,
   isReading,
-  makeQuery
+  takeQuery
 } from "../../src/postgres/internals.js"
 import { ask, test, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
@@ -51,9 +51,12 @@ it("pg has the private parts that the driver uses", async () => {
     "readyForQuery"
   ])
   expect(connection.parsedStatements).toEqual({ mine: "SELECT $1::int AS n" })
-  await new Promise((resolve) => client.query(makeQuery("nonsense", [], resolve)))
+  await new Promise((resolve) => client.query("nonsense", resolve))
   expect([sent.at(-1), heard.includes("errorMessage")]).toEqual(["Q", true])
   expect(encode((protocol) => protocol.sync())).toEqual(Buffer.from("S\0\0\0\x04"))
+
+  const taken = takeQuery(client, () => client.query("SELECT 2", () => {}))
+  expect([taken.text, sent.length, (await client.query("SELECT 1 AS n")).rows]).toEqual(["SELECT 2", 6, [{ n: 1 }]])
 
   const cursor = client.query(new Cursor("SELECT generate_series(1, 10)"))
   await cursor.read(1)

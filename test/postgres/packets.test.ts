@@ -6,7 +6,7 @@ import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
 import { describe, expect, vi } from "vitest"
 import { mariadb, postgres } from "../support/databases.js"
-import { advance, settle, test } from "../support/fakePool.js"
+import { advance, settle, stallableClock, test } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, test as live, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { guestRole, hidingSchema, prove, queueUp, succeeded, together, until } from "../support/packets.js"
@@ -61,7 +61,13 @@ const open = (way, url, options) =>
     return { sql, pool, rows, row, act, look }
   })
 
-const plain = { tenant: null, who: "app", zone: expect.not.stringContaining("Tokyo"), path: '"$user", public' }
+const plain = {
+  tenant: null,
+  who: "app",
+  zone: expect.not.stringContaining("Tokyo"),
+  path: '"$user", public',
+  left_over: 0
+}
 
 describe.each(
   Object.keys(ways).flatMap((way) => [
@@ -91,7 +97,7 @@ describe.each(
       [{ onConnect }, "ours"]
     ]) {
       const { pool, act, look, url } = yield* start(options)
-      const deeds = ["set", "local", "role", "lock"]
+      const deeds = ["set", "local", "role", "lock", "listen", "hold"]
       const all = yield* together(pool, [...deeds.flatMap((how) => [act(how), look]), act("set")])
       expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, shared: true })))
       if (place === "PgBouncer") {
@@ -197,7 +203,9 @@ describe("a packet", () => {
     expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
     const [, packet] = proxy.sent.split("BEGIN READ ONLY")
     const beforeSync = packet.slice(0, packet.indexOf("S\0\0\0\x04"))
-    expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_chain").length - 1]).toEqual([3, 10])
+    expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
+      3, 10
+    ])
   })
 
   test("is not made while a connection is idle", function* () {
@@ -212,11 +220,14 @@ describe("a packet", () => {
       { shareReads: false },
       { reset: "never" },
       { reset: "always" },
+      { onConnect: ({ query }) => query("LISTEN news") },
       { onConnect },
       { maxUses: 1 }
     ]) {
       const { pool, look } = yield* start(options)
-      expect(yield* together(pool, [look, look, look])).toEqual(Array(3).fill({ ...plain, shared: false }))
+      expect(yield* together(pool, [look, look, look])).toEqual(
+        Array(3).fill(expect.objectContaining({ shared: false }))
+      )
     }
   })
 
@@ -229,6 +240,7 @@ describe("a packet", () => {
     const reads = [
       [row("SHOW transaction_read_only"), { transaction_read_only: "off" }],
       [row("SELECT current_setting($1) AS it", ["transaction_read_only"]), { it: "off" }],
+      [row("SELECT 'now'::timestamptz = now() AS same"), { same: true }],
       [row("SELECT * FROM audited"), { visit: 1 }]
     ]
     for (const [read, expected] of reads) {
@@ -243,8 +255,35 @@ describe("a packet", () => {
     listener.on("notification", ({ payload }) => heard.push(payload))
     yield* ask(listener, "LISTEN news")
     yield* together(pool, ["notify", "notify", "fail", "notify"].map(act))
+    const rival = yield* holdLock
+    const [first, second, slow] = yield* queueUp(pool, ["notify", "notify", "block"].map(act))
+    yield* Effect.all([untilBlocked, advance(25), Fiber.join(first), Fiber.join(second)])
+    yield* Effect.all([ask(rival, "SELECT pg_advisory_unlock_all()"), Fiber.join(slow)])
     yield* server.sql("NOTIFY news, 'end'")
-    yield* until(() => expect(heard).toEqual(["", "", "", "end"]))
+    yield* until(() => expect(heard).toEqual(["", "", "", "", "", "end"]))
+  })
+
+  test("passes on no seed, and no user that a superuser's read has become", function* () {
+    const url = server.url.replace(/app:.*@/, "postgres@")
+    const { pool, act, look } = yield* open("PgPool.query", url)
+    const draw = together(pool, [act("seed"), act("random"), act("login"), look])
+    const [[, one, , seen], [, two]] = [yield* draw, yield* draw]
+    expect([one.did === two.did, seen.who, seen.shared]).toEqual([false, "postgres", true])
+  })
+
+  test("whose cancel is not answered in time lets its callers go all the same", function* () {
+    const proxy = yield* proxyTo(server)
+    const { pool, look } = yield* open("PgPool.query", server.urlAt(proxy.port), { maxSize: 2 })
+    yield* pool.suspend
+    const fibers = yield* Effect.forEach(Array(8), () => Effect.forkScoped(look))
+    proxy.silent = true
+    proxy.stall(1)
+    yield* Effect.all([settle, pool.resume])
+    yield* until(() => expect(succeeded(fibers.map(exitOf))).toBe(4))
+    yield* Effect.all([advance(25), advance(25)])
+    expect(yield* Effect.forEach(fibers, Fiber.join)).toEqual(Array(8).fill(expect.objectContaining(plain)))
+    proxy.silent = false
+    proxy.cut()
   })
 
   test("on an only connection passes no write, and elsewhere keeps a transaction waiting for one packet", function* () {
@@ -368,6 +407,50 @@ describe("a packet", () => {
       fields: alone.fields,
       rows: [{ did: "plain", shared: true }]
     })
+  })
+
+  test("works under instrumentation that copies each query to add a comment", function* () {
+    const query = Reflect.get(pg.Client.prototype, "query")
+    const spy = vi.spyOn(pg.Client.prototype, "query").mockImplementation(function (first, ...rest) {
+      const commented =
+        typeof first === "string" ? `${first} /* traced */` : { ...first, text: `${first.text} /* traced */` }
+      return query.call(this, commented, ...rest)
+    })
+    yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
+    const { pool, row } = yield* start({}, "Pool.query")
+    const read = row("SELECT current_query_text AS text, shared FROM travel, whoami")
+    yield* prove(read)
+    expect(yield* together(pool, [read, read])).toEqual(
+      Array(2).fill({ text: expect.stringMatching(/traced ..$/), shared: true })
+    )
+  })
+
+  test("is made again at once after a stall of the process, which is not the read's doing", function* () {
+    const { stallable, stall } = yield* stallableClock
+    const { pool, act } = yield* stallable(start())
+    const rival = yield* holdLock
+    const [slow] = yield* queueUp(pool, [act("block")])
+    yield* Effect.all([
+      untilBlocked,
+      stall(5_000),
+      advance(20),
+      ask(rival, "SELECT pg_advisory_unlock_all()"),
+      Fiber.join(slow)
+    ])
+    yield* advance(1_000)
+    expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ shared: true }, { shared: true }])
+  })
+
+  live("does not keep Pool.end waiting past closeTimeout for a read that runs alone", function* () {
+    const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
+    const act = (how) => promised.query(ACT, [how]).catch(({ reason }) => reason ?? "ended")
+    yield* Effect.zipRight(holdLock, prove(Effect.promise(() => act("nothing"))))
+    const blocked = act("block")
+    yield* Effect.zipRight(
+      untilBlocked,
+      Effect.promise(() => promised.end())
+    )
+    expect(yield* Effect.promise(() => blocked)).toMatch(/connection-lost|ended/)
   })
 
   test("is not made for a Pool whose listeners expect a client for each call", function* () {

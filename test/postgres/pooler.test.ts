@@ -158,6 +158,9 @@ describe("behind a pooler", () => {
     const active = Effect.map(server.sql(postgres.sessions), (rows) =>
       rows.flatMap(({ running }) => running ?? []).sort()
     )
+    // A packet of reads may have been late in the pooler's queue, and its cancel have cost a connection.
+    const stats = Context.get(context, PgPool.PgPool).stats
+    const { closed } = yield* eventually(stats, ({ checking }) => expect(checking).toBe(0))
     const [victim, bystander] = yield* Effect.forEach([30, 2], (seconds) =>
       Effect.fork(sql.unsafe(postgres.sleep(seconds)))
     )
@@ -165,7 +168,7 @@ describe("behind a pooler", () => {
     yield* Fiber.interrupt(victim)
     yield* eventually(active, (running) => expect(running).not.toContain(postgres.sleep(30)))
     expect(yield* Fiber.join(bystander)).toEqual([{ value: 0 }])
-    expect((yield* Context.get(context, PgPool.PgPool).stats).closed).toBe(0)
+    expect((yield* stats).closed).toBe(closed)
   })
 
   test("on PGlite, whose connections share one session", function* () {

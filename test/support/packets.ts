@@ -6,7 +6,10 @@ import { settle } from "./fakePool.js"
 export const hidingSchema = `
   CREATE VIEW travel AS SELECT current_setting('transaction_read_only') = 'on' AS shared;
   CREATE VIEW surroundings AS SELECT nullif(current_setting('app.tenant', true), '') AS tenant, current_user::text AS who,
-    current_setting('TimeZone') AS zone, current_setting('search_path') AS path;
+    current_setting('TimeZone') AS zone, current_setting('search_path') AS path,
+    (SELECT count(*)::int FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
+      + (SELECT count(*)::int FROM pg_cursors WHERE is_holdable) + (SELECT count(*)::int FROM pg_listening_channels()) AS left_over;
+  CREATE VIEW whoami AS SELECT current_query() AS current_query_text;
   CREATE TABLE log (n int);
   CREATE SEQUENCE tickets;
   CREATE FUNCTION misbehave(how text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
@@ -17,7 +20,12 @@ export const hidingSchema = `
       WHEN 'write' THEN INSERT INTO public.log VALUES (1);
       WHEN 'draw' THEN RETURN nextval('public.tickets');
       WHEN 'notify' THEN NOTIFY news;
-      WHEN 'lock' THEN PERFORM pg_advisory_lock(7);
+      WHEN 'lock' THEN PERFORM pg_advisory_lock_shared(7);
+      WHEN 'listen' THEN LISTEN news;
+      WHEN 'hold' THEN EXECUTE 'DECLARE kept CURSOR WITH HOLD FOR SELECT 1';
+      WHEN 'seed' THEN PERFORM setseed(0.5);
+      WHEN 'random' THEN RETURN random();
+      WHEN 'login' THEN PERFORM set_config('session_authorization', 'guest', false);
       WHEN 'deallocate' THEN EXECUTE 'DEALLOCATE ALL';
       WHEN 'fail' THEN RAISE 'no' USING ERRCODE = 'P0004';
       WHEN 'block' THEN PERFORM pg_advisory_xact_lock_shared(99);
