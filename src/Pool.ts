@@ -14,6 +14,7 @@ import { connectHooks, runConnectHooks } from "./postgres/connectHooks.js"
 import { statementOf } from "./postgres/rawQuery.js"
 import { type OwnedPool, type PoolConfig, startOwnedPool } from "./postgres/poolConfig.js"
 import { type LentPg, type PgSession, runningPools, type RunningPg } from "./postgres/start.js"
+import { Calls } from "./session/Calls.js"
 import { checkStandalone, type Remedies } from "./session/standalone.js"
 import type { Read } from "./session/Wire.js"
 
@@ -62,13 +63,7 @@ export class Pool extends pg.Pool {
   readonly #introduced = new WeakSet<PgSession>()
   readonly #isIntroduced = (session: PgSession): boolean => this.#introduced.has(session)
   readonly #loans = new Map<PgSession, () => void>()
-  /** Calls that have yet to get their connection, or their rows from a packet. */
-  #waiting = 0
-  #whenServed: (() => void) | undefined = undefined
-  /** The pool's own timers do not hold the process open, so this one does while there is work. */
-  readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref()
-  #work = 0
-  readonly #workDone = Effect.sync(() => this.#addWork(-1))
+  readonly #calls = new Calls()
   /** The pool's `stats` and `diagnose`. */
   readonly observable: Observable
 
@@ -135,26 +130,11 @@ export class Pool extends pg.Pool {
   override end(callback?: () => void): Promise<void> | void {
     if (this.ending) return answer(Promise.reject(new Error("Called end on pool more than once")), callback)
     Object.assign(this, { ending: true })
-    this.#addWork(1)
-    // Calls made before `end` still get their turn.
-    const ending = new Promise<void>((resolve) => (this.#waiting > 0 ? (this.#whenServed = resolve) : resolve())).then(
-      async () => {
-        await run(this.#owned?.close ?? Effect.void)
-        clearInterval(this.#keepAlive)
-        Object.assign(this, { ended: true })
-      }
+    const ending = this.#calls.end(() => run(this.#owned?.close ?? Effect.void))
+    return answer(
+      ending.then(() => void Object.assign(this, { ended: true })),
+      callback
     )
-    return answer(ending, callback)
-  }
-
-  #addWork(amount: number): void {
-    this.#work += amount
-    if (this.#work > 0) this.#keepAlive.ref()
-    else this.#keepAlive.unref()
-  }
-
-  readonly #served = (): void => {
-    if (--this.#waiting === 0) this.#whenServed?.()
   }
 
   /** A listener to these events is promised a client for each call, and may run statements on it. */
@@ -167,11 +147,7 @@ export class Pool extends pg.Pool {
   #read(site: Site | undefined, args: Array<unknown>, read: Read): Promise<unknown> {
     const { use, settings } = this.#running
     const context = new AsyncResource("Pool.query")
-    let isWaiting = true
-    const served = (): void => {
-      if (isWaiting) this.#served()
-      isWaiting = false
-    }
+    const { served, ended } = this.#calls.begin()
     const alone = (lent: LentPg): Effect.Effect<unknown, unknown> => {
       const query = (): Promise<unknown> => {
         served()
@@ -183,27 +159,24 @@ export class Pool extends pg.Pool {
         awaiting(() => context.runInAsyncScope(query))
       )
     }
-    this.#waiting++
-    this.#addWork(1)
-    return run(use(site, alone, settings.dropInTimeout, read), () => (this.#addWork(-1), served()))
+    return run(use(site, alone, settings.dropInTimeout, read), ended)
   }
 
   async #borrow(site: Site | undefined, forOneStatement = false): Promise<pg.PoolClient> {
     if (this.ending) return run(refuse(new Error("Cannot use a pool after calling end on the pool")))
-    this.#addWork(1)
+    const { served, ended } = this.#calls.begin()
     const { get, settings } = this.#running
     const borrow = (scope: Scope.Scope, close: Effect.Effect<void>): Effect.Effect<pg.PoolClient, unknown> =>
-      Scope.addFinalizer(scope, this.#workDone).pipe(
+      Scope.addFinalizer(scope, Effect.sync(ended)).pipe(
         Effect.andThen(this.#owned?.wake ?? Effect.void),
         Effect.andThen(inScope(get(site, settings.dropInTimeout), scope)),
         Effect.tap((lent) => this.#introduce(lent)),
         Effect.map((lent) => this.#lend(lent, close, forOneStatement)),
         Effect.onError(() => close)
       )
-    this.#waiting++
     return run(
       Effect.flatMap(Scope.make(), (scope) => borrow(scope, Scope.close(scope, Exit.void))),
-      this.#served
+      served
     )
   }
 
