@@ -16,6 +16,18 @@ export type Services = MysqlClient | Client.SqlClient | MysqlPool
 const client = lazily(() => import("#effect/sql/mysql"))
 
 /**
+ * Replaces `MysqlClient.make`.
+ * @example const client = yield* MysqlSql.make({ url: "mysql://app@localhost/shop" })
+ */
+export const make = <R = never>(
+  options: Client.Options<R>
+): Effect.Effect<MysqlClient & Client.SqlClient, Client.SqlError, R | Scope.Scope | Client.Reactivity> =>
+  Effect.map(
+    Effect.flatMap(client, ({ make }) => make(options)),
+    ({ sql }) => sql
+  )
+
+/**
  * Replaces `MysqlClient.layer`.
  * @example const SqlLive = MysqlSql.layer({ url: "mysql://app@localhost/shop", maxConnections: 10 })
  */

@@ -26,6 +26,18 @@ const backend = Effect.gen(function* () {
 })
 
 /**
+ * Replaces `PgClient.make`.
+ * @example const client = yield* PgSql.make({ url: "postgres://app@localhost/shop" })
+ */
+export const make = <R = never>(
+  options: Client.Options<R>
+): Effect.Effect<PgClient & Client.SqlClient, Client.SqlError, R | Scope.Scope | Client.Reactivity> =>
+  Effect.map(
+    Effect.flatMap(client, ({ make }) => make(options)),
+    ({ sql, backend }) => (backends.set(sql, backend), sql)
+  )
+
+/**
  * Replaces `PgClient.layer`.
  * @example const SqlLive = PgSql.layer({ url: "postgres://app@localhost/shop", maxConnections: 10 })
  */

@@ -12,6 +12,7 @@ import {
   Model,
   nodeServices,
   payloadsOf,
+  Reactivity,
   SqlClient,
   withTransformer
 } from "#support/sql"
@@ -24,6 +25,7 @@ import {
   exitOf,
   Fiber,
   Option,
+  Redacted,
   Schema,
   Stream,
   String as Str,
@@ -51,6 +53,11 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
       )
     const names = (sql) => Effect.map(sql`SELECT first_name FROM people ORDER BY id`.values, (rows) => rows.flat())
     const add = (sql, name) => sql`INSERT INTO people (first_name) VALUES (${name})`
+
+    test("make gives a client in the caller's scope", function* () {
+      const sql = yield* Effect.provide(db[which].make({ url: Redacted.make(server.url) }), Reactivity.layer)
+      expect(yield* sql.withTransaction(sql`SELECT 'a' AS letter`)).toEqual([{ letter: "a" }])
+    })
 
     test("statements and their helpers", function* () {
       const { sql } = yield* people()

@@ -6,6 +6,7 @@ import { type MysqlBackend, type MysqlSqlOptions, startMysqlBackend } from "../.
 import { makeClient, type Making, toSqlError } from "./client.js"
 
 export type { SqlClient } from "@effect/sql/SqlClient"
+export type { Reactivity } from "@effect/experimental/Reactivity"
 export { layerOf } from "./client.js"
 export type { MysqlSqlOptions as Options, SqlError }
 

@@ -8,6 +8,7 @@ import { currentReadOptions } from "../../sql/postgres/readOnly.js"
 import { makeClient, type Making, toSqlError } from "./client.js"
 
 export type { SqlClient } from "@effect/sql/SqlClient"
+export type { Reactivity } from "@effect/experimental/Reactivity"
 export { layerOf } from "./client.js"
 export type { PgSqlOptions as Options, SqlError }
 

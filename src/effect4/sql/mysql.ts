@@ -11,6 +11,7 @@ import { makeClient, type Making } from "./client.js"
 import { type Backend4, type Batched, Connection } from "./Connection.js"
 import { type Reasons, sqlErrors } from "./errors.js"
 
+export type { Reactivity } from "effect/reactivity/Reactivity"
 export { layerOf } from "./client.js"
 export type { SqlClient, SqlError }
 

@@ -21,6 +21,7 @@ import { type Reasons, sqlErrors } from "./errors.js"
 import { type Options, toPoolOptions } from "./pgOptions.js"
 import { typedQueries } from "./TypedQuery.js"
 
+export type { Reactivity } from "effect/reactivity/Reactivity"
 export { layerOf } from "./client.js"
 export type { Options, SqlClient, SqlError }
 
