@@ -5,7 +5,7 @@ import type { Action, Check, Slot } from "../core/model.js"
 import { describeError } from "../diagnostics/words.js"
 import { throttledWarnings } from "./Background.js"
 import { detached, flatten, noAnswer, within } from "./fibers.js"
-import type { FiberLoan, Parts } from "./parts.js"
+import type { CallerLoan, Parts } from "./parts.js"
 
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 const FINALIZER_GRACE = 1_000
@@ -23,8 +23,8 @@ interface Keeper {
 /** One fiber for each slot. It holds a `maxSize` permit from the start of the connect to the end of the close. */
 export class Keepers {
   readonly permits: Semaphore
-  readonly connections = new Map<Slot<FiberLoan>, unknown>()
-  private readonly keepers = new Map<Slot<FiberLoan>, Keeper>()
+  readonly connections = new Map<Slot<CallerLoan>, unknown>()
+  private readonly keepers = new Map<Slot<CallerLoan>, Keeper>()
   /** Opens when the pool is closed and its last slot is gone. */
   private readonly drained = makeLatch()
   private readonly warn: (message: string) => void
@@ -38,7 +38,7 @@ export class Keepers {
     this.warn = throttledWarnings(parts.background)
   }
 
-  perform(action: Extract<Action<FiberLoan>, { slot: unknown }>): void {
+  perform(action: Extract<Action<CallerLoan>, { slot: unknown }>): void {
     if (action.type === "connect") return this.start(action.slot)
     if (action.type === "close" && action.reason) this.parts.monitor.closed(action.reason)
     const keeper = this.keepers.get(action.slot)
@@ -66,7 +66,7 @@ export class Keepers {
     })
   }
 
-  private start(slot: Slot<FiberLoan>): void {
+  private start(slot: Slot<CallerLoan>): void {
     const { background, state, transition } = this.parts
     const life = Effect.acquireUseRelease(
       Scope.make(),
@@ -83,7 +83,7 @@ export class Keepers {
     })
   }
 
-  private keep(slot: Slot<FiberLoan>, scope: Scope.Scope): Effect.Effect<void> {
+  private keep(slot: Slot<CallerLoan>, scope: Scope.Scope): Effect.Effect<void> {
     const { background, kind, monitor, state, transition } = this.parts
     const { connections, firstConnect } = this
     const keeper = this.keepers.get(slot)!
@@ -132,7 +132,7 @@ export class Keepers {
     })
   }
 
-  private connectFailed(slot: Slot<FiberLoan>, failure: Cause.Cause<unknown>, random: number): Effect.Effect<void> {
+  private connectFailed(slot: Slot<CallerLoan>, failure: Cause.Cause<unknown>, random: number): Effect.Effect<void> {
     const { kind, monitor, settings, state, transition } = this.parts
     const cause = errorOf(failure)
     const judge = (): boolean => hasFails(failure) && !isTimeoutError(cause) && kind.isPermanent(cause)

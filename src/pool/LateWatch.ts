@@ -2,7 +2,7 @@ import { Effect } from "effect"
 import { makeLatch } from "#effect"
 import { LONGEST_RUN } from "../core/Pace.js"
 import { nextTurn } from "./fibers.js"
-import type { FiberLoan, Lent, Parts } from "./parts.js"
+import type { CallerLoan, Lent, Parts } from "./parts.js"
 
 /** A read or a packet that takes this much longer than two round trips is late. */
 const LATE = 20
@@ -24,7 +24,7 @@ export class LateWatch {
   constructor(
     private readonly parts: Parts,
     /** Called when it becomes late, and for a packet again when its grace is over. */
-    private readonly onOverdue: (loan: FiberLoan) => void
+    private readonly onOverdue: (loan: CallerLoan) => void
   ) {}
 
   setOut(lent: Lent, now: number): void {
@@ -40,7 +40,7 @@ export class LateWatch {
   }
 
   /** The part of an answer's time that was not the round trip. */
-  costOf({ slot }: FiberLoan, millis: number): number {
+  costOf({ slot }: CallerLoan, millis: number): number {
     slot!.roundTrip = Math.min(slot!.roundTrip, millis)
     this.roundTrip = Math.min(this.roundTrip, slot!.roundTrip)
     return millis - this.roundTrip
@@ -82,7 +82,7 @@ export class LateWatch {
     return this.stalls + Math.max(0, now - this.wakesAt - ON_TIME)
   }
 
-  private timeLeft({ lent, ride }: FiberLoan, now: number): number {
+  private timeLeft({ lent, ride }: CallerLoan, now: number): number {
     const grace = !lent!.late ? 0 : ride ? Infinity : GRACE
     return LATE + grace + 2 * this.roundTrip - this.runTime(lent!, now)
   }

@@ -1,4 +1,5 @@
 // A borrow, from top to bottom. It runs on every loan, so each Effect operation here has to earn its place.
+import { AsyncResource } from "node:async_hooks"
 import { type Cause, Effect, Exit, Option, Scope } from "effect"
 import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
 import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effect"
@@ -6,16 +7,29 @@ import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../core/Seat.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
-import { outcomeOf } from "./ConnectionKind.js"
+import { type Outcome, outcomeOf } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
-import { refuse } from "./fibers.js"
+import { refuse, refuseSoon } from "./fibers.js"
 import type { Keepers } from "./Keepers.js"
-import { type AnyEffect, type Borrower, FiberLoan, type Parts, Ride } from "./parts.js"
+import { type AnyEffect, type Borrower, CallerLoan, type Parts, Ride } from "./parts.js"
 import type { Rejections } from "./Rejections.js"
 import { Sharing } from "./Sharing.js"
 import type { Timers } from "./Timers.js"
 
 const LEFT_OPEN = "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
+
+/** A caller without a fiber. It is told one of these, once. */
+export interface Taker<A> {
+  /** `end` must be called, once. */
+  lent(this: void, handle: A, end: (outcome: Outcome) => void): void
+  /** A packet has run its read. */
+  rode(result: unknown): void
+  refused(this: void, error: ConnectionPoolError): void
+}
+
+/** Releasing -1 takes a permit in place of the one that is held, and cannot block as `take` could. */
+const takePermit = (admission: Semaphore): boolean =>
+  Option.isSome(Effect.runSync(admission.withPermitsIfAvailable(1)(admission.release(-1))))
 
 export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
@@ -43,10 +57,10 @@ export class Lender<A> {
   ): Effect.Effect<B, E | ConnectionPoolError, R> =>
     this.admit(
       withFiber((fiber, interruptible) => {
-        const loan = new FiberLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
+        const loan = new CallerLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
         loan.ride = read && new Ride(read)
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
-        return onExitSync<B, E, R, FiberLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
+        return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
       })
     )
 
@@ -57,7 +71,7 @@ export class Lender<A> {
     endsWithOwner = false
   ): Effect.Effect<A, ConnectionPoolError, Scope.Scope> => {
     const borrow = withFiber<A, ConnectionPoolError, Scope.Scope>((fiber) => {
-      const loan = new FiberLoan(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+      const loan = new CallerLoan(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
       const release = (exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
         Effect.suspend(() => {
           const complaint = this.release(loan, Exit.isFailure(exit) ? exit.cause : undefined)
@@ -71,9 +85,32 @@ export class Lender<A> {
     })
     const { admission } = this
     if (!admission) return Effect.uninterruptible(borrow)
-    // `admit` returns its permit when it ends. Releasing -1 takes one in its place, and cannot block as `take` could.
+    // `admit` returns its permit when it ends, so another is taken in its place.
     const keepPermit = Effect.acquireRelease(admission.release(-1), () => admission.release(1))
     return Effect.uninterruptible(this.admit(Effect.tap(borrow, () => keepPermit)))
+  }
+
+  /** The same steps for Promise code, which has no fiber. `taker` is told on a later tick. */
+  readonly take = (site: Site | undefined, timeout: Timeout, read: Read | undefined, taker: Taker<A>): void => {
+    const { admission, parts } = this
+    if (admission && !takePermit(admission)) return refuseSoon(taker.refused, this.rejections.queueFull())
+    const loan = new CallerLoan(site, Exit.succeed, false, timeout, undefined, false, undefined)
+    loan.ride = read && new Ride(read)
+    const end = (outcome: Outcome): void => {
+      if (admission) Effect.runSync(admission.release(1))
+      const complaint = this.end(loan, outcome)
+      if (complaint) parts.background.fork(Effect.logWarning(complaint.message))
+    }
+    const step = (): void => {
+      if (loan.phase === "granted") return taker.lent(this.claim(loan), end)
+      if (!loan.refusal && !loan.ride?.served) return void (loan.resume = () => process.nextTick(step))
+      end("failure")
+      if (loan.refusal) refuseSoon(taker.refused, loan.refusal)
+      else taker.rode(loan.ride!.served!.value)
+    }
+    this.request(loan)
+    if (loan.phase === "lent") process.nextTick(taker.lent, this.claim(loan), end)
+    else process.nextTick(step)
   }
 
   /** 1. A caller beyond `maxWait` is refused. */
@@ -85,7 +122,7 @@ export class Lender<A> {
   }
 
   /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
-  private readonly step = (loan: FiberLoan): AnyEffect => {
+  private readonly step = (loan: CallerLoan): AnyEffect => {
     if (loan.phase === "new") this.request(loan)
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
     if (loan.refusal) return refuse(loan.refusal)
@@ -93,20 +130,21 @@ export class Lender<A> {
     const wait = callback(this.wait.bind(this, loan))
     if (loan.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
-    return Effect.flatMap(wasInterrupted(loan.owner) ? wait : Effect.interruptible(wait), () => this.step(loan))
+    return Effect.flatMap(wasInterrupted(loan.owner!) ? wait : Effect.interruptible(wait), () => this.step(loan))
   }
 
   /** 3. The core lends an idle connection at once, or puts the loan in its queue. */
-  private request(loan: FiberLoan): void {
+  private request(loan: CallerLoan): void {
     const { background, monitor, state } = this.parts
     const now = background.now()
     monitor.arrived(now)
     if (state.request(loan, now)) monitor.lent(0)
+    else loan.context = new AsyncResource("pool.wait")
     this.flush()
   }
 
   /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
-  private wait(loan: FiberLoan, resume: (next: AnyEffect) => void): void {
+  private wait(loan: CallerLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
     if (loan.phase === "granted" || loan.refusal || loan.ride?.served) this.wake(loan)
   }
@@ -142,45 +180,62 @@ export class Lender<A> {
   }
 
   /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
-  private readonly trace = ({ owner }: FiberLoan, waited: number, exit: Exit.Exit<void, unknown> = Exit.void): void => {
+  private readonly trace = (
+    { owner }: CallerLoan,
+    waited: number,
+    exit: Exit.Exit<void, unknown> = Exit.void
+  ): void => {
     const { settings, background } = this.parts
     try {
-      if (spanOf(owner)) traceWait(owner, waited, settings.name, exit)
+      if (owner && spanOf(owner)) traceWait(owner, waited, settings.name, exit)
     } catch (defect) {
       // This runs in whichever caller happened to release, and the tracer is not that one's.
       background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
     }
   }
 
-  private readonly wake = (loan: FiberLoan): void => {
+  private readonly wake = (loan: CallerLoan): void => {
     const { resume } = loan
     loan.resume = undefined
     // Where only the wait is interruptible, the borrower has to start outside it.
-    resume?.(loan.interruptible ? (loan.ride?.served ?? suspendWith(this.step, loan)) : Exit.void)
+    const next = loan.interruptible ? (loan.ride?.served ?? suspendWith(this.step, loan)) : Exit.void
+    // It would otherwise go on in the async context of whoever released.
+    if (resume) loan.context!.runInAsyncScope(resume, undefined, next)
   }
 
   /** 6. The borrower runs. */
-  private lend(loan: FiberLoan): AnyEffect {
+  private lend(loan: CallerLoan): AnyEffect {
+    const handle = this.claim(loan)
+    const entering = enterLoan(loan.owner!, loan)
+    return entering ? Effect.flatMap(entering, () => loan.borrower(handle)) : loan.borrower(handle)
+  }
+
+  private claim(loan: CallerLoan): A {
     const { kind, state } = this.parts
     state.claim(loan)
     const connection = this.keepers.connections.get(loan.slot!)!
     const handle = kind.lend(connection)
-    loan.lent = { connection, handle, span: spanOf(loan.owner) }
+    loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
     if (loan.ride) this.sharing.watch.setOut(loan.lent, this.parts.background.now())
-    const entering = enterLoan(loan.owner, loan)
-    return entering ? Effect.flatMap(entering, () => loan.borrower(handle)) : loan.borrower(handle)
+    return handle as A
   }
 
   /** 7. Ends a loan in any phase, and hands its connection on. Complains of a success that left a transaction open. */
-  private readonly release = (loan: FiberLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
+  private readonly release = (loan: CallerLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
+    if (loan.phase === "waiting") {
+      this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
+    }
+    return this.end(loan, outcomeOf(cause))
+  }
+
+  private end(loan: CallerLoan, outcome: Outcome): Error | undefined {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
     if (loan.ride?.served) return undefined
-    const [now, outcome] = [background.now(), outcomeOf(cause)]
+    const now = background.now()
     let disposition: Disposition = "keep"
     let leftOpen = false
     loan.lent = loan.resume = undefined
-    if (loan.phase === "waiting") this.trace(loan, now - loan.since, cause && Exit.failCause(cause))
     if (loan.phase === "granted") monitor.returned(0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
@@ -195,7 +250,7 @@ export class Lender<A> {
     return leftOpen ? new Error(this.describe(loan, LEFT_OPEN)) : undefined
   }
 
-  private describe({ site }: FiberLoan, how: string): string {
+  private describe({ site }: CallerLoan, how: string): string {
     return `The connection that ${describeSite(site)} borrowed is back in pool "${this.parts.settings.name}" ${how}`
   }
 }

@@ -6,7 +6,7 @@ import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError 
 import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
 import { throttledWarnings } from "./Background.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
-import type { FiberLoan, Parts } from "./parts.js"
+import type { CallerLoan, Parts } from "./parts.js"
 
 const DIAGNOSIS_LIFETIME = 1_000
 
@@ -52,7 +52,7 @@ export class Rejections {
     return this.refusal("full", () => `is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`)
   }
 
-  errorFor(loan: FiberLoan, why: Rejection): ConnectionPoolError {
+  errorFor(loan: CallerLoan, why: Rejection): ConnectionPoolError {
     const { settings, state } = this.parts
     const { shedding, waiters, open } = state
     if (why === "timeout") return this.timedOut(loan)
@@ -74,7 +74,7 @@ export class Rejections {
     return errors.set(key, new WaitQueueFullError({ pool: settings.name, message })).get(key)!
   }
 
-  private timedOut(loan: FiberLoan): ConnectionPoolError {
+  private timedOut(loan: CallerLoan): ConnectionPoolError {
     const { settings, monitor, background, state } = this.parts
     const now = background.now()
     const { errors, diagnosis } = this.episode ?? this.examine(now)
@@ -94,7 +94,7 @@ export class Rejections {
     return new PoolClosedError({ pool, message })
   }
 
-  private deadlocked(loan: FiberLoan): DeadlockError {
+  private deadlocked(loan: CallerLoan): DeadlockError {
     const pool = this.parts.settings.name
     const heldAt = describeSite(this.parts.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
     const askedAt = describeSite(loan.site)

@@ -6,17 +6,17 @@ import type { Pace } from "../core/Pace.js"
 import type { Seat } from "../core/Seat.js"
 import type { Outcome } from "./ConnectionKind.js"
 import { LateWatch } from "./LateWatch.js"
-import { FiberLoan, type Lent, type Parts } from "./parts.js"
+import { CallerLoan, type Lent, type Parts } from "./parts.js"
 
 /** After its neighbours have cost it this many packets, a read goes alone. */
 const MOST_SETBACKS = 2
 
-const paceOf = ({ ride }: FiberLoan): Pace => ride!.read.pace
+const paceOf = ({ ride }: CallerLoan): Pace => ride!.read.pace
 
 /** What the lender does for a caller. */
 export interface Callers {
-  trace(loan: FiberLoan, waited: number): void
-  wake(loan: FiberLoan): void
+  trace(loan: CallerLoan, waited: number): void
+  wake(loan: CallerLoan): void
 }
 
 /** Lets waiting reads share a connection, and learns which of them are quick enough for that. */
@@ -25,14 +25,14 @@ export class Sharing {
 
   constructor(
     private readonly parts: Parts,
-    private readonly connections: ReadonlyMap<Slot<FiberLoan>, unknown>,
+    private readonly connections: ReadonlyMap<Slot<CallerLoan>, unknown>,
     private readonly callers: Callers
   ) {
     this.watch = new LateWatch(parts, (loan) => this.overdue(loan))
   }
 
   /** 1. A read has been granted a connection. Returns true if it has left in a packet, with others that were waiting. */
-  board(first: FiberLoan): boolean {
+  board(first: CallerLoan): boolean {
     const { state, kind, background } = this.parts
     if (state.waiters.size === 0 || first.phase !== "granted") return false
     const connection = this.connections.get(first.slot!)
@@ -47,11 +47,11 @@ export class Sharing {
     const paces = riders.map(paceOf)
     if (state.open > 1) riders.sort((a, b) => paces.indexOf(paceOf(a)) - paces.indexOf(paceOf(b)))
     const seats = riders.map((loan): Seat => {
-      const { read, context } = loan.ride!
+      const { read } = loan.ride!
       this.callers.trace(loan, now - loan.since)
-      return { read, context, fare: read.pace.fare(now), outcome: undefined, result: undefined }
+      return { read, context: loan.context!, fare: read.pace.fare(now), outcome: undefined, result: undefined }
     })
-    const packet = new FiberLoan(first.site, Exit.succeed, false, "usual", first.owner, false, undefined)
+    const packet = new CallerLoan(first.site, Exit.succeed, false, "usual", first.owner, false, undefined)
     const handle = kind.lend(connection)
     packet.lent = { connection, handle, span: undefined, aboard: { riders, seats } }
     state.board(packet, riders)
@@ -61,7 +61,7 @@ export class Sharing {
   }
 
   /** 2. The packet is back, or is broken up. Those without rows return to their places in the queue. */
-  private alight(packet: FiberLoan, timedOut: boolean): void {
+  private alight(packet: CallerLoan, timedOut: boolean): void {
     const { state, kind, monitor, transition } = this.parts
     const { lent } = packet
     if (!lent) return
@@ -73,7 +73,7 @@ export class Sharing {
       const millis = this.queryMillis(lent, now)
       const isWhole = !late && seats.every(({ outcome }) => outcome === "served")
       const share = isWhole ? this.watch.costOf(packet, millis) / seats.reduce((sum, { fare }) => sum + fare, 0) : NaN
-      const unserved: Array<FiberLoan> = []
+      const unserved: Array<CallerLoan> = []
       riders.forEach((loan, index) => {
         const { read, fare, outcome, result } = seats[index]!
         if (late) read.pace.wasInLatePacket(seats.length)
@@ -87,7 +87,7 @@ export class Sharing {
         // Each caller counts as a loan that had its part of the connection's time.
         monitor.lent(Math.max(0, packet.since - loan.since))
         monitor.returned(held / seats.length, millis / seats.length, now)
-        loan.ride!.served = Exit.succeed(result)
+        loan.ride!.served = Exit.succeed(result) as Exit.Success<unknown, never>
         state.release(loan, "keep", false, now)
         return this.callers.wake(loan)
       })
@@ -97,7 +97,7 @@ export class Sharing {
   }
 
   /** A read that had a connection to itself has ended. */
-  ranAlone(loan: FiberLoan, lent: Lent, outcome: Outcome, disposition: Disposition, now: number): void {
+  ranAlone(loan: CallerLoan, lent: Lent, outcome: Outcome, disposition: Disposition, now: number): void {
     const { pace } = loan.ride!.read
     // Where the connection is in doubt, the wait says nothing of the statement.
     if (lent.late) pace.endedLate(disposition === "ping" ? 0 : this.watch.runTime(lent, now), now)
@@ -108,7 +108,7 @@ export class Sharing {
     return this.parts.kind.activity!(connection).queryMillis(now)
   }
 
-  private overdue(loan: FiberLoan): void {
+  private overdue(loan: CallerLoan): void {
     const lent = loan.lent!
     if (lent.late) return this.alight(loan, true)
     lent.late = true

@@ -73,12 +73,16 @@ export const nextTurn: Effect.Effect<void> = callback((resume) => void setImmedi
 const REFUSALS_IN_A_TURN = 50
 let refusals = 0
 
-/**
- * Fails with a refusal, at once unless many have come in this turn of the event loop. A loop that retries at once
- * would otherwise never let a timer, a socket or a signal be heard.
- */
+/** A loop that retries a refusal at once would never let a timer, a socket or a signal be heard. */
+const mustYield = (): boolean => {
+  if (refusals++ === 0) setImmediate(() => (refusals = 0))
+  return refusals > REFUSALS_IN_A_TURN
+}
+
+/** Fails with a refusal, at once unless many have come in this turn of the event loop. */
 export const refuse = <E>(error: E): Effect.Effect<never, E> =>
-  Effect.suspend(() => {
-    if (refusals++ === 0) setImmediate(() => (refusals = 0))
-    return refusals > REFUSALS_IN_A_TURN ? Effect.andThen(nextTurn, Exit.fail(error)) : Exit.fail(error)
-  })
+  Effect.suspend(() => (mustYield() ? Effect.andThen(nextTurn, Exit.fail(error)) : Exit.fail(error)))
+
+/** The same for a callback, which is never called at once. */
+export const refuseSoon = <E>(callback: (error: E) => void, error: E): void =>
+  void (mustYield() ? setImmediate(callback, error) : process.nextTick(callback, error))

@@ -7,7 +7,7 @@ import { diagnose, type SitedLoan } from "../diagnostics/diagnose.js"
 import { describeSite } from "../diagnostics/site.js"
 import { describeError, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
-import type { FiberLoan, Parts } from "./parts.js"
+import type { CallerLoan, Parts } from "./parts.js"
 
 /** A connect or a wait that has lasted this long is not about to finish. */
 const OVERDUE = 1_000
@@ -37,7 +37,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
 
 const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?._tag === "Span" ? span.name : undefined)
 
-export const reportLoan = (parts: Parts, loan: FiberLoan, waitsForAnother: boolean, now: number): SitedLoan => {
+export const reportLoan = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean, now: number): SitedLoan => {
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   return {
     site: describeSite(loan.site),
@@ -51,14 +51,14 @@ export const reportLoan = (parts: Parts, loan: FiberLoan, waitsForAnother: boole
 }
 
 /** A packet is reported as the callers that are in it. */
-const reportCallers = (parts: Parts, loan: FiberLoan, waitsForAnother: boolean, now: number): Array<SitedLoan> => {
+const reportCallers = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean, now: number): Array<SitedLoan> => {
   const report = reportLoan(parts, loan, waitsForAnother, now)
   const riders = loan.lent?.aboard?.riders
   if (!riders) return [report]
   return riders.map(({ site, owner, ride }) => ({
     ...report,
     site: describeSite(site),
-    span: nameOf(spanOf(owner)),
+    span: nameOf(owner && spanOf(owner)),
     statement: parts.kind.packets!.describe(ride!.read),
     sharedBy: riders.length
   }))

@@ -1,4 +1,4 @@
-import { AsyncResource } from "node:async_hooks"
+import type { AsyncResource } from "node:async_hooks"
 import type { Effect, Exit, Tracer } from "effect"
 import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
@@ -16,10 +16,9 @@ export type Borrower = (handle: unknown) => AnyEffect
 
 /** How one read is getting on. */
 export class Ride {
-  readonly context = new AsyncResource("effect-connection-pool")
   /** Each packet that it has come back from without rows counts at least one. */
   setbacks = 0
-  served: Exit.Exit<unknown> | undefined = undefined
+  served: Exit.Success<unknown, never> | undefined = undefined
 
   constructor(readonly read: Read) {}
 }
@@ -29,17 +28,19 @@ export interface Lent {
   readonly handle: unknown
   readonly span: Tracer.AnySpan | undefined
   /** Those for whom a packet holds the connection. */
-  readonly aboard?: { readonly riders: ReadonlyArray<FiberLoan>; readonly seats: ReadonlyArray<Seat> }
+  readonly aboard?: { readonly riders: ReadonlyArray<CallerLoan>; readonly seats: ReadonlyArray<Seat> }
   /** A read or a packet that is taking long. */
   late?: true
   stallsBefore?: number
   leaked?: true
 }
 
-/** A loan, with the fiber that asked for it. */
-export class FiberLoan extends Loan {
-  declare readonly owner: Fiber
-  /** Set while the fiber waits. */
+/** A loan, with whoever asked for it: a fiber, or Promise code, which has none. */
+export class CallerLoan extends Loan {
+  declare readonly owner: Fiber | undefined
+  /** The caller's async context, if it has had to wait. */
+  context: AsyncResource | undefined = undefined
+  /** Set while the caller waits. */
   resume: ((next: AnyEffect) => void) | undefined = undefined
   refusal: ConnectionPoolError | undefined = undefined
   /** Set while the borrower has it, even if the connection has died. */
@@ -51,7 +52,7 @@ export class FiberLoan extends Loan {
     readonly borrower: Borrower,
     readonly interruptible: boolean,
     timeout: Timeout,
-    owner: Fiber,
+    owner: Fiber | undefined,
     endsWithOwner: boolean,
     outer: Loan | undefined
   ) {
@@ -66,7 +67,7 @@ export interface Parts {
   readonly background: Background
   readonly monitor: Monitor
   /** To be read freely, and changed only by the `Lender` or in a `transition`. */
-  readonly state: PoolState<FiberLoan>
+  readonly state: PoolState<CallerLoan>
   /** Changes the state, and does what that calls for. */
   readonly transition: (change: (now: number) => void) => void
 }

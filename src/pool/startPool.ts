@@ -17,7 +17,8 @@ import { connectError, Rejections } from "./Rejections.js"
 import { Timers } from "./Timers.js"
 
 /** All that the layers above may do with a pool. */
-export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get">, Pick<Timers, "pingIdle" | "stirring"> {
+export interface RunningPool<C, A>
+  extends Pick<Lender<A>, "use" | "get" | "take">, Pick<Timers, "pingIdle" | "stirring"> {
   readonly pool: PublicPool<A>
   readonly settings: Settings
   readonly background: Background
@@ -73,6 +74,7 @@ export const startPool = <C, A>(
       pool: expose(parts, lender, keepers, rejections),
       use: lender.use,
       get: lender.get,
+      take: lender.take,
       pingIdle: timers.pingIdle,
       stirring: timers.stirring,
       firstConnect: Deferred.await(firstConnect),

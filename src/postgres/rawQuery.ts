@@ -1,4 +1,3 @@
-import { AsyncResource } from "node:async_hooks"
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
 import { cursorOf, internalsOf, isCursor, type QueryLike } from "./internals.js"
@@ -36,7 +35,7 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
   const { text = connection.parsedStatements[query.name!], values } = cursorOf(query)
   let outcome: { readonly returned: unknown } | undefined
   let settle: ((returned: unknown) => void) | undefined
-  let start = (): void => {
+  const start = (): void => {
     outcome = { returned: call() }
     settle?.(outcome.returned)
   }
@@ -51,11 +50,8 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
     query,
     text: typeof text === "string" ? text : "",
     values: Array.isArray(args[1]) ? args[1] : Array.isArray(values) ? values : undefined,
-    raw: { start: () => start(), refuse, streams: isCursor(query) || !!query.rows, name: query.name }
+    raw: { start, refuse, streams: isCursor(query) || !!query.rows, name: query.name }
   })
   if (outcome) return outcome.returned
-
-  // Its turn will come in the async context of whichever statement ends before it.
-  start = AsyncResource.bind(start)
   return query.submit ? query : callback ? undefined : new Promise((resolve) => (settle = resolve))
 }

@@ -1,10 +1,11 @@
+import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit } from "effect"
 import { callback } from "#effect"
 import { refuse } from "../pool/fibers.js"
 import { type Guard, guardClient } from "./guardClient.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import type { Session } from "./Session.js"
-import { Job } from "./StatementQueue.js"
+import { type Answer, Job } from "./StatementQueue.js"
 import type { ResultOf, Statement, Wire } from "./Wire.js"
 
 type Query<W extends Wire> = (
@@ -51,9 +52,9 @@ export class LentConnection<W extends Wire = Wire> {
     const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job | void => {
       if (this.#revoked) return resume(refuse(released()))
       if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
-      const job = new Job(statement, (error, result) =>
+      const answer: Answer = (error, result) =>
         resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
-      )
+      const job = new Job(statement, answer, new AsyncResource("pool.statement"))
       session.submit(job)
       return job
     }

@@ -1,4 +1,5 @@
 // A statement, from top to bottom: `submit`, `start`, the wire, `finish`. Callers are answered last, and may go on at once.
+import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
 import { redact } from "../sqltext/redact.js"
@@ -117,7 +118,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   enqueueRaw(statement: Statement): void {
-    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined))
+    const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
+    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined, context))
   }
 
   /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */

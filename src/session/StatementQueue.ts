@@ -1,3 +1,4 @@
+import type { AsyncResource } from "node:async_hooks"
 import type { QueryError } from "./QueryError.js"
 import type { Statement } from "./Wire.js"
 
@@ -7,7 +8,9 @@ export class Job {
   constructor(
     readonly statement: Statement,
     /** Gone once the caller has its answer, or no longer wants it. A raw call never has one. */
-    private listener: Answer | undefined
+    private listener: Answer | undefined,
+    /** Where it is sent and answered, whichever statement or socket sets that off. */
+    readonly context?: AsyncResource
   ) {}
 
   get wanted(): boolean {
@@ -17,7 +20,8 @@ export class Job {
   answer(error: QueryError | undefined, result?: unknown): void {
     const { listener } = this
     this.abandon()
-    listener?.(error, result)
+    if (listener && this.context) this.context.runInAsyncScope(listener, undefined, error, result)
+    else listener?.(error, result)
   }
 
   abandon(): void {
@@ -121,7 +125,8 @@ export class StatementQueue {
     if (this.busy) return
     let job = this.waiting.shift()
     while (job && !job.wanted) job = this.waiting.shift()
-    if (job) this.begin(job)
+    if (job?.context) job.context.runInAsyncScope(() => this.begin(job))
+    else if (job) this.begin(job)
     else if (this.idleWaiters.length > 0) for (const callback of this.idleWaiters.splice(0)) callback()
   }
 }

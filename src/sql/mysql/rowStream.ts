@@ -1,3 +1,4 @@
+import { AsyncResource } from "node:async_hooks"
 import { Effect, Fiber } from "effect"
 import { catchAll, exitOf, makeLatch } from "#effect"
 import type { Pull } from "../../effect/shapes.js"
@@ -30,15 +31,16 @@ const pausing = (lent: LentConnection<MysqlWire>, statement: Statement, cancels:
   Effect.gen(function* () {
     const { session } = lent
     const arrived = makeLatch()
+    const wake = AsyncResource.bind(arrived.open)
     const rows: Array<unknown> = []
     let [wanted, handedOut] = [true, false]
     const onRow = (row: unknown): void => {
       if (!wanted) return
-      if (rows.push(row) >= BATCH) session.setPaused(true)
-      arrived.open()
+      if (rows.push(row) === 1) wake()
+      if (rows.length >= BATCH) session.setPaused(true)
     }
     const running = yield* Effect.forkScoped(Effect.interruptible(lent.run({ ...statement, onRow })))
-    running.addObserver(arrived.open)
+    running.addObserver(wake)
     const outcome = Effect.flatten(Fiber.await(running))
     yield* Effect.addFinalizer(() => {
       wanted = false
