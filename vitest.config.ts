@@ -2,7 +2,7 @@ import { fileURLToPath } from "node:url"
 import { defineConfig, type Plugin } from "vitest/config"
 
 const root = fileURLToPath(new URL(".", import.meta.url))
-const needServers = "test/{session,differential,postgres,mysql,sql,http,examples}/**/*.test.ts"
+const needServers = "test/{session,differential,postgres,mysql,promise,sql,http,examples}/**/*.test.ts"
 /** These import no Effect, or start processes for both versions. */
 const runOnce = ["test/{core,sqltext,examples}/**", "test/options/urls.test.ts", "test/*/internals.test.ts"]
 

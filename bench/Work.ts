@@ -1,6 +1,6 @@
 // What every contender is asked to do, on either version of Effect.
 import { Effect, type Scope } from "effect"
-import type { Operation } from "./measure.js"
+import type { Operation, PromiseOperation } from "./measure.js"
 
 export interface Work {
   readonly callers: number
@@ -10,14 +10,19 @@ export interface Work {
   readonly texts?: number
   /** There are writes, transactions and slow statements among the reads. */
   readonly mix?: boolean
+  /** How Promise code reads. */
+  readonly through?: "query" | "borrow" | "Kysely" | "Drizzle"
   readonly url?: string
 }
 
-export type Contender = (work: Work) => Effect.Effect<Operation, unknown, Scope.Scope>
+export type Contender = (work: Work) => Effect.Effect<Operation | PromiseOperation, unknown, Scope.Scope>
 
 export const SIZE = 10
 export const WAIT = 3_000
 export const ROWS = 10_000
+
+export const READ = "SELECT id, name FROM users WHERE id = $1"
+export const MYSQL_READ = READ.replace("$1", "?")
 
 export const anyId = (): number => 1 + Math.floor(Math.random() * ROWS)
 

@@ -1,4 +1,5 @@
-// npm run bench [-- borrow postgres mysql scale overload size]. ONLY=text picks the races whose titles have that text.
+// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql scale overload size].
+// ONLY=text picks the races whose titles have that text.
 import { execFileSync, fork } from "node:child_process"
 import { once } from "node:events"
 import { cpus } from "node:os"
@@ -8,7 +9,7 @@ import { startPostgres } from "../test/support/postgres.js"
 import { runOverload } from "./overload.js"
 import { runPoolSize } from "./poolSize.js"
 import { type Race, runRace } from "./race.js"
-import { ROWS } from "./Work.js"
+import { ROWS, type Work } from "./Work.js"
 
 const crowds = [
   { title: "1 caller, no hold", callers: 1 },
@@ -33,6 +34,8 @@ const onServer = (start: typeof startMariadb, ids: string, run: (url: string) =>
 const onPostgres = (run: (url: string) => Promise<void>) =>
   onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
 
+const onMariadb = (run: (url: string) => Promise<void>) => onServer(startMariadb, `seq_1_to_${ROWS}`, run)
+
 /** Runs the races on loopback, and again with a delay, since few databases are as near as that. */
 const nearAndFar =
   (list: (work: { url: string; callers: number }, where: string) => ReadonlyArray<Race>) =>
@@ -47,6 +50,18 @@ const nearAndFar =
       wire.disconnect()
     }
   }
+
+const fromPromiseCode =
+  (subject: string, peer: string, targets: Record<string, number>) =>
+  (work: Work, where: string): ReadonlyArray<Race> =>
+    (["query", "borrow", "Kysely", "Drizzle"] as const).map((through) => ({
+      ...work,
+      title: `${subject}, ${through}${where}`,
+      through,
+      subject,
+      peers: [peer],
+      target: targets[through]
+    }))
 
 const sections: Record<string, () => unknown> = {
   borrow: () =>
@@ -95,7 +110,6 @@ const sections: Record<string, () => unknown> = {
         { ...query, title: `Reads by one caller${where}`, callers: 1, peers: ["PgPool.query, unshared"] },
         { ...query, title: `A mix${where}`, mix: true, others: ["pg.Pool", "Pool", "PgPool.query, unshared"] },
         { ...work, title: `Reads through PgPool.use${where}`, subject: "PgPool.use", peers: ["pg.Pool"], target: 0.9 },
-        { ...work, title: `Reads through Pool.query${where}`, subject: "Pool", peers: ["pg.Pool"], target: 4 },
         { ...sql, title: `Reads through PgSql${where}`, target: 5 },
         { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 },
         {
@@ -109,9 +123,7 @@ const sections: Record<string, () => unknown> = {
       ]
     })
   ),
-  mysql: onServer(
-    startMariadb,
-    `seq_1_to_${ROWS}`,
+  mysql: onMariadb(
     nearAndFar((work, where) => {
       const sql = { ...work, subject: "MysqlSql", peers: ["@effect/sql-mysql2"] } as const
       return [
@@ -126,6 +138,8 @@ const sections: Record<string, () => unknown> = {
       ]
     })
   ),
+  "promise-postgres": onPostgres(nearAndFar(fromPromiseCode("Pool", "pg.Pool", { query: 4, borrow: 0.8 }))),
+  "promise-mysql": onMariadb(nearAndFar(fromPromiseCode("createPool", "mysql2's pool", {}))),
   scale: () =>
     execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {
       stdio: "inherit"

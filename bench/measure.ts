@@ -3,6 +3,11 @@ import { Effect } from "effect"
 /** One unit of work, built afresh each time as a program would. It calls `served` when its wait is over. */
 export type Operation = (served: () => void) => Effect.Effect<unknown, unknown>
 
+/** The same for Promise code, whose callers are no fibers. */
+export interface PromiseOperation {
+  readonly call: () => Promise<unknown>
+}
+
 export interface Round {
   readonly perSecond: number
   readonly p50: number
@@ -15,8 +20,12 @@ export const quantile = (values: ReadonlyArray<number>, q: number): number =>
 const SAMPLE_EVERY = 7
 const unsampled = (): void => {}
 
-/** Has `callers` fibers repeat the operation for `millis`, and counts what finishes after the first fifth. */
-export const closedLoop = (operation: Operation, callers: number, millis: number): Effect.Effect<Round, unknown> =>
+/** Has `callers` repeat the operation for `millis`, and counts what finishes after the first fifth. */
+export const closedLoop = (
+  operation: Operation | PromiseOperation,
+  callers: number,
+  millis: number
+): Effect.Effect<Round, unknown> =>
   Effect.gen(function* () {
     const waits: Array<number> = []
     const begin = performance.now()
@@ -25,20 +34,26 @@ export const closedLoop = (operation: Operation, callers: number, millis: number
     let perSecond = 0
 
     // The clock is read here, because a caller that never waits would keep a timer from firing.
-    const sampled = (): Effect.Effect<unknown, unknown> => {
+    const begun = (): (() => void) => {
+      if (started++ % SAMPLE_EVERY !== 0) return unsampled
       const at = performance.now()
       if (!first && at - begin > millis / 5) first = { at, finished }
       else if (first && at - begin > millis) {
         running = false
         perSecond = ((finished - first.finished) * 1_000) / (at - first.at)
       }
-      return operation(first ? () => void waits.push(performance.now() - at) : unsampled)
+      return first ? () => void waits.push(performance.now() - at) : unsampled
     }
-    const caller = Effect.whileLoop({
-      while: () => running,
-      body: () => (started++ % SAMPLE_EVERY === 0 ? sampled() : operation(unsampled)),
-      step: () => finished++
-    })
+    const caller =
+      typeof operation === "function"
+        ? Effect.whileLoop({ while: () => running, body: () => operation(begun()), step: () => finished++ })
+        : Effect.promise(async () => {
+            for (; running; finished++) {
+              const served = begun()
+              await operation.call()
+              served()
+            }
+          })
     yield* Effect.all(Array<typeof caller>(callers).fill(caller), { concurrency: "unbounded", discard: true })
     return { perSecond, p50: quantile(waits, 0.5), p99: quantile(waits, 0.99) }
   })

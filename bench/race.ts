@@ -10,7 +10,7 @@ export interface Race extends Work {
   readonly subject: string
   /** The ratio is to whichever of these is fastest. */
   readonly peers: ReadonlyArray<string>
-  readonly target?: number
+  readonly target?: number | undefined
   /** Shown with a ratio, but not part of the target. */
   readonly others?: ReadonlyArray<string>
 }

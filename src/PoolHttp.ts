@@ -1,10 +1,10 @@
 import { Array as Arr, type Cause, Effect } from "effect"
 import { catchCause, errorsOf } from "#effect"
 import type * as Http from "#effect/http"
-import { page, pagePolicy } from "./http/page.js"
+import * as Answers from "./http/answers.js"
 import { beginBody } from "./http/streamedBody.js"
 import type { Observable } from "./pool/api.js"
-import { type ConnectionPoolError, PoolConfigError, poolErrorIn } from "./pool/errors.js"
+import { type ConnectionPoolError, findConnectionPoolError } from "./pool/errors.js"
 import { lazily } from "./pool/fibers.js"
 
 type Pools = Observable | ReadonlyArray<Observable>
@@ -15,14 +15,10 @@ export interface Authorization<E = never, R = never> {
 }
 
 const platform = lazily(() => import("#effect/http"))
-const RETRY_AFTER = { "retry-after": "1" }
-const headers = { "cache-control": "no-store", "x-content-type-options": "nosniff" }
 
-const respond = (...text: Parameters<typeof Http.text>): Effect.Effect<Http.Response> =>
-  Effect.map(platform, (http) => http.text(...text))
-const json = (body: unknown): Effect.Effect<Http.Response> =>
-  respond(JSON.stringify(body), { headers, contentType: "application/json" })
-const unavailable = respond("Service Unavailable", { status: 503, headers: RETRY_AFTER })
+const respond = (answer: Effect.Effect<Answers.Answer>): Effect.Effect<Http.Response> =>
+  Effect.flatMap(platform, (http) => Effect.map(answer, ({ body, ...options }) => http.text(body, options)))
+const unavailable = respond(Effect.succeed(Answers.unavailable))
 
 /** Defects count too: `Model` repositories, and many handlers, turn an `SqlError` into one. */
 const onPoolError = <A, E, R, B, E2, R2>(
@@ -32,7 +28,7 @@ const onPoolError = <A, E, R, B, E2, R2>(
   catchCause(
     Effect.flatMap(platform, (http) => Effect.flatMap(self, (value) => beginBody(http, value))),
     (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2, R2> =>
-      errorsOf(cause).some((error) => poolErrorIn(error))
+      errorsOf(cause).some((error) => findConnectionPoolError(error))
         ? recover
         : Effect.failCause(cause as Cause.Cause<Exclude<E, ConnectionPoolError>>)
   )
@@ -55,32 +51,26 @@ export const orUnavailable = <A, E, R>(
 ): Effect.Effect<A, Exclude<E, ConnectionPoolError> | Http.ServiceUnavailable, Http.WithRequest<R>> =>
   onPoolError(
     handler,
-    Effect.flatMap(platform, (http) => http.failUnavailable(RETRY_AFTER))
+    Effect.flatMap(platform, (http) => http.failUnavailable(Answers.RETRY_AFTER))
   )
 
 /**
  * 200 while every pool can reach its server, however busy it is; otherwise 503. It borrows nothing.
  * @example const ready = PoolHttp.readiness([pool])
  */
-export const readiness = (pools: Pools): Http.App =>
-  Effect.flatMap(Effect.all(Arr.ensure(pools).map((pool) => pool.stats)), (all) =>
-    all.every(({ ready }) => ready) ? respond("ready", { headers }) : unavailable
-  )
+export const readiness = (pools: Pools): Http.App => respond(Answers.readiness(Arr.ensure(pools)))
 
 /**
  * The pool's `stats` as JSON.
  * @example const stats = PoolHttp.stats(pool)
  */
-export const stats = (pool: Observable): Http.App => Effect.flatMap(pool.stats, json)
+export const stats = (pool: Observable): Http.App => respond(Answers.json(pool.stats))
 
 const guarded = <E, R>(
-  options: Authorization<E, R> | undefined,
+  options: Authorization<E, R>,
   answer: (request: Http.Request) => Effect.Effect<Http.Response>
 ): Http.App<E, R> => {
-  if (typeof options?.authorize !== "function") {
-    const message = "Option authorize is missing. This route shows file names and statements, so say who may see it."
-    throw new PoolConfigError({ option: "authorize", message })
-  }
+  Answers.requireAuthorize(options)
   return Effect.gen(function* () {
     const http = yield* platform
     const request = yield* http.Request
@@ -95,19 +85,11 @@ const guarded = <E, R>(
  * @example const diagnosis = PoolHttp.diagnosis(pool, { authorize: (request) => request.headers["x-role"] === "admin" })
  */
 export const diagnosis = <E = never, R = never>(pool: Observable, options: Authorization<E, R>): Http.App<E, R> =>
-  guarded(options, () => Effect.flatMap(pool.diagnose, json))
+  guarded(options, () => respond(Answers.json(pool.diagnose)))
 
 /**
  * A live page for one or more pools. It gets its data from its own URL, so one route and one check cover both.
  * @example const page = PoolHttp.statusPage([pool], { authorize: (request) => request.headers["x-role"] === "admin" })
  */
-export const statusPage = <E = never, R = never>(pools: Pools, options: Authorization<E, R>): Http.App<E, R> => {
-  const data = Effect.forEach(Arr.ensure(pools), (pool) => Effect.all({ stats: pool.stats, diagnosis: pool.diagnose }))
-  const html = {
-    contentType: "text/html; charset=utf-8",
-    headers: { ...headers, "content-security-policy": pagePolicy }
-  }
-  return guarded(options, (request) =>
-    request.headers.accept === "application/json" ? Effect.flatMap(data, json) : respond(page, html)
-  )
-}
+export const statusPage = <E = never, R = never>(pools: Pools, options: Authorization<E, R>): Http.App<E, R> =>
+  guarded(options, (request) => respond(Answers.statusPage(Arr.ensure(pools), request.headers.accept)))

@@ -13,18 +13,16 @@ import mysql from "mysql2/promise"
 import pg from "pg"
 import postgres from "postgres"
 import type { Operation } from "../measure.js"
-import { anyId, type Contender, reading, SIZE, WAIT, type Work } from "../Work.js"
+import { anyId, type Contender, MYSQL_READ, READ, reading, SIZE, WAIT, type Work } from "../Work.js"
 
 const oneTurn = Effect.async<void>((resume) => void setImmediate(resume, Effect.void))
 const holder =
   ({ hold }: Work, served: () => void) =>
   () => (served(), hold ? oneTurn : Effect.void)
-const READ = "SELECT id, name FROM users WHERE id = $1"
 const READS = Array.from({ length: 20 }, (_, index) => `${READ} AND id <> ${-1 - index}`)
 const anyRead = (texts = 1): string => (texts === 1 ? READ : READS[Math.floor(Math.random() * texts)]!)
 const WRITE = "UPDATE users SET name = name WHERE id = $1"
 const SLOW = "SELECT pg_sleep(0.1)"
-const MYSQL_READ = READ.replace("$1", "?")
 
 const ours =
   (captureSites: boolean): Contender =>

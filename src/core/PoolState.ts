@@ -160,6 +160,10 @@ export class PoolState<T extends Loan> {
     // One that a later connect has overtaken says nothing of how things are now.
     if (slot.startedAt >= this.provedAt) this.backoff.failed(failure, random)
     this.close(slot, undefined)
+    if (this.limits.provesOnDemand && this.provedAt === -Infinity) {
+      this.rejectAll("unreachable")
+      if (this.limits.minSize === 0) this.backoff.retryAt = failure.at
+    }
     this.balance(failure.at)
   }
 
@@ -224,13 +228,13 @@ export class PoolState<T extends Loan> {
 
   /** Does all that has fallen due: timeouts, expiry and the next connect. */
   tick(now: number): void {
-    const { waiters, limits, chores } = this
+    const { waiters, chores } = this
     for (let loan = this.expired(now); loan; loan = this.expired(now)) {
       this.leave(loan, now)
       this.answer(loan, "timeout")
     }
     for (const slot of this.idle.slice()) {
-      if (idleDeadline(slot, limits, this.open) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
+      if (this.idleDeadline(slot) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
     }
     const overdue = [...chores.slots].filter((slot) => slot.choreSince + chores.allowance(slot) <= now)
     for (const slot of overdue) this.actions.push({ type: "overdue", slot, allowance: chores.allowance(slot) })
@@ -245,7 +249,7 @@ export class PoolState<T extends Loan> {
       const deadline = waiters.deadline(loan)
       this.approach(deadline > now ? deadline : now + REPRIEVE, waiters.timeoutOf(loan), now)
     }
-    for (const slot of this.idle) this.wakeBy(idleDeadline(slot, limits, this.open))
+    for (const slot of this.idle) this.wakeBy(this.idleDeadline(slot))
     this.watchChores(now)
     this.balance(now)
   }
@@ -392,7 +396,11 @@ export class PoolState<T extends Loan> {
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
     idle[index] = slot
-    this.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, idleDeadline(idle[0]!, this.limits, this.open))))
+    this.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, this.idleDeadline(idle[0]!))))
+  }
+
+  private idleDeadline(slot: Slot<T>): number {
+    return idleDeadline(slot, this.limits, this.open, this.idle.length)
   }
 
   private lend(slot: Slot<T>, loan: T, now: number): void {

@@ -1,6 +1,7 @@
 import type { CloseReason, Limits, Slot } from "./model.js"
 
 const LIFETIME_JITTER = 0.1
+const SURPLUS_REST = 1_000
 
 /** Connections that were opened together should not all retire together. `random` is in [0, 1). */
 export const drawLifetime = (limits: Limits, random: number): number =>
@@ -14,9 +15,12 @@ export const retirement = (slot: Slot<unknown>, limits: Limits, open: number, no
   return now >= slot.expiresAt ? "lifetime" : undefined
 }
 
-/** When an idle connection closes if nobody borrows it. */
-export const idleDeadline = (slot: Slot<unknown>, limits: Limits, open: number): number =>
-  open > limits.minSize ? Math.min(slot.expiresAt, slot.idleSince + limits.idleTimeout) : slot.expiresAt
+/** When one of `idle` connections closes if nobody borrows it. */
+export const idleDeadline = (slot: Slot<unknown>, limits: Limits, open: number, idle: number): number => {
+  if (open <= limits.minSize) return slot.expiresAt
+  const rest = idle > (limits.maxIdle ?? Infinity) ? Math.min(SURPLUS_REST, limits.idleTimeout) : limits.idleTimeout
+  return Math.min(slot.expiresAt, slot.idleSince + rest)
+}
 
 export const needsPing = (slot: Slot<unknown>, limits: Limits, now: number): boolean =>
   limits.canPing && (slot.suspect || now - slot.verifiedAt >= limits.validateAfter)

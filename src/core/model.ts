@@ -13,6 +13,8 @@ export interface Limits {
   readonly maxUses: number
   readonly validateAfter: number
   readonly canPing: boolean
+  readonly provesOnDemand?: boolean
+  readonly maxIdle?: number | undefined
 }
 
 export const closeReasons = [

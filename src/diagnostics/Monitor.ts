@@ -43,13 +43,17 @@ export class Monitor {
   private readonly series: Array<Series> = []
   private readonly metrics
 
-  constructor(poolName: string, openSeries: OpenSeries) {
+  constructor(poolName: string, openSeries: OpenSeries, moreSeries?: OpenSeries) {
     const open = (kind: Kind, name: string, description: string, own?: Labels): Series["hooks"] => {
       const labels = { [POOL_NAME]: poolName, ...own }
-      const series = openSeries({ kind, name: `db.client.connection.${name}`, description, labels, buckets: SECONDS })
-      writers.set(series.hooks, (writers.get(series.hooks) ?? 0) + 1)
-      this.series.push(series)
-      return series.hooks
+      const metric = { kind, name: `db.client.connection.${name}`, description, labels, buckets: SECONDS }
+      const first = this.join(openSeries(metric))
+      if (!moreSeries) return first
+      const second = this.join(moreSeries(metric))
+      return {
+        update: (value) => (first.update(value), second.update(value)),
+        modify: (change) => (first.modify(change), second.modify(change))
+      }
     }
     // It publishes changes rather than values, so that pools with one name add up.
     const level = (name: string, description: string, labels?: Labels): ((value: number) => void) => {
@@ -77,6 +81,12 @@ export class Monitor {
       max: level("max", "The most connections allowed"),
       min: level("idle.min", "The fewest connections kept open")
     }
+  }
+
+  private join(series: Series): Series["hooks"] {
+    writers.set(series.hooks, (writers.get(series.hooks) ?? 0) + 1)
+    this.series.push(series)
+    return series.hooks
   }
 
   arrived(now: number): void {

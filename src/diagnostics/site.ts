@@ -22,11 +22,12 @@ const stackOf = (site: Site): string => {
   }
 }
 
-/** `file:line:column` of the first frame in the user's own code. */
-export const describeSite = (site: Site | undefined): string => {
+/** `file:line:column` of the first frame in the user's own code. Where the stack has none, `statement` says more. */
+export const describeSite = (site: Site | undefined, statement?: string): string => {
   if (!site) return "an unrecorded line (captureSites is off)"
   const [, ...frames] = stackOf(site)
     .split("\n")
     .flatMap((line) => location.exec(line)?.[1] ?? [])
-  return frames.find((frame) => !/node_modules|^node:/.test(frame)) ?? frames[0] ?? "an unknown line"
+  const own = frames.find((frame) => !/node_modules|^node:/.test(frame))
+  return own ?? (statement ? `the statement ${JSON.stringify(statement)}` : (frames[0] ?? "an unknown line"))
 }

@@ -9,7 +9,7 @@ export const property = (value: unknown, name: string): unknown =>
 /** For an entry point that is for Effect `version`, beside the other one. */
 export const wrongVersion = (version: 3 | 4): Error => {
   const root = `effect-connection-pool${version === 3 ? "/v4" : ""}`
-  const others = ["pg", "mysql2", "sql-pg", "sql-mysql2", "http", "testing"].map((name) => `${root}/${name}`)
+  const others = ["pg", "mysql2", "sql-pg", "sql-mysql2", "http", "node", "testing"].map((name) => `${root}/${name}`)
   const mismatch = `This entry point is for Effect ${version}, and Effect ${7 - version} is installed`
   return new Error(`${mismatch}. Import from its twin: ${[root, ...others].join(", ")}.`)
 }

@@ -36,3 +36,5 @@ export interface Watched {
   readonly value: unknown
   readonly parsed: boolean
 }
+
+export type Log = (level: "warn" | "info" | "debug", message: string) => void

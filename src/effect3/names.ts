@@ -40,3 +40,7 @@ export const errorsOf = (cause: Cause.Cause<unknown>): Array<unknown> => [
   ...Cause.failures(cause),
   ...Cause.defects(cause)
 ]
+
+/** The errors in what `Effect.runPromise` rejects with. */
+export const thrownBy = (wrapper: unknown): Array<unknown> =>
+  E.Runtime.isFiberFailure(wrapper) ? errorsOf(wrapper[E.Runtime.FiberFailureCauseId]) : []

@@ -1,6 +1,7 @@
 import * as E from "effect"
 import { Clock, Context, Effect, type Exit, Metric, MutableHashMap, Option, type Tracer } from "effect"
 import { type OpenSeries, POOL_NAME } from "../diagnostics/Monitor.js"
+import type { Log } from "../effect/shapes.js"
 import type { Fiber } from "./fibers.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.currentSpan
@@ -29,3 +30,17 @@ export const metrics: Effect.Effect<OpenSeries> = Effect.succeed(({ kind, name, 
   const { map } = registry as unknown as { map: MutableHashMap.MutableHashMap<Key, unknown> }
   return { hooks: registry.get(key), remove: () => MutableHashMap.remove(map, key) }
 })
+
+/** Sends all that `effect` logs to `log` alone. */
+export const withLog = <A, E>(effect: Effect.Effect<A, E>, log: Log): Effect.Effect<A, E> => {
+  const logger = E.Logger.make(({ logLevel: { label }, message, cause }) =>
+    log(
+      label === "INFO" ? "info" : label === "DEBUG" ? "debug" : "warn",
+      [message, E.Cause.isEmpty(cause) ? [] : E.Cause.pretty(cause)].flat().join(" ")
+    )
+  )
+  return E.Logger.withMinimumLogLevel(
+    Effect.locally(effect, E.FiberRef.currentLoggers, E.HashSet.make(logger)),
+    E.LogLevel.Debug
+  )
+}

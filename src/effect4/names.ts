@@ -31,3 +31,6 @@ export const makeTag = <Service>(name: string): Tag<Service, Service> => Context
 /** Failures and defects alike. */
 export const errorsOf = ({ reasons }: Cause.Cause<unknown>): Array<unknown> =>
   reasons.flatMap((reason) => (reason._tag === "Fail" ? [reason.error] : reason._tag === "Die" ? [reason.defect] : []))
+
+/** `Effect.runPromise` rejects with the error itself. */
+export const thrownBy = (_wrapper: unknown): Array<unknown> => []

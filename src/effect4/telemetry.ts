@@ -1,5 +1,7 @@
+import * as E from "effect"
 import { Clock, Context, Effect, type Exit, Metric, Option, Tracer } from "effect"
 import { type OpenSeries, POOL_NAME } from "../diagnostics/Monitor.js"
+import type { Log } from "../effect/shapes.js"
 import type { Fiber } from "./fibers.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.cache.span
@@ -45,3 +47,17 @@ export const metrics: Effect.Effect<OpenSeries> = Effect.map(Effect.context(), (
     }
   }
 })
+
+/** Sends all that `effect` logs to `log` alone. */
+export const withLog = <A, E>(effect: Effect.Effect<A, E>, log: Log): Effect.Effect<A, E> => {
+  const logger = E.Logger.make(({ logLevel, message, cause }) =>
+    log(
+      logLevel === "Info" ? "info" : logLevel === "Debug" ? "debug" : "warn",
+      [message, cause.reasons.length === 0 ? [] : E.Cause.pretty(cause)].flat().join(" ")
+    )
+  )
+  return effect.pipe(
+    Effect.provideService(E.Logger.CurrentLoggers, new Set([logger])),
+    Effect.provideService(E.References.MinimumLogLevel, "Debug")
+  )
+}

@@ -1,4 +1,5 @@
 export * as ConnectionPool from "../ConnectionPool.js"
-export { ConnectError, type ConnectionPoolError, DeadlockError, isConnectionPoolError } from "../pool/errors.js"
+export { ConnectError, type ConnectionPoolError, DeadlockError } from "../pool/errors.js"
+export { findConnectionPoolError, isConnectionPoolError } from "../pool/errors.js"
 export { PoolClosedError, PoolConfigError, WaitQueueFullError, WaitTimeoutError } from "../pool/errors.js"
 export { QueryError } from "../session/QueryError.js"

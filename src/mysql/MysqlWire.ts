@@ -8,7 +8,7 @@ import type { Traits } from "../sqltext/classify.js"
 import { Cleaner, type Habits } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
-import { collectCommands, type Command, divertPrepared, internalsOf, nameHostForTls } from "./internals.js"
+import { collectCommands, type Command, divertPrepared, internalsOf, makeQuery, nameHostForTls } from "./internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
 import { type MysqlResult, present } from "./results.js"
 
@@ -194,9 +194,10 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       if (enders.has(method)) events.died(new Error("the borrower ended the connection"))
       return returned
     }
+    // Read first, since mysql2 writes the values into a query that it is given.
+    const text = controlTexts[method] ?? (typeof args[0] === "string" ? args[0] : property(args[0], "sql"))
     const [returned, commands] = collectCommands(client, call)
     if (commands.length === 0) return returned
-    const text = controlTexts[method] ?? (typeof args[0] === "string" ? args[0] : property(args[0], "sql"))
     const values = (typeof args[1] === "function" ? undefined : args[1]) ?? property(args[0], "values")
     if (method === "prepare") divertPrepared(commands[0]!, (command) => this.enqueue([command], text, undefined))
     this.enqueue(commands, text, values)
@@ -261,7 +262,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       commands,
       text: typeof text === "string" ? text : "",
       values: values as Array<unknown> | undefined,
-      raw: { start: () => (started = true), refuse }
+      raw: { start: () => (started = true), refuse, streams: !commands.at(-1)!.onResult }
     }
     this.events.enqueueRaw(statement)
   }
@@ -270,6 +271,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { client } = this
     const options = optionsOf(statement)
     const values = (statement.values ?? []) as Array<never>
+    if (statement.internal && !statement.values) return [makeQuery(options, callback)]
     return collectCommands(client, () => {
       if (statement.onRow) client.query(options, values)
       else if (statement.prepare) client.execute(options, values, callback)

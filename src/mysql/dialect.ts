@@ -44,5 +44,6 @@ export const mysqlDialect = (
       ? "data"
       : undefined,
   promiseMethods: [],
+  helpers: ["escape", "escapeId", "format"],
   settingsField: "config"
 })

@@ -76,12 +76,47 @@ export const nameHostForTls = (client: mysql.Connection, host: string): void => 
   internalsOf(client).stream._host = host
 }
 
+/** mysql2's pool, as a subclass sees it. */
+export interface PoolInternals extends EventEmitter {
+  readonly config: { readonly connectionConfig: mysql.ConnectionOptions }
+  _closed: boolean
+  query(...args: Array<unknown>): unknown
+  execute(...args: Array<unknown>): unknown
+  getConnection(callback: () => void): void
+  releaseConnection(connection: { release(): void }): void
+  end(callback?: () => void): void
+  promise(kind?: PromiseConstructor): object
+}
+
+const unlisted = mysql as unknown as {
+  readonly ConnectionConfig: {
+    new (options: object): mysql.ConnectionOptions
+    getSSLProfile(name: string): object
+  }
+  readonly PoolConnection: { readonly prototype: { promise(this: unknown, kind: unknown): unknown } }
+  createQuery(options: object, values: undefined, callback: Command["onResult"]): Command
+}
+
+/** The options as mysql2 keeps them, from which its pool formats statements. Logging them shows no secret. */
+export const configOf = (options: object): mysql.ConnectionOptions => {
+  const config = new unlisted.ConnectionConfig(options)
+  for (const name in config)
+    if (/^password|^ssl$/.test(name)) Object.defineProperty(config, name, { enumerable: false })
+  return config
+}
+
+/** What `promise()` gives on a pooled connection. */
+export const promiseFor = (connection: mysql.Connection, kind: PromiseConstructor | undefined): unknown =>
+  unlisted.PoolConnection.prototype.promise.call(connection, kind)
+
+/** A query that is unseen by whatever has patched the client's `query` method. */
+export const makeQuery = (options: mysql.QueryOptions, callback: Command["onResult"]): Command =>
+  unlisted.createQuery(options, undefined, callback)
+
 /** The TLS settings that mysql2 ships under a name, such as "Amazon RDS". */
 export const tlsProfile = (name: string): object | undefined => {
   try {
-    return (
-      mysql as unknown as { ConnectionConfig: { getSSLProfile(name: string): object } }
-    ).ConnectionConfig.getSSLProfile(name)
+    return unlisted.ConnectionConfig.getSSLProfile(name)
   } catch {
     return undefined
   }

@@ -3,7 +3,7 @@ import type mysql from "mysql2"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
 import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { QueryError } from "../session/QueryError.js"
-import { type DatabasePool, startDatabasePool } from "../session/startDatabasePool.js"
+import { type DatabasePool, startDatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { MysqlWire } from "./MysqlWire.js"
 import { type MysqlFields, type MysqlPlan, planMysql } from "./plan.js"
 import type { QueryResult } from "./results.js"
@@ -24,6 +24,7 @@ export interface MysqlOptions<R = never> extends DatabaseOptions<MysqlConnection
 export type RunningMysql = DatabasePool<MysqlWire, MysqlPlan>
 
 export const startMysql = <R>(
-  options: MysqlOptions<R>
+  options: MysqlOptions<R>,
+  tuning?: Tuning
 ): Effect.Effect<RunningMysql, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  startDatabasePool<MysqlWire, MysqlPlan, R, typeof options>(options, planMysql)
+  startDatabasePool<MysqlWire, MysqlPlan, R, typeof options>(options, planMysql, tuning)

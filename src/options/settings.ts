@@ -1,4 +1,5 @@
 // Each option's name, rule and default stand here once. Everything that lists options reads these tables.
+import type { OpenSeries } from "../diagnostics/Monitor.js"
 import { anything, BadOption, choice, count, read, readAll, type Rule, time, type Values } from "./rules.js"
 
 export const poolRules = {
@@ -50,8 +51,18 @@ export const allRules: ReadonlyMap<string, Rule<unknown>> = new Map(
   Object.entries({ ...poolRules, ...databaseRules, ...stockRules })
 )
 
+/** The settings that have no option. */
+export interface Hidden {
+  /** Until a connect has succeeded, each failure goes straight to those who wait, and the next caller tries afresh. */
+  readonly provesOnDemand?: boolean
+  /** Idle connections beyond this many close within a second. */
+  readonly maxIdle?: number | undefined
+  /** Where metrics go besides Effect's. */
+  readonly moreSeries?: OpenSeries
+}
+
 /** A pool's options, checked, with defaults filled in and times in milliseconds. */
-export interface Settings extends Values<typeof poolRules> {
+export interface Settings extends Values<typeof poolRules>, Hidden {
   /** Which timeouts the user has left to the pool. */
   readonly stretches: { readonly ping: boolean; readonly reset: boolean }
   /** How the drop-ins wait. What they replace waits for ever, and programs count on that to get a burst through. */

@@ -15,6 +15,8 @@ export interface Activity {
   readonly queryMillis: (now: number) => number
   /** With its literals removed. */
   readonly runningStatement: () => string | undefined
+  /** The same for the last one that the loan has begun. */
+  readonly latestStatement: () => string | undefined
   readonly inTransaction: () => boolean
 }
 

@@ -1,4 +1,5 @@
 import { Data, Predicate } from "effect"
+import { thrownBy } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { BadOption } from "../options/rules.js"
 
@@ -55,10 +56,23 @@ for (const { prototype } of [WaitTimeoutError, WaitQueueFullError, ConnectError,
 export const isConnectionPoolError = (error: unknown): error is ConnectionPoolError =>
   Predicate.hasProperty(error, PoolErrorId)
 
-/** SQL clients and query builders wrap it in errors of their own, and the chain of causes could be a cycle. */
-export const poolErrorIn = (error: unknown, depth = 6): ConnectionPoolError | undefined => {
-  if (isConnectionPoolError(error)) return error
-  return depth > 0 && Predicate.hasProperty(error, "cause") ? poolErrorIn(error.cause, depth - 1) : undefined
+const MOST_WRAPPERS = 100
+
+/**
+ * Finds a pool error inside the errors that SQL clients and query builders wrap round it, in whichever field.
+ * @example const isBusy = (error: unknown) => findConnectionPoolError(error) !== undefined
+ */
+export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined => {
+  const found = new Set([error])
+  for (const wrapper of found) {
+    if (isConnectionPoolError(wrapper)) return wrapper
+    if (!Predicate.isObject(wrapper) || found.size > MOST_WRAPPERS) continue
+    const fields = Object.values(Object.getOwnPropertyDescriptors(wrapper)).flatMap(({ value }): unknown => value)
+    for (const inner of fields) if (inner instanceof Error) found.add(inner)
+    if ("cause" in wrapper) found.add(wrapper.cause)
+    for (const inner of thrownBy(wrapper)) found.add(inner)
+  }
+  return undefined
 }
 
 /** An option has a value that the pool cannot use. */

@@ -84,5 +84,7 @@ export const refuse = <E>(error: E): Effect.Effect<never, E> =>
   Effect.suspend(() => (mustYield() ? Effect.andThen(nextTurn, Exit.fail(error)) : Exit.fail(error)))
 
 /** The same for a callback, which is never called at once. */
-export const refuseSoon = <E>(callback: (error: E) => void, error: E): void =>
-  void (mustYield() ? setImmediate(callback, error) : process.nextTick(callback, error))
+export const refuseSoon = <E>(callback: (error: E) => void, error: E): void => {
+  if (mustYield()) setImmediate(callback, error)
+  else process.nextTick(callback, error)
+}

@@ -40,7 +40,7 @@ const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?.
 export const reportLoan = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean, now: number): SitedLoan => {
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   return {
-    site: describeSite(loan.site),
+    site: describeSite(loan.site, activity?.latestStatement()),
     span: nameOf(loan.lent?.span),
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
@@ -57,7 +57,7 @@ const reportCallers = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean,
   if (!riders) return [report]
   return riders.map(({ site, owner, ride }) => ({
     ...report,
-    site: describeSite(site),
+    site: describeSite(site, parts.kind.packets!.describe(ride!.read)),
     span: nameOf(owner && spanOf(owner)),
     statement: parts.kind.packets!.describe(ride!.read),
     sharedBy: riders.length

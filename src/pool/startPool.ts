@@ -42,7 +42,7 @@ export const startPool = <C, A>(
       // Only the kind looks inside a connection, and it gets back what it gave.
       kind: kind as ConnectionKind,
       background,
-      monitor: new Monitor(name, yield* metrics),
+      monitor: new Monitor(name, yield* metrics, settings.moreSeries),
       state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
       transition: (change) => {
         change(background.now())

@@ -4,7 +4,7 @@ import type { Catalog } from "./Catalog.js"
 import { newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
 import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
 import type { Handover } from "./Handover.js"
-import { encode, internalsOf, type Submittable, takeQuery } from "./internals.js"
+import { encode, internalsOf, type Submittable, takeQueries } from "./internals.js"
 import type { Step } from "./Packets.js"
 
 /** The server plans a statement for its values five times. After that it may choose one plan for all values. */
@@ -66,7 +66,7 @@ export class Carriage {
     private readonly query: (statement: Statement, callback: (error: unknown, result: unknown) => void) => void
   ) {}
 
-  /** The server does not take one of the statements that go between reads. */
+  /** The server does not take one of the statements that go between reads, or instrumentation adds its own. */
   get refused(): boolean {
     return this.#refused
   }
@@ -123,7 +123,11 @@ export class Carriage {
             : "failed"
       }
       try {
-        const query = takeQuery(this.client, () => seat.context.runInAsyncScope(() => this.query(statement, answer)))!
+        const [query, more] = takeQueries(this.client, () =>
+          seat.context.runInAsyncScope(() => this.query(statement, answer))
+        )
+        this.#refused ||= more !== undefined
+        if (!query || more) throw new Error("instrumentation has made it into something else")
         const written = this.handover.collect(() => seat.context.runInAsyncScope(() => query.submit(connection)))
         const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(textOf(written[0])) : written
         if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")

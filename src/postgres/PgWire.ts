@@ -15,7 +15,8 @@ import { Conductor } from "./Conductor.js"
 import { configFor } from "./dial.js"
 import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { Handover } from "./Handover.js"
-import { internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
+import { giveQuery, internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
+import { type Submittable, takeQueries } from "./internals.js"
 import { Packets } from "./Packets.js"
 import { holdQuery, type RawQuery } from "./rawQuery.js"
 
@@ -27,6 +28,8 @@ export interface PgConfig extends pg.ClientConfig {
   /** The URL's `sslmode`. */
   readonly statedMode?: string | undefined
   readonly Client?: typeof pg.Client | undefined
+  /** Asked at each connect, and stronger than the password that the pool has. */
+  readonly latestPassword?: (() => pg.ClientConfig["password"]) | undefined
 }
 
 const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
@@ -42,6 +45,7 @@ const rolledBack = (): Error =>
 export class PgWire implements Wire<pg.Client, PgResult> {
   readonly client: pg.Client
   readonly present = lastResult
+  isConsole = false
   private readonly protocol: Protocol
   private readonly packets: Packets
   private readonly conductor: Conductor
@@ -51,6 +55,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private cleaner: Cleaner | undefined = undefined
   private channels: ReadonlyArray<string> = []
   private cursor: QueryLike | undefined = undefined
+  /** The queries that pg has made of the running statement, and has yet to be given. */
+  private held: Array<Submittable> = []
   private lastError: unknown = undefined
   private standby = false
   private pid: string | undefined = undefined
@@ -64,6 +70,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   ) {
     const client = (this.client = new (config.Client ?? pg.Client)(configFor(config, endpoint)))
     this.protocol = internalsOf(client).connection
+    if (!this.protocol) throw new Error("option Client must extend pg's own Client; pg-native's cannot be cleaned")
     this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
     this.handover = new Handover(client, this.packets)
     this.carriage = new Carriage(client, this.handover, catalog, (statement, callback) =>
@@ -73,7 +80,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
     // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => events.died(this.lastError ?? error))
-    client.on("end", () => events.died(new Error("the connection has ended")))
+    client.on("end", () => {
+      const error = new Error("the connection has ended")
+      events.died(error)
+      for (const query of this.held.splice(0)) query.handleError(this.lastError ?? error, this.protocol)
+    })
   }
 
   get socket(): Socket {
@@ -96,10 +107,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return this.cursor !== undefined && !isReading(this.cursor)
   }
 
-  get hasCursor(): boolean {
-    return this.cursor !== undefined
-  }
-
   get dirty(): boolean {
     return this.cleaner?.dirty ?? false
   }
@@ -113,7 +120,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   connect(): Promise<unknown> {
-    return this.client.connect()
+    // A class of the user's may have only this form, which is the one that pg's pool calls.
+    return new Promise((resolve, reject) =>
+      this.client.connect((error: Error | null) => (error ? reject(error) : resolve(undefined)))
+    )
   }
 
   requestCancel(peer: Endpoint, signal: AbortSignal): Promise<void> {
@@ -121,39 +131,63 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    const { raw, seats } = statement
+    const { client } = this
+    const { raw, seats, internal, text, values } = statement
     if (seats) return this.carry(seats, traits, done)
-    const doomed = traits.commits && this.conductor.transaction === "failed"
     let outcome: { readonly error: unknown; readonly result: PgResult } | undefined
+    const answer = (error: unknown, result: PgResult): void => void (outcome ??= { error, result })
+    const refuse = (thrown: unknown): void => {
+      const error = thrown ?? outcome?.error ?? new Error("pg did not send the statement")
+      raw?.refuse(error)
+      done(error)
+    }
+    try {
+      this.held = internal
+        ? [new (internalsOf(client).constructor.Query)({ text, rowMode: "array", types: asText }, values, answer)]
+        : takeQueries(client, () => (raw ? raw.start() : this.query(statement, answer)))
+    } catch (thrown) {
+      return process.nextTick(refuse, thrown)
+    }
+    // Instrumentation may have put statements of its own ahead, such as one that names the trace.
+    const next = (): void => {
+      if (this.held.length <= 1)
+        return this.submit(statement, traits, (error) => done(outcome?.error ?? error, outcome?.result), refuse)
+      const ahead = { text: String(this.held[0]!.text), pins: true }
+      this.submit(ahead, this.context.classify(ahead.text), next, next)
+    }
+    next()
+  }
+
+  /** Has pg write the first query that is held, and read its replies. */
+  private submit(statement: Statement, traits: Traits, done: Done<never>, refuse: (thrown: unknown) => void): void {
+    const { conductor, handover } = this
+    const doomed = traits.commits && conductor.transaction === "failed"
+    const start = (): void => {
+      const query = this.held.shift()
+      if (query) giveQuery(this.client, query)
+    }
     const finish = (error: Error | undefined, told: boolean): void => {
       const failure = error ?? (doomed ? rolledBack() : undefined)
       this.cursor = undefined
       try {
-        this.handover.end(error && told ? undefined : failure)
+        handover.end(error && told ? undefined : failure)
       } finally {
-        done(outcome?.error ?? failure, outcome?.result)
+        done(failure)
       }
     }
-    if (raw?.streams) {
+    if (statement.raw?.streams) {
       const { query } = statement as RawQuery
       if (isCursor(query)) this.cursor = query
-      return this.conductor.send({ statement, traits, start: () => raw.start(), done: finish })
+      return conductor.send({ statement, traits, start, done: finish })
     }
-    this.handover.begin(
-      () => (raw ? raw.start() : this.query(statement, (error, result) => (outcome ??= { error, result }))),
-      (messages) =>
-        this.conductor.send({
-          statement,
-          traits,
-          messages: (discarded) => (discarded ? this.handover.withParse(messages, statement) : messages),
-          done: finish
-        }),
-      (thrown) => {
-        const error = thrown ?? outcome?.error ?? new Error("pg did not send the statement")
-        raw?.refuse(error)
-        done(error)
-      }
-    )
+    const written = (messages: ReadonlyArray<Buffer>): void =>
+      conductor.send({
+        statement,
+        traits,
+        messages: (discarded) => (discarded ? handover.withParse(messages, statement) : messages),
+        done: finish
+      })
+    handover.begin(start, written, refuse)
   }
 
   private carry(seats: ReadonlyArray<Seat>, traits: Traits, done: Done<PgResult>): void {
@@ -181,13 +215,14 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   async readState(ask: Ask): Promise<ServerState> {
+    if (this.isConsole) return ask("SHOW VERSION").then(() => ({ readOnly: false, standby: false }))
     const sql = "SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"
     const [readOnly, standby, port] = await ask(sql)
     return { readOnly: readOnly === "on", standby: standby === "t", relayed: port !== String(this.socket.localPort) }
   }
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
-    if (this.context.reset === "never") return this.conductor.use(link, undefined)
+    if (this.context.reset === "never" || this.isConsole) return this.conductor.use(link, undefined)
     if (this.cleaner) {
       this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
       this.conductor.endLoan()
@@ -235,12 +270,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   private query(statement: Statement, callback: (error: unknown, result: PgResult) => void): void {
-    const { text, internal } = statement
-    const config = internal
-      ? { text, rowMode: "array", types: asText }
-      : statement.rowsAsArrays
-        ? { text, rowMode: "array" }
-        : text
+    const { text } = statement
+    const config = statement.rowsAsArrays ? { text, rowMode: "array" } : text
     // No pg.Query: instrumentation that adds a comment copies its fields, and not all of them say what they were given.
     if (statement.makeQuery) this.client.query(statement.makeQuery(statement, callback) as pg.Query)
     else this.client.query(config as string, statement.values as Array<unknown>, callback)
@@ -274,6 +305,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.lastError = undefined
         return false
       case "parameterStatus":
+        if (message.parameterName === "server_version") this.isConsole = message.parameterValue.endsWith("/bouncer")
         if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
         if (message.parameterName !== "in_hot_standby") return false
         if (this.standby && message.parameterValue === "off") this.context.seen.promotions++

@@ -26,7 +26,7 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
   syntax: "postgres",
   carriesPackets: true,
   createWire: (endpoint, password, events, context) =>
-    new PgWire({ ...config, password }, endpoint, events, context, catalog),
+    new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, catalog),
   // A server in single-user mode, as PGlite is, has one session for all its clients.
   identitySql: (select) => `SELECT pid,
       current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
@@ -55,5 +55,6 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
   isCancelled: (error) =>
     property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
   quoting,
-  promiseMethods: ["query", "connect", "end"]
+  promiseMethods: ["query", "connect", "end"],
+  helpers: ["escapeLiteral", "escapeIdentifier", "getTypeParser"]
 })

@@ -26,7 +26,7 @@ export interface Protocol extends EventEmitter {
 }
 
 /** What pg's client asks of the query that it is running. */
-export interface Submittable {
+export interface Submittable extends QueryLike {
   submit(protocol: Protocol): unknown
   handleRowDescription(message: unknown): void
   handleDataRow(message: unknown): void
@@ -35,6 +35,8 @@ export interface Submittable {
   handleError(error: unknown, protocol: Protocol): void
 }
 
+type Queue = Pick<Array<Submittable>, "length" | "push">
+
 interface ClientInternals {
   readonly connection: Protocol
   readonly processID: number
@@ -42,25 +44,41 @@ interface ClientInternals {
   readonly ssl: unknown
   readonly sslNegotiation?: string
   readonly pipeline?: boolean
+  readonly constructor: { readonly Query: new (config: object, values: unknown, callback: unknown) => Submittable }
   readyForQuery: boolean
   /** The second is its older name. */
-  readonly _queryQueue?: Array<Submittable>
-  readonly queryQueue: Array<Submittable>
+  _queryQueue?: Queue
+  queryQueue: Queue
+  _pulseQueryQueue(): void
 }
 
 export const internalsOf = (client: pg.Client): ClientInternals => client as unknown as ClientInternals
 
-/** Gives the query that `ask` hands to the client, which then neither runs it nor knows of it. */
-export const takeQuery = (client: pg.Client, ask: () => void): Submittable | undefined => {
+const queueOf = (internals: ClientInternals): "_queryQueue" | "queryQueue" =>
+  internals._queryQueue ? "_queryQueue" : "queryQueue"
+
+/** Gives the queries that `ask` hands to the client, which then neither runs them nor knows of them. */
+export const takeQueries = (client: pg.Client, ask: () => void): Array<Submittable> => {
   const internals = internalsOf(client)
-  const { readyForQuery } = internals
+  const name = queueOf(internals)
+  const { readyForQuery, [name]: queue } = internals
+  const taken: Array<Submittable> = []
   internals.readyForQuery = false
+  internals[name] = { length: 0, push: (query) => taken.push(query) }
   try {
     ask()
   } finally {
     internals.readyForQuery = readyForQuery
+    internals[name] = queue!
   }
-  return (internals._queryQueue ?? internals.queryQueue).pop()
+  return taken
+}
+
+/** Has the client run a query, unseen by whatever has patched its `query` method. */
+export const giveQuery = (client: pg.Client, query: Submittable): void => {
+  const internals = internalsOf(client)
+  internals[queueOf(internals)]!.push(query)
+  internals._pulseQueryQueue()
 }
 
 export const prepareValue: (value: unknown) => unknown = utils.prepareValue
@@ -109,5 +127,37 @@ export const cursorOf = (query: QueryLike): QueryLike => query.cursor ?? query
 /** Cursors and COPY streams end only when their user sees to it. */
 export const isCursor = (query: QueryLike): boolean => query.submit !== undefined && !(query instanceof pg.Query)
 
-/** A cursor is owed a reply only while a read is under way. */
-export const isReading = (query: QueryLike): boolean => cursorOf(query).state === "busy"
+/** A cursor is owed a reply only while a read or its close is under way. */
+export const isReading = (query: QueryLike): boolean => /^(busy|done)$/.test(cursorOf(query).state ?? "")
+
+/** A cursor takes a close before it has started to be the end of it. This has it closed again once it has. */
+export const rememberClose = (query: QueryLike): void => {
+  const cursor = cursorOf(query) as Record<"close" | "submit", (argument: unknown) => unknown>
+  const { close, submit } = cursor
+  if (typeof close !== "function") return
+  cursor.close = (callback) => {
+    cursor.submit = (protocol) => (submit.call(cursor, protocol), void close.call(cursor, () => {}))
+    return close.call(cursor, callback)
+  }
+}
+
+/** pg has stopped waiting for a statement that has a `query_timeout` of its own. */
+export const isReadTimeout = (error: unknown): boolean =>
+  error instanceof Error && error.message === "Query read timeout"
+
+export interface PendingItem {
+  readonly callback: (error: unknown, client: unknown, release: () => void) => void
+}
+
+/** pg's pool, as a subclass sees it. */
+export interface PoolInternals extends EventEmitter {
+  readonly options: object
+  ended: boolean
+  readonly _endCallback: () => void
+  log(message: string): void
+  query(first: unknown, values?: unknown, callback?: unknown): unknown
+  connect(callback?: PendingItem["callback"]): unknown
+  _isFull(): boolean
+  newClient(item: PendingItem): void
+  _pulseQueue(): void
+}

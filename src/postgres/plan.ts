@@ -18,6 +18,7 @@ export type PgFields = Omit<
 /** What `Pool`, `PgSql` and replicas add. */
 export interface PgExtras {
   readonly Client?: typeof pg.Client | undefined
+  readonly latestPassword?: PgConfig["latestPassword"]
   /** In the form of a URL's parameters, and stronger than those. */
   readonly overrides?: Readonly<Record<string, string>> | undefined
   /** The primary's, for the TLS settings that a replica leaves out. */

@@ -1,6 +1,7 @@
+import { EventEmitter } from "node:events"
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
-import { cursorOf, internalsOf, isCursor, type QueryLike } from "./internals.js"
+import { cursorOf, internalsOf, isCursor, type QueryLike, rememberClose } from "./internals.js"
 
 export interface RawQuery extends Statement {
   readonly query: QueryLike
@@ -46,11 +47,13 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
     else if (callback) process.nextTick(callback as () => void, error)
     settle?.(outcome.returned)
   }
+  const stream = query instanceof EventEmitter ? query : undefined
+  if (isCursor(query)) rememberClose(query)
   enqueue({
     query,
     text: typeof text === "string" ? text : "",
     values: Array.isArray(args[1]) ? args[1] : Array.isArray(values) ? values : undefined,
-    raw: { start, refuse, streams: isCursor(query) || !!query.rows, name: query.name }
+    raw: { start, refuse, stream, streams: isCursor(query) || !!query.rows, name: query.name }
   })
   if (outcome) return outcome.returned
   return query.submit ? query : callback ? undefined : new Promise((resolve) => (settle = resolve))

@@ -5,7 +5,7 @@ import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
 import type { Session } from "../session/Session.js"
-import { type DatabasePool, startDatabasePool } from "../session/startDatabasePool.js"
+import { type DatabasePool, startDatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { PgWire } from "./PgWire.js"
 import { type PgExtras, type PgFields, type PgPlan, planPg } from "./plan.js"
 
@@ -31,9 +31,9 @@ export const runningPools = new WeakMap<object, RunningPg>()
 
 export const startPg = <R>(
   options: PgOptions<R> & PgExtras,
-  watchesWrites = false
+  tuning?: Tuning
 ): Effect.Effect<RunningPg, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.map(startDatabasePool<PgWire, PgPlan, R, typeof options>(options, planPg, watchesWrites), (running) => {
+  Effect.map(startDatabasePool<PgWire, PgPlan, R, typeof options>(options, planPg, tuning), (running) => {
     runningPools.set(running.pool, running)
     return running
   })

@@ -54,7 +54,8 @@ export class Connector<W extends Wire> {
         : this.choose(role, password)
     return Effect.tap(chosen, ({ server, endpoint, ask, wire, runOwn }) => {
       const second = Effect.map(this.dial(server.met.peer, password), (other) => other.ask)
-      const link = server.met.identity ? Effect.succeed("direct" as const) : this.links.ofProxy(endpoint, ask, second)
+      const isDirect = server.met.identity !== undefined || wire.isConsole
+      const link = isDirect ? Effect.succeed("direct" as const) : this.links.ofProxy(endpoint, ask, second)
       return Effect.flatMap(link, (link) => awaiting(() => wire.adopt(runOwn, link, [])))
     })
   }
@@ -88,7 +89,7 @@ export class Connector<W extends Wire> {
     }
     // A server that hides its sessions can still be used; only questions about them cannot be asked.
     const state = await wire
-      .readState(askBoth)
+      .readState(wire.isConsole ? ask : askBoth)
       .catch((error) => (isRejected(error) ? wire.readState(ask) : Promise.reject(error)))
     const roundTrip = now() - begun
     const routed = state.relayed && (await this.links.isRouted(endpoint, ask))
@@ -102,7 +103,7 @@ export class Connector<W extends Wire> {
   dial(endpoint: Endpoint, password: string | undefined, onSocket?: (socket: Socket) => void): Opening<W> {
     return Effect.suspend(() => {
       let connected = false
-      const make = Effect.sync(() => new Session(this.context, endpoint, password))
+      const make = Effect.try({ try: () => new Session(this.context, endpoint, password), catch: (error) => error })
       const connect = async (session: Session): Promise<void> => {
         this.dialled.add(session)
         onSocket?.(session.wire.socket)

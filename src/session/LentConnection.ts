@@ -2,7 +2,7 @@ import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit } from "effect"
 import { callback } from "#effect"
 import { refuse } from "../pool/fibers.js"
-import { type Guard, guardClient } from "./guardClient.js"
+import { Guard } from "./guardClient.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import type { Session } from "./Session.js"
 import { type Answer, Job } from "./StatementQueue.js"
@@ -16,7 +16,7 @@ type Query<W extends Wire> = (
 /** What a borrower holds: a way to the session that closes when the loan ends. */
 export class LentConnection<W extends Wire = Wire> {
   readonly #session: Session<W>
-  #guard: Guard<W["client"]> | undefined = undefined
+  #guard: Guard<W> | undefined = undefined
   #revoked = false
 
   constructor(session: Session<W>) {
@@ -32,9 +32,15 @@ export class LentConnection<W extends Wire = Wire> {
   }
 
   get client(): W["client"] {
-    this.#guard ??= guardClient(this.#session)
+    this.#guard ??= new Guard(this.#session)
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
+  }
+
+  /** After a set-up, so that `client` has the methods which that has left. */
+  renewClient(): void {
+    this.#guard?.revoke()
+    this.#guard = undefined
   }
 
   get query(): Query<W> {

@@ -36,6 +36,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private readonly mourners: Array<() => void> = []
   #failure: Failure | undefined = undefined
   #spoiled = false
+  #discarded = false
   #lent = false
   #record: Array<Statement> | undefined = undefined
   private written = false
@@ -44,6 +45,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private stopTimer: (() => void) | undefined = undefined
   private cleaningScheduled = false
   private writtenBefore = 0
+  private latestText: string | undefined = undefined
 
   constructor(
     readonly context: SessionContext<W>,
@@ -73,6 +75,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
         job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
       })
     }
+    if (!statement.internal) this.latestText = (statement.serves ?? statement).text
     this.writtenBefore = this.wire.socket.bytesWritten
     this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
   }
@@ -152,6 +155,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.queue.restartClock()
     this.#lent = true
     this.lastIsNext = false
+    this.latestText = undefined
   }
 
   /** The next raw statement is the only one of this loan. */
@@ -173,8 +177,16 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     for (const job of current ? [...dropped, current] : dropped) if (job.wanted) job.answer(released())
   }
 
+  /** Its borrower has found it unfit, so it is closed without waiting for anything. */
+  discard(): void {
+    this.#discarded = true
+  }
+
   endLoan(): void {
     this.#lent = false
+    this.latestText = undefined
+    // A stream that was left behind may have nobody to tell of its end, and would throw.
+    this.running?.raw?.stream?.on("error", () => {})
   }
 
   /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
@@ -250,6 +262,15 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     return this.#spoiled
   }
 
+  get discarded(): boolean {
+    return this.#discarded
+  }
+
+  /** One of its statements ends only when its reader sees to it. */
+  get mayStream(): boolean {
+    return this.queue.some(({ statement }) => statement.raw?.streams === true)
+  }
+
   get lent(): boolean {
     return this.#lent
   }
@@ -290,6 +311,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   runningStatement(): string | undefined {
     const { running } = this
     return running && (redact((running.serves ?? running).text, this.context.dialect.syntax) || "(unknown)")
+  }
+
+  latestStatement(): string | undefined {
+    return this.latestText && redact(this.latestText, this.context.dialect.syntax)
   }
 
   inTransaction(): boolean {

@@ -63,6 +63,10 @@ export class StatementQueue {
     return this.#current !== undefined || this.holds > 0
   }
 
+  some(test: (job: Job) => boolean): boolean {
+    return (this.#current !== undefined && test(this.#current)) || this.waiting.some(test)
+  }
+
   add(job: Job): void {
     if (this.busy || this.waiting.length > 0) this.waiting.push(job)
     else this.begin(job)

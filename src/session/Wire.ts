@@ -14,6 +14,8 @@ export interface RawCall {
   refuse(error: unknown): void
   /** A cursor or COPY, which talks to the server by itself and ends only when its user sees to it. */
   readonly streams?: boolean
+  /** The object through which its user reads or writes, where the wire can see that. */
+  readonly stream?: EventEmitter | undefined
   /** The name that the borrower gave to its prepared statement. */
   readonly name?: string | undefined
 }
@@ -131,6 +133,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly cleaning: boolean
   /** `send` takes a statement with `seats`, and can keep its reads from one another. */
   readonly canCarry?: boolean
+  /** A pooler itself answers, which takes no SQL and keeps no session. */
+  readonly isConsole?: boolean
   connect(): Promise<unknown>
   /**
    * Sends a statement, with any cleaning that is owed. Calls back on a later tick, once the connection is ready for
@@ -187,6 +191,8 @@ export interface Dialect<W extends Wire = Wire> {
   quoting(error: unknown): Quoting
   /** The client's methods that return a promise when they are given no callback. */
   readonly promiseMethods: ReadonlyArray<string>
+  /** The client's methods that leave the connection alone, and so work after the loan too. */
+  readonly helpers: ReadonlyArray<string>
   /** The client's field that holds settings which borrowers change in place. */
   readonly settingsField?: string
 }

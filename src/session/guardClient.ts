@@ -1,89 +1,125 @@
+import { EventEmitter } from "node:events"
 import { setImmediate } from "node:timers"
 import { property } from "../diagnostics/words.js"
 import { released } from "./QueryError.js"
 import type { Session } from "./Session.js"
 import type { Wire } from "./Wire.js"
 
-type Listener = (...args: Array<unknown>) => void
+type Fields = Record<string | symbol, unknown>
 
-const addsListener = new Set(["on", "once", "addListener", "prependListener", "prependOnceListener"])
-const removesListener = new Set(["off", "removeListener", "removeAllListeners"])
-
-export interface Guard<Client> {
-  readonly client: Client
-  revoke(): void
+/** What the stand-ins of one session have between them. */
+interface Common {
+  /** Those that hear the client's events. */
+  audience?: Set<EventEmitter>
+  /** The methods that a set-up has added or replaced. */
+  methods?: Fields
+  latest?: Guard
 }
 
-/**
- * A stand-in for the driver's client that works for one loan. Properties and listeners that a borrower adds go with
- * the loan; those added during set-up stay with the connection.
- */
-export const guardClient = <W extends Wire>(session: Session<W>): Guard<W["client"]> => {
-  const { wire, settingUp: isSetUp } = session
-  const real = wire.client
-  const listeners: Array<readonly [string, Listener]> = []
-  let revoked = false
-  let restoreSettings: (() => void) | undefined
+const commons = new WeakMap<Session, Common>()
+const GUARD = Symbol("guard")
+const guardedMethods: Fields = Object.create(null)
 
-  const lendSettings = (settings: Record<string, unknown>): object => {
-    const saved = { ...settings }
-    if (revoked) return saved
-    restoreSettings ??= () => {
-      for (const name of Object.keys(settings)) if (!Object.hasOwn(saved, name)) delete settings[name]
-      Object.assign(settings, saved)
-    }
+/** It finds its loan through `this`, so that a wrapper which keeps it serves later loans too. */
+const guardedMethod = (name: string): unknown =>
+  (guardedMethods[name] ??= function (this: { [GUARD]: Guard }, ...args: Array<unknown>) {
+    return this[GUARD].invoke(name, args)
+  })
+
+/** Its set-up expects to see every statement. */
+export const hasOwnQuery = (session: Session): boolean => commons.get(session)?.methods?.query !== undefined
+
+/**
+ * Makes a stand-in for the driver's client that works for one loan. Properties and listeners that a borrower adds go
+ * with the loan; those added during set-up stay with the connection.
+ */
+export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
+  readonly client: W["client"]
+  private readonly real: Fields
+  private readonly common: Common
+  private readonly isSetUp: boolean
+  private revoked = false
+  private savedSettings: Fields | undefined = undefined
+
+  constructor(private readonly session: Session<W>) {
+    if (!commons.has(session)) commons.set(session, {})
+    this.common = commons.get(session)!
+    this.common.latest = this
+    this.isSetUp = session.settingUp
+    this.real = session.wire.client as unknown as Fields
+    // The target has none of the client's fields, so that logging the stand-in shows no password.
+    const own = Object.create(Object.getPrototypeOf(this.real) as object) as Fields
+    this.client = new Proxy(Object.assign(own, this.common.methods), this) as unknown as W["client"]
+  }
+
+  get(own: Fields, key: string | symbol): unknown {
+    if (key === GUARD) return this
+    // It is an emitter by itself, and so the `this` of its listeners.
+    if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
+    const value = this.real[key]
+    if (key === this.session.context.dialect.settingsField) return this.lendSettings(value as Fields)
+    return typeof value === "function" ? guardedMethod(key as string) : value
+  }
+
+  has(own: Fields, key: string | symbol): boolean {
+    return key in own || key in this.real
+  }
+
+  set(own: Fields, key: string | symbol, value: unknown): boolean {
+    if (key === "_events" && !this.revoked) this.listen()
+    if (!this.isSetUp || key in EventEmitter.prototype) return Reflect.set(own, key, value)
+    if (typeof value !== "function") return Reflect.set(this.real, key, value)
+    this.common.methods = { ...this.common.methods, [key]: value }
+    return Reflect.set(own, key, value)
+  }
+
+  invoke(method: string, args: Array<unknown>): unknown {
+    const { session, common, client } = this
+    // A method of the set-up's calls the client that the set-up was given.
+    if (this.isSetUp && common.methods && common.latest !== this) return common.latest!.invoke(method, args)
+    if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
+    const result = session.wire.call(method, args, client)
+    return result === this.real ? client : result
+  }
+
+  revoke(): void {
+    const { savedSettings } = this
+    this.revoked = true
+    this.savedSettings = undefined
+    if (this.isSetUp) return
+    this.common.audience?.delete(this.client)
+    if (!savedSettings) return
+    const settings = this.real[this.session.context.dialect.settingsField!] as Fields
+    for (const name in settings) if (!Object.hasOwn(savedSettings, name)) delete settings[name]
+    Object.assign(settings, savedSettings)
+  }
+
+  private lendSettings(settings: Fields): Fields {
+    if (this.revoked) return { ...settings }
+    this.savedSettings ??= { ...settings }
     return settings
   }
 
-  // Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries.
-  const refuse = (method: string, args: Array<unknown>): unknown => {
-    const callback = args.at(-1)
-    if (typeof callback === "function") return void setImmediate(callback as Listener, released())
-    const promised = session.context.dialect.promiseMethods.includes(method) && !property(args[0], "submit")
+  private listen(): void {
+    const { common } = this
+    if (!common.audience) {
+      const real = this.session.wire.client
+      const [emit, audience] = [real.emit.bind(real), (common.audience = new Set())]
+      real.emit = (event, ...args) => {
+        const heard = emit(event, ...args)
+        for (const client of audience) if (client.listenerCount(event) > 0) client.emit(event, ...args)
+        return heard
+      }
+    }
+    common.audience.add(this.client)
+  }
+
+  /** Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries. */
+  private refuse(method: string, args: Array<unknown>): unknown {
+    const callback = args.findLast((arg) => typeof arg === "function")
+    if (callback) return void setImmediate(callback as (error: unknown) => void, released())
+    const promised = this.session.context.dialect.promiseMethods.includes(method) && !property(args[0], "submit")
     if (promised) return new Promise((_, reject) => setImmediate(reject, released()))
     throw released()
-  }
-
-  const removeListeners = (event?: unknown, listener?: unknown): void => {
-    for (const [name, added] of listeners) {
-      if ((event ?? name) === name && (listener ?? added) === added) real.off(name, added)
-    }
-  }
-
-  const invoke = (method: string, args: Array<unknown>): unknown => {
-    if (removesListener.has(method)) {
-      removeListeners(...args)
-      return client
-    }
-    if (addsListener.has(method)) {
-      if (revoked) return client
-      listeners.push(args as [string, Listener])
-    }
-    const result = revoked ? refuse(method, args) : wire.call(method, args, client)
-    return result === real ? client : result
-  }
-
-  // The target is empty, so that logging the stand-in shows no password.
-  const client: W["client"] = new Proxy(Object.create(Object.getPrototypeOf(real) as object) as W["client"], {
-    get: (own, key) => {
-      if (Object.hasOwn(own, key) || key === "constructor") return Reflect.get(own, key)
-      const value: unknown = Reflect.get(real, key)
-      if (key === session.context.dialect.settingsField) return lendSettings(value as Record<string, unknown>)
-      return typeof value === "function" ? (...args: Array<unknown>) => invoke(key as string, args) : value
-    },
-    set: (own, key, value) => Reflect.set(isSetUp && typeof value !== "function" ? real : own, key, value)
-  })
-
-  return {
-    client,
-    revoke: () => {
-      revoked = true
-      if (isSetUp) return
-      restoreSettings?.()
-      restoreSettings = undefined
-      removeListeners()
-      // A later borrower may add the same function, and this one must not be able to remove it.
-      listeners.length = 0
-    }
   }
 }

@@ -2,7 +2,7 @@ import { Effect, type Scope } from "effect"
 import { callback, interruptSoon, suspendWith } from "#effect"
 import { Site } from "../diagnostics/site.js"
 import { readAll } from "../options/rules.js"
-import { databaseRules, definedFields, readSettings } from "../options/settings.js"
+import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
 import type { ConnectionKind } from "../pool/ConnectionKind.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
@@ -33,6 +33,12 @@ export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends Runnin
   readOf(this: void, statement: Statement, fits?: (session: Session<W>) => boolean): Read | undefined
 }
 
+/** What an integration may choose, and users may not. */
+export interface Tuning extends Hidden {
+  /** Somebody needs to know when a write is committed. */
+  readonly watchesWrites?: boolean
+}
+
 type Query = (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError | ConnectionPoolError>
 
 const remedies: Remedies = { transaction: "pool.use for the whole transaction", session: "pool.use" }
@@ -50,13 +56,13 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
 export const startDatabasePool = <W extends Wire, P, R, Options>(
   options: Options & DatabaseOptions<LentConnection<W>, R>,
   makePlan: (plain: Plain<Options>) => P & Plan<W>,
-  watchesWrites = false
+  { watchesWrites = false, ...tuning }: Tuning = {}
 ): Effect.Effect<DatabasePool<W, P>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const { plan, settings, own } = yield* checkOptions(options as Options & object, (plain) => {
       const plan = makePlan(plain)
       const all = { ...plan.urlOptions, ...definedFields<object>(plain) }
-      return { plan, settings: readSettings(all), own: readAll(databaseRules, all) }
+      return { plan, settings: { ...readSettings(all), ...definedFields(tuning) }, own: readAll(databaseRules, all) }
     })
     const { dialect } = plan
     // The background runs these two in the present context, which has R.
@@ -108,7 +114,8 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       awaitDeath: (session) => callback((resume) => session.whenDead(() => resume(Effect.void))),
       isPermanent,
       lend: (session) => (session.beginLoan(), new LentConnection(session)),
-      takeBack: (session, lent, outcome) => (lent.revoke(), takeBack(session, outcome)),
+      // A dead session refuses work anyway, and gives the better reason.
+      takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
       roundTrip: (session) => session.server.met.roundTrip,
       isAnswered: () => connector.isAnswered,

@@ -8,6 +8,7 @@ export const takeBack = (session: Session, outcome: Outcome): Disposition => {
   session.endLoan()
   // The ping fails at once, and so casts doubt on the other connections.
   if (session.failure) return "ping"
+  if (session.discarded) return "close"
   if ((session.spoiled && !session.busy) || (session.hasWaiting && outcome === "cut-short") || wire.paused)
     return "close"
   if (outcome === "cut-short") session.interruptRunning()

@@ -1,4 +1,5 @@
 // Fails when an upgrade of pg changes what src/postgres/internals.ts relies on.
+import { once } from "node:events"
 import { Socket } from "node:net"
 import { Effect } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
@@ -13,7 +14,8 @@ import {
   internalsOf,
   isCursor,
   isReading,
-  takeQuery
+  giveQuery,
+  takeQueries
 } from "../../src/postgres/internals.js"
 import { ask, test, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
@@ -55,8 +57,10 @@ it("pg has the private parts that the driver uses", async () => {
   expect([sent.at(-1), heard.includes("errorMessage")]).toEqual(["Q", true])
   expect(encode((protocol) => protocol.sync())).toEqual(Buffer.from("S\0\0\0\x04"))
 
-  const taken = takeQuery(client, () => client.query("SELECT 2", () => {}))
+  const [taken] = takeQueries(client, () => client.query("SELECT 2", () => {}))
   expect([taken.text, sent.length, (await client.query("SELECT 1 AS n")).rows]).toEqual(["SELECT 2", 6, [{ n: 1 }]])
+  giveQuery(client, taken)
+  expect((await once(taken, "end"))[0].rowCount).toBe(1)
 
   const cursor = client.query(new Cursor("SELECT generate_series(1, 10)"))
   await cursor.read(1)

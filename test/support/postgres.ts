@@ -82,6 +82,7 @@ listen_port = ${port}
 unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = ${workshop.write("users.txt", `"app" "${PASSWORD}"\n`)}
+admin_users = app
 pool_mode = ${mode}
 default_pool_size = ${size}
 `

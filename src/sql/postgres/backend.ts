@@ -47,7 +47,7 @@ export const startPgBackend = <E, R>(
       application_name: given.application_name ?? given.applicationName,
       fallback_application_name: given.fallback_application_name ?? "@effect/sql-pg"
     }
-    const running = yield* startPg(options, standbys.length > 0)
+    const running = yield* startPg(options, { watchesWrites: standbys.length > 0 })
     const { plan } = running
     const replicas = yield* Effect.forEach(standbys, (replica, index) => startReplica(replica, index, options, plan), {
       concurrency: "unbounded"

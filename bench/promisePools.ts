@@ -1,0 +1,69 @@
+// The Promise pools and those that they replace, as Promise code uses them.
+import { eq } from "drizzle-orm"
+import { int, mysqlTable, text as mysqlText } from "drizzle-orm/mysql-core"
+import { drizzle as drizzleOnMysql } from "drizzle-orm/mysql2"
+import { drizzle } from "drizzle-orm/node-postgres"
+import { integer, pgTable, text } from "drizzle-orm/pg-core"
+import { Effect } from "effect"
+import { createPool } from "effect-connection-pool/mysql2"
+import { Pool } from "effect-connection-pool/pg"
+import { type Dialect, Kysely, MysqlDialect, PostgresDialect } from "kysely"
+import mysql from "mysql2"
+import pg from "pg"
+import { anyId, type Contender, MYSQL_READ, READ, SIZE, type Work } from "./Work.js"
+
+type Calls = Record<NonNullable<Work["through"]>, () => Promise<unknown>>
+
+interface Queryable {
+  query(text: string, values: Array<number>): Promise<unknown>
+}
+
+const plainCalls = (
+  pool: Queryable,
+  borrow: () => Promise<Queryable & { release(): void }>,
+  read: string,
+  dialect: Dialect
+): Omit<Calls, "Drizzle"> => {
+  const db = new Kysely<{ users: { id: number; name: string } }>({ dialect })
+  return {
+    query: () => pool.query(read, [anyId()]),
+    borrow: async () => {
+      const client = await borrow()
+      try {
+        return await client.query(read, [anyId()])
+      } finally {
+        client.release()
+      }
+    },
+    Kysely: () => db.selectFrom("users").select(["id", "name"]).where("id", "=", anyId()).execute()
+  }
+}
+
+const onPostgres = (pool: pg.Pool): Calls => {
+  const [db, users] = [drizzle(pool), pgTable("users", { id: integer(), name: text() })]
+  return {
+    ...plainCalls(pool, () => pool.connect(), READ, new PostgresDialect({ pool })),
+    Drizzle: async () => await db.select().from(users).where(eq(users.id, anyId()))
+  }
+}
+
+const onMysql = (pool: mysql.Pool): Calls => {
+  const promised = pool.promise()
+  const [db, users] = [drizzleOnMysql(pool), mysqlTable("users", { id: int(), name: mysqlText() })]
+  return {
+    ...plainCalls(promised, () => promised.getConnection(), MYSQL_READ, new MysqlDialect({ pool })),
+    Drizzle: async () => await db.select().from(users).where(eq(users.id, anyId()))
+  }
+}
+
+const contender =
+  (open: (url: string) => Calls): Contender =>
+  ({ url, through }) =>
+    Effect.sync(() => ({ call: open(url!)[through!] }))
+
+export const contenders: Record<string, Contender> = {
+  Pool: contender((connectionString) => onPostgres(new Pool({ connectionString, max: SIZE }))),
+  "pg.Pool": contender((connectionString) => onPostgres(new pg.Pool({ connectionString, max: SIZE }))),
+  createPool: contender((uri) => onMysql(createPool({ uri, connectionLimit: SIZE }))),
+  "mysql2's pool": contender((uri) => onMysql(mysql.createPool({ uri, connectionLimit: SIZE })))
+}

@@ -1,0 +1,166 @@
+import { AsyncResource } from "node:async_hooks"
+import { tracingChannel } from "node:diagnostics_channel"
+import mysql from "mysql2"
+import type * as promised from "mysql2/promise"
+import { Site } from "./diagnostics/site.js"
+import { property } from "./diagnostics/words.js"
+import { configOf, type PoolInternals, promiseFor } from "./mysql/internals.js"
+import type { MysqlWire } from "./mysql/MysqlWire.js"
+import { type RunningMysql, startMysql } from "./mysql/start.js"
+import { WaitQueueFullError } from "./pool/errors.js"
+import { refuseSoon } from "./pool/fibers.js"
+import { listenersOf } from "./promise/connectHooks.js"
+import { afterLoan, Lending, type Request, SITE_DEPTH } from "./promise/Lending.js"
+import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
+import { startOwnPool } from "./promise/ownPool.js"
+import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
+import type { Remedies } from "./session/standalone.js"
+
+type Callback = (...args: Array<unknown>) => void
+
+const remedies: Remedies = {
+  transaction: "a connection from pool.getConnection() for the whole transaction",
+  session: "a connection from pool.getConnection(), kept for as long as it is needed"
+}
+
+const borrows = tracingChannel("mysql2:pool:connect")
+
+/** Programs know a full pool by mysql2's codes. */
+const inMysqlsWords = (error: unknown, queues: boolean): unknown => {
+  if (!(error instanceof WaitQueueFullError)) return error
+  const [code, words] = queues
+    ? ["POOL_ENQUEUELIMIT", "Queue limit reached."]
+    : ["POOL_CONNLIMIT", "No connections available."]
+  return Object.assign(new WaitQueueFullError({ pool: error.pool, message: `${words} ${error.message}` }), { code })
+}
+
+/** mysql2's own `query`, `execute` and `promise` run as they are, and borrow through `getConnection`. */
+const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: object) => PoolInternals }).Pool {
+  readonly #running: RunningMysql
+  readonly #lending: Lending<MysqlWire>
+  /** The call that is on its way from `query` or `execute` to `getConnection`. */
+  #request: Request | undefined = undefined
+  #ending: Promise<void> | undefined = undefined
+
+  constructor(options: PoolOptions) {
+    const { maxIdle, ...translated } = translateMysql(options)
+    const backing = startOwnPool(translated, (options, tuning) => startMysql(options, { ...tuning, maxIdle }))
+    const { plan, settings, pool, stats } = backing.running
+    const { host, port } = plan.target.endpoints[0]
+    const place = host.startsWith("/") ? { socketPath: host } : { host, port }
+    const password = options.password ?? plan.urlPassword
+    super({ config: { connectionConfig: configOf({ ...plan.config, ...place, password }) } })
+    Object.defineProperty(this.config, "connectionLimit", {
+      enumerable: true,
+      get: () => stats().maxSize,
+      set: resizeTo.bind(null, pool)
+    })
+    Object.assign(this.config, {
+      waitForConnections: settings.maxWait > 0,
+      queueLimit: settings.maxWait < Infinity ? settings.maxWait : 0,
+      maxIdle: maxIdle ?? settings.maxSize,
+      idleTimeout: settings.idleTimeout
+    })
+    addTools(this, pool)
+    this.#running = backing.running
+    this.#lending = new Lending(backing, { remedies, connectHooks: () => listenersOf(this, "connection"), lost() {} })
+  }
+
+  override query(...args: Array<unknown>): unknown {
+    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    return this.#alone(site, args, (args) => super.query(...args))
+  }
+
+  override execute(...args: Array<unknown>): unknown {
+    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    return this.#alone(site, args, (args) => super.execute(...args))
+  }
+
+  #alone(site: Site | undefined, args: Array<unknown>, send: (args: Array<unknown>) => unknown): unknown {
+    const [first] = args
+    const request = (this.#request = {
+      site,
+      alone: { text: typeof first === "string" ? first : property(first, "sql") }
+    })
+    try {
+      return send(
+        args.map((arg, at) => (at > 0 && typeof arg === "function" ? afterLoan(request, arg as Callback) : arg))
+      )
+    } finally {
+      this.#request = undefined
+    }
+  }
+
+  override getConnection(callback: Callback): void {
+    const request = this.#request ?? { site: this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined }
+    this.#request = undefined
+    if (!borrows.start.hasSubscribers) return this.#borrow(request, callback)
+    const { database = "", socketPath, host, port } = this.config.connectionConfig
+    const server = { database, serverAddress: socketPath ?? host, serverPort: socketPath ? undefined : port }
+    borrows.traceCallback((traced: Callback) => this.#borrow(request, traced), 0, server, undefined, callback)
+  }
+
+  #borrow(request: Request, callback: Callback): void {
+    if (this.#ending) return refuseSoon(callback, new Error("Pool is closed."))
+    const { stats, settings } = this.#running
+    const context = new AsyncResource("Pool.getConnection")
+    const waitedBefore = this.listenerCount("enqueue") > 0 ? stats().pending : Infinity
+    this.#lending.borrow(request, {
+      refused: (error) => context.runInAsyncScope(callback, undefined, inMysqlsWords(error, settings.maxWait > 0)),
+      lent: (connection, giveBack) => {
+        this.#dress(connection, giveBack)
+        this.emit("acquire", connection)
+        callback(null, connection)
+      }
+    })
+    if (waitedBefore === Infinity) return
+    const { pending, active, maxSize } = stats()
+    if (pending > waitedBefore && active + pending > maxSize) this.emit("enqueue")
+  }
+
+  /** Gives a connection what mysql2's pooled ones have. */
+  #dress(connection: mysql.Connection, giveBack: (drop: boolean) => void): void {
+    let isOut = true
+    const release = (): void => {
+      if (!isOut) return
+      isOut = false
+      giveBack(false)
+      this.emit("release", connection)
+    }
+    const destroy = (): void => {
+      isOut = false
+      giveBack(true)
+    }
+    const end = (callback?: () => void): void => (release(), callback?.())
+    const promise = (kind?: PromiseConstructor): unknown => promiseFor(connection, kind)
+    Object.assign(connection, { release, destroy, end, promise, [Symbol.dispose]: release })
+  }
+
+  override releaseConnection(connection: { release(): void }): void {
+    connection.release()
+  }
+
+  override end(callback?: () => void): void {
+    this._closed = true
+    void (this.#ending ??= this.#lending.end()).then(() => callback && process.nextTick(callback))
+  }
+
+  override promise(kind?: PromiseConstructor): object {
+    return addTools(super.promise(kind), this.#running.pool)
+  }
+}
+
+/** mysql2's promise wrapper. */
+export interface PromisePool extends promised.Pool, PoolTools {}
+
+/** A mysql2 pool for Kysely, Drizzle and plain mysql2 code, backed by this library's pool. */
+export interface Pool extends mysql.Pool, PoolTools {
+  promise(kind?: PromiseConstructor): PromisePool
+}
+
+/**
+ * Replaces mysql2's `createPool`. It connects on first use, and throws `PoolConfigError` for a bad option.
+ * @example const rows = createPool("mysql://app@localhost/shop").promise().query("SELECT 1")
+ */
+export const createPool = (options: PoolOptions | string): Pool =>
+  new DropIn(typeof options === "string" ? { uri: options } : options) as unknown as Pool

@@ -1,0 +1,1 @@
+export { statusHandler, type StatusOptions, type StatusRequest } from "../statusHandler.js"

@@ -1,0 +1,47 @@
+// What the routes answer, whichever server sends it.
+import { Effect } from "effect"
+import type { Observable } from "../pool/api.js"
+import { PoolConfigError } from "../pool/errors.js"
+import { page, pagePolicy } from "./page.js"
+
+export interface Answer {
+  readonly status: number
+  readonly body: string
+  readonly contentType: string
+  readonly headers: Readonly<Record<string, string>>
+}
+
+export const RETRY_AFTER = { "retry-after": "1" }
+const headers = { "cache-control": "no-store", "x-content-type-options": "nosniff" }
+
+export const plain = (status: number, body: string, more?: Answer["headers"]): Answer => ({
+  status,
+  body,
+  contentType: "text/plain",
+  headers: { ...headers, ...more }
+})
+
+export const unavailable = plain(503, "Service Unavailable", RETRY_AFTER)
+
+export const json = (data: Effect.Effect<unknown>): Effect.Effect<Answer> =>
+  Effect.map(data, (value) => ({ ...plain(200, JSON.stringify(value)), contentType: "application/json" }))
+
+export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answer> =>
+  Effect.map(Effect.all(pools.map((pool) => pool.stats)), (all) =>
+    all.every(({ ready }) => ready) ? plain(200, "ready") : unavailable
+  )
+
+/** The page, or the data that it asks its own URL for. */
+export const statusPage = (pools: ReadonlyArray<Observable>, accept: unknown): Effect.Effect<Answer> =>
+  accept === "application/json"
+    ? json(Effect.forEach(pools, (pool) => Effect.all({ stats: pool.stats, diagnosis: pool.diagnose })))
+    : Effect.succeed({
+        ...plain(200, page, { "content-security-policy": pagePolicy }),
+        contentType: "text/html; charset=utf-8"
+      })
+
+export const requireAuthorize = (options: { readonly authorize?: unknown } | undefined): void => {
+  if (typeof options?.authorize === "function") return
+  const message = "Option authorize is missing. This route shows file names and statements, so say who may see it."
+  throw new PoolConfigError({ option: "authorize", message })
+}

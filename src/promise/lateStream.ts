@@ -1,0 +1,36 @@
+// A borrower may release while its cursor, stream or COPY is open, and with the drivers' own pools that goes on.
+import type { EventEmitter } from "node:events"
+import { Effect } from "effect"
+import { sleepAwake } from "../pool/fibers.js"
+import type { Session } from "../session/Session.js"
+
+const STEP = 100
+/** How long one may rest while nothing is attached to it. */
+const PATIENCE = 1_000
+/** `pipe`, `pipeline` and `for await` each listen for one of these. */
+const signsOfUse = ["data", "readable", "unpipe", "finish"]
+
+interface Stream extends EventEmitter {
+  readonly destroyed?: boolean
+  readonly readableFlowing?: boolean | null
+  readonly writableEnded?: boolean
+}
+
+/** Ends with true once the session's statement has rested for too long, or with false when the loan is over. */
+export const awaitAbandoned = (session: Session, isOut: () => boolean, leakTimeout: number): Effect.Effect<boolean> =>
+  Effect.gen(function* () {
+    const { wire } = session
+    let [traffic, rested] = [NaN, 0]
+    while (isOut()) {
+      yield* sleepAwake(STEP)
+      const stream: Stream | undefined = session.running?.raw?.stream
+      const isAlive = !stream?.destroyed
+      const bytes = wire.socket.bytesRead + wire.socket.bytesWritten
+      const waitsForServer = !wire.paused || (isAlive && (stream?.readableFlowing || stream?.writableEnded))
+      rested = waitsForServer || (bytes !== traffic && isAlive) ? 0 : rested + STEP
+      traffic = bytes
+      const isAttended = !stream || (isAlive && signsOfUse.some((event) => stream.listenerCount(event) > 0))
+      if (rested >= (isAttended ? leakTimeout : PATIENCE)) return isOut()
+    }
+    return false
+  })

@@ -1,0 +1,74 @@
+// A pool that no Effect program owns: it has a scope, a clock and a log of its own.
+import { clearTimeout, setTimeout } from "node:timers"
+import { Duration, Effect, Exit, Scope } from "effect"
+import { callback, errorOf, inScope, withLog, withSleep } from "#effect"
+import { openTelemetrySeries } from "../diagnostics/openTelemetry.js"
+import { property } from "../diagnostics/words.js"
+import { BadOption } from "../options/rules.js"
+import { readSizes } from "../options/settings.js"
+import { readOptions } from "../pool/readOptions.js"
+import type { DatabaseOptions } from "../session/DatabaseOptions.js"
+import type { DatabasePool, Tuning } from "../session/startDatabasePool.js"
+import type { Wire } from "../session/Wire.js"
+import type { Backing } from "./Lending.js"
+
+/** `console` is one, and so is a pino logger. */
+export interface Logger {
+  warn(message: string): unknown
+  info(message: string): unknown
+  debug(message: string): unknown
+}
+
+/** This library's options, as the Promise pools take them. */
+export interface OwnOptions extends Omit<DatabaseOptions<never>, "password" | "onConnect" | "failFast"> {
+  /** Default: warnings and notes go to stderr. */
+  readonly logger?: Logger | undefined
+}
+
+const toStderr = (message: string): unknown => process.stderr.write(`[effect-connection-pool] ${message}\n`)
+const usualLogger: Logger = { warn: toStderr, info: toStderr, debug: () => {} }
+const LONGEST_TIMER = 2 ** 31 - 1
+
+/** A script that never calls `end` exits once its connections have idled out. */
+const sleepInBackground = (duration: Duration.Duration): Effect.Effect<void> =>
+  callback((resume) => {
+    const millis = Duration.toMillis(duration)
+    const timer = millis > LONGEST_TIMER ? undefined : setTimeout(resume, millis, Effect.void).unref()
+    return Effect.sync(() => clearTimeout(timer))
+  })
+
+const readLogger = (logger: unknown = usualLogger): Logger => {
+  const missing = ["warn", "info", "debug"].find((level) => typeof property(logger, level) !== "function")
+  if (missing) throw new BadOption("logger", `has no method ${missing}. Set it to console, or to a pino logger.`)
+  return logger as Logger
+}
+
+/** The drivers spell "no limit" as 0, and take numbers from the environment as text. */
+export const limit = (value: number | null | undefined, unit = 1): number | undefined =>
+  value === undefined ? undefined : Number(value) === 0 ? Infinity : Number(value) * unit
+
+/** Connects on first use, and keeps `minSize` from then on. Throws `PoolConfigError`. */
+export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
+  { logger: given, ...options }: Options,
+  start: (options: Omit<Options, "logger">, tuning: Tuning) => Effect.Effect<DatabasePool<W, P>, unknown, Scope.Scope>
+): Backing<W> & { readonly running: DatabasePool<W, P> } => {
+  const [logger, { minSize }] = readOptions(options, (plain) => [readLogger(given), readSizes(plain, 10)] as const)
+  const log = (level: keyof Logger, message: string): void => {
+    try {
+      logger[level](message)
+    } catch {
+      toStderr(message)
+    }
+  }
+  const scope = Effect.runSync(Scope.make())
+  const starting = start({ ...options, minSize: 0 }, { provesOnDemand: true, moreSeries: openTelemetrySeries })
+  const started = Effect.runSyncExit(withLog(withSleep(inScope(starting, scope), sleepInBackground), log))
+  if (Exit.isFailure(started)) throw errorOf(started.cause)
+  const running = started.value
+  let owesMinimum = Boolean(minSize)
+  const reached = (): void => {
+    if (owesMinimum) running.background.fork(Effect.ignore(running.pool.resize({ minSize })))
+    owesMinimum = false
+  }
+  return { running, reached, close: withLog(Scope.close(scope, Exit.void), log) }
+}

@@ -1,0 +1,46 @@
+import { Effect, Exit } from "effect"
+import { errorOf } from "#effect"
+import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import type { Stats } from "../diagnostics/Stats.js"
+import type { ConnectionPool, Observable } from "../pool/api.js"
+
+/** What the Promise pools have beyond the pools that they replace. */
+export interface PoolTools {
+  /** The pool at this instant, and its totals. */
+  stats(): Promise<Stats>
+  /** Says why callers are waiting, who holds the connections, and what to change. */
+  diagnose(): Promise<Diagnosis>
+  /** Changes the size while running. A surplus closes as it is released. */
+  resize(sizes: Parameters<ConnectionPool<never>["resize"]>[0]): Promise<void>
+  /** For `PoolHttp`, in an Effect program. */
+  readonly observable: Observable
+}
+
+const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> => {
+  const exit = await Effect.runPromiseExit(effect)
+  if (Exit.isFailure(exit)) throw errorOf(exit.cause)
+  return exit.value
+}
+
+/** For a program that assigns to the size in its pool's options. Throws `PoolConfigError`. */
+export const resizeTo = (pool: Pick<ConnectionPool<never>, "resize">, size: unknown): void => {
+  const exit = Effect.runSyncExit(pool.resize({ maxSize: Number(size) }))
+  if (Exit.isFailure(exit)) throw errorOf(exit.cause)
+}
+
+/** They are not enumerable, as methods are not. */
+export const addTools = <Pool extends object>(
+  target: Pool,
+  pool: Observable & Pick<ConnectionPool<never>, "resize">
+): Pool & PoolTools => {
+  const tools: PoolTools = {
+    stats: () => run(pool.stats),
+    diagnose: () => run(pool.diagnose),
+    resize: (sizes) => run(pool.resize(sizes)),
+    observable: pool
+  }
+  for (const [name, value] of Object.entries(tools)) {
+    if (!(name in target)) Object.defineProperty(target, name, { value, writable: true, configurable: true })
+  }
+  return target as Pool & PoolTools
+}

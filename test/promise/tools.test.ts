@@ -1,0 +1,174 @@
+// What Promise code gets without writing any Effect.
+import { execFile } from "node:child_process"
+import { once } from "node:events"
+import { createServer } from "node:http"
+import { promisify } from "node:util"
+import { describe, expect, it, onTestFinished } from "vitest"
+import { metrics } from "@opentelemetry/api"
+import { MeterProvider, MetricReader } from "@opentelemetry/sdk-metrics"
+import { nodeFlags } from "#support/effect"
+import { createPool } from "effect-connection-pool/mysql2"
+import { statusHandler } from "effect-connection-pool/node"
+import { Pool } from "effect-connection-pool/pg"
+import express from "express"
+import fastify from "fastify"
+import pg from "pg"
+import pino from "pino"
+import { mariadb, postgres } from "../support/databases.js"
+import { useServer } from "../support/live.js"
+import { here } from "../support/logs.js"
+import { silent, until } from "../support/promisePools.js"
+
+const script = (code, ...args) =>
+  promisify(execFile)(process.execPath, [...nodeFlags, "--input-type=module", "-e", code, ...args], { timeout: 50_000 })
+
+const pgServer = useServer(postgres.start)
+const mysqlServer = useServer(mariadb.start)
+const ending = (pool) => (onTestFinished(() => pool.ending || pool.end()), pool)
+const openPg = (options) => ending(new Pool({ url: pgServer.url, logger: silent, ...options }))
+const openMysql = (options) => ending(createPool({ url: mysqlServer.url, logger: silent, ...options }).promise())
+
+describe.each([
+  ["Pool", openPg, "connect"],
+  ["createPool", openMysql, "getConnection"]
+])("%s", (name, open, borrow) => {
+  it("has stats, diagnose and resize", async () => {
+    const pool = open({ maxSize: 1 })
+    const line = here(1)
+    const held = await pool[borrow]()
+    const waiting = pool.query("SELECT 1")
+    expect(await pool.stats()).toMatchObject({ active: 1, pending: 1, maxSize: 1 })
+    expect((await pool.diagnose()).holders).toMatchObject([{ site: expect.stringContaining(line) }])
+    await expect(pool.resize({ maxSize: 0 })).rejects.toMatchObject({ _tag: "PoolConfigError", option: "maxSize" })
+    await Promise.all([pool.resize({ maxSize: 2 }), waiting])
+    held.release()
+  })
+
+  it("keeps minSize connections once it has been used", async () => {
+    const pool = open({ minSize: 3 })
+    expect(await pool.stats()).toMatchObject({ total: 0, connecting: 0 })
+    await pool.query("SELECT 1")
+    await until(async () => expect((await pool.stats()).total).toBe(3))
+  })
+
+  it("logs to pino, down to the warning of its end", async () => {
+    const lines = []
+    const logger = pino({}, { write: (line) => lines.push(JSON.parse(line)) })
+    const pool = open({ logger, leakTimeout: 50, closeTimeout: 50 })
+    const [returned] = await Promise.all([pool[borrow](), pool[borrow]()])
+    await until(() => expect(lines).toHaveLength(2))
+    returned.release()
+    await pool.end()
+    expect(lines.map(({ level, msg }) => `${level} ${msg}`).join("\n")).toMatch(
+      /^40 Possible leak.*\n40 Possible leak.*\n30 .* is back in pool.*\n40 closeTimeout has passed/
+    )
+    expect(() => open({ logger: console.log })).toThrow("logger has no method warn")
+  })
+
+  it("reports to a meter provider that is set after it was made", async () => {
+    const pool = open({ name, maxSize: 4 })
+    const reader = new (class extends MetricReader {
+      async onForceFlush() {}
+      async onShutdown() {}
+    })()
+    metrics.setGlobalMeterProvider(new MeterProvider({ readers: [reader] }))
+    onTestFinished(() => metrics.disable())
+    await pool.query("SELECT 1")
+    const held = await pool[borrow]()
+    const collected = (await reader.collect()).resourceMetrics.scopeMetrics[0].metrics
+    const points = (metric) =>
+      collected
+        .find(({ descriptor }) => descriptor.name === `db.client.connection.${metric}`)
+        .dataPoints.filter(({ attributes }) => attributes["db.client.connection.pool.name"] === name)
+        .map(({ value }) => value.count ?? value)
+    expect(["count", "max", "wait_time", "use_time", "timeouts"].map(points)).toEqual([[0, 1], [4], [2], [1], [0]])
+    held.release()
+  })
+})
+
+it("with no logger, logs to stderr and leaves stdout to the program", async () => {
+  const { stdout, stderr } = await script(
+    `import { Pool } from "./src/entries/pg.ts"
+    const pool = new Pool({ connectionString: process.argv[1], leakTimeout: 20 })
+    const client = await pool.connect()
+    await new Promise((resolve) => setTimeout(resolve, 200))
+    client.release()
+    console.log("a,b")
+    await pool.end()`,
+    pgServer.url
+  )
+  expect([stdout, stderr]).toEqual(["a,b\n", expect.stringContaining("Possible leak")])
+})
+
+describe("@opentelemetry/instrumentation-pg", () => {
+  const observe = async (poolFrom, options) => {
+    const { stdout, stderr } = await script(
+      `import { observe } from "./test/support/instrumented.ts"
+      await observe(${JSON.stringify(poolFrom)}, process.argv[1], ${JSON.stringify(options)})`,
+      pgServer.url
+    )
+    if (poolFrom !== "pg") expect(stderr).toBe("")
+    return JSON.parse(stdout)
+  }
+
+  it.each([{}, { addSqlCommenterCommentToQueries: true }, { enableTraceContextPropagation: true }])(
+    "sees what it sees on pg.Pool, with %o",
+    async (options) => {
+      const [stock, ours] = await Promise.all(["pg", "../../src/entries/pg.ts"].map((from) => observe(from, options)))
+      expect(stock.spans.filter((span) => span.includes("pg-pool.connect"))).toHaveLength(12)
+      expect(ours).toEqual(stock)
+    }
+  )
+})
+
+describe("statusHandler", () => {
+  const authorize = async (request) => {
+    if (request.headers["x-role"] === "broken") throw new Error("no session store")
+    return request.headers["x-role"] === "admin" || "a truthy value"
+  }
+  const listen = async (listener) => {
+    const server = createServer(listener).listen(0, "127.0.0.1")
+    onTestFinished(() => void server.close())
+    await once(server, "listening")
+    return `http://127.0.0.1:${server.address().port}`
+  }
+  const mounts = {
+    "node:http": listen,
+    Express: (handler) => listen(express().set("env", "test").use("/pool", handler)),
+    Fastify: (handler) => {
+      const app = fastify().all("/pool*", (request, reply) => handler(request, reply.hijack().raw))
+      onTestFinished(() => app.close())
+      return app.listen({ host: "127.0.0.1", port: 0 })
+    }
+  }
+
+  it.each(Object.keys(mounts))("serves the page and its routes in %s", async (name) => {
+    const pools = [openPg({ name: "shop" }), openMysql({ name: "blog" })]
+    const origin = await mounts[name](statusHandler(pools, { authorize }))
+    const get = (path, role, more) => fetch(`${origin}/pool${path}`, { headers: { "x-role": role, ...more } })
+    const statuses = (role) =>
+      Promise.all(
+        ["", "/stats", "/diagnosis", "/ready", "?next=/ready"].map(async (to) => (await get(to, role)).status)
+      )
+    expect(await statuses("admin")).toEqual([200, 200, 200, 200, 200])
+    expect(await statuses("guest")).toEqual([403, 403, 403, 200, 403])
+    expect(await statuses("broken")).toEqual([500, 500, 500, 200, 500])
+
+    const page = await get("/", "admin")
+    expect(page.headers.get("content-security-policy")).toContain("default-src 'none'")
+    expect(await page.text()).toContain("<title>")
+    expect(await (await get("?a=b", "admin", { accept: "application/json" })).json()).toMatchObject([
+      { stats: { name: "shop" }, diagnosis: { verdict: "healthy" } },
+      { stats: { name: "blog" } }
+    ])
+    expect(await (await get("/stats/", "admin")).json()).toMatchObject([{ name: "shop" }, { name: "blog" }])
+    expect((await fetch(`${origin}/pool`, { method: "POST" })).status).toBe(405)
+    await pools[0].end()
+    expect((await get("/ready", "guest")).status).toBe(503)
+  })
+
+  it("refuses a missing check, and another library's pool", () => {
+    expect(() => statusHandler(openPg(), {})).toThrow("authorize is missing")
+    expect(() => statusHandler(new pg.Pool(), { authorize })).toThrow("not a pool of this library")
+  })
+})
