@@ -1,9 +1,7 @@
-import { AsyncResource } from "node:async_hooks"
 import { promisify } from "node:util"
 import { Effect } from "effect"
 import pg from "pg"
 import { Site } from "./diagnostics/site.js"
-import { property } from "./diagnostics/words.js"
 import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
@@ -13,9 +11,10 @@ import type { PgWire } from "./postgres/PgWire.js"
 import { statementOf } from "./postgres/rawQuery.js"
 import { runningPools, type RunningPg, startPg } from "./postgres/start.js"
 import { type Hook, listenersOf } from "./promise/connectHooks.js"
-import { afterLoan, type Backing, Lending, type Request, SITE_DEPTH } from "./promise/Lending.js"
+import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { type PoolConfig, translatePg } from "./promise/pgConfig.js"
+import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import type { Remedies } from "./session/standalone.js"
 
@@ -82,6 +81,9 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     addTools(this, pool)
     this.#lending = new Lending(backing, {
       remedies,
+      lent: (borrowed, client) => this.#lend(borrowed, client),
+      rode: (callback, result) => callback(undefined, answering(result), nothing),
+      refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
       connectHooks: () => {
         const { onConnect, verify } = config
         this.log("new client connected")
@@ -122,20 +124,20 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   override query(first: unknown, ...rest: [values?: unknown, callback?: unknown]): unknown {
     const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
     const [values, callback] = typeof rest[0] === "function" ? [undefined, rest[0]] : rest
-    const request: Request = { site, alone: { text: typeof first === "string" ? first : property(first, "text") } }
+    const request = new Request(site, textIn(first, "text"))
     // A listener to these is promised a client for each call, as is whatever has wrapped `connect`.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
     this.#request = request
     try {
-      return super.query(first, values, callback && afterLoan(request, callback as () => void))
+      return super.query(first, values, callback && request.afterLoan(callback as Callback))
     } finally {
       this.#request = undefined
     }
   }
 
   override connect(callback?: PendingItem["callback"]): unknown {
-    this.#request ??= { site: this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined }
+    this.#request ??= new Request(this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
     this.#callback = callback
     try {
       return super.connect(callback)
@@ -149,29 +151,25 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override newClient({ callback }: PendingItem): void {
-    const request = this.#request ?? { site: undefined }
+    const request = this.#request ?? new Request(undefined)
     if (callback !== this.#callback) request.statement = undefined
-    const context = new AsyncResource("Pool.connect")
-    this.#lending.borrow(request, {
-      refused: (error) => context.runInAsyncScope(callback, undefined, inPgsWords(error), undefined, nothing),
-      rode: (result) => callback(undefined, answering(result), nothing),
-      lent: (client, giveBack) => {
-        let isReleased = false
-        const release = (error?: unknown): void => {
-          if (isReleased) throw new Error("Release called on client which has already been released to the pool.")
-          isReleased = true
-          try {
-            this.emit("release", error, client)
-          } finally {
-            // pg's `query` passes every error on, though only one whose statement still runs costs the connection.
-            giveBack(request.alone ? isReadTimeout(error) : Boolean(error))
-          }
-        }
-        Object.assign(client, { release })
-        this.emit("acquire", client)
-        callback(undefined, client, release)
+    this.#lending.borrow(request, callback)
+  }
+
+  #lend(borrowed: Borrowed, client: pg.Client & { release?: unknown }): void {
+    let isReleased = false
+    const release = (client.release = (error?: unknown): void => {
+      if (isReleased) throw new Error("Release called on client which has already been released to the pool.")
+      isReleased = true
+      try {
+        this.emit("release", error, client)
+      } finally {
+        // pg's `query` passes every error on, though only one whose statement still runs need cost the connection.
+        borrowed.release(borrowed.request.text === undefined ? Boolean(error) : isReadTimeout(error))
       }
     })
+    this.emit("acquire", client)
+    borrowed.callback(undefined, client, release)
   }
 
   /** Only `end` comes here. */

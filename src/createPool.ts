@@ -1,22 +1,19 @@
-import { AsyncResource } from "node:async_hooks"
 import { tracingChannel } from "node:diagnostics_channel"
 import mysql from "mysql2"
 import type * as promised from "mysql2/promise"
 import { Site } from "./diagnostics/site.js"
-import { property } from "./diagnostics/words.js"
 import { configOf, type PoolInternals, promiseFor } from "./mysql/internals.js"
 import type { MysqlWire } from "./mysql/MysqlWire.js"
 import { type RunningMysql, startMysql } from "./mysql/start.js"
 import { WaitQueueFullError } from "./pool/errors.js"
 import { refuseSoon } from "./pool/fibers.js"
 import { listenersOf } from "./promise/connectHooks.js"
-import { afterLoan, Lending, type Request, SITE_DEPTH } from "./promise/Lending.js"
+import { type Borrowed, Lending } from "./promise/Lending.js"
 import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
+import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import type { Remedies } from "./session/standalone.js"
-
-type Callback = (...args: Array<unknown>) => void
 
 const remedies: Remedies = {
   transaction: "a connection from pool.getConnection() for the whole transaction",
@@ -63,7 +60,12 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
     })
     addTools(this, pool)
     this.#running = backing.running
-    this.#lending = new Lending(backing, { remedies, connectHooks: () => listenersOf(this, "connection"), lost() {} })
+    this.#lending = new Lending(backing, {
+      remedies,
+      lent: (borrowed, connection) => this.#lend(borrowed, connection),
+      refused: (callback, error) => callback(inMysqlsWords(error, settings.maxWait > 0)),
+      connectHooks: () => listenersOf(this, "connection")
+    })
   }
 
   override query(...args: Array<unknown>): unknown {
@@ -77,22 +79,16 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
   }
 
   #alone(site: Site | undefined, args: Array<unknown>, send: (args: Array<unknown>) => unknown): unknown {
-    const [first] = args
-    const request = (this.#request = {
-      site,
-      alone: { text: typeof first === "string" ? first : property(first, "sql") }
-    })
+    const request = (this.#request = new Request(site, textIn(args[0], "sql")))
     try {
-      return send(
-        args.map((arg, at) => (at > 0 && typeof arg === "function" ? afterLoan(request, arg as Callback) : arg))
-      )
+      return send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
     } finally {
       this.#request = undefined
     }
   }
 
   override getConnection(callback: Callback): void {
-    const request = this.#request ?? { site: this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined }
+    const request = this.#request ?? new Request(this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
     this.#request = undefined
     if (!borrows.start.hasSubscribers) return this.#borrow(request, callback)
     const { database = "", socketPath, host, port } = this.config.connectionConfig
@@ -102,38 +98,29 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
 
   #borrow(request: Request, callback: Callback): void {
     if (this.#ending) return refuseSoon(callback, new Error("Pool is closed."))
-    const { stats, settings } = this.#running
-    const context = new AsyncResource("Pool.getConnection")
-    const waitedBefore = this.listenerCount("enqueue") > 0 ? stats().pending : Infinity
-    this.#lending.borrow(request, {
-      refused: (error) => context.runInAsyncScope(callback, undefined, inMysqlsWords(error, settings.maxWait > 0)),
-      lent: (connection, giveBack) => {
-        this.#dress(connection, giveBack)
-        this.emit("acquire", connection)
-        callback(null, connection)
-      }
-    })
-    if (waitedBefore === Infinity) return
-    const { pending, active, maxSize } = stats()
-    if (pending > waitedBefore && active + pending > maxSize) this.emit("enqueue")
+    if (this.listenerCount("enqueue") === 0) return this.#lending.borrow(request, callback)
+    const before = this.#running.stats()
+    this.#lending.borrow(request, callback)
+    const { pending, active, maxSize } = this.#running.stats()
+    if (pending > before.pending && active + pending > maxSize) this.emit("enqueue")
   }
 
   /** Gives a connection what mysql2's pooled ones have. */
-  #dress(connection: mysql.Connection, giveBack: (drop: boolean) => void): void {
+  #lend(borrowed: Borrowed, lent: mysql.Connection): void {
+    const connection = lent as mysql.PoolConnection
     let isOut = true
     const release = (): void => {
       if (!isOut) return
       isOut = false
-      giveBack(false)
+      borrowed.release(false)
       this.emit("release", connection)
     }
-    const destroy = (): void => {
-      isOut = false
-      giveBack(true)
-    }
-    const end = (callback?: () => void): void => (release(), callback?.())
-    const promise = (kind?: PromiseConstructor): unknown => promiseFor(connection, kind)
-    Object.assign(connection, { release, destroy, end, promise, [Symbol.dispose]: release })
+    connection.release = connection[Symbol.dispose] = release
+    connection.destroy = () => ((isOut = false), borrowed.release(true))
+    connection.end = (callback?: Callback) => (release(), callback?.())
+    connection.promise = (kind) => promiseFor(connection, kind) as promised.PoolConnection
+    this.emit("acquire", connection)
+    borrowed.callback(null, connection)
   }
 
   override releaseConnection(connection: { release(): void }): void {

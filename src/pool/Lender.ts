@@ -21,10 +21,10 @@ const LEFT_OPEN = "with its transaction still open, so the transaction is rolled
 /** A caller without a fiber. It is told one of these, once. */
 export interface Taker<A> {
   /** `end` must be called, once. */
-  lent(this: void, handle: A, end: (outcome: Outcome) => void): void
+  lent(handle: A, end: (outcome: Outcome) => void): void
   /** A packet has run its read. */
   rode(result: unknown): void
-  refused(this: void, error: ConnectionPoolError): void
+  refused(error: ConnectionPoolError): void
 }
 
 /** Releasing -1 takes a permit in place of the one that is held, and cannot block as `take` could. */
@@ -93,7 +93,7 @@ export class Lender<A> {
   /** The same steps for Promise code, which has no fiber. `taker` is told on a later tick. */
   readonly take = (site: Site | undefined, timeout: Timeout, read: Read | undefined, taker: Taker<A>): void => {
     const { admission, parts } = this
-    if (admission && !takePermit(admission)) return refuseSoon(taker.refused, this.rejections.queueFull())
+    if (admission && !takePermit(admission)) return refuseSoon(taker.refused.bind(taker), this.rejections.queueFull())
     const loan = new CallerLoan(site, Exit.succeed, false, timeout, undefined, false, undefined)
     loan.ride = read && new Ride(read)
     const end = (outcome: Outcome): void => {
@@ -105,11 +105,11 @@ export class Lender<A> {
       if (loan.phase === "granted") return taker.lent(this.claim(loan), end)
       if (!loan.refusal && !loan.ride?.served) return void (loan.resume = () => process.nextTick(step))
       end("failure")
-      if (loan.refusal) refuseSoon(taker.refused, loan.refusal)
+      if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
       else taker.rode(loan.ride!.served!.value)
     }
     this.request(loan)
-    if (loan.phase === "lent") process.nextTick(taker.lent, this.claim(loan), end)
+    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end)
     else process.nextTick(step)
   }
 

@@ -16,6 +16,8 @@ import type { Parts } from "./parts.js"
 import { connectError, Rejections } from "./Rejections.js"
 import { Timers } from "./Timers.js"
 
+export type { Taker } from "./Lender.js"
+
 /** All that the layers above may do with a pool. */
 export interface RunningPool<C, A>
   extends Pick<Lender<A>, "use" | "get" | "take">, Pick<Timers, "pingIdle" | "stirring"> {

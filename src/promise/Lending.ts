@@ -1,194 +1,196 @@
 // A borrow from Promise code, from top to bottom. It starts no fiber, except to set up a new connection.
-import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
-import type { Site } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
+import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, type Remedies } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
-import type { Statement, Wire } from "../session/Wire.js"
+import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
-
-/** Enough to reach the user's line from inside a query builder. */
-export const SITE_DEPTH = 24
+import type { Callback, Request } from "./Request.js"
 
 /** A pool, and what its Promise face may do to its life. */
 export interface Backing<W extends Wire> {
   readonly running: DatabasePool<W, unknown>
-  /** Called when the server has first been reached. */
+  /** Called when the server has been reached. */
   readonly reached?: () => void
   readonly close: Effect.Effect<void>
 }
 
-/** What differs between the pools that are stood in for. */
+export interface Borrowed {
+  readonly request: Request
+  readonly callback: Callback
+  /** With `drop`, it closes the connection. Only its first call counts. */
+  release(drop: boolean): void
+}
+
+/** What differs between the pools that are stood in for. A call gets one of the first three, on a later tick. */
 export interface Face<Client> {
+  lent(borrowed: Borrowed, client: Client): void
+  rode?(callback: Callback, result: unknown): void
+  refused(callback: Callback, error: unknown): void
   readonly remedies: Remedies
   connectHooks(): Array<Hook>
   /** A connection is gone. `first` is the client that the hooks saw, and `last` that of its latest loan. */
-  lost(first: Client, last: Client, diedIdle: { readonly cause: unknown } | undefined): void
+  lost?(first: Client, last: Client, diedIdle: { readonly cause: unknown } | undefined): void
 }
 
-/** What is known of a call when it comes to borrow. */
-export interface Request {
-  readonly site: Site | undefined
-  /** Set when the loan is for one statement. */
-  readonly alone?: { readonly text: unknown }
-  /** That statement, if a packet may run it. */
-  statement?: Statement | undefined
-  /** The session that it was lent. */
-  session?: Session
+/** A session that has been lent here. */
+interface Known<W extends Wire> {
+  first: W["client"]
+  last: W["client"]
+  holder: Borrow<W> | undefined
 }
 
-/** It is told one of these, once, on a later tick. */
-export interface Borrower<Client> {
-  /** With `drop`, `release` closes the connection. Only its first call counts. */
-  lent(client: Client, release: (drop: boolean) => void): void
-  rode?(result: unknown): void
-  refused(this: void, error: unknown): void
-}
-
-interface Known<Client> {
-  first: Client
-  last: Client
-  /** Set while it is lent here. */
-  giveBack: ((outcome: Outcome) => void) | undefined
-}
-
-/** Makes `callback` wait for the end of the request's loan, so that a next call finds its connection free. */
-export const afterLoan = (request: Request, callback: (...args: Array<unknown>) => void): typeof callback => {
-  const context = new AsyncResource("pool.query")
-  return (...args) => {
-    const answer = (): void => context.runInAsyncScope(() => process.nextTick(callback, ...args))
-    if (request.session && !args[0]) request.session.whenIdle(answer)
-    else answer()
-  }
-}
+const LEFT_OPEN = "A cursor or stream was left open at its release, so its connection is replaced."
 
 export class Lending<W extends Wire> {
-  private readonly calls = new Calls()
-  private readonly known = new WeakMap<Session, Known<W["client"]>>()
+  readonly calls = new Calls()
+  readonly known = new WeakMap<Session, Known<W>>()
   private readonly mayCarry = (session: Session): boolean => this.known.has(session) && !hasOwnQuery(session)
 
   constructor(
-    private readonly backing: Backing<W>,
-    private readonly face: Face<W["client"]>
+    readonly backing: Backing<W>,
+    readonly face: Face<W["client"]>
   ) {}
 
   /** 1. The call joins the pool's queue. */
-  borrow(request: Request, borrower: Borrower<W["client"]>): void {
+  borrow(request: Request, callback: Callback): void {
     const { take, readOf, context, settings } = this.backing.running
-    const { site, alone, statement } = request
-    const refusal = typeof alone?.text === "string" && checkStandalone(context, alone.text, site, this.face.remedies)
-    if (refusal) return refuseSoon(borrower.refused, refusal)
-    const call = this.calls.begin()
-    const refused = (error: unknown): void => {
-      call.ended()
-      borrower.refused(error instanceof ConnectError ? error.cause : error)
-    }
-    take(site, settings.dropInTimeout, statement && readOf(statement, this.mayCarry), {
-      refused,
-      rode: (result) => (call.ended(), borrower.rode!(result)),
-      lent: (lent, end) => {
-        const lend = (): void => {
-          call.served()
-          this.lend(request, borrower, lent, (outcome) => (end(outcome), call.ended()))
-        }
-        if (this.known.has(lent.session)) lend()
-        else this.introduce(lent, lend, (error) => (end("failure"), refused(error)))
-      }
-    })
-  }
-
-  /** 2. The first time that a connection is lent here, it meets the hooks. If one fails, it is not lent again. */
-  private introduce(lent: LentConnection<W>, next: () => void, fail: (error: unknown) => void): void {
-    const { running, reached } = this.backing
-    const { session, client } = lent
-    const known: Known<W["client"]> = { first: client, last: client, giveBack: undefined }
-    this.known.set(session, known)
-    session.whenDead(() => this.lost(session, known))
-    reached?.()
-    const hooks = this.face.connectHooks()
-    if (hooks.length === 0) return next()
-    const context = new AsyncResource("pool.connect")
-    const setUp = runConnectHooks(
-      session,
-      [(first) => (known.first = first), ...hooks],
-      running.settings.connectTimeout
-    )
-    known.giveBack = () => {}
-    running.background.fork(setUp).addObserver((exit) => {
-      known.giveBack = undefined
-      lent.renewClient()
-      if (Exit.isFailure(exit)) session.spoil()
-      const goOn = Exit.isSuccess(exit) ? next : () => fail(errorOf(exit.cause))
-      context.runInAsyncScope(() => process.nextTick(goOn))
-    })
-  }
-
-  /** 3. The borrower gets its client. */
-  private lend(request: Request, borrower: Borrower<W["client"]>, lent: LentConnection<W>, end: End): void {
-    const { session, client } = lent
-    const known = this.known.get(session)!
-    let isOut = true
-    const giveBack: End = (outcome) => {
-      if (!isOut) return
-      isOut = false
-      known.giveBack = undefined
-      end(outcome)
-    }
-    known.last = client
-    known.giveBack = giveBack
-    request.session = session
-    if (request.alone) session.expectLast()
-    if (session.failure) giveBack("failure")
-    borrower.lent(client, (drop) => {
-      if (lent.revoked) return
-      lent.revoke()
-      if (isOut) this.release(session, drop, giveBack, () => isOut)
-    })
-  }
-
-  /** 4. As with the drivers' own pools, statements that were sent before the release still run to their end. */
-  private release(session: Session, drop: boolean, giveBack: End, isOut: () => boolean): void {
-    const { background, settings } = this.backing.running
-    const close = (): void => {
-      if (!isOut()) return
-      session.discard()
-      giveBack("failure")
-    }
-    if (drop) return close()
-    session.whenIdle(() => giveBack("success"))
-    if (!isOut() || !session.mayStream) return
-    const abandoned = Effect.andThen(
-      Effect.logWarning("A cursor or stream was left open at its release, so its connection is replaced."),
-      Effect.sync(close)
-    )
-    background.fork(
-      Effect.flatMap(awaitAbandoned(session, isOut, settings.leakTimeout), (is) => (is ? abandoned : Effect.void))
-    )
-  }
-
-  private lost({ failure }: Session, known: Known<W["client"]>): void {
-    const diedIdle = known.giveBack || failure!.retired ? undefined : failure
-    // The session is in the middle of dying, and its borrower has yet to hear of that.
-    setImmediate(() => {
-      known.giveBack?.("failure")
-      this.face.lost(known.first, known.last, diedIdle)
-    })
+    const { site, text, statement } = request
+    const borrow = new Borrow(this, request, callback)
+    this.calls.begun()
+    const refusal = text && checkStandalone(context, text, site, this.face.remedies)
+    if (refusal) refuseSoon((error) => borrow.refused(error), refusal)
+    else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayCarry), borrow)
   }
 
   /** Calls that were made before this still get their turn. */
   end(): Promise<void> {
-    return this.calls.end(() => Effect.runPromise(this.backing.close))
+    return this.calls.close(() => Effect.runPromise(this.backing.close))
   }
 }
 
-type End = (outcome: Outcome) => void
+/** A class, because V8 moves the literals that waiters keep to its old heap, where they then hold on to all garbage. */
+class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
+  private connection!: LentConnection<W>
+  /** Set until the connection has gone back. */
+  private end: ((outcome: Outcome) => void) | undefined = undefined
+
+  constructor(
+    private readonly lending: Lending<W>,
+    readonly request: Request,
+    readonly callback: Callback
+  ) {}
+
+  refused(error: unknown): void {
+    const { calls, face } = this.lending
+    calls.served()
+    calls.ended()
+    this.request.runInAsyncScope(() => face.refused(this.callback, error instanceof ConnectError ? error.cause : error))
+  }
+
+  rode(result: unknown): void {
+    const { calls, face } = this.lending
+    calls.served()
+    calls.ended()
+    face.rode!(this.callback, result)
+  }
+
+  /** 2. It has been given a connection. */
+  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void): void {
+    this.connection = connection
+    const known = this.lending.known.get(connection.session)
+    if (known) this.hand(known, end)
+    else this.introduce(end)
+  }
+
+  /** 3. The first time that a connection is lent here, it meets the hooks. If one fails, it is not lent again. */
+  private introduce(end: (outcome: Outcome) => void): void {
+    const { lending, connection } = this
+    const { backing, face } = lending
+    const { session, client } = connection
+    const known: Known<W> = { first: client, last: client, holder: this }
+    lending.known.set(session, known)
+    mourn(session, known, face)
+    backing.reached?.()
+    const hooks = face.connectHooks()
+    if (hooks.length === 0) return this.hand(known, end)
+    const { background, settings } = backing.running
+    const setUp = runConnectHooks(session, [(first) => (known.first = first), ...hooks], settings.connectTimeout)
+    const goOn = (exit: Exit.Exit<unknown, unknown>): void => {
+      connection.renewClient()
+      if (Exit.isSuccess(exit)) return this.hand(known, end)
+      session.discard()
+      end("failure")
+      this.refused(errorOf(exit.cause))
+    }
+    background.fork(setUp).addObserver((exit) => this.request.runInAsyncScope(() => process.nextTick(goOn, exit)))
+  }
+
+  /** 4. The borrower gets its client. */
+  private hand(known: Known<W>, end: (outcome: Outcome) => void): void {
+    const { session, client } = this.connection
+    this.end = end
+    known.last = client
+    known.holder = this
+    this.request.session = session
+    if (this.request.text !== undefined) session.expectLast()
+    this.lending.calls.served()
+    if (session.failure) this.giveBack("failure")
+    this.lending.face.lent(this, client)
+  }
+
+  /** 5. As with the drivers' own pools, statements that were sent before the release still run to their end. */
+  release(drop: boolean): void {
+    const { connection } = this
+    const { session } = connection
+    if (connection.revoked) return
+    connection.revoke()
+    if (drop) return this.drop()
+    if (!session.busy) return this.giveBack("success")
+    session.whenIdle(() => this.giveBack("success"))
+    if (!session.mayStream) return
+    const { background, settings } = this.lending.backing.running
+    const replace = Effect.andThen(
+      Effect.sync(() => this.drop()),
+      Effect.logWarning(LEFT_OPEN)
+    )
+    const watch = awaitAbandoned(session, () => this.end !== undefined, settings.leakTimeout)
+    background.fork(Effect.flatMap(watch, (isAbandoned) => (isAbandoned ? replace : Effect.void)))
+  }
+
+  private drop(): void {
+    if (this.end) this.connection.session.discard()
+    this.giveBack("failure")
+  }
+
+  /** 6. The pool has it again. */
+  giveBack(outcome: Outcome): void {
+    const { end, lending } = this
+    if (!end) return
+    this.end = undefined
+    lending.known.get(this.connection.session)!.holder = undefined
+    end(outcome)
+    lending.calls.ended()
+  }
+}
+
+/** A holder may never release a connection that has died. */
+const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): void =>
+  session.whenDead(() => {
+    const diedIdle = known.holder || session.failure!.retired ? undefined : session.failure
+    // The session is in the middle of dying, and its borrower has yet to hear of that.
+    setImmediate(() => {
+      known.holder?.giveBack("failure")
+      face.lost?.(known.first, known.last, diedIdle)
+    })
+  })

@@ -1,0 +1,41 @@
+import { AsyncResource } from "node:async_hooks"
+import type { Site } from "../diagnostics/site.js"
+import { property } from "../diagnostics/words.js"
+import type { Session } from "../session/Session.js"
+import type { Statement } from "../session/Wire.js"
+
+export type Callback = (...args: Array<any>) => void
+
+/** Enough to reach the user's line from inside a query builder. */
+export const SITE_DEPTH = 24
+
+/** The text of a statement that is given as such, or as an object with this field. */
+export const textIn = (statement: unknown, field: string): string => {
+  const text = typeof statement === "string" ? statement : property(statement, field)
+  return typeof text === "string" ? text : ""
+}
+
+/** One call on a Promise pool, with the async context in which it was made. */
+export class Request extends AsyncResource {
+  /** Set where a packet may run the call's statement. */
+  statement: Statement | undefined = undefined
+  /** The session that it was lent. */
+  session: Session | undefined = undefined
+
+  constructor(
+    readonly site: Site | undefined,
+    /** Set when the loan is for one statement. */
+    readonly text?: string
+  ) {
+    super("pool.request")
+  }
+
+  /** Makes `callback` wait for the end of the loan, so that a call which it makes finds the connection free. */
+  afterLoan(callback: Callback): Callback {
+    return (...args) => {
+      const answer = (): void => this.runInAsyncScope(() => process.nextTick(callback, ...args))
+      if (this.session && !args[0]) this.session.whenIdle(answer)
+      else answer()
+    }
+  }
+}
