@@ -9,7 +9,7 @@ export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "password" |
   readonly password?: string | ((server: pg.ClientConfig) => string | Promise<string>) | undefined
   readonly poolSize?: number | undefined
   readonly onConnect?: ((client: pg.ClientBase) => unknown) | undefined
-  readonly verify?: ((client: pg.ClientBase, done: (error?: Error) => void) => void) | undefined
+  readonly verify?: ((client: pg.PoolClient, done: (error?: Error) => void) => void) | undefined
 }
 
 /** `current` is the pool's `options`, in which programs replace a password that has been rotated. */

@@ -174,7 +174,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (!busy) return
     const dropped = this.queue.remove(({ statement }) => !statement.raw)
     if (current && !current.statement.raw) this.interruptRunning()
-    for (const job of current ? [...dropped, current] : dropped) if (job.wanted && !job.statement.raw) job.answer(released())
+    for (const job of current ? [...dropped, current] : dropped)
+      if (job.wanted && !job.statement.raw) job.answer(released())
   }
 
   /** Its borrower has found it unfit, so it is closed without waiting for anything. */

@@ -31,6 +31,26 @@ describe("the examples", () => {
     ["replicas", /just written.*just written/s]
   ])("%s", async (name, output) => expect(await run(`examples/${name}.ts`)).toMatch(output))
 
+  it("the Express service answers 503 on a full pool, and its status page says why", async () => {
+    const env = { ...process.env, DATABASE_URL: primary.url, ADMIN_TOKEN: "token", PORT: "0" }
+    const service = spawn(process.execPath, ["--import", "tsx", "examples/express.ts"], { env })
+    onTestFinished(() => void service.kill("SIGKILL"))
+    const [origin] = /http:[^ ]+\d/.exec(String(await once(service.stdout, "data")))
+    const reports = [1, 2, 3].map(async () => (await fetch(`${origin}/report`)).status)
+    expect(await Promise.race(reports)).toBe(503)
+    const diagnosis = await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()
+    expect(diagnosis.holders[0]).toMatchObject({
+      site: expect.stringContaining("express.ts"),
+      statement: expect.stringContaining("pg_sleep")
+    })
+    expect([(await fetch(`${origin}/pool`)).status, await Promise.all(reports)]).toEqual([
+      403,
+      expect.arrayContaining([200])
+    ])
+    service.kill("SIGTERM")
+    expect(await once(service, "exit")).toEqual([0, null])
+  })
+
   it("the demo reaches the verdict of each cause that is switched on", { timeout: 180_000 }, async () => {
     const demo = spawn(process.execPath, ["--import", "tsx", "examples/causes.ts"], {
       stdio: ["pipe", "pipe", "inherit"]
@@ -62,9 +82,10 @@ describe("the examples", () => {
 /** What the examples in the source's comments take for granted. */
 const prelude = (root) => `
 import { Config, Effect, Stream } from "effect"
-import { ConnectionPool, isConnectionPoolError } from "${root}"
+import { ConnectionPool, findConnectionPoolError, isConnectionPoolError } from "${root}"
 import { PoolHttp } from "${root}/http"
-import { MysqlPool } from "${root}/mysql2"
+import { createPool, MysqlPool } from "${root}/mysql2"
+import { statusHandler } from "${root}/node"
 import { PgPool, Pool } from "${root}/pg"
 import { MysqlSql } from "${root}/sql-mysql2"
 import { PgSql } from "${root}/sql-pg"
@@ -75,6 +96,20 @@ import type * as Http from "#effect/http"
 declare const [pool, sql, driver, urlConfig]: [PgPool.PgPool, PgClient, TestDriver.TestDriver, Config.Config<string>]
 declare const [open, close]: [Effect.Effect<URL>, (socket: URL) => Effect.Effect<void>]
 declare const [Sockets, router]: [Key<"sockets", ConnectionPool.ConnectionPool<URL>>, Http.App]
+`
+
+/** The Promise pools have the drivers' types. */
+const typeChecks = `
+import mysql from "mysql2"
+import pg from "pg"
+type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends <T>() => T extends B ? 1 : 2 ? true : false
+class Mine extends Pool {}
+const [ours, oursMysql] = [new Mine({} as pg.PoolConfig), createPool({} as mysql.PoolOptions)]
+const stock: [pg.Pool, mysql.Pool] = [ours, oursMysql]
+const { rows } = await ours.query<{ id: number }>("")
+const [users] = await oursMysql.promise().query<Array<mysql.RowDataPacket>>("")
+const same: [Same<typeof rows, Array<{ id: number }>>, Same<Pool["query"], pg.Pool["query"]>] = [true, true]
+const sameRows: Same<typeof users, Array<mysql.RowDataPacket>> = true
 `
 
 describe.each([3, 4])("the code in the docs, on Effect %s", (version) => {
@@ -99,7 +134,7 @@ describe.each([3, 4])("the code in the docs, on Effect %s", (version) => {
     const programs = inComments.map(([, code]) => `Effect.gen(function* () {\n${code}\n})\n`)
     writeFileSync(
       `${folder}/comments.ts`,
-      prelude(`effect-connection-pool${version === 4 ? "/v4" : ""}`) + programs.join("")
+      prelude(`effect-connection-pool${version === 4 ? "/v4" : ""}`) + typeChecks + programs.join("")
     )
     const config =
       version === 3
