@@ -5,21 +5,33 @@ import { Site } from "./diagnostics/site.js"
 import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
+import { refuseSoon } from "./pool/fibers.js"
 import { reveal } from "./pool/readOptions.js"
-import { isReadTimeout, type PendingItem, type PoolInternals } from "./postgres/internals.js"
+import { type PendingItem, type PoolInternals } from "./postgres/internals.js"
 import type { PgWire } from "./postgres/PgWire.js"
 import { statementOf } from "./postgres/rawQuery.js"
 import { runningPools, type RunningPg, startPg } from "./postgres/start.js"
 import { type Hook, listenersOf } from "./promise/connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
 import { startOwnPool } from "./promise/ownPool.js"
-import { type PoolConfig, translatePg } from "./promise/pgConfig.js"
+import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import type { Remedies } from "./session/standalone.js"
 
 const shared = Symbol("shared")
 type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
+
+/** Private fields would be out of reach through a `Proxy` of the pool. */
+const own = Symbol("own")
+
+interface Own {
+  readonly running: RunningPg
+  readonly lending: Lending<PgWire>
+  /** The call that is on its way from `query` or `connect` to `newClient`, and the callback that it has by then. */
+  request?: Request | undefined
+  callback?: unknown
+}
 
 const remedies: Remedies = {
   transaction: "a client from pool.connect() for the whole transaction",
@@ -44,16 +56,28 @@ const answering = (result: unknown): object => ({
   query: (_text: unknown, _values: unknown, callback: (error: null, result: unknown) => void) => callback(null, result)
 })
 
+const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { release?: unknown }): void => {
+  let isReleased = false
+  const release = (client.release = (error?: unknown): void => {
+    if (isReleased) throw new Error("Release called on client which has already been released to the pool.")
+    isReleased = true
+    try {
+      pool.emit("release", error, client)
+    } finally {
+      // pg's `query` passes every error on, though none need cost the connection.
+      borrowed.release(borrowed.request.text === undefined && Boolean(error))
+    }
+  })
+  pool.emit("acquire", client)
+  borrowed.callback(undefined, client, release)
+}
+
 /**
  * pg's own `connect`, `query` and `end` run as they are, and with them whatever has been patched into them. The pool
  * is made to look empty, so that each borrow comes to `newClient`.
  */
 const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) => PoolInternals) {
-  readonly #running: RunningPg
-  readonly #lending: Lending<PgWire>
-  /** The call that is on its way from `query` or `connect` to `newClient`, and the callback that it has by then. */
-  #request: Request | undefined = undefined
-  #callback: unknown = undefined
+  declare readonly [own]: Own
 
   static from(pool: PgPool): unknown {
     const running = runningPools.get(pool)
@@ -68,20 +92,20 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     super({ ...visible, password: config.password })
     const backing: Backing<PgWire> & { running: RunningPg } = sharedPool
       ? { running: sharedPool, close: Effect.void }
-      : startOwnPool(translatePg(config, this.options), startPg)
-    const { stats, pool } = (this.#running = backing.running)
+      : startOwnPool(() => translatePg(config, this.options), startPg)
+    const { stats, pool } = backing.running
     Object.defineProperties(this.options, {
-      // Libraries open clients of their own from `options`. Not enumerable, it stays out of logs.
-      connectionString: { value: url ? reveal(url) : connectionString },
+      // Libraries open clients of their own from `options`.
+      connectionString: connectionStringOf(url ? reveal(url) : connectionString),
       max: {
         get: () => stats().maxSize,
         set: resizeTo.bind(null, pool)
       }
     })
     addTools(this, pool)
-    this.#lending = new Lending(backing, {
+    const lending = new Lending(backing, {
       remedies,
-      lent: (borrowed, client) => this.#lend(borrowed, client),
+      lent: (borrowed, client) => lend(this, borrowed, client),
       rode: (callback, result) => callback(undefined, answering(result), nothing),
       refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
       connectHooks: () => {
@@ -99,50 +123,54 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
         this.emit("remove", first)
       }
     })
+    Object.defineProperty(this, own, { value: { running: backing.running, lending } })
   }
 
   get totalCount(): number {
-    const { total, connecting } = this.#running.stats()
+    const { total, connecting } = this[own].running.stats()
     return total + connecting
   }
 
   get idleCount(): number {
-    const { idle, checking } = this.#running.stats()
+    const { idle, checking } = this[own].running.stats()
     return idle + checking
   }
 
   /** pg does not count a caller for whom a connection is being opened. */
   get waitingCount(): number {
-    const { pending, connecting } = this.#running.stats()
+    const { pending, connecting } = this[own].running.stats()
     return Math.max(0, pending - connecting)
   }
 
   get expiredCount(): number {
-    return this.#running.expired()
+    return this[own].running.expired()
   }
 
   override query(first: unknown, ...rest: [values?: unknown, callback?: unknown]): unknown {
-    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
     const [values, callback] = typeof rest[0] === "function" ? [undefined, rest[0]] : rest
     const request = new Request(site, textIn(first, "text"))
     // A listener to these is promised a client for each call, as is whatever has wrapped `connect`.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
-    this.#request = request
+    this[own].request = request
     try {
       return super.query(first, values, callback && request.afterLoan(callback as Callback))
     } finally {
-      this.#request = undefined
+      this[own].request = undefined
     }
   }
 
   override connect(callback?: PendingItem["callback"]): unknown {
-    this.#request ??= new Request(this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
-    this.#callback = callback
+    // pg refuses at once, and so lets a loop that retries starve the process.
+    if (this.ending && callback) return super.connect((error) => refuseSoon(callback as Callback, error))
+    if (this.ending) return new Promise((_, reject) => this.connect(reject))
+    this[own].request ??= new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
+    this[own].callback = callback
     try {
       return super.connect(callback)
     } finally {
-      this.#request = this.#callback = undefined
+      this[own].request = this[own].callback = undefined
     }
   }
 
@@ -151,30 +179,14 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override newClient({ callback }: PendingItem): void {
-    const request = this.#request ?? new Request(undefined)
-    if (callback !== this.#callback) request.statement = undefined
-    this.#lending.borrow(request, callback)
-  }
-
-  #lend(borrowed: Borrowed, client: pg.Client & { release?: unknown }): void {
-    let isReleased = false
-    const release = (client.release = (error?: unknown): void => {
-      if (isReleased) throw new Error("Release called on client which has already been released to the pool.")
-      isReleased = true
-      try {
-        this.emit("release", error, client)
-      } finally {
-        // pg's `query` passes every error on, though only one whose statement still runs need cost the connection.
-        borrowed.release(borrowed.request.text === undefined ? Boolean(error) : isReadTimeout(error))
-      }
-    })
-    this.emit("acquire", client)
-    borrowed.callback(undefined, client, release)
+    const request = this[own].request ?? new Request(undefined)
+    if (callback !== this[own].callback) request.statement = undefined
+    this[own].lending.borrow(request, callback)
   }
 
   /** Only `end` comes here. */
   override _pulseQueue(): void {
-    void this.#lending.end().then(() => {
+    void this[own].lending.end().then(() => {
       this.ended = true
       process.nextTick(this._endCallback)
     })
@@ -184,12 +196,13 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 /** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
 export interface Pool extends pg.Pool, PoolTools {}
 
-export const Pool = DropIn as unknown as {
+export const Pool = DropIn as unknown as Omit<typeof pg.Pool, "prototype"> & {
   /**
    * Connects on first use. Throws `PoolConfigError` for a bad option.
    * @example const rows = new Pool({ connectionString: "postgres://app@localhost/shop" }).query("SELECT 1")
    */
   new (config?: PoolConfig): Pool
+  new (config: Omit<PoolConfig, "password"> & { password: (server: pg.ClientConfig) => unknown }): Pool
   readonly prototype: Pool
   /**
    * Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open.

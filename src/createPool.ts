@@ -15,6 +15,17 @@ import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import type { Remedies } from "./session/standalone.js"
 
+/** Private fields would be out of reach through a `Proxy` of the pool. */
+const own = Symbol("own")
+
+interface Own {
+  readonly running: RunningMysql
+  readonly lending: Lending<MysqlWire>
+  /** The call that is on its way from `query` or `execute` to `getConnection`. */
+  request?: Request | undefined
+  ending?: Promise<void>
+}
+
 const remedies: Remedies = {
   transaction: "a connection from pool.getConnection() for the whole transaction",
   session: "a connection from pool.getConnection(), kept for as long as it is needed"
@@ -31,22 +42,65 @@ const inMysqlsWords = (error: unknown, queues: boolean): unknown => {
   return Object.assign(new WaitQueueFullError({ pool: error.pool, message: `${words} ${error.message}` }), { code })
 }
 
+const runAlone = (
+  state: Own,
+  site: Site | undefined,
+  args: Array<unknown>,
+  send: (args: Array<unknown>) => unknown
+): unknown => {
+  const request = (state.request = new Request(site, textIn(args[0], "sql")))
+  try {
+    return send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
+  } finally {
+    state.request = undefined
+  }
+}
+
+const borrow = (pool: PoolInternals, { running, lending, ending }: Own, request: Request, callback: Callback): void => {
+  if (ending) return refuseSoon(callback, new Error("Pool is closed."))
+  if (pool.listenerCount("enqueue") === 0) return lending.borrow(request, callback)
+  const before = running.stats()
+  lending.borrow(request, callback)
+  const { pending, active, maxSize } = running.stats()
+  if (pending > before.pending && active + pending > maxSize) pool.emit("enqueue")
+}
+
+/** Gives a connection what mysql2's pooled ones have. */
+const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): void => {
+  const connection = lent as mysql.PoolConnection
+  let isOut = true
+  const release = (): void => {
+    if (!isOut) return
+    isOut = false
+    try {
+      pool.emit("release", connection)
+    } finally {
+      borrowed.release(false)
+    }
+  }
+  connection.release = connection[Symbol.dispose] = release
+  connection.destroy = () => ((isOut = false), borrowed.release(true))
+  connection.end = (callback?: Callback) => (release(), callback?.())
+  connection.promise = (kind) => promiseFor(connection, kind) as promised.PoolConnection
+  pool.emit("acquire", connection)
+  borrowed.callback(null, connection)
+}
+
 /** mysql2's own `query`, `execute` and `promise` run as they are, and borrow through `getConnection`. */
 const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: object) => PoolInternals }).Pool {
-  readonly #running: RunningMysql
-  readonly #lending: Lending<MysqlWire>
-  /** The call that is on its way from `query` or `execute` to `getConnection`. */
-  #request: Request | undefined = undefined
-  #ending: Promise<void> | undefined = undefined
+  declare readonly [own]: Own
 
   constructor(options: PoolOptions) {
-    const { maxIdle, ...translated } = translateMysql(options)
-    const backing = startOwnPool(translated, (options, tuning) => startMysql(options, { ...tuning, maxIdle }))
+    const amendments = {}
+    const backing = startOwnPool(
+      () => translateMysql(options),
+      ({ maxIdle, ...options }, tuning) => startMysql({ ...options, amendments }, { ...tuning, maxIdle })
+    )
     const { plan, settings, pool, stats } = backing.running
     const { host, port } = plan.target.endpoints[0]
     const place = host.startsWith("/") ? { socketPath: host } : { host, port }
-    const password = options.password ?? plan.urlPassword
-    super({ config: { connectionConfig: configOf({ ...plan.config, ...place, password }) } })
+    const password = options.password || plan.urlPassword
+    super({ config: { connectionConfig: configOf({ ...plan.config, ...place, password }, amendments) } })
     Object.defineProperty(this.config, "connectionLimit", {
       enumerable: true,
       get: () => stats().maxSize,
@@ -55,72 +109,43 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
     Object.assign(this.config, {
       waitForConnections: settings.maxWait > 0,
       queueLimit: settings.maxWait < Infinity ? settings.maxWait : 0,
-      maxIdle: maxIdle ?? settings.maxSize,
+      maxIdle: settings.maxIdle ?? settings.maxSize,
       idleTimeout: settings.idleTimeout
     })
     addTools(this, pool)
-    this.#running = backing.running
-    this.#lending = new Lending(backing, {
+    const lending = new Lending(backing, {
       remedies,
-      lent: (borrowed, connection) => this.#lend(borrowed, connection),
+      lent: (borrowed, connection) => lend(this, borrowed, connection),
       refused: (callback, error) => callback(inMysqlsWords(error, settings.maxWait > 0)),
       connectHooks: () => listenersOf(this, "connection")
     })
+    Object.defineProperty(this, own, { value: { running: backing.running, lending } })
   }
 
   override query(...args: Array<unknown>): unknown {
-    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return this.#alone(site, args, (args) => super.query(...args))
+    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    return runAlone(this[own], site, args, (args) => super.query(...args))
   }
 
   override execute(...args: Array<unknown>): unknown {
-    const site = this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return this.#alone(site, args, (args) => super.execute(...args))
-  }
-
-  #alone(site: Site | undefined, args: Array<unknown>, send: (args: Array<unknown>) => unknown): unknown {
-    const request = (this.#request = new Request(site, textIn(args[0], "sql")))
-    try {
-      return send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
-    } finally {
-      this.#request = undefined
-    }
+    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    return runAlone(this[own], site, args, (args) => super.execute(...args))
   }
 
   override getConnection(callback: Callback): void {
-    const request = this.#request ?? new Request(this.#running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
-    this.#request = undefined
-    if (!borrows.start.hasSubscribers) return this.#borrow(request, callback)
+    const request =
+      this[own].request ?? new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
+    this[own].request = undefined
+    if (!borrows.start.hasSubscribers) return borrow(this, this[own], request, callback)
     const { database = "", socketPath, host, port } = this.config.connectionConfig
     const server = { database, serverAddress: socketPath ?? host, serverPort: socketPath ? undefined : port }
-    borrows.traceCallback((traced: Callback) => this.#borrow(request, traced), 0, server, undefined, callback)
-  }
-
-  #borrow(request: Request, callback: Callback): void {
-    if (this.#ending) return refuseSoon(callback, new Error("Pool is closed."))
-    if (this.listenerCount("enqueue") === 0) return this.#lending.borrow(request, callback)
-    const before = this.#running.stats()
-    this.#lending.borrow(request, callback)
-    const { pending, active, maxSize } = this.#running.stats()
-    if (pending > before.pending && active + pending > maxSize) this.emit("enqueue")
-  }
-
-  /** Gives a connection what mysql2's pooled ones have. */
-  #lend(borrowed: Borrowed, lent: mysql.Connection): void {
-    const connection = lent as mysql.PoolConnection
-    let isOut = true
-    const release = (): void => {
-      if (!isOut) return
-      isOut = false
-      borrowed.release(false)
-      this.emit("release", connection)
-    }
-    connection.release = connection[Symbol.dispose] = release
-    connection.destroy = () => ((isOut = false), borrowed.release(true))
-    connection.end = (callback?: Callback) => (release(), callback?.())
-    connection.promise = (kind) => promiseFor(connection, kind) as promised.PoolConnection
-    this.emit("acquire", connection)
-    borrowed.callback(null, connection)
+    borrows.traceCallback(
+      (traced: Callback) => borrow(this, this[own], request, traced),
+      0,
+      server,
+      undefined,
+      callback
+    )
   }
 
   override releaseConnection(connection: { release(): void }): void {
@@ -129,11 +154,11 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
 
   override end(callback?: () => void): void {
     this._closed = true
-    void (this.#ending ??= this.#lending.end()).then(() => callback && process.nextTick(callback))
+    void (this[own].ending ??= this[own].lending.end()).then(() => callback && process.nextTick(callback))
   }
 
   override promise(kind?: PromiseConstructor): object {
-    return addTools(super.promise(kind), this.#running.pool)
+    return addTools(super.promise(kind), this[own].running.pool)
   }
 }
 

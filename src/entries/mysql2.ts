@@ -1,8 +1,3 @@
-// With mysql2's own types, so that an import of several names can be moved here whole.
-export type * from "mysql2"
-export { createPool, type Pool, type PromisePool } from "../createPool.js"
-export * as MysqlPool from "../MysqlPool.js"
-export { findConnectionPoolError } from "../pool/errors.js"
-export type { PoolOptions } from "../promise/mysqlConfig.js"
-export type { Logger } from "../promise/ownPool.js"
-export { QueryError } from "../session/QueryError.js"
+// The default export is for programs that import the driver whole.
+export * from "./named/mysql2.js"
+export * as default from "./named/mysql2.js"

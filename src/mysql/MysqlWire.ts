@@ -38,6 +38,13 @@ const LONGEST_KEPT = 10_000
 const stateSql =
   "SELECT @@global.read_only, @@innodb_read_only, DATABASE() /*!80000 , CURRENT_ROLE() */ /*M! , CURRENT_ROLE() */"
 
+/** As mysql2 would say it a moment later. Programs retry on these fields. */
+const closedByServer = (): Error =>
+  Object.assign(new Error("Connection lost: The server closed the connection."), {
+    fatal: true,
+    code: "PROTOCOL_CONNECTION_LOST"
+  })
+
 /** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
 const failCommand = (command: Command, error: unknown): void => {
   if (command.onResult) command.onResult(error)
@@ -84,7 +91,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     if (config.ssl) nameHostForTls(this.client, host)
     this.line = new Line(this.client, () => this.cleaner?.noteChange())
     this.client.on("error", (error) => this.died(error))
-    this.client.on("end", () => this.died(new Error("the server closed the connection")))
+    this.client.on("end", () => this.died(closedByServer()))
   }
 
   get socket(): Socket {
@@ -199,7 +206,10 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const [returned, commands] = collectCommands(client, call)
     if (commands.length === 0) return returned
     const values = (typeof args[1] === "function" ? undefined : args[1]) ?? property(args[0], "values")
-    if (method === "prepare") divertPrepared(commands[0]!, (command) => this.enqueue([command], text, undefined))
+    if (method === "prepare")
+      divertPrepared(commands[0]!, { trace: client.config.trace }, (command) =>
+        this.enqueue([command], text, undefined)
+      )
     this.enqueue(commands, text, values)
     return returned
   }
@@ -255,6 +265,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   private enqueue(commands: ReadonlyArray<Command>, text: unknown, values: unknown): void {
     let started = false
     const refuse = (error: unknown): void => {
+      if (!started && property(error, "reason") === "connection-lost") Object.assign(error as object, { fatal: true })
       if (!started) process.nextTick(failCommand, commands.at(-1), error)
       started = true
     }

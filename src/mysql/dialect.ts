@@ -17,11 +17,12 @@ const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
 
 export const mysqlDialect = (
   config: mysql.ConnectionOptions,
+  amendments?: mysql.ConnectionOptions,
   habits: Habits = { readsSequences: false }
 ): Dialect<MysqlWire> => ({
   syntax: "mysql",
   createWire: (endpoint, password, events, context) =>
-    new MysqlWire({ ...config, ...(password && { password }) }, endpoint, events, context, habits),
+    new MysqlWire({ ...config, ...(password && { password }), ...amendments }, endpoint, events, context, habits),
   identitySql: (
     select
   ) => `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}, ${select.slice("SELECT".length)}

@@ -62,11 +62,11 @@ export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A,
 }
 
 /** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
-export const divertPrepared = (preparing: Command, add: (command: Command) => void): void => {
+export const divertPrepared = (preparing: Command, config: object, add: (command: Command) => void): void => {
   const { onResult } = preparing
   preparing.onResult = (error, statement) => {
     if (statement)
-      Object.assign(statement, { _connection: { addCommand: (command: Command) => (add(command), command) } })
+      Object.assign(statement, { _connection: { config, addCommand: (command: Command) => (add(command), command) } })
     onResult?.(error, statement)
   }
 }
@@ -97,12 +97,17 @@ const unlisted = mysql as unknown as {
   createQuery(options: object, values: undefined, callback: Command["onResult"]): Command
 }
 
-/** The options as mysql2 keeps them, from which its pool formats statements. Logging them shows no secret. */
-export const configOf = (options: object): mysql.ConnectionOptions => {
+/**
+ * The options as mysql2 keeps them, from which its pool formats statements. Logging them shows no secret, and what is
+ * assigned to them is also put in `amendments`.
+ */
+export const configOf = (options: object, amendments: object): mysql.ConnectionOptions => {
   const config = new unlisted.ConnectionConfig(options)
   for (const name in config)
     if (/^password|^ssl$/.test(name)) Object.defineProperty(config, name, { enumerable: false })
-  return config
+  const set = (_: object, name: string, value: unknown): boolean =>
+    Reflect.set(config, name, value) && (name === "pool" || Reflect.set(amendments, name, value))
+  return new Proxy(config, { set })
 }
 
 /** What `promise()` gives on a pooled connection. */

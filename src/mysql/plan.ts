@@ -4,7 +4,7 @@ import { BadOption, read } from "../options/rules.js"
 import { definedFields, driverFields, type poolRules, stockRules } from "../options/settings.js"
 import { type Address, readTarget } from "../options/target.js"
 import { isTlsParam, mergeTls, readTlsParams } from "../options/tls.js"
-import { type DatabaseUrl, parseUrl, urlLimit } from "../options/url.js"
+import { type DatabaseUrl, parseUrl, sizeOf, urlLimit } from "../options/url.js"
 import type { Plan } from "../session/Wire.js"
 import { mysqlDialect } from "./dialect.js"
 import { tlsProfile } from "./internals.js"
@@ -16,6 +16,12 @@ export type MysqlFields = {
     mysql.ConnectionOptions[K] | undefined
 }
 type Replaced = "password" | "uri" | "pipelining" | "connectionLimit" | "maxIdle" | "queueLimit" | "waitForConnections"
+
+/** What `createPool` adds. */
+export interface MysqlExtras {
+  /** Read at each connect, and stronger than all else. */
+  readonly amendments?: mysql.ConnectionOptions
+}
 
 export interface MysqlPlan extends Plan<MysqlWire> {
   readonly config: mysql.ConnectionOptions
@@ -71,7 +77,7 @@ const readUrl = (options: MysqlFields & Address & { readonly uri?: string }): Da
   }
 }
 
-export const planMysql = (options: MysqlFields & Address): MysqlPlan => {
+export const planMysql = ({ amendments, ...options }: MysqlFields & MysqlExtras & Address): MysqlPlan => {
   const url = readUrl(options)
   const params = url?.params ?? {}
   const stated = Object.entries(params).filter(([name]) => !ownParams.test(name) && !isTlsParam(name))
@@ -92,10 +98,10 @@ export const planMysql = (options: MysqlFields & Address): MysqlPlan => {
   const socket = params.socket ?? params.socketPath ?? (url?.hosts.length ? undefined : options.socketPath)
   return {
     config,
-    dialect: mysqlDialect(config),
+    dialect: mysqlDialect(config, amendments),
     urlPassword: url?.password,
     urlOptions: {
-      maxSize: urlLimit(params.connectionLimit),
+      maxSize: sizeOf(urlLimit(params.connectionLimit)),
       maxWait: urlLimit(params.queueLimit),
       connectTimeout: urlLimit(params.connectTimeout),
       idleTimeout: urlLimit(params.idleTimeout)

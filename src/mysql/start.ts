@@ -5,7 +5,7 @@ import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { QueryError } from "../session/QueryError.js"
 import { type DatabasePool, startDatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { MysqlWire } from "./MysqlWire.js"
-import { type MysqlFields, type MysqlPlan, planMysql } from "./plan.js"
+import { type MysqlExtras, type MysqlFields, type MysqlPlan, planMysql } from "./plan.js"
 import type { QueryResult } from "./results.js"
 
 /** A borrowed connection. Both members refuse work once the loan has ended. */
@@ -24,7 +24,7 @@ export interface MysqlOptions<R = never> extends DatabaseOptions<MysqlConnection
 export type RunningMysql = DatabasePool<MysqlWire, MysqlPlan>
 
 export const startMysql = <R>(
-  options: MysqlOptions<R>,
+  options: MysqlOptions<R> & MysqlExtras,
   tuning?: Tuning
 ): Effect.Effect<RunningMysql, ConnectError | PoolConfigError, R | Scope.Scope> =>
   startDatabasePool<MysqlWire, MysqlPlan, R, typeof options>(options, planMysql, tuning)

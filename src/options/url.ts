@@ -45,3 +45,6 @@ export const parseUrl = (text: string, schemes: RegExp, example: string): Databa
     params: Object.fromEntries([...url.searchParams].filter(([, value]) => value !== ""))
   }
 }
+
+/** A driver's limit on connections as a `maxSize`. No server takes more than this. */
+export const sizeOf = (limit: number | undefined): number | undefined => limit && Math.min(Math.ceil(limit), 300_000)

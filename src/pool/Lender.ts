@@ -20,8 +20,8 @@ const LEFT_OPEN = "with its transaction still open, so the transaction is rolled
 
 /** A caller without a fiber. It is told one of these, once. */
 export interface Taker<A> {
-  /** `end` must be called, once. */
-  lent(handle: A, end: (outcome: Outcome) => void): void
+  /** `end` must be called, once. Before that, `leave` may give up the caller's place under `maxWait`. */
+  lent(handle: A, end: (outcome: Outcome) => void, leave: () => void): void
   /** A packet has run its read. */
   rode(result: unknown): void
   refused(error: ConnectionPoolError): void
@@ -96,20 +96,25 @@ export class Lender<A> {
     if (admission && !takePermit(admission)) return refuseSoon(taker.refused.bind(taker), this.rejections.queueFull())
     const loan = new CallerLoan(site, Exit.succeed, false, timeout, undefined, false, undefined)
     loan.ride = read && new Ride(read)
+    let permits = admission
+    const leave = (): void => {
+      if (permits) Effect.runSync(permits.release(1))
+      permits = undefined
+    }
     const end = (outcome: Outcome): void => {
-      if (admission) Effect.runSync(admission.release(1))
+      leave()
       const complaint = this.end(loan, outcome)
       if (complaint) parts.background.fork(Effect.logWarning(complaint.message))
     }
     const step = (): void => {
-      if (loan.phase === "granted") return taker.lent(this.claim(loan), end)
+      if (loan.phase === "granted") return taker.lent(this.claim(loan), end, leave)
       if (!loan.refusal && !loan.ride?.served) return void (loan.resume = () => process.nextTick(step))
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
       else taker.rode(loan.ride!.served!.value)
     }
     this.request(loan)
-    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end)
+    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, leave)
     else process.nextTick(step)
   }
 

@@ -17,6 +17,7 @@ interface Pending {
  */
 export class Handover {
   private readonly protocol: Protocol
+  private readonly outdated = new Set<string>()
   private pending: Pending | undefined = undefined
   private collected: Array<Buffer> | undefined = undefined
 
@@ -59,10 +60,16 @@ export class Handover {
     this.packets.deliver("readyForQuery", { status: this.packets.status })
   }
 
-  /** For a named statement that pg took the server to have, though a cleaning is about to drop it. */
-  withParse(messages: ReadonlyArray<Buffer>, { text, raw }: Statement): ReadonlyArray<Buffer> {
-    if (messages[0]![0] !== BIND) return messages
-    return [encode((protocol) => protocol.parse({ name: raw?.name, text })), ...messages]
+  /** A named statement may fail because a migration has outdated it, so its next use prepares it afresh. */
+  failed({ raw }: Statement): void {
+    if (raw?.name && this.protocol.parsedStatements[raw.name]) this.outdated.add(raw.name)
+  }
+
+  /** Adds what pg has left out for a named statement. `discarded` when a cleaning is about to drop them all. */
+  complete(messages: ReadonlyArray<Buffer>, { text, raw }: Statement, discarded: boolean): ReadonlyArray<Buffer> {
+    const name = raw?.name
+    if (!name || messages[0]![0] !== BIND || !(this.outdated.delete(name) || discarded)) return messages
+    return [encode((protocol) => (protocol.close({ type: "S", name }), protocol.parse({ name, text }))), ...messages]
   }
 
   private take(message: Buffer): boolean {

@@ -16,7 +16,7 @@ import { configFor } from "./dial.js"
 import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { Handover } from "./Handover.js"
 import { giveQuery, internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
-import { type Submittable, takeQueries } from "./internals.js"
+import { endCursor, READ_TIMEOUT, type Submittable, takeQueries } from "./internals.js"
 import { Packets } from "./Packets.js"
 import { holdQuery, type RawQuery } from "./rawQuery.js"
 
@@ -84,6 +84,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       const error = new Error("the connection has ended")
       events.died(error)
       for (const query of this.held.splice(0)) query.handleError(this.lastError ?? error, this.protocol)
+      if (this.cursor) endCursor(this.cursor, this.lastError ?? error, this.packets.deliver)
     })
   }
 
@@ -169,6 +170,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const finish = (error: Error | undefined, told: boolean): void => {
       const failure = error ?? (doomed ? rolledBack() : undefined)
       this.cursor = undefined
+      if (error) handover.failed(statement)
       try {
         handover.end(error && told ? undefined : failure)
       } finally {
@@ -184,7 +186,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       conductor.send({
         statement,
         traits,
-        messages: (discarded) => (discarded ? handover.withParse(messages, statement) : messages),
+        messages: (discarded) => handover.complete(messages, statement, discarded),
         done: finish
       })
     handover.begin(start, written, refuse)
@@ -299,6 +301,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         return false
       case "errorMessage":
         this.lastError = message
+        if (this.events.rawIsOverdue && message.code === "57014") message.message = READ_TIMEOUT
         if (message.code === READ_ONLY_TRANSACTION) this.events.server.refusedWrite()
         return false
       case "readyForQuery":

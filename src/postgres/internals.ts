@@ -1,6 +1,7 @@
 // Everything that this library uses of pg beyond its documented API. test/postgres/internals.test.ts guards it.
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
+import { Readable, Writable } from "node:stream"
 import pg from "pg"
 // @ts-expect-error it has no types
 import utils from "pg/lib/utils.js"
@@ -115,6 +116,7 @@ export interface QueryLike {
   readonly name?: string
   readonly values?: ReadonlyArray<unknown>
   readonly rows?: number
+  readonly query_timeout?: number
   readonly callback?: unknown
   readonly submit?: unknown
   readonly state?: string
@@ -141,9 +143,22 @@ export const rememberClose = (query: QueryLike): void => {
   }
 }
 
-/** pg has stopped waiting for a statement that has a `query_timeout` of its own. */
-export const isReadTimeout = (error: unknown): boolean =>
-  error instanceof Error && error.message === "Query read timeout"
+/** Once their connection has gone, cursors wait for ever to be closed, and COPY streams throw at their next use. */
+export const endCursor = (
+  query: QueryLike,
+  error: unknown,
+  deliver: (event: string, message: unknown) => void
+): void => {
+  const close = (callback?: () => void): unknown => (callback ? process.nextTick(callback) : Promise.resolve())
+  Object.assign(cursorOf(query), { close })
+  deliver("readyForQuery", { status: "I" })
+  if (!(query instanceof Readable || query instanceof Writable)) return
+  query._destroy = (cause, done) => done(cause)
+  query.on("error", () => {}).destroy(error as Error)
+}
+
+/** pg's words for its `query_timeout`. */
+export const READ_TIMEOUT = "Query read timeout"
 
 export interface PendingItem {
   readonly callback: (error: unknown, client: unknown, release: () => void) => void
@@ -152,6 +167,7 @@ export interface PendingItem {
 /** pg's pool, as a subclass sees it. */
 export interface PoolInternals extends EventEmitter {
   readonly options: object
+  readonly ending: boolean
   ended: boolean
   readonly _endCallback: () => void
   log(message: string): void

@@ -53,7 +53,14 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
     query,
     text: typeof text === "string" ? text : "",
     values: Array.isArray(args[1]) ? args[1] : Array.isArray(values) ? values : undefined,
-    raw: { start, refuse, stream, streams: isCursor(query) || !!query.rows, name: query.name }
+    raw: {
+      start,
+      refuse,
+      stream,
+      streams: isCursor(query) || !!query.rows,
+      name: query.name,
+      timeout: Number(query.query_timeout) || undefined
+    }
   })
   if (outcome) return outcome.returned
   return query.submit ? query : callback ? undefined : new Promise((resolve) => (settle = resolve))

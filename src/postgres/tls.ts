@@ -17,7 +17,7 @@ const credentials = (ssl: Option): ConnectionOptions =>
 
 const readSsl = (params: Params, given: Option | "no-verify", inherited: Option): ConnectionOptions | false => {
   const { env } = process
-  const option = given === "no-verify" ? { rejectUnauthorized: false } : given
+  const option = given === "no-verify" ? { rejectUnauthorized: false } : given === null ? false : given
   const stated = readTlsParams(params)
   const unstated = option === undefined && stated.mode === undefined
   if (unstated && inherited !== undefined && Object.keys(stated.fields).length === 0) {

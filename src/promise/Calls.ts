@@ -1,3 +1,5 @@
+import { clearInterval, setInterval } from "node:timers"
+
 /** The calls that a Promise pool has under way. They hold the process open, which the pool's own timers do not. */
 export class Calls {
   private readonly keepAlive = setInterval(() => {}, 2 ** 30).unref()

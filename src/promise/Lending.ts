@@ -9,7 +9,7 @@ import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
-import { checkStandalone, type Remedies } from "../session/standalone.js"
+import { checkStandalone, type Remedies, warnOfLostEffect } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
@@ -82,6 +82,7 @@ export class Lending<W extends Wire> {
 /** A class, because V8 moves the literals that waiters keep to its old heap, where they then hold on to all garbage. */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   private connection!: LentConnection<W>
+  private leave!: () => void
   /** Set until the connection has gone back. */
   private end: ((outcome: Outcome) => void) | undefined = undefined
 
@@ -106,8 +107,9 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   }
 
   /** 2. It has been given a connection. */
-  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void): void {
+  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void, leave: () => void): void {
     this.connection = connection
+    this.leave = leave
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
     else this.introduce(end)
@@ -157,15 +159,16 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     connection.revoke()
     if (drop) return this.drop()
     if (!session.busy) return this.giveBack("success")
+    this.leave()
     session.whenIdle(() => this.giveBack("success"))
     if (!session.mayStream) return
-    const { background, settings } = this.lending.backing.running
+    const { running } = this.lending.backing
     const replace = Effect.andThen(
       Effect.sync(() => this.drop()),
       Effect.logWarning(LEFT_OPEN)
     )
-    const watch = awaitAbandoned(session, () => this.end !== undefined, settings.leakTimeout)
-    background.fork(Effect.flatMap(watch, (isAbandoned) => (isAbandoned ? replace : Effect.void)))
+    const watch = awaitAbandoned(running, session, () => this.end !== undefined)
+    running.background.fork(Effect.flatMap(watch, (isAbandoned) => (isAbandoned ? replace : Effect.void)))
   }
 
   private drop(): void {
@@ -178,7 +181,9 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const { end, lending } = this
     if (!end) return
     this.end = undefined
-    lending.known.get(this.connection.session)!.holder = undefined
+    const { session } = this.connection
+    lending.known.get(session)!.holder = undefined
+    if (outcome === "success" && this.request.text === undefined) warnOfLostEffect(session, this.request.site)
     end(outcome)
     lending.calls.ended()
   }

@@ -3,9 +3,10 @@ import type { EventEmitter } from "node:events"
 import { Effect } from "effect"
 import { sleepAwake } from "../pool/fibers.js"
 import type { Session } from "../session/Session.js"
+import type { DatabasePool } from "../session/startDatabasePool.js"
 
 const STEP = 100
-/** How long one may rest while nothing is attached to it. */
+/** How long one may rest while nothing is attached to it, and callers are waiting. */
 const PATIENCE = 1_000
 /** `pipe`, `pipeline` and `for await` each listen for one of these. */
 const signsOfUse = ["data", "readable", "unpipe", "finish"]
@@ -17,7 +18,11 @@ interface Stream extends EventEmitter {
 }
 
 /** Ends with true once the session's statement has rested for too long, or with false when the loan is over. */
-export const awaitAbandoned = (session: Session, isOut: () => boolean, leakTimeout: number): Effect.Effect<boolean> =>
+export const awaitAbandoned = (
+  { stats, settings }: Pick<DatabasePool, "stats" | "settings">,
+  session: Session,
+  isOut: () => boolean
+): Effect.Effect<boolean> =>
   Effect.gen(function* () {
     const { wire } = session
     let [traffic, rested] = [NaN, 0]
@@ -30,7 +35,7 @@ export const awaitAbandoned = (session: Session, isOut: () => boolean, leakTimeo
       rested = waitsForServer || (bytes !== traffic && isAlive) ? 0 : rested + STEP
       traffic = bytes
       const isAttended = !stream || (isAlive && signsOfUse.some((event) => stream.listenerCount(event) > 0))
-      if (rested >= (isAttended ? leakTimeout : PATIENCE)) return isOut()
+      if (rested >= (isAttended || stats().pending === 0 ? settings.leakTimeout : PATIENCE)) return isOut()
     }
     return false
   })

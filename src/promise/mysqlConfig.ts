@@ -1,36 +1,31 @@
 import type mysql from "mysql2"
 import type { MysqlOptions } from "../mysql/start.js"
+import { sizeOf } from "../options/url.js"
 import { limit, type OwnOptions } from "./ownPool.js"
 
 /** mysql2's options with mysql2's meanings, and this library's. Where both name one thing, this library's wins. */
 export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions>, OwnOptions {}
 
-/** The highest `max_connections` that a server takes. */
-const NO_LIMIT = 100_000
 /** mysql2 looks for surplus connections this often. */
 const SWEEP = 1_000
 
-/** mysql2 takes what is not a number, such as an unset variable, to be left out. */
-const given = (value: unknown): number | undefined => (Number.isNaN(Number(value)) ? undefined : Number(value))
-
-/** mysql2's 0, or else what this library would make of it. */
-const timeOf = <A>(value: A, zero: number | undefined): A | number | undefined =>
-  typeof value === "string" || typeof value === "number"
-    ? given(value) === 0
-      ? zero
-      : (given(value) ?? (Number.isNaN(value) ? undefined : value))
-    : value
-
 export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions & { maxIdle: number | undefined } => {
-  const { connectionLimit, queueLimit, waitForConnections = true, resetOnRelease: _, ...rest } = config
-  const maxIdle = given(config.maxIdle)
-  const maxSize = limit(given(connectionLimit))
+  const { connectionLimit: _, queueLimit: __, resetOnRelease: ___, waitForConnections = true, ...rest } = config
+  const maxIdle = Number(config.maxIdle) === 0 ? 0 : limit(config, "maxIdle")
+  // These two take a duration as well, as the pool's own options of their names do.
+  const time = (option: "idleTimeout" | "connectTimeout", zero: number | undefined): OwnOptions[typeof option] => {
+    const value = config[option]
+    if (value && typeof value !== "number" && Number.isNaN(Number(value))) return value
+    return limit(config, option) === Infinity && !Number(value) ? zero : limit(config, option)
+  }
   return {
     ...rest,
+    ...({ uri: config.uri || undefined } as object),
+    password: config.password || undefined,
     maxIdle,
-    maxSize: config.maxSize ?? (maxSize === Infinity ? NO_LIMIT : maxSize),
-    maxWait: config.maxWait ?? (waitForConnections ? limit(given(queueLimit)) : 0),
-    idleTimeout: timeOf(config.idleTimeout, maxIdle === undefined ? Infinity : SWEEP),
-    connectTimeout: timeOf(config.connectTimeout, undefined)
+    maxSize: config.maxSize ?? sizeOf(limit(config, "connectionLimit")),
+    maxWait: config.maxWait ?? (waitForConnections ? limit(config, "queueLimit") : 0),
+    idleTimeout: time("idleTimeout", maxIdle === undefined ? Infinity : SWEEP),
+    connectTimeout: time("connectTimeout", undefined)
   }
 }

@@ -8,6 +8,7 @@ import { BadOption } from "../options/rules.js"
 import { readSizes } from "../options/settings.js"
 import { readOptions } from "../pool/readOptions.js"
 import type { DatabaseOptions } from "../session/DatabaseOptions.js"
+import type { Session } from "../session/Session.js"
 import type { DatabasePool, Tuning } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import type { Backing } from "./Lending.js"
@@ -43,15 +44,39 @@ const readLogger = (logger: unknown = usualLogger): Logger => {
   return logger as Logger
 }
 
-/** The drivers spell "no limit" as 0, and take numbers from the environment as text. */
-export const limit = (value: number | null | undefined, unit = 1): number | undefined =>
-  value === undefined ? undefined : Number(value) === 0 ? Infinity : Number(value) * unit
+/**
+ * Reads one of a driver's numbers, which spell "no limit" as 0 and may be text from the environment. The `NaN` or empty
+ * text of a variable that is not set counts as left out.
+ */
+export const limit = <Config extends object>(
+  config: Config,
+  option: keyof Config & string,
+  unit = 1
+): number | undefined => {
+  const value: unknown = config[option]
+  if (value === undefined || value === "" || Number.isNaN(value)) return undefined
+  if (!(Number(value) >= 0))
+    throw new BadOption(option, `is ${JSON.stringify(value)}. Set it to a number of 0 or more.`)
+  return Number(value) * unit || Infinity
+}
+
+/** A borrower that has not run a statement for this long is not at work. */
+const AT_WORK = 1_000
+
+/** Unless `closeTimeout` says otherwise, work that is under way is finished, as the drivers' own pools let it be. */
+const finishWork = ({ connections }: Pick<DatabasePool, "connections">): Effect.Effect<void> =>
+  Effect.gen(function* () {
+    const isAtWork = ({ lent, busy, wire, silentMillis }: Session): boolean =>
+      lent && ((busy && !wire.paused) || silentMillis < AT_WORK)
+    while (connections().some(isAtWork)) yield* sleepInBackground(Duration.millis(5))
+  })
 
 /** Connects on first use, and keeps `minSize` from then on. Throws `PoolConfigError`. */
 export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
-  { logger: given, ...options }: Options,
+  translate: () => Options,
   start: (options: Omit<Options, "logger">, tuning: Tuning) => Effect.Effect<DatabasePool<W, P>, unknown, Scope.Scope>
 ): Backing<W> & { readonly running: DatabasePool<W, P> } => {
+  const { logger: given, ...options } = readOptions({}, translate)
   const [logger, { minSize }] = readOptions(options, (plain) => [readLogger(given), readSizes(plain, 10)] as const)
   const log = (level: keyof Logger, message: string): void => {
     try {
@@ -70,5 +95,9 @@ export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
     if (owesMinimum) running.background.fork(Effect.ignore(running.pool.resize({ minSize })))
     owesMinimum = false
   }
-  return { running, reached, close: withLog(Scope.close(scope, Exit.void), log) }
+  const close = Effect.andThen(
+    options.closeTimeout === undefined ? finishWork(running) : Exit.void,
+    Scope.close(scope, Exit.void)
+  )
+  return { running, reached, close: withLog(close, log) }
 }

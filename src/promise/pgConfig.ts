@@ -1,12 +1,14 @@
 import { Socket } from "node:net"
 import type pg from "pg"
+import { BadOption } from "../options/rules.js"
+import { sizeOf } from "../options/url.js"
+import { configError } from "../pool/errors.js"
 import { parsePgUrl, type PgExtras } from "../postgres/plan.js"
 import type { PgOptions } from "../postgres/start.js"
 import { limit, type OwnOptions } from "./ownPool.js"
 
 /** pg's options with pg's meanings, and this library's. Where both name one thing, this library's wins. */
-export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "password" | "onConnect" | "verify">, OwnOptions {
-  readonly password?: string | ((server: pg.ClientConfig) => string | Promise<string>) | undefined
+export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "onConnect" | "verify">, OwnOptions {
   readonly poolSize?: number | undefined
   readonly onConnect?: ((client: pg.ClientBase) => unknown) | undefined
   readonly verify?: ((client: pg.PoolClient, done: (error?: Error) => void) => void) | undefined
@@ -14,9 +16,13 @@ export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "password" |
 
 /** `current` is the pool's `options`, in which programs replace a password that has been rotated. */
 export const translatePg = (config: PoolConfig, current: PoolConfig): OwnOptions & PgOptions & PgExtras => {
-  const { connectionString, connectionTimeoutMillis, query_timeout, password: _, onConnect: __, ...rest } = config
+  const { connectionString, connectionTimeoutMillis: _, query_timeout: __, password, onConnect, ...rest } = config
+  const wait = limit(config, "connectionTimeoutMillis")
+  const maxSize =
+    config.maxSize ?? sizeOf(limit(config, Number(config.max) === 0 || !config.max ? "poolSize" : "max")) ?? 10
   // As in pg, the password of a connection string comes first.
-  const isInUrl = (): boolean => !config.url && Boolean(parsePgUrl(connectionString || undefined)?.password)
+  const inUrl = (): string | undefined =>
+    config.url ? undefined : parsePgUrl(current.connectionString || undefined)?.password
   return {
     ...rest,
     ...(config.allowExitOnIdle && {
@@ -24,14 +30,27 @@ export const translatePg = (config: PoolConfig, current: PoolConfig): OwnOptions
     }),
     Client: config.Client as typeof pg.Client | undefined,
     url: config.url ?? (connectionString || undefined),
-    latestPassword: () => (isInUrl() ? undefined : (current.password as pg.ClientConfig["password"])),
-    maxSize: config.maxSize ?? Number(config.max || config.poolSize || 10),
-    minSize: config.minSize ?? Math.min(Number(config.min ?? 0), config.maxSize ?? Number(current.max)),
-    maxUses: limit(config.maxUses),
-    idleTimeout: config.idleTimeout ?? limit(config.idleTimeoutMillis) ?? 10_000,
-    maxLifetime: config.maxLifetime ?? limit(config.maxLifetimeSeconds, 1_000),
-    waitTimeout: config.waitTimeout ?? limit(connectionTimeoutMillis),
-    connectTimeout: config.connectTimeout ?? (Number(connectionTimeoutMillis) || undefined),
-    queryTimeout: config.queryTimeout ?? limit(query_timeout)
+    latestPassword: () => inUrl() || current.password,
+    maxSize,
+    minSize: config.minSize ?? (Number(config.min) ? Math.min(sizeOf(limit(config, "min"))!, maxSize) : 0),
+    maxUses: limit(config, "maxUses"),
+    idleTimeout: config.idleTimeout ?? limit(config, "idleTimeoutMillis") ?? 10_000,
+    maxLifetime: config.maxLifetime ?? limit(config, "maxLifetimeSeconds", 1_000),
+    waitTimeout: config.waitTimeout ?? wait,
+    connectTimeout: config.connectTimeout ?? (wait === Infinity ? undefined : wait),
+    queryTimeout: config.queryTimeout ?? limit(config, "query_timeout")
+  }
+}
+
+/** The property of a pool's `options`. Not enumerable, it stays out of logs. */
+export const connectionStringOf = (text: string | undefined): PropertyDescriptor => {
+  const addressIn = (text: string | undefined): string => JSON.stringify({ ...parsePgUrl(text), password: undefined })
+  return {
+    get: () => text,
+    set: (next: string) => {
+      const problem = "can take a new password while the pool runs, and no other change. Make a new Pool."
+      if (addressIn(next) !== addressIn(text)) throw configError(new BadOption("connectionString", problem))
+      text = next
+    }
   }
 }

@@ -2,7 +2,9 @@ import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { Stats } from "../diagnostics/Stats.js"
+import { BadOption } from "../options/rules.js"
 import type { ConnectionPool, Observable } from "../pool/api.js"
+import { configError } from "../pool/errors.js"
 
 /** What the Promise pools have beyond the pools that they replace. */
 export interface PoolTools {
@@ -36,7 +38,11 @@ export const addTools = <Pool extends object>(
   const tools: PoolTools = {
     stats: () => run(pool.stats),
     diagnose: () => run(pool.diagnose),
-    resize: (sizes) => run(pool.resize(sizes)),
+    resize: async (sizes) => {
+      const other = Object.keys(sizes).find((name) => name !== "maxSize" && name !== "minSize")
+      if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))
+      return run(pool.resize(sizes))
+    },
     observable: pool
   }
   for (const [name, value] of Object.entries(tools)) {

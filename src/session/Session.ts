@@ -15,8 +15,8 @@ export type Cancellation = (endedByCancel: boolean) => boolean
 export interface SessionContext<W extends Wire = Wire> extends WireContext {
   readonly dialect: Dialect<W>
   readonly queryTimeout: number
-  /** Calls `expire` after `queryTimeout`, unless what it returns is called first. */
-  readonly startTimer: (expire: () => void) => () => void
+  /** Calls `expire` after this time, unless what it returns is called first. */
+  readonly startTimer: (millis: number, expire: () => void) => () => void
   /** Sets about stopping the running statement on the server. */
   readonly cancel: (session: Session, queue: Pick<StatementQueue, "hold" | "letGo">) => Cancellation
 }
@@ -44,8 +44,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
   private cleaningScheduled = false
+  private overdue: Job | undefined = undefined
   private writtenBefore = 0
-  private latestText: string | undefined = undefined
+  #begun = 0
+  #latestText: string | undefined = undefined
 
   constructor(
     readonly context: SessionContext<W>,
@@ -67,15 +69,18 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** 2. The wire sends it, with any cleaning that is owed. */
   private start(job: Job): void {
     const { statement } = job
-    const { queryTimeout, classify, dialect, startTimer } = this.context
+    const { classify, dialect, startTimer } = this.context
+    const queryTimeout = statement.raw?.timeout ?? this.context.queryTimeout
     if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
-      this.stopTimer = startTimer(() => {
+      this.stopTimer = startTimer(queryTimeout, () => {
         if (job !== this.queue.current) return
+        this.overdue = job
         this.cancelRunning()
         job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
       })
     }
-    if (!statement.internal) this.latestText = (statement.serves ?? statement).text
+    if (!statement.internal) this.#begun++
+    if (!statement.internal) this.#latestText = (statement.serves ?? statement).text
     this.writtenBefore = this.wire.socket.bytesWritten
     this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
   }
@@ -99,7 +104,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private settle(byCancel: boolean): boolean {
     const { cancellation } = this
     this.stopTimer?.()
-    this.stopTimer = this.cancellation = undefined
+    this.stopTimer = this.cancellation = this.overdue = undefined
     if (this.written) this.context.seen.writes++
     this.written &&= this.wire.transaction !== "none"
     return cancellation?.(byCancel) ?? true
@@ -155,7 +160,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.queue.restartClock()
     this.#lent = true
     this.lastIsNext = false
-    this.latestText = undefined
+    this.#begun = 0
+    this.#latestText = undefined
   }
 
   /** The next raw statement is the only one of this loan. */
@@ -185,7 +191,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   endLoan(): void {
     this.#lent = false
-    this.latestText = undefined
+    this.#latestText = undefined
     // A stream that was left behind may have nobody to tell of its end, and would throw.
     this.running?.raw?.stream?.on("error", () => {})
   }
@@ -259,6 +265,15 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     return this.#failure
   }
 
+  /** How many statements its borrower has begun, and the last of them. */
+  get begun(): number {
+    return this.#begun
+  }
+
+  get latestText(): string | undefined {
+    return this.#latestText
+  }
+
   get spoiled(): boolean {
     return this.#spoiled
   }
@@ -282,6 +297,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   get cancelling(): boolean {
     return this.cancellation !== undefined
+  }
+
+  get rawIsOverdue(): boolean {
+    return this.overdue?.statement.raw !== undefined
   }
 
   get running(): Statement | undefined {

@@ -16,6 +16,8 @@ export interface RawCall {
   readonly streams?: boolean
   /** The object through which its user reads or writes, where the wire can see that. */
   readonly stream?: EventEmitter | undefined
+  /** Takes the place of `queryTimeout`. The driver tells the borrower when it has passed. */
+  readonly timeout?: number | undefined
   /** The name that the borrower gave to its prepared statement. */
   readonly name?: string | undefined
 }
@@ -104,6 +106,8 @@ export interface WireEvents {
   readonly lent: boolean
   /** Nobody wants the running statement any more. */
   readonly cancelling: boolean
+  /** That is because it is a raw call, and out of time. */
+  readonly rawIsOverdue: boolean
   readonly server: { refusedWrite(): void }
   enqueueRaw(statement: Statement): void
   /** The borrower has changed the client in a way that no cleaning undoes. */

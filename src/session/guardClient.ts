@@ -18,13 +18,12 @@ interface Common {
 
 const commons = new WeakMap<Session, Common>()
 const GUARD = Symbol("guard")
-const guardedMethods: Fields = Object.create(null)
 
-/** It finds its loan through `this`, so that a wrapper which keeps it serves later loans too. */
-const guardedMethod = (name: string): unknown =>
-  (guardedMethods[name] ??= function (this: { [GUARD]: Guard }, ...args: Array<unknown>) {
-    return this[GUARD].invoke(name, args)
-  })
+/** It goes by `this` where it can, so that a wrapper which keeps it serves later loans too. */
+const guardedMethod = (guard: Guard, name: string): unknown =>
+  function (this: { [GUARD]?: Guard } | undefined, ...args: Array<unknown>) {
+    return (this?.[GUARD] ?? guard).invoke(name, args)
+  }
 
 /** Its set-up expects to see every statement. */
 export const hasOwnQuery = (session: Session): boolean => commons.get(session)?.methods?.query !== undefined
@@ -38,6 +37,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
   private readonly real: Fields
   private readonly common: Common
   private readonly isSetUp: boolean
+  private methods: Fields | undefined = undefined
   private revoked = false
   private savedSettings: Fields | undefined = undefined
 
@@ -58,7 +58,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
     const value = this.real[key]
     if (key === this.session.context.dialect.settingsField) return this.lendSettings(value as Fields)
-    return typeof value === "function" ? guardedMethod(key as string) : value
+    return typeof value === "function" ? ((this.methods ??= {})[key] ??= guardedMethod(this, key as string)) : value
   }
 
   has(own: Fields, key: string | symbol): boolean {

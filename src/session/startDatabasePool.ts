@@ -89,8 +89,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       paceOf: (traits) => paces.of(traits),
       warnOnce: warningsOnce(background),
       cancel: inquirer.cancel,
-      startTimer: (expire) =>
-        interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(own.queryTimeout), expire))),
+      startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const connector = new Connector(context, plan.target, inquirer)

@@ -19,7 +19,10 @@ const ordinaryHeads: Record<Syntax, RegExp> = {
     /^(\(|(select|with|values|table|insert|update|delete|replace|show|start transaction|commit|rollback|savepoint|release)\b|begin( work)?$)/
 }
 const setsSession =
-  /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |select (pg_catalog \. )?set_config )/
+  /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |create (\w+ )?temp(orary)? |select (pg_catalog \. )?set_config )/
+
+const readsSession =
+  /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors)|select\s+@\w+\s*(,|;|$|as\b))/i
 
 /** These could tell that they are in a packet, that they have run twice, or when they were parsed. */
 const noticesPackets =
@@ -95,6 +98,11 @@ export class Traits {
   /** It is one plain read, of the kind that is worth trying in a packet. */
   get mayTravel(): boolean {
     return this.single && readVerbs.has(this.verb) && !noticesPackets.test(this.sql) && this.onlyReads
+  }
+
+  /** It is one statement that asks MySQL about an earlier one. */
+  get readsSession(): boolean {
+    return this.syntax === "mysql" && this.single && readsSession.test(this.sql)
   }
 
   /** It may run a stored routine, as opposed to taking or releasing a lock, or setting a setting. */

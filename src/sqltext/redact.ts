@@ -10,12 +10,16 @@ const DISTINCTIVE = 6
 const ENOUGH = 24
 const LONGEST_NAME = 200
 
+/** PostgreSQL takes the value of a setting without quotes too. */
+const inSetValue = /(^|;) ?set [^;=]*(=| to )[?, ]*$/i
+
 /** The statement without its literals and comments, short enough for a log line. */
 export const redact = (sql: string, syntax: Syntax): string => {
   let shown = ""
   for (const token = new Scanner(sql, syntax); token.next();) {
     if (token.kind === "unsure" || shown.length > LONGEST_STATEMENT) return `${shown}…`
-    const standIn = token.kind === "gap" ? " " : token.kind === "literal" ? "?" : undefined
+    const isValue = token.kind === "literal" || (/^(word|quotedName)$/.test(token.kind) && inSetValue.test(shown))
+    const standIn = token.kind === "gap" ? " " : isValue ? "?" : undefined
     if (!standIn || !shown.endsWith(standIn)) shown += standIn ?? token.text
   }
   return shown.trim()

@@ -87,6 +87,8 @@ import { PoolHttp } from "${root}/http"
 import { createPool, MysqlPool } from "${root}/mysql2"
 import { statusHandler } from "${root}/node"
 import { PgPool, Pool } from "${root}/pg"
+import whole from "${root}/mysql2"
+const rowsOfWhole = whole.createPool("").promise().query<Array<whole.RowDataPacket>>(whole.format(""))
 import { MysqlSql } from "${root}/sql-mysql2"
 import { PgSql } from "${root}/sql-pg"
 import { TestDriver } from "${root}/testing"
@@ -102,6 +104,8 @@ declare const [Sockets, router]: [Key<"sockets", ConnectionPool.ConnectionPool<U
 const typeChecks = `
 import mysql from "mysql2"
 import pg from "pg"
+const Stock: typeof pg.Pool = Pool
+const asked = new Pool({ password: ({ user }: pg.ClientConfig) => String(user) })
 type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends <T>() => T extends B ? 1 : 2 ? true : false
 class Mine extends Pool {}
 const [ours, oursMysql] = [new Mine({} as pg.PoolConfig), createPool({} as mysql.PoolOptions)]

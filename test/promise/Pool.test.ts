@@ -5,7 +5,7 @@ import { inspect } from "node:util"
 import { describe, expect, it, onTestFinished, vi } from "vitest"
 import { Effect, nodeFlags } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
-import { Kysely, PostgresDialect } from "kysely"
+import { Kysely, PostgresDialect, sql } from "kysely"
 import pg from "pg"
 import Cursor from "pg-cursor"
 import { postgres } from "../support/databases.js"
@@ -13,7 +13,7 @@ import { freePort } from "../support/daemon.js"
 import { test } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { PASSWORD, startPgBouncer } from "../support/postgres.js"
-import { pgPools, until, usePgPools, value } from "../support/promisePools.js"
+import { pgPools, silent, until, usePgPools, value } from "../support/promisePools.js"
 
 const { server, open, stored } = usePgPools()
 const fields = () => ({ connectionString: undefined, host: "127.0.0.1", port: server.port, user: "app" })
@@ -166,6 +166,39 @@ describe.each(pgPools)("what %s does", (_, Class) => {
     for (let round = 0; round < 4; round++)
       await Promise.all([1, 2, 3, 4].map((n) => pool.query("SELECT $1::int", [n])))
     expect(seen).toEqual(Array(16).fill("SELECT $1::int"))
+  })
+
+  it("fails one call of a named statement that a migration has outdated", async () => {
+    const pool = open({ max: 1 }, Class)
+    const read = () => pool.query({ name: "all", text: "SELECT * FROM changing" })
+    await pool.query("DROP TABLE IF EXISTS changing; CREATE TABLE changing (a int)")
+    await read()
+    await pool.query("ALTER TABLE changing ADD b int")
+    await expect(read()).rejects.toMatchObject({ code: "0A000" })
+    for (let round = 0; round < 2; round++) expect((await read()).fields).toHaveLength(2)
+  })
+
+  it("lets a query have a longer timeout than the pool's", async () => {
+    const pool = open({ query_timeout: 100 }, Class)
+    await expect(pool.query(postgres.sleep(2))).rejects.toThrow(/^Query read timeout$/)
+    const patient: any = { text: postgres.sleep(0.3), query_timeout: 20_000 }
+    await expect(pool.query(patient)).resolves.toMatchObject({ rowCount: 1 })
+  })
+
+  it.each([
+    { ssl: null, max: Infinity },
+    { max: 2.5, min: 5 },
+    { max: "3", min: "", idleTimeoutMillis: null, connectionTimeoutMillis: "" },
+    { max: NaN, connectionTimeoutMillis: NaN, idleTimeoutMillis: NaN, query_timeout: NaN, maxUses: NaN }
+  ])("takes %o", async (config) => expect(await value(open(config, Class), "SELECT 1 AS value")).toBe(1))
+
+  it("works through a Proxy, and with a new password in its connection string", async () => {
+    const pool = new Proxy(open({ connectionString: server.url.replace(PASSWORD, "old") }, Class), {})
+    pool.options.connectionString = server.url
+    const client = new Proxy(await Promise.resolve(pool.connect()), {})
+    expect([await value(client, "SELECT 1 AS value"), pool.totalCount]).toEqual([1, 1])
+    client.release()
+    await pool.end()
   })
 
   it("fails one call for a value that cannot be sent", async () => {
@@ -353,6 +386,23 @@ describe("where Pool goes further", () => {
     }
   })
 
+  it("finishes the work that is under way at end, however long it takes", async () => {
+    const pool = open()
+    await Promise.all([pool.query("INSERT INTO items SELECT 1 FROM pg_sleep(6)"), pool.end()])
+    expect(await stored()).toEqual([1])
+  })
+
+  it("warns of a lock or setting that a query builder gives back at once, and shows no value", async () => {
+    const warnings = []
+    const pool = open({ logger: { ...silent, warn: (line) => warnings.push(line) } })
+    const db = new Kysely({ dialect: new PostgresDialect({ pool }) })
+    const [lock, set] = ["SELECT pg_try_advisory_lock(1)", "SET app.x = secret"].map((text) => sql.raw(text))
+    await db.connection().execute(async (kept) => [await lock.execute(kept), await set.execute(kept)])
+    for (const statement of [lock, set]) await statement.execute(db)
+    await until(() => expect(warnings).toHaveLength(2))
+    expect(warnings.join()).toMatch(/Pool.test.ts.*excludes nobody.*"SET app.x = \?" at .*no lasting effect/)
+  })
+
   it("says why it cannot use a Client that is not pg's", async () => {
     class Client extends EventEmitter {}
     await expect(open({ Client }).connect()).rejects.toThrow("must extend pg's own Client")
@@ -363,7 +413,7 @@ describe("where Pool goes further", () => {
   })
 
   it("refuses a bad option at once, and shows no password", () => {
-    expect(() => new Pool({ idleTimeoutMillis: -1 })).toThrow("idleTimeout")
+    expect(() => new Pool({ idleTimeoutMillis: -1 })).toThrow("Option idleTimeoutMillis is -1")
     expect(inspect(open({ password: PASSWORD }), { depth: 9 })).not.toContain(PASSWORD)
   })
 

@@ -79,6 +79,40 @@ describe.each([
     expect(await value(pool, "SELECT 1 AS value")).toBe(1)
   })
 
+  it("prepares, and says of a lost connection what programs retry on", async () => {
+    const connection = await open({}, create).promise().getConnection()
+    expect((await (await connection.prepare("SELECT ? + 1 AS n")).execute([1]))[0]).toEqual([{ n: 2 }])
+    const running = connection.query(mariadb.sleep(30)).catch((error) => error)
+    await sleep(50)
+    await server.admin(mariadb.kill(connection.threadId))
+    expect(await running).toMatchObject({ code: "PROTOCOL_CONNECTION_LOST", fatal: true })
+    await expect(connection.query("SELECT 1")).rejects.toMatchObject({ fatal: true })
+  })
+
+  it("has room for the next call of one that has failed, and takes a statement from a release listener", async () => {
+    const pool = open({ connectionLimit: 1, waitForConnections: false }, create)
+    for (let round = 0; round < 5; round++) {
+      await expect(pool.promise().query("SELECT nonsense")).rejects.toMatchObject({ errno: 1054 })
+    }
+    pool.once("release", (connection) => connection.query("INSERT INTO items VALUES (1)"))
+    await pool.promise().query("SELECT 1")
+    await until(async () => expect(await stored()).toEqual([1]))
+  })
+
+  it.each([
+    () => ({ password: "", connectTimeout: null, connectionLimit: 2.5, idleTimeout: "5000", queueLimit: NaN }),
+    () => ({ uri: "", host: "127.0.0.1", port: server.port, user: "app", password: PASSWORD }),
+    () => ({ uri: `${server.url}?connectionLimit=0` })
+  ])("takes options as the environment gives them: %#", async (options) => {
+    expect(await value(open(options(), create).promise(), "SELECT 1 AS value")).toBe(1)
+  })
+
+  it("follows what is assigned to its config, also through a Proxy", async () => {
+    const pool = new Proxy(open({ password: "old" }, create), {})
+    Object.assign(pool.config.connectionConfig, { password: PASSWORD, queryFormat: (sql) => sql.replace("$", "7") })
+    expect(await value(pool.promise(), "SELECT $ AS value")).toBe(7)
+  })
+
   it("gives a failure to connect at once", async () => {
     const failure = (options) => open(options, create).promise().query("SELECT 1")
     await expect(failure({ port: await freePort() })).rejects.toMatchObject({ code: "ECONNREFUSED" })
@@ -208,6 +242,16 @@ describe("where createPool goes further", () => {
     expect(error).toMatchObject({ _tag: "WaitTimeoutError", message: expect.stringContaining(line) })
   })
 
+  it("warns of a statement that asks about one that had another loan", async () => {
+    const warnings = []
+    const pool = open({ logger: { ...silent, warn: (line) => warnings.push(line) } }).promise()
+    await pool.query("SELECT LAST_INSERT_ID(5), @@version, @a := 1")
+    await pool.query("SELECT LAST_INSERT_ID() AS id")
+    await pool.query("SELECT @out")
+    await pool.query("SHOW WARNINGS")
+    await until(() => expect(warnings).toEqual(Array(3).fill(expect.stringContaining("sees no earlier statement"))))
+  })
+
   it("serves the calls that were made before end", async () => {
     const pool = open({ connectionLimit: 1 }).promise()
     await Promise.all([...[1, 2, 3].map((id) => pool.query("INSERT INTO items VALUES (?)", [id])), pool.end()])
@@ -215,7 +259,7 @@ describe("where createPool goes further", () => {
   })
 
   it("refuses a bad option at once, and shows no password", async () => {
-    expect(() => createPool({ connectionLimit: -1 })).toThrow("maxSize")
+    expect(() => createPool({ connectionLimit: -1 })).toThrow("Option connectionLimit is -1")
     const pool = open({ password: PASSWORD })
     const connection = await borrow(pool)
     expect(inspect([pool, pool.promise(), connection], { depth: 9 })).not.toContain(PASSWORD)

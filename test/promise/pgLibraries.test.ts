@@ -81,7 +81,7 @@ describe.each(pgPools)("%s", (_, Class) => {
 
   it("streams a query that is given to pool.query", async () => {
     const stream = new QueryStream(series(250))
-    const [, rows] = await Promise.all([open({}, Class).query(stream), stream.toArray()])
+    const [, rows] = await Promise.all([Promise.resolve(open({}, Class).query(stream)), stream.toArray()])
     expect(rows).toHaveLength(250)
   })
 
@@ -147,6 +147,20 @@ describe("where Pool goes further", () => {
     client.release()
     expect(await value(pool, "SELECT 1 AS value")).toBe(1)
     expect(warnings).toEqual([expect.stringContaining("left open at its release")])
+  })
+
+  it.each([
+    ["a query stream", () => new QueryStream(series(1_000)), (stream) => stream.toArray()],
+    ["COPY TO", () => copyOut(10), text],
+    ["COPY FROM", () => copy.from("COPY items FROM STDIN"), (stream) => pipeline(Readable.from(["1\n"]), stream)],
+    ["a cursor", () => new Cursor(series(10)), (cursor) => cursor.read(1).finally(() => cursor.close())]
+  ])("tells the late user of %s that it has been given up", async (_, make, use) => {
+    const pool = open({ max: 1, connectionTimeoutMillis: 15_000 })
+    const client = await pool.connect()
+    const stream = client.query(make())
+    client.release()
+    await pool.query("SELECT 1")
+    await expect(use(stream)).rejects.toThrow(/connection|closed/)
   })
 
   it("names the statement of a holder that has no line, and its error is found in any wrapper", async () => {

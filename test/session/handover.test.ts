@@ -212,7 +212,7 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
         }
         yield* pool.invalidate(kept.connection)
         expect([next.client.mark, next.client.listenerCount("notice")]).toEqual([undefined, 0])
-        expect(next.client.listenerCount("error")).toBeGreaterThan(0)
+        expect(next.session.wire.client.listenerCount("error")).toBeGreaterThan(0)
         expect(inspect([pool, next, next.client], { depth: 9, showHidden: true })).not.toContain(PASSWORD)
       })
     )
