@@ -1,4 +1,4 @@
-// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql scale overload size].
+// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql scale budget overload size].
 // ONLY=text picks the races whose titles have that text.
 import { execFileSync, fork } from "node:child_process"
 import { once } from "node:events"
@@ -144,6 +144,12 @@ const sections: Record<string, () => unknown> = {
     execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {
       stdio: "inherit"
     }),
+  budget: onPostgres(async (url) => {
+    for (const flags of [[], ["--import", "./v4/hooks.js"]]) {
+      const script = fileURLToPath(new URL("budget.js", import.meta.url))
+      await once(fork(script, [url, flags.length ? "/v4" : ""], { execArgv: ["--expose-gc", ...flags] }), "exit")
+    }
+  }),
   overload: onPostgres(runOverload),
   size: onPostgres(runPoolSize)
 }

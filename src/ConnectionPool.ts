@@ -1,6 +1,6 @@
 import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, type Key, layerScoped } from "#effect"
-import { BadOption } from "./options/rules.js"
+import { BadOption, count, read } from "./options/rules.js"
 import { readSettings } from "./options/settings.js"
 import type { ConnectionPool } from "./pool/api.js"
 import { makeBackground } from "./pool/Background.js"
@@ -8,12 +8,13 @@ import { genericKind } from "./pool/ConnectionKind.js"
 import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable, Lifecycle, PoolOptions } from "./pool/PoolOptions.js"
 import { checkOptions, layerFromConfig } from "./pool/readOptions.js"
+import { type ConnectionBudget, SharedBudget } from "./pool/SharedBudget.js"
 import { startPool } from "./pool/startPool.js"
 
-export type { Diagnosis, Holder, LoanReport, Sizing, Verdict } from "./diagnostics/Diagnosis.js"
+export type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./diagnostics/Diagnosis.js"
 export type { Stats } from "./diagnostics/Stats.js"
 export type { Observable } from "./pool/api.js"
-export type { Configurable, ConnectionPool, Lifecycle, PoolOptions }
+export type { ConnectionBudget as Budget, Configurable, ConnectionPool, Lifecycle, PoolOptions }
 
 export interface Options<A, E = never, R = never> extends Lifecycle<A, E, R>, PoolOptions {}
 
@@ -52,3 +53,10 @@ export const layerConfig = <I, A, E = never, R = never>(
   options: Lifecycle<A, E, R> & Exclude<Configurable<PoolOptions>, Effect.Effect<unknown, unknown>>
 ): Layer.Layer<I, ConnectError | PoolConfigError | ConfigError, Exclude<R, Scope.Scope>> =>
   layerFromConfig(options as Configurable<Options<A, E, R>>, (loaded) => layer(key, loaded))
+
+/**
+ * Makes one limit on the open connections of all the pools that are given it as `budget`.
+ * @example const tenant = yield* PgPool.make({ database: "acme", budget: yield* ConnectionPool.makeBudget({ maxSize: 20 }) })
+ */
+export const makeBudget = (options: { readonly maxSize: number }): Effect.Effect<ConnectionBudget, PoolConfigError> =>
+  checkOptions(options, ({ maxSize }) => new SharedBudget(read("maxSize", maxSize ?? null, count(1, 1))))

@@ -35,6 +35,10 @@ export class Backlog {
     if (now - (samples.at(-1)?.at ?? -Infinity) >= SAMPLE_EVERY) samples.push({ ...this.total, at: now })
   }
 
+  forget(): void {
+    this.samples.length = 0
+  }
+
   isShrinking(now: number): boolean {
     const { total } = this
     const samples = this.samples.filter(({ at }) => now - at <= LONGEST_SPAN)

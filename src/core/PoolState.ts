@@ -1,5 +1,6 @@
 import { Backlog } from "./Backlog.js"
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
+import { type Budget, LINGER, Share } from "./Budget.js"
 import { Chores } from "./Chores.js"
 import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
 import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
@@ -38,6 +39,7 @@ export class PoolState<T extends Loan> {
   checking = 0
   suspended = false
   closed = false
+  share: Share<any> | undefined = undefined
   private readonly chores: Chores<T>
   private readonly backlog = new Backlog()
   private infantDeaths = 0
@@ -62,12 +64,25 @@ export class PoolState<T extends Loan> {
     return [...this.slots].flatMap(({ loan }) => (loan?.phase === "lent" ? loan : []))
   }
 
+  /** Puts the pool under a budget, which may then change its state between two of its transitions. */
+  join<Owner>(budget: Budget<Owner>, now: () => number, owner: Owner): void {
+    const member = {
+      now,
+      spare: () => this.idle[0] ?? this.hungConnect(now()),
+      giveUp: (slot: Slot<T>) => (this.close(slot, slot.phase === "idle" ? "budget" : undefined), this.balance(now())),
+      offer: () => this.balance(now()),
+      wakeBy: (time: number) => this.wakeBy(time)
+    }
+    this.share = new Share(budget, member, owner)
+  }
+
   /** Returns true when it has lent at once. Otherwise an action will answer the loan. */
   request(loan: T, now: number): boolean {
     this.excuseStall(now)
     const { waiters } = this
     loan.phase = "waiting"
     loan.since = now
+    this.share?.requested(now)
     const slot = waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
     if (slot) {
       this.lend(slot, loan, now)
@@ -130,12 +145,14 @@ export class PoolState<T extends Loan> {
     this.excuseStall(now)
     const { phase, slot } = loan
     if (phase === "waiting") this.leave(loan, now)
+    if (phase === "waiting" && this.share) this.balance(now)
     if (phase === "riding") this.riding--
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
     slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
+    this.share?.released(slot, now)
     if (disposition === "close") slot.doom ??= "unclean"
     this.reuse(slot, disposition === "keep" || disposition === "close" ? undefined : disposition, false, now)
   }
@@ -150,6 +167,7 @@ export class PoolState<T extends Loan> {
     this.mayAbandonConnect = true
     slot.roundTrip = roundTrip
     slot.idleSince = slot.verifiedAt = now
+    this.share?.budget.released(slot)
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)
     this.watchChores(now)
@@ -188,7 +206,7 @@ export class PoolState<T extends Loan> {
   vacate(slot: Slot<T>, now: number): void {
     if (slot.phase === "connecting") this.connectFailed(slot, { cause: "it stopped", permanent: false, at: now }, 0)
     this.died(slot, now)
-    this.slots.delete(slot)
+    if (this.slots.delete(slot)) this.share?.budget.giveBack(this.share, slot)
     this.balance(now)
     this.breakDeadlock()
   }
@@ -252,6 +270,17 @@ export class PoolState<T extends Loan> {
     for (const slot of this.idle) this.wakeBy(this.idleDeadline(slot))
     this.watchChores(now)
     this.balance(now)
+    this.share?.budget.stir()
+    const lingering = this.share && this.idle[0]
+    if (lingering && now < lingering.idleSince + LINGER) this.wakeBy(lingering.idleSince + LINGER)
+  }
+
+  /** Returns true when it has no connection, no caller and no minimum. Nothing can then fall due. */
+  rest(): boolean {
+    if (this.slots.size + this.waiters.size + this.limits.minSize > 0) return false
+    this.due = Infinity
+    this.backlog.forget()
+    return true
   }
 
   /** Turns every caller away and closes what is not lent; with `force`, what is lent too. */
@@ -262,6 +291,7 @@ export class PoolState<T extends Loan> {
       else if (slot.phase !== "closing") this.close(slot, slot.phase === "connecting" ? undefined : "shutdown")
     }
     this.rejectAll("closed")
+    this.share?.budget.setWaiting(this.share, false)
   }
 
   /** Time in which the process could not read replies is held against no waiter and no server. */
@@ -290,7 +320,11 @@ export class PoolState<T extends Loan> {
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
   private reuse(slot: Slot<T>, check: Check | undefined, fresh: boolean, now: number): void {
-    const reason = retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now)
+    const { share } = this
+    // A check may be what stops the last borrower's statement, so it comes first.
+    const reason =
+      retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now) ??
+      (share && !check && !fresh && share.budget.claims(share, slot, now) ? "budget" : undefined)
     if (slot.completed && (reason || !check)) {
       slot.completed = false
       this.shedding.completed(slot.waited, now - slot.lentAt, now, slot.callers)
@@ -310,8 +344,13 @@ export class PoolState<T extends Loan> {
 
   /** Serves waiters from the idle connections, then starts the pings and connects that are still needed. */
   private balance(now: number): void {
-    if (this.closed || this.suspended) return
-    const { waiters, idle, limits, backoff } = this
+    const lacksPlace = !this.closed && !this.suspended && this.supply(now)
+    this.share?.budget.setWaiting(this.share, lacksPlace)
+  }
+
+  /** Returns true when only the budget keeps it from a connect that a caller needs. */
+  private supply(now: number): boolean {
+    const { waiters, idle, limits, backoff, share } = this
     while (waiters.size > 0 && idle.length > 0) {
       const slot = this.takeUsable(now)
       if (slot) this.grant(slot, waiters.oldest!, now)
@@ -324,14 +363,16 @@ export class PoolState<T extends Loan> {
       // For a waiter, a connect that is late does not stand in the way of another.
       const coming = waiters.size > 0 ? this.prompt("connect", now) : this.connecting
       const unserved = waiters.size > 0 ? waiters.size - this.prompt("ping", now) - this.prompt("reset", now) : 0
-      if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) return
-      if (now < backoff.retryAt) return this.wakeBy(backoff.retryAt)
+      if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) break
+      if (now < backoff.retryAt) return (this.wakeBy(backoff.retryAt), false)
+      if (share && !share.budget.take(share)) return unserved > coming
       const slot = new Slot<T>(now)
       this.slots.add(slot)
       this.connecting++
       this.begin(slot, "connect", now)
       this.actions.push({ type: "connect", slot })
     }
+    return false
   }
 
   /** How many chores of this kind can be expected to serve a waiter soon. It wakes when that changes. */
@@ -355,6 +396,12 @@ export class PoolState<T extends Loan> {
     if (now < at) return this.wakeBy(at)
     this.mayAbandonConnect = false
     if (!this.isAnswered()) this.close(slot, undefined)
+  }
+
+  /** A connect that is late, and is not the only hope of a waiter. A dead server must not hold a budget's places. */
+  private hungConnect(now: number): Slot<T> | undefined {
+    if (this.connecting === 0 || (this.waiters.size > 0 && this.open + this.connecting === 1)) return undefined
+    return [...this.chores.slots].find((slot) => slot.chore === "connect" && this.chores.promptUntil(slot) <= now)
   }
 
   private takeUsable(now: number): Slot<T> | undefined {
@@ -393,6 +440,7 @@ export class PoolState<T extends Loan> {
   private shelve(slot: Slot<T>): void {
     const { idle } = this
     slot.phase = "idle"
+    this.share?.budget.stir()
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
     idle[index] = slot

@@ -23,6 +23,7 @@ export const closeReasons = [
   "uses",
   "invalidated",
   "surplus",
+  "budget",
   "died",
   "failed-check",
   "unclean",
@@ -63,6 +64,9 @@ export class Slot<T> {
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
   idleSince = 0
+  /** Under a budget: the order of that among all pools, and whether one of them was waiting for a place. */
+  idleOrder = 0
+  wasWanted = false
   /** When it last proved to be alive. */
   verifiedAt = 0
   /** A sibling died, so this one must pass a ping before it is lent again. */

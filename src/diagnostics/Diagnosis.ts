@@ -14,6 +14,8 @@ export type Verdict =
   | "nested-acquire"
   /** Connects are failing, or the server does not answer. */
   | "unreachable"
+  /** The pool could open more connections, but its budget has no place for them. */
+  | "budget-spent"
   /** Loans are short and busy, and there are too many. */
   | "undersized"
   /** Somebody ran `pool.suspend`. */
@@ -57,6 +59,13 @@ export interface Sizing {
   readonly advice: string
 }
 
+/** One pool's part of a budget. */
+export interface Spender {
+  readonly pool: string
+  readonly connections: number
+  readonly holders: ReadonlyArray<Holder>
+}
+
 export interface Diagnosis {
   readonly verdict: Verdict
   /** What is wrong, at which line, and what to change. */
@@ -64,4 +73,6 @@ export interface Diagnosis {
   /** The line most to blame comes first. */
   readonly holders: ReadonlyArray<Holder>
   readonly sizing: Sizing
+  /** With `budget-spent`: the pools that hold the budget, those with most first. */
+  readonly spenders?: ReadonlyArray<Spender>
 }

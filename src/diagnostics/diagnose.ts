@@ -1,4 +1,4 @@
-import type { Diagnosis, Holder, LoanReport, Sizing, Verdict } from "./Diagnosis.js"
+import type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./Diagnosis.js"
 import type { LoadSummary } from "./RecentLoad.js"
 import { adviseSize, withOpenLoans } from "./sizing.js"
 import { formatMillis, plural } from "./words.js"
@@ -25,6 +25,8 @@ export interface Evidence {
   readonly starved: boolean
   /** What is wrong with reaching the server, if anything. */
   readonly outage: string | undefined
+  /** Set while the pool waits for a place in it. */
+  readonly budget?: { readonly maxSize: number; readonly spenders: ReadonlyArray<Spender> } | undefined
 }
 
 interface Finding {
@@ -57,6 +59,7 @@ const judge = (evidence: Evidence): Finding => {
   const { loans } = evidence
   if (evidence.suspended) return { verdict: "suspended", culprits: [] }
   if (evidence.outage) return { verdict: "unreachable", culprits: [] }
+  if (evidence.budget) return { verdict: "budget-spent", culprits: loans }
   const nested = loans.filter((loan) => loan.waitsForAnother)
   const isLeak = (loan: SitedLoan): boolean =>
     loan.heldMillis >= evidence.leakTimeout && !loan.statement && !loan.waitsForAnother
@@ -72,7 +75,7 @@ const judge = (evidence: Evidence): Finding => {
     : judgeHolds(others, evidence)
 }
 
-const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyArray<SitedLoan>): Array<Holder> => {
+export const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyArray<SitedLoan>): Array<Holder> => {
   const oldestFirst = loans.toSorted((a, b) => b.heldMillis - a.heldMillis)
   const blame = (holder: Holder): number => totalHeld(culprits.filter(({ site }) => site === holder.site))
   return [...new Set(oldestFirst.map(({ site }) => site))]
@@ -89,6 +92,17 @@ export const describeLoan = (loan: LoanReport): string =>
   (loan.inTransaction ? ", with a transaction open" : "") +
   (loan.statement === undefined ? "" : `, running ${JSON.stringify(loan.statement)}`)
 
+const NAMED_SPENDERS = 3
+
+const describeSpenders = (spenders: ReadonlyArray<Spender>): string => {
+  const named = spenders.slice(0, NAMED_SPENDERS).map(({ pool, connections, holders: [worst] }) => {
+    const line = worst ? `, ${worst.count} at ${worst.site}, the oldest ${describeLoan(worst)}` : ""
+    return ` Pool "${pool}" has ${connections}${line}.`
+  })
+  const others = spenders.length - NAMED_SPENDERS
+  return named.join("") + (others > 0 ? ` The rest is with ${plural(others, "other pool")}.` : "")
+}
+
 const explain = (verdict: Verdict, worst: Holder | undefined, evidence: Evidence, sizing: Sizing): string => {
   const line = worst
     ? ` ${worst.site} holds ${Math.max(1, Math.round(connections(worst.loans)))} of ${plural(evidence.maxSize, "connection")}, the oldest ${describeLoan(worst)}.`
@@ -100,6 +114,8 @@ const explain = (verdict: Verdict, worst: Holder | undefined, evidence: Evidence
       return "The pool is suspended. Run pool.resume to serve callers again."
     case "unreachable":
       return `${evidence.outage}. Check the server, its connection limit, and the way to it.`
+    case "budget-spent":
+      return `The budget of ${plural(evidence.budget!.maxSize, "connection")} has run out.${describeSpenders(evidence.budget!.spenders)} Shorten those loans, or lower the maxSize of their pools.`
     case "leak":
       return `Loans are past leakTimeout with nothing running.${line} Release the connection there: borrow with use, or close the scope of get.`
     case "nested-acquire":
@@ -119,5 +135,11 @@ export const diagnose = (evidence: Evidence): Diagnosis => {
   const { verdict, culprits } = judge(evidence)
   const holders = groupByLine(evidence.loans, culprits)
   const sizing = adviseSize(withOpenLoans(evidence.load, evidence.loans), evidence)
-  return { verdict, message: explain(verdict, holders[0], evidence, sizing), holders, sizing }
+  return {
+    verdict,
+    message: explain(verdict, holders[0], evidence, sizing),
+    holders,
+    sizing,
+    ...(verdict === "budget-spent" && { spenders: evidence.budget!.spenders })
+  }
 }

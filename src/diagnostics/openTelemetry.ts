@@ -1,5 +1,5 @@
 // Metrics for the global meter provider of `@opentelemetry/api`, which may be set before or after a pool is made.
-import type { OpenSeries } from "./Monitor.js"
+import type { OpenSeries } from "./metrics.js"
 
 type Metric = Parameters<OpenSeries>[0]
 type Series = ReturnType<OpenSeries>

@@ -23,8 +23,6 @@ export interface Runner<Fiber> {
   readonly now: () => number
   /** Starts a fiber later, so never in the middle of the caller's bookkeeping. */
   readonly fork: (effect: Effect.Effect<unknown, unknown>) => Fiber
-  /** Starts one at once, for a caller that has no bookkeeping under way. */
-  readonly run: (effect: Effect.Effect<void>) => void
 }
 
 /** Gives the next items, or `undefined` at the end. */

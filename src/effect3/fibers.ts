@@ -13,10 +13,33 @@ export const callback: <A, E = never, R = never>(
 /** This version's `TestClock` leaves real sockets time to answer as it is. */
 export const holdTestClock = <A>(_isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> => next
 
-export const makeLatch = (isOpen = false): Latch => {
-  const latch = Effect.unsafeMakeLatch(isOpen)
-  return { await: latch.await, open: () => latch.unsafeOpen(), close: () => latch.unsafeClose() }
+/** Effect's own takes a kilobyte, which counts with a pool for each of thousands of tenants. */
+class SmallLatch implements Latch {
+  private waiters: ReadonlyArray<(next: Effect.Effect<void>) => void> = []
+
+  constructor(private isOpen: boolean) {}
+
+  get await(): Effect.Effect<void> {
+    return Effect.async((resume) => {
+      if (this.isOpen) return resume(Exit.void)
+      this.waiters = [...this.waiters, resume]
+      return Effect.sync(() => void (this.waiters = this.waiters.filter((other) => other !== resume)))
+    })
+  }
+
+  readonly open = (): void => {
+    const { waiters } = this
+    this.isOpen = true
+    if (waiters.length > 0) this.waiters = []
+    for (const resume of waiters) resume(Exit.void)
+  }
+
+  close(): void {
+    this.isOpen = false
+  }
 }
+
+export const makeLatch = (isOpen = false): Latch => new SmallLatch(isOpen)
 
 export const withFiber = <A, E = never, R = never>(
   f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<A, E, R>
@@ -76,7 +99,6 @@ export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.gen(function* 
   const isLive = clock.unsafeCurrentTimeNanos === Clock.make().unsafeCurrentTimeNanos
   return {
     now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
-    run: (effect) => runFork(effect),
     fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
   }
 })

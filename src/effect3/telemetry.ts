@@ -1,6 +1,6 @@
 import * as E from "effect"
 import { Clock, Context, Effect, type Exit, Metric, MutableHashMap, Option, type Tracer } from "effect"
-import { type OpenSeries, POOL_NAME } from "../diagnostics/Monitor.js"
+import { type OpenSeries, POOL_NAME } from "../diagnostics/metrics.js"
 import type { Log } from "../effect/shapes.js"
 import type { Fiber } from "./fibers.js"
 

@@ -116,7 +116,6 @@ export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.withFiber((fib
   const isLive = clock.monotonicTimeNanosUnsafe === Clock.Clock.defaultValue().monotonicTimeNanosUnsafe
   return Exit.succeed({
     now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.monotonicTimeNanosUnsafe() - origin) / 1e6,
-    run: (effect) => runFork(effect),
     fork: (effect) => runFork(Effect.andThen(Effect.yieldNow, effect))
   })
 })

@@ -1,5 +1,5 @@
 // Each option's name, rule and default stand here once. Everything that lists options reads these tables.
-import type { OpenSeries } from "../diagnostics/Monitor.js"
+import type { OpenSeries } from "../diagnostics/metrics.js"
 import { anything, BadOption, choice, count, read, readAll, type Rule, time, type Values } from "./rules.js"
 
 export const poolRules = {
@@ -19,6 +19,7 @@ export const poolRules = {
   resetTimeout: time("above zero", 2_000),
   leakTimeout: time("above zero", 20_000),
   closeTimeout: time("of zero or more", 5_000),
+  budget: anything<unknown>(undefined),
   captureSites: choice(true, false),
   failFast: choice(true, false),
   databaseCores: count(1, undefined),
@@ -80,12 +81,15 @@ export const readSizes = (sizes: Given, currentMax: number): Pick<Settings, "max
   return { maxSize, minSize }
 }
 
-export const readSettings = (options: Given): Settings => ({
-  ...readAll(poolRules, { ...options, failFast: options.failFast ?? options.minSize !== 0 }),
-  ...readSizes(options, poolRules.maxSize.fallback),
-  stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
-  dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"
-})
+export const readSettings = (given: Given): Settings => {
+  const options = given.budget === undefined ? given : { ...given, minSize: given.minSize ?? 0 }
+  return {
+    ...readAll(poolRules, { ...options, failFast: options.failFast ?? options.minSize !== 0 }),
+    ...readSizes(options, poolRules.maxSize.fallback),
+    stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
+    dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"
+  }
+}
 
 export const definedFields = <A extends object>(record: A): A =>
   Object.fromEntries(Object.entries(record).filter(([, value]) => value !== undefined)) as A

@@ -6,7 +6,10 @@ import type { Runner } from "../effect/shapes.js"
 export type Background = Runner<Fiber>
 
 export const makeBackground = (poolName: string): Effect.Effect<Background> =>
-  Effect.annotateLogs(captureRunner, "pool", poolName)
+  Effect.map(captureRunner, ({ now, fork }) => ({
+    now,
+    fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName))
+  }))
 
 const LOG_INTERVAL = 10_000
 
@@ -25,8 +28,9 @@ const MOST_REMEMBERED = 1_000
 
 /** A log for advice that is worth giving once. Past a bound it says no more, rather than remember without end. */
 export const warningsOnce = (background: Background): ((key: string, message: () => string) => void) => {
-  const given = new Set<string>()
+  let given: Set<string> | undefined
   return (key, message) => {
+    given ??= new Set()
     if (given.has(key) || given.size >= MOST_REMEMBERED) return
     given.add(key)
     background.fork(Effect.logWarning(message()))

@@ -46,6 +46,8 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly roundTrip?: (connection: C) => number
   /** Whether the server has said anything to a connection that is open or opening. */
   readonly isAnswered?: () => boolean
+  /** The pool has no connection and no caller, and should be small. */
+  readonly rest?: () => void
   readonly packets?: Packets<C, A> | undefined
 }
 

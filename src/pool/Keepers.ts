@@ -1,4 +1,4 @@
-import { type Cause, Deferred, Effect, Exit, Option, Random, Scope } from "effect"
+import { type Cause, Effect, Exit, Option, Random, Scope } from "effect"
 import { callback, errorOf, type Fiber, forkChild, hasFails, inScope, interruptSoon, isTimeoutError } from "#effect"
 import { makeLatch, makeSemaphore, type Semaphore } from "#effect"
 import type { Action, Check, Slot } from "../core/model.js"
@@ -29,13 +29,22 @@ export class Keepers {
   private readonly drained = makeLatch()
   private readonly warn: (message: string) => void
 
-  constructor(
-    private readonly parts: Parts,
-    /** Gets the result of the pool's first attempt to connect. */
-    private readonly firstConnect: Deferred.Deferred<void, unknown>
-  ) {
+  /** The result of the pool's first attempt to connect, and the latch that opens with it. */
+  private firstResult: Exit.Exit<void, unknown> | undefined = undefined
+  private readonly tried = makeLatch()
+
+  constructor(private readonly parts: Parts) {
     this.permits = makeSemaphore(parts.settings.maxSize)
     this.warn = throttledWarnings(parts.background)
+  }
+
+  get firstConnect(): Effect.Effect<void, unknown> {
+    return Effect.flatMap(this.tried.await, () => this.firstResult!)
+  }
+
+  private noteAttempt(result: Exit.Exit<void, unknown>): void {
+    this.firstResult ??= result
+    this.tried.open()
   }
 
   perform(action: Extract<Action<CallerLoan>, { slot: unknown }>): void {
@@ -85,7 +94,8 @@ export class Keepers {
 
   private keep(slot: Slot<CallerLoan>, scope: Scope.Scope): Effect.Effect<void> {
     const { background, kind, monitor, state, transition } = this.parts
-    const { connections, firstConnect } = this
+    const { connections } = this
+    const succeeded = this.noteAttempt.bind(this, Exit.void)
     const keeper = this.keepers.get(slot)!
     const failed = this.connectFailed.bind(this, slot)
     const nextOrder = callback<Check>((resume) => {
@@ -113,7 +123,7 @@ export class Keepers {
         monitor.opened(now - slot.startedAt)
         state.connected(slot, random, kind.roundTrip?.(connection) ?? 0, now)
       })
-      yield* Deferred.succeed(firstConnect, undefined)
+      succeeded()
       const { awaitDeath } = kind
       if (awaitDeath) {
         const death = Effect.exit(Effect.suspend(() => awaitDeath(connection)))
@@ -142,10 +152,8 @@ export class Keepers {
       `Pool "${settings.name}" could not connect, and has ${state.open} of ${state.limits.maxSize} connections: ${describeError(cause)}.`
     )
     monitor.count("connectFailures")
-    // The transition interrupts this fiber, so it comes last.
-    return Effect.map(Deferred.fail(this.firstConnect, cause), () =>
-      transition((at) => state.connectFailed(slot, { cause, permanent, at }, random))
-    )
+    this.noteAttempt(Exit.fail(cause))
+    return Effect.sync(() => transition((at) => state.connectFailed(slot, { cause, permanent, at }, random)))
   }
 
   private finalize(close: Effect.Effect<void>): Effect.Effect<void> {

@@ -46,8 +46,13 @@ export class LateWatch {
     return millis - this.roundTrip
   }
 
-  /** One step of its supervised fiber, which sleeps for good while nothing is out. */
-  readonly step: Effect.Effect<void> = Effect.suspend(() => {
+  /** The step of its supervised fiber, which sleeps for good while nothing is out. */
+  steps(): Effect.Effect<void> {
+    this.wakesAt = Infinity
+    return Effect.suspend(() => this.step())
+  }
+
+  private step(): Effect.Effect<void> {
     const { state, background } = this.parts
     const now = background.now()
     this.stalls = this.stallsBy(now)
@@ -70,7 +75,7 @@ export class LateWatch {
       for (const loan of overdue) if (loan.lent) this.onOverdue(loan)
       return this.sleep(0)
     })
-  })
+  }
 
   private sleep(millis: number): Effect.Effect<void> {
     const time = Math.ceil(Math.max(millis, SHORTEST_SLEEP))

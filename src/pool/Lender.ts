@@ -182,6 +182,7 @@ export class Lender<A> {
     }
     monitor.changed(state)
     this.timers.review()
+    this.parts.budget?.settle()
   }
 
   /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */

@@ -1,5 +1,6 @@
 import type { Config, Effect, Scope } from "effect"
 import type { DurationInput, WrapConfig } from "#effect"
+import type { ConnectionBudget } from "./SharedBudget.js"
 
 /** The options that every pool takes. `Duration.infinity` turns a time off. */
 export interface PoolOptions {
@@ -33,6 +34,8 @@ export interface PoolOptions {
   readonly leakTimeout?: DurationInput | undefined
   /** How long closing waits for borrowers before it closes their connections. Default: 5 seconds. */
   readonly closeTimeout?: DurationInput | undefined
+  /** A limit that it shares with other pools. With one, `minSize` is 0 by default. */
+  readonly budget?: ConnectionBudget | undefined
   /** Record each borrower's file and line. Default: true. */
   readonly captureSites?: boolean | undefined
   /** Wait for the first connection at start-up, and fail if it fails. Default: true, unless `minSize` is 0. */

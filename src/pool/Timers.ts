@@ -1,7 +1,7 @@
-import { Effect } from "effect"
-import { holdTestClock, makeLatch } from "#effect"
+import { Effect, Fiber as Fibers } from "effect"
+import { type Fiber, holdTestClock, interruptSoon, makeLatch } from "#effect"
 import { describeLoan } from "../diagnostics/diagnose.js"
-import { nextTurn } from "./fibers.js"
+import { nextTurn, supervise } from "./fibers.js"
 import { reportLoan } from "./inspect.js"
 import type { Parts } from "./parts.js"
 import type { Rejections } from "./Rejections.js"
@@ -9,19 +9,39 @@ import type { Rejections } from "./Rejections.js"
 /** Timers are this imprecise. */
 const ON_TIME = 5
 
-/** One step of each of the pool's supervised fibers. */
+/** The pool's supervised fibers, and one step of each. A pool with no connection and no caller has none of them. */
 export class Timers {
   /** Opened when something falls due before `alarmAt`, the time that the alarm sleeps until. */
   private readonly earlier = makeLatch()
   private alarmAt = Infinity
   private readonly stirred = makeLatch()
   private parked = false
+  private readonly steps = new Map<string, () => Effect.Effect<void>>()
+  private fibers: Array<Fiber> | undefined = undefined
 
   constructor(private readonly parts: Parts) {}
 
+  add(name: string, step: () => Effect.Effect<void>): void {
+    this.steps.set(name, step)
+    this.fibers?.push(this.parts.background.fork(supervise(name, step())))
+  }
+
+  /** For the end of the pool's scope. */
+  stop(): Effect.Effect<void> {
+    this.steps.clear()
+    return Fibers.interruptAll(this.fibers ?? [])
+  }
+
   /** Wakes the timers that a change of the state concerns. */
   review(): void {
-    const { state } = this.parts
+    const { state, background } = this.parts
+    if (state.rest()) {
+      for (const fiber of this.fibers ?? []) interruptSoon(fiber)
+      if (this.fibers) this.parts.kind.rest?.()
+      this.fibers = undefined
+      return
+    }
+    this.fibers ??= [...this.steps].map(([name, step]) => background.fork(supervise(name, step())))
     if (this.parked && state.lent + state.connecting > 0) {
       this.parked = false
       this.stirred.open()

@@ -1,4 +1,5 @@
-import { Effect } from "effect"
+import { Effect, Exit } from "effect"
+import { suspendWith } from "#effect"
 import { Site } from "../diagnostics/site.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
@@ -18,6 +19,23 @@ export interface PublicPool<A> extends Omit<ConnectionPool<A>, "invalidate"> {
 const ownTimeout = ({ waitTimeout }: { readonly waitTimeout?: unknown }): number | undefined =>
   waitTimeout === undefined ? undefined : read("waitTimeout", waitTimeout, poolRules.waitTimeout)
 
+const getAt = Symbol("get")
+type Getting = Record<typeof getAt, Lender<unknown>["get"]>
+
+// A getter, so that the line which reads `pool.get` is on the stack. All pools have these two, and so one shape.
+const sited = {
+  enumerable: true,
+  get(this: Getting): unknown {
+    return this[getAt](new Site(1))
+  }
+}
+const unsited = {
+  enumerable: true,
+  get(this: Getting): unknown {
+    return this[getAt](undefined)
+  }
+}
+
 /** The public face of a running pool. It holds nothing but closures, so logging it shows no connection. */
 export const expose = <A>(
   parts: Parts,
@@ -27,7 +45,8 @@ export const expose = <A>(
 ): PublicPool<A> => {
   const { settings, state } = parts
   const { captureSites } = settings
-  const change = (f: (now: number) => void): Effect.Effect<void> => Effect.sync(() => parts.transition(f))
+  const run = (f: (now: number) => void): Effect.Effect<void> => (parts.transition(f), Exit.void)
+  const change = (f: (now: number) => void): Effect.Effect<void> => suspendWith(run, f)
   let chosenMinSize = settings.minSize
 
   const members: Omit<PublicPool<A>, "get"> = {
@@ -56,7 +75,8 @@ export const expose = <A>(
     stats: Effect.sync(() => readStats(parts)),
     diagnose: Effect.sync(() => readDiagnosis(parts, rejections.lastAt))
   }
-  // A getter, so that the line which reads `pool.get` is on the stack.
-  const get = (): PublicPool<A>["get"] => lender.get(captureSites ? new Site(1) : undefined)
-  return Object.defineProperty(members, "get", { get, enumerable: true }) as PublicPool<A>
+  return Object.defineProperties(members, {
+    [getAt]: { value: lender.get },
+    get: captureSites ? sited : unsited
+  }) as PublicPool<A>
 }

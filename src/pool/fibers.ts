@@ -53,12 +53,12 @@ export const within = <A, E>(
     return detached(result, (timer) => Effect.map(Fibers.await(timer), (exit) => flatten(flatten(exit))))
   })
 
-/** Repeats `step` until the scope closes. A step that fails is logged, and the next starts a second later. */
-export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<unknown, never, Scope.Scope> => {
+/** Repeats `step` for ever. A step that fails is logged, and the next starts a second later. */
+export const supervise = (name: string, step: Effect.Effect<void>): Effect.Effect<never> => {
   const log = (cause: Cause.Cause<never>): Effect.Effect<unknown> =>
     Effect.exit(Effect.logError(`The pool's ${name} failed and is restarted.`, cause))
   const guarded = catchCause(step, (cause) => Effect.andThen(log(cause), Effect.sleep(1_000)))
-  return Effect.forkScoped(Effect.interruptible(Effect.forever(guarded)))
+  return Effect.forever(guarded)
 }
 
 /** Releases what `effect` acquired as soon as it fails, rather than when the caller's scope closes. */

@@ -2,8 +2,8 @@ import type { Tracer } from "effect"
 import { spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
 import type { Loan } from "../core/model.js"
-import type { Diagnosis } from "../diagnostics/Diagnosis.js"
-import { diagnose, type SitedLoan } from "../diagnostics/diagnose.js"
+import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
+import { diagnose, groupByLine, type SitedLoan } from "../diagnostics/diagnose.js"
 import { describeSite } from "../diagnostics/site.js"
 import { describeError, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
@@ -29,7 +29,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
     return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}`
   }
   const waited = now - (state.waiters.oldest?.since ?? now)
-  if (state.lent === 0 && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
+  if (state.lent === 0 && !state.share?.line && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
     return `No connection is borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow`
   }
   return undefined
@@ -64,8 +64,14 @@ const reportCallers = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean,
   }))
 }
 
+export const reportSpending = (parts: Parts): Spender => {
+  const { state, settings, background } = parts
+  const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, false, background.now()))
+  return { pool: settings.name, connections: state.share!.places, holders: groupByLine(loans, loans) }
+}
+
 export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis => {
-  const { state, settings } = parts
+  const { state, settings, budget } = parts
   const now = parts.background.now()
   const blocked = new Set<Loan>()
   for (const waiter of state.waiters) {
@@ -84,6 +90,7 @@ export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis =>
     seesQueries: parts.kind.activity !== undefined,
     suspended: state.suspended,
     starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - lastRejection < FAILURE_MEMORY)),
+    budget: budget && state.share!.line && { maxSize: budget.maxSize, spenders: budget.spenders() },
     outage: findOutage(parts, now, now - lastRejection < OVERDUE)
   })
 }

@@ -10,6 +10,7 @@ import type { Settings } from "../options/settings.js"
 import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
+import type { SharedBudget } from "./SharedBudget.js"
 
 export type AnyEffect = Effect.Effect<any, any, any>
 export type Borrower = (handle: unknown) => AnyEffect
@@ -65,6 +66,7 @@ export interface Parts {
   readonly settings: Settings
   readonly kind: ConnectionKind
   readonly background: Background
+  readonly budget: SharedBudget | undefined
   readonly monitor: Monitor
   /** To be read freely, and changed only by the `Lender` or in a `transition`. */
   readonly state: PoolState<CallerLoan>

@@ -4,6 +4,7 @@ import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } fro
 import { BadOption, refusal, type Rule } from "../options/rules.js"
 import { allRules } from "../options/settings.js"
 import { configError, PoolConfigError } from "./errors.js"
+import { SharedBudget } from "./SharedBudget.js"
 import type { Configurable } from "./PoolOptions.js"
 
 export type Secret = string | Redacted.Redacted
@@ -14,12 +15,18 @@ export const reveal = (secret: Secret): string => (Redacted.isRedacted(secret) ?
 export type Plain<Options> = Omit<Options, "url"> & { readonly url?: string | undefined }
 
 const plainValue = (option: string, value: unknown): unknown =>
-  allRules.get(option)?.isTime ? (toMillis(value) ?? value) : option === "url" ? reveal(value as Secret) : value
+  allRules.get(option)?.isTime
+    ? (toMillis(value) ?? value)
+    : option === "url"
+      ? reveal(value as Secret)
+      : option === "budget"
+        ? SharedBudget.of(value)
+        : value
 
 /** Throws `PoolConfigError` if `read` refuses an option. */
 export const readOptions = <Options extends object, A>(options: Options, read: (plain: Plain<Options>) => A): A => {
-  const plain = Object.entries(options).map(([option, value]) => [option, plainValue(option, value)])
   try {
+    const plain = Object.entries(options).map(([option, value]) => [option, plainValue(option, value)])
     return read(Object.fromEntries(plain) as Plain<Options>)
   } catch (error) {
     throw error instanceof BadOption ? configError(error) : error

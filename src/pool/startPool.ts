@@ -1,6 +1,7 @@
-import { Deferred, Effect, type Scope } from "effect"
+import { Effect, Exit, type Scope } from "effect"
 import { metrics } from "#effect"
 import { PoolState } from "../core/PoolState.js"
+import { openMeters, type OpenSeries } from "../diagnostics/metrics.js"
 import { Monitor } from "../diagnostics/Monitor.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { Settings } from "../options/settings.js"
@@ -8,19 +9,19 @@ import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectError } from "./errors.js"
 import { expose, type PublicPool } from "./expose.js"
-import { closeOnError, supervise } from "./fibers.js"
-import { readStats } from "./inspect.js"
+import { readStats, reportSpending } from "./inspect.js"
 import { Keepers } from "./Keepers.js"
 import { Lender } from "./Lender.js"
 import type { Parts } from "./parts.js"
 import { connectError, Rejections } from "./Rejections.js"
+import { SharedBudget } from "./SharedBudget.js"
 import { Timers } from "./Timers.js"
 
 export type { Taker } from "./Lender.js"
 
 /** All that the layers above may do with a pool. */
-export interface RunningPool<C, A>
-  extends Pick<Lender<A>, "use" | "get" | "take">, Pick<Timers, "pingIdle" | "stirring"> {
+export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take"> {
+  readonly timers: Pick<Timers, "add" | "pingIdle" | "stirring">
   readonly pool: PublicPool<A>
   readonly settings: Settings
   readonly background: Background
@@ -29,59 +30,104 @@ export interface RunningPool<C, A>
   readonly stats: () => Stats
   readonly connections: () => Array<C>
   /** How many borrowed connections are past their lifetime. */
-  readonly expired: () => number
+  expired(): number
+}
+
+/** The parts of a pool, wired together. It is a class so that each of thousands of pools is small. */
+class Running<C, A> implements RunningPool<C, A> {
+  readonly pool: PublicPool<A>
+  readonly use: Lender<A>["use"]
+  readonly get: Lender<A>["get"]
+  readonly take: Lender<A>["take"]
+  readonly timers: Timers
+  readonly #parts: Parts
+  readonly #keepers: Keepers
+
+  constructor(
+    readonly settings: Settings,
+    kind: ConnectionKind,
+    readonly background: Background,
+    openSeries: OpenSeries
+  ) {
+    const { name, maxSize, minSize = maxSize, moreSeries } = settings
+    const budget = SharedBudget.of(settings.budget)
+    const sinks = moreSeries ? [openSeries, moreSeries] : [openSeries]
+    const parts: Parts = (this.#parts = {
+      settings,
+      kind,
+      background,
+      budget,
+      monitor: new Monitor(budget ? budget.meters.open(name, sinks) : openMeters(name, sinks)),
+      state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
+      transition: (change) => {
+        change(background.now())
+        lender.flush()
+      }
+    })
+    const keepers = (this.#keepers = new Keepers(parts))
+    const timers = (this.timers = new Timers(parts))
+    const rejections = new Rejections(parts)
+    const lender: Lender<A> = new Lender(parts, keepers, timers, rejections)
+    if (budget) {
+      parts.state.join(budget.core, background.now, {
+        flush: () => lender.flush(),
+        report: () => reportSpending(parts)
+      })
+    }
+    if (settings.leakTimeout < Infinity) timers.add("leak timer", () => timers.leaks())
+    if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
+    if (kind.packets) timers.add("watch for late reads", () => lender.sharing.watch.steps())
+    timers.add("alarm", () => timers.alarm(rejections))
+    this.pool = expose(parts, lender, keepers, rejections)
+    ;({ use: this.use, get: this.get, take: this.take } = lender)
+  }
+
+  get firstConnect(): Effect.Effect<void, unknown> {
+    return this.#keepers.firstConnect
+  }
+
+  readonly stats = (): Stats => readStats(this.#parts)
+
+  readonly connections = (): Array<C> => [...this.#keepers.connections.values()] as Array<C>
+
+  expired(): number {
+    return this.#parts.state.loans.filter(({ slot }) => slot!.expiresAt <= this.background.now()).length
+  }
+
+  /** Opens the first connections, and with `failFast` waits for one. */
+  start(): Effect.Effect<void, ConnectError> {
+    const { settings, state, transition, budget } = this.#parts
+    const { name, maxSize, minSize = maxSize, connectTimeout } = settings
+    const keep = (minSize: number): void => transition((now) => state.resize(maxSize, minSize, now))
+    if (!settings.failFast) return Effect.sync(() => keep(minSize))
+    keep(1)
+    const proof = Effect.interruptible(this.firstConnect)
+    // Only a caller makes a budget find room.
+    const asking = budget && Effect.interruptible(this.use(undefined, () => Effect.void, connectTimeout))
+    return Effect.mapBoth(asking ? Effect.raceFirst(proof, asking) : proof, {
+      onFailure: (cause) => connectError(name, cause),
+      onSuccess: () => keep(minSize)
+    })
+  }
+
+  close(): Effect.Effect<void> {
+    const { state, monitor } = this.#parts
+    if (state.closed) return Exit.void
+    const drained = Effect.flatMap(this.#keepers.shutDown(), () => (monitor.meters.close(), this.timers.stop()))
+    return Effect.annotateLogs(drained, "pool", this.settings.name)
+  }
 }
 
 export const startPool = <C, A>(
   settings: Settings,
   kind: ConnectionKind<C, A>,
   background: Background
-): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> =>
-  Effect.gen(function* () {
-    const { name, maxSize, minSize = maxSize } = settings
-    const parts: Parts = {
-      settings,
-      // Only the kind looks inside a connection, and it gets back what it gave.
-      kind: kind as ConnectionKind,
-      background,
-      monitor: new Monitor(name, yield* metrics, settings.moreSeries),
-      state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
-      transition: (change) => {
-        change(background.now())
-        lender.flush()
-      }
-    }
-    const { state, monitor, transition } = parts
-    const firstConnect = yield* Deferred.make<void, unknown>()
-    const keepers = new Keepers(parts, firstConnect)
-    const timers = new Timers(parts)
-    const rejections = new Rejections(parts)
-    const lender: Lender<A> = new Lender(parts, keepers, timers, rejections)
-
-    // Finalizers run last first, so these two timers go on while the pool drains.
-    if (settings.leakTimeout < Infinity) yield* supervise("leak timer", timers.leaks())
-    if (kind.ping && settings.heartbeatInterval < Infinity) yield* supervise("heartbeat", timers.heartbeat())
-    yield* Effect.addFinalizer(() => Effect.map(keepers.shutDown(), () => monitor.retire()))
-    if (kind.packets) yield* supervise("watch for late reads", lender.sharing.watch.step)
-    yield* supervise("alarm", timers.alarm(rejections))
-    if (settings.failFast) {
-      transition((now) => state.resize(maxSize, 1, now))
-      yield* Effect.mapError(Deferred.await(firstConnect), (cause) => connectError(name, cause))
-    }
-    transition((now) => state.resize(maxSize, minSize, now))
-
-    return {
-      settings,
-      background,
-      pool: expose(parts, lender, keepers, rejections),
-      use: lender.use,
-      get: lender.get,
-      take: lender.take,
-      pingIdle: timers.pingIdle,
-      stirring: timers.stirring,
-      firstConnect: Deferred.await(firstConnect),
-      stats: () => readStats(parts),
-      connections: () => [...keepers.connections.values()] as Array<C>,
-      expired: () => state.loans.filter(({ slot }) => slot!.expiresAt <= background.now()).length
-    }
-  }).pipe(Effect.annotateLogs("pool", settings.name), closeOnError)
+): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> => {
+  // Only the kind looks inside a connection, and it gets back what it gave.
+  const make = Effect.map(metrics, (series) => new Running<C, A>(settings, kind as ConnectionKind, background, series))
+  return Effect.tap(
+    Effect.acquireRelease(make, (running) => running.close()),
+    // A pool that fails to start closes at once, rather than with the caller's scope.
+    (running) => Effect.onError(running.start(), () => running.close())
+  )
+}

@@ -22,11 +22,9 @@ const quoting = (error: unknown): Quoting => {
   return /^(42|3[DF]|0A)/.test(code) ? "names" : undefined
 }
 
-export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<PgWire> => ({
+const common: Omit<Dialect<PgWire>, "createWire"> = {
   syntax: "postgres",
   carriesPackets: true,
-  createWire: (endpoint, password, events, context) =>
-    new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, catalog),
   // A server in single-user mode, as PGlite is, has one session for all its clients.
   identitySql: (select) => `SELECT pid,
       current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
@@ -57,4 +55,11 @@ export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): D
   quoting,
   promiseMethods: ["query", "connect", "end"],
   helpers: ["escapeLiteral", "escapeIdentifier", "getTypeParser"]
-})
+}
+
+export const pgDialect = (config: PgConfig, catalog: Catalog = new Catalog()): Dialect<PgWire> => {
+  const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
+    new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, catalog)
+  // A copy would be a twentieth of an idle pool.
+  return Object.assign(Object.create(common) as typeof common, { createWire })
+}

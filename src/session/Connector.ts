@@ -34,10 +34,11 @@ export class Connector<W extends Wire> {
   constructor(
     private readonly context: SessionContext<W>,
     private readonly target: Target,
-    private readonly inquirer: Inquirer
+    private readonly inquirer: Inquirer,
+    mayDialTwice: boolean
   ) {
     this.lastGood = target.endpoints[0]
-    this.links = new Links(context.dialect, context.reset !== "never")
+    this.links = new Links(context.dialect, context.reset !== "never", mayDialTwice)
   }
 
   /** Whether a connection that is open or opening has had a word from its server. */

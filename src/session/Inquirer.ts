@@ -1,4 +1,5 @@
-import type { Socket } from "node:net"
+import { once } from "node:events"
+import { connect, type Socket } from "node:net"
 import { Effect, Exit, type Scope } from "effect"
 import { catchAll, errorOf, isTimeoutError } from "#effect"
 import { describeError, property } from "../diagnostics/words.js"
@@ -14,6 +15,7 @@ export const CANCEL_WAIT = 4_000
 /** A cancel can overtake its statement and do nothing, so it is repeated after these pauses. */
 const PAUSES = [100, 200, 400, 800, 1_600]
 const PROBE_TIMEOUT = 10_000
+const PLACE_WAIT = 1_000
 /** For the drift between our clock and the server's. */
 const CLOCK_SLACK = 1_000
 const noWayThere = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
@@ -25,6 +27,8 @@ type Task<A = void> = Effect.Effect<A, unknown>
 /** Where other sessions come from. */
 export interface Others {
   readonly dial: (peer: Endpoint, onSocket?: (socket: Socket) => void) => Effect.Effect<Session, unknown, Scope.Scope>
+  /** Under a budget they need a place in it. False if none comes in this time. */
+  readonly place: (patience: number) => Effect.Effect<boolean, never, Scope.Scope>
   readonly borrow: (f: (session: Session) => Task) => Task
 }
 
@@ -37,6 +41,19 @@ export const statusOf = async (session: Session, other: Session): Promise<string
 /** The way to cancel that needs no login. A proxy may pass it on at any later time. */
 export const requestCancel = ({ wire, server }: Session): Task =>
   Effect.tryPromise({ try: async (signal) => wire.requestCancel?.(server.met.peer, signal), catch: (error) => error })
+
+/** Only sees whether the server can be reached, which opens no session there. */
+const knock = (
+  { host, port, address }: Endpoint,
+  onSocket: (socket: Socket) => void
+): Effect.Effect<unknown, unknown, Scope.Scope> => {
+  const open = Effect.sync(() => connect(port, address ?? host).on("error", () => {}))
+  if (host.startsWith("/")) return Effect.void
+  return Effect.flatMap(
+    Effect.acquireRelease(open, (socket) => Effect.sync(() => socket.destroy())),
+    (socket) => (onSocket(socket), awaiting(() => once(socket, "connect")))
+  )
+}
 
 /** Asks about a session, and stops it, from another session on its server. */
 export class Inquirer {
@@ -59,20 +76,32 @@ export class Inquirer {
     this.silent.delete(addressOf(peer))
   }
 
+  /** It takes a place only if one is free, since each of its users has another way. */
   aside<A>(peer: Endpoint, f: (side: Session) => Task<A>): Task<A> {
-    return this.sides.use(addressOf(peer), this.others.dial(peer), f)
+    const { place, dial } = this.others
+    const dialling = Effect.flatMap(place(0), (has) =>
+      has ? dial(peer) : Effect.fail("the budget has no place for a login")
+    )
+    return this.sides.use(addressOf(peer), dialling, f)
   }
 
   /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */
   probe({ server, wire }: Session, f: (other: Session) => Task): Effect.Effect<boolean> {
     let socket: Socket | undefined
-    const dial = this.others.dial(server.met.peer, (made) => (socket = made))
-    return Effect.map(within(PROBE_TIMEOUT, "The probe", Effect.scoped(Effect.flatMap(dial, f))), (result) => {
+    const { peer } = server.met
+    const login = Effect.flatMap(
+      this.others.dial(peer, (made) => (socket = made)),
+      f
+    )
+    // MySQL would count a knock as a failed login, and block the host after a hundred.
+    const instead = wire.requestCancel ? knock(peer, (made) => (socket = made)) : Effect.void
+    const asking = Effect.flatMap(this.others.place(PLACE_WAIT), (has) => (has ? login : instead))
+    return Effect.map(within(PROBE_TIMEOUT, "The probe", Effect.scoped(asking)), (result) => {
       const error = Exit.isFailure(result) && errorOf(result.cause)
       const unreached = isTimeoutError(error) || noWayThere.test(String(property(error, "code")))
       // A router that is full accepts a connection, and leaves it waiting.
       if (socket?.bytesRead !== 0 || !unreached || (wire.link === "routed" && socket.bytesWritten > 0)) return true
-      this.silent.add(addressOf(server.met.peer))
+      this.silent.add(addressOf(peer))
       return false
     })
   }

@@ -29,23 +29,25 @@ const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<L
 
 /** Learns, once for each endpoint, what kind of proxy stands there. */
 export class Links {
-  private readonly known = new Map<Endpoint, Link>()
-  private readonly askedIfRouter = new Set<Endpoint>()
+  /** `undefined` for one that is known only not to be a router. */
+  private readonly known = new Map<Endpoint, Link | undefined>()
 
   constructor(
     private readonly sql: { readonly routerSql?: string; readonly sessionMarkSql?: string },
     /** Without cleaning, it makes no difference whether sessions are shared. */
-    private readonly cleans: boolean
+    private readonly cleans: boolean,
+    /** Without a second connection, it takes every proxy for a transaction pooler, which is safe for all of them. */
+    private readonly mayDialTwice: boolean
   ) {}
 
   /** A router can pass for the server itself, so only this question shows it. */
   async isRouted(endpoint: Endpoint, ask: Ask): Promise<boolean> {
-    if (this.sql.routerSql && !this.askedIfRouter.has(endpoint)) {
+    if (this.sql.routerSql && !this.known.has(endpoint)) {
       await ask(this.sql.routerSql).then(
         () => this.known.set(endpoint, "routed"),
         (error) => isRejected(error) || Promise.reject(error)
       )
-      this.askedIfRouter.add(endpoint)
+      this.known.set(endpoint, this.known.get(endpoint))
     }
     return this.known.get(endpoint) === "routed"
   }
@@ -54,6 +56,7 @@ export class Links {
     const { sessionMarkSql } = this.sql
     const known = this.known.get(endpoint)
     if (known || !sessionMarkSql || !this.cleans) return Effect.succeed(known ?? "proxied")
+    if (!this.mayDialTwice) return Effect.succeed("shared")
     return Effect.map(probe(sessionMarkSql, ask, dialSecond), (link) => {
       if (link) this.known.set(endpoint, link)
       return link ?? "proxied"

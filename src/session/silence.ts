@@ -30,7 +30,7 @@ const serverOf = ({ server }: Session): string => addressOf(server.met.peer)
  * statement is given up only when the server says that it is not working on it, or when nothing at all comes from there.
  */
 export const watchSilence = (
-  pool: Pick<RunningPool<Session, unknown>, "connections" | "stats" | "pingIdle" | "stirring">,
+  pool: Pick<RunningPool<Session, unknown>, "connections" | "stats" | "timers">,
   inquirer: Inquirer,
   interval: number
 ): Effect.Effect<void> => {
@@ -61,7 +61,7 @@ export const watchSilence = (
       const asking = inquirer.probe(stuck[0], (other) =>
         Effect.forEach(known, (session) => examine(session, other), { concurrency: "unbounded", discard: true })
       )
-      const pinging = Effect.andThen(Effect.delay(pool.pingIdle, SLOW_PROBE), Effect.never)
+      const pinging = Effect.andThen(Effect.delay(pool.timers.pingIdle, SLOW_PROBE), Effect.never)
       const answered = yield* Effect.raceFirst(asking, pinging)
       // A connection that the pool has closed meanwhile may have had a word from the proxy in between.
       const heard = neighbours.some(({ wire, failure }, index) => !failure && wire.socket.bytesRead > before[index]!)
@@ -78,6 +78,6 @@ export const watchSilence = (
     for (const session of stuck) quiet.get(session)!.add(interval)
     const byServer = Object.values(Arr.groupBy(stuck, serverOf))
     yield* Effect.forEach(byServer, probe, { concurrency: "unbounded", discard: true })
-    if (pool.stats().borrows === borrows && stuck.length === 0) yield* pool.stirring
+    if (pool.stats().borrows === borrows && stuck.length === 0) yield* pool.timers.stirring
   })
 }

@@ -6,8 +6,9 @@ import { databaseRules, definedFields, type Hidden, readSettings } from "../opti
 import { makeBackground, warningsOnce } from "../pool/Background.js"
 import type { ConnectionKind } from "../pool/ConnectionKind.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
-import { awaiting, refuse, sleepAwake, supervise } from "../pool/fibers.js"
+import { awaiting, refuse, sleepAwake } from "../pool/fibers.js"
 import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
+import { SharedBudget } from "../pool/SharedBudget.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
 import { Connector, isCertificateError } from "./Connector.js"
@@ -70,9 +71,11 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
     const background = yield* makeBackground(settings.name)
 
+    const budget = SharedBudget.of(settings.budget)
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const inquirer: Inquirer = new Inquirer(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
+      place: (patience) => budget?.place(patience) ?? Effect.succeed(true),
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
@@ -92,7 +95,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
-    const connector = new Connector(context, plan.target, inquirer)
+    const connector = new Connector(context, plan.target, inquirer, budget === undefined)
     let uncheckedInstances = own.instances
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
@@ -117,12 +120,13 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
       roundTrip: (session) => session.server.met.roundTrip,
+      rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
       packets: dialect.carriesPackets && own.shareReads && own.reset === "auto" ? packetsOf(dialect.syntax) : undefined
     }
     running = yield* startPool(settings, kind, background)
     const interval = own.silenceCheckInterval
-    if (interval < Infinity) yield* supervise("silence watch", watchSilence(running, inquirer, interval))
+    if (interval < Infinity) running.timers.add("silence watch", () => watchSilence(running!, inquirer, interval))
 
     const readOf: DatabasePool<W>["readOf"] = (statement, fits = anywhere) => {
       const pace = kind.packets && typeof statement.text === "string" && paces.note(context.classify(statement.text))
@@ -139,5 +143,5 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         site: settings.captureSites ? new Site(1) : undefined,
         statement: { text, values, last: true }
       })
-    return { ...running, pool: Object.assign(pool, { query }), plan, context, inquirer, readOf }
+    return Object.assign(running, { pool: Object.assign(pool, { query }), plan, context, inquirer, readOf })
   })

@@ -22,7 +22,7 @@ export interface StockOptions {
 export const readStock = (plain: PoolOptions): { readonly sizes: PoolOptions; readonly ttl: number | undefined } => {
   const { maxConnections, minConnections, connectionTTL, acquireTimeout } = readAll(stockRules, plain)
   const { maxSize = maxConnections, minSize = minConnections, waitTimeout = acquireTimeout } = plain
-  const failFast = plain.failFast ?? plain.minSize !== 0
+  const failFast = plain.failFast ?? (plain.minSize !== 0 && !plain.budget)
   return { sizes: { maxSize, minSize, waitTimeout, failFast }, ttl: connectionTTL === 0 ? Infinity : connectionTTL }
 }
 

@@ -120,14 +120,18 @@ export class Traits {
   }
 }
 
-export type Classify = (sql: string) => Traits
+export interface Classify {
+  (sql: string): Traits
+  readonly forget: () => void
+}
 
 /** Services repeat their statements, so the answers are remembered. */
 export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): Classify => {
   const harmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
   const known = new Map<string, Traits>()
   let characters = 0
-  return (sql) => {
+  const forget = (): void => (known.clear(), void (characters = 0))
+  const classify = (sql: string): Traits => {
     if (sql.length > LONGEST_REMEMBERED) return new Traits(sql, syntax, harmless)
     let traits = known.get(sql)
     if (traits) return traits
@@ -139,4 +143,5 @@ export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<strin
     known.set(sql, (traits = new Traits(sql, syntax, harmless)))
     return traits
   }
+  return Object.assign(classify, { forget })
 }

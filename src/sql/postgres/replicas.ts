@@ -28,6 +28,7 @@ export const startReplica = <R>(
       ...plan.target.endpoints[0],
       url: undefined,
       overrides: undefined,
+      budget: undefined,
       ssl: undefined,
       inherits: plan.config,
       password: url?.password ?? primary.password ?? plan.urlPassword,

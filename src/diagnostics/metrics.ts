@@ -1,0 +1,100 @@
+import { type CloseReason, closeReasons } from "../core/model.js"
+
+export const POOL_NAME = "db.client.connection.pool.name"
+const STATE = "db.client.connection.state"
+const SECONDS = [0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10]
+
+type Labels = Readonly<Record<string, string>>
+
+interface Metric {
+  readonly kind: "counter" | "gauge" | "histogram"
+  readonly name: string
+  readonly description: string
+  readonly labels: Labels
+  readonly buckets: ReadonlyArray<number>
+}
+
+/** Pools with one name get the same hooks. */
+interface Series {
+  readonly hooks: { readonly update: (value: number) => void; readonly modify: (change: number) => void }
+  readonly remove: () => unknown
+}
+
+export type OpenSeries = (metric: Metric) => Series
+
+const metric = (kind: Metric["kind"], name: string, description: string, labels: Labels = {}): Metric => ({
+  kind,
+  name: `db.client.connection.${name}`,
+  description,
+  labels: kind === "histogram" ? { unit: "s" } : labels,
+  buckets: SECONDS
+})
+
+const closes = closeReasons.map((reason) => [reason, metric("counter", "closes", "Connections closed", { reason })])
+
+const metrics = {
+  waitTime: metric("histogram", "wait_time", "Time taken to get a connection"),
+  useTime: metric("histogram", "use_time", "Time between borrowing a connection and returning it"),
+  createTime: metric("histogram", "create_time", "Time taken to open a connection"),
+  timeouts: metric("counter", "timeouts", "Callers that waited in vain"),
+  refusals: metric("counter", "refusals", "Callers turned away at once, by maxWait or an overload"),
+  leaks: metric("counter", "leaks", "Loans held past leakTimeout"),
+  connectFailures: metric("counter", "connect_failures", "Attempts to connect that failed"),
+  ...(Object.fromEntries(closes) as Record<CloseReason, Metric>),
+  free: metric("gauge", "count", "Open connections", { [STATE]: "idle" }),
+  used: metric("gauge", "count", "Open connections", { [STATE]: "used" }),
+  pending: metric("gauge", "pending_requests", "Callers waiting for a connection"),
+  max: metric("gauge", "max", "The most connections allowed"),
+  min: metric("gauge", "idle.min", "The fewest connections kept open")
+}
+
+/** How many open pools write to each series. */
+const writers = new WeakMap<Series["hooks"], number>()
+
+type Hooks = Series["hooks"]
+
+/** All metrics under one name. */
+export type Meters = Readonly<Record<keyof typeof metrics, Hooks>> & { readonly close: () => void }
+
+const both = (first: Hooks, second: Hooks): Hooks => ({
+  update: (value) => (first.update(value), second.update(value)),
+  modify: (change) => (first.modify(change), second.modify(change))
+})
+
+export const openMeters = (poolName: string, sinks: ReadonlyArray<OpenSeries>): Meters => {
+  const opened: Array<Series> = []
+  const open = (metric: Metric): Hooks => {
+    const all = sinks.map((sink) => sink({ ...metric, labels: { [POOL_NAME]: poolName, ...metric.labels } }))
+    for (const { hooks } of all) writers.set(hooks, (writers.get(hooks) ?? 0) + 1)
+    opened.push(...all)
+    return all.map(({ hooks }) => hooks).reduce(both)
+  }
+  // The last pool of a name takes its series with it, or a pool for each tenant would add to them for ever.
+  const close = (): void => {
+    for (const { hooks, remove } of opened) {
+      writers.set(hooks, writers.get(hooks)! - 1)
+      if (writers.get(hooks) === 0) remove()
+    }
+  }
+  const hooks = Object.entries(metrics).map(([key, metric]) => [key, open(metric)])
+  return { ...Object.fromEntries(hooks), close } as Meters
+}
+
+const MOST_NAMES = 20
+
+/** Gives the pools of one budget their meters. Beyond a few names they share one, so that thousands cost no more. */
+export class MeterGroup {
+  private readonly byName = new Map<string, { readonly meters: Meters; users: number }>()
+
+  open(poolName: string, sinks: ReadonlyArray<OpenSeries>): Meters {
+    const { byName } = this
+    const name = byName.has(poolName) || byName.size < MOST_NAMES ? poolName : "(other)"
+    if (!byName.has(name)) {
+      const own = openMeters(name, sinks)
+      const close = (): void => void (--byName.get(name)!.users === 0 && byName.delete(name) && own.close())
+      byName.set(name, { meters: { ...own, close }, users: 0 })
+    }
+    byName.get(name)!.users++
+    return byName.get(name)!.meters
+  }
+}

@@ -1,0 +1,222 @@
+import fc from "fast-check"
+import { expect, it } from "vitest"
+import { Effect, Exit, Fiber, onTestClock, Scope, seeded, TestClock, withLogger } from "#support/effect"
+import { ConnectionPool } from "effect-connection-pool"
+import { TestDriver } from "effect-connection-pool/testing"
+import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
+import { here } from "../support/logs.js"
+
+const poolsOn = (maxSize, names, options, behaviours) =>
+  Effect.gen(function* () {
+    const budget = yield* ConnectionPool.makeBudget({ maxSize })
+    const all = yield* Effect.forEach(names, (name) => fakePool({ budget, name, ...options }, behaviours))
+    const counts = (field) => Effect.forEach(all, ({ driver }) => Effect.map(driver.counts, (it) => it[field]))
+    return { budget, pools: all.map(({ pool }) => pool), drivers: all.map(({ driver }) => driver), counts }
+  })
+
+/** Callers that borrow for `millis`, rest for `pause`, and come again. Gives the tally of their loans. */
+const load = (pool, callers, millis, pause = 0) =>
+  Effect.gen(function* () {
+    const tally = { served: 0, failed: 0 }
+    const once = Effect.map(Effect.exit(pool.use(() => Effect.sleep(millis))), (exit) =>
+      Exit.isSuccess(exit) ? tally.served++ : tally.failed++
+    )
+    const caller = Effect.forever(pause ? Effect.andThen(once, Effect.sleep(pause)) : once)
+    for (let count = 0; count < callers; count++) yield* Effect.forkScoped(caller)
+    return tally
+  })
+
+test("pools connect on demand, and the longest-idle connection of another makes room", function* () {
+  const { budget, pools, counts } = yield* poolsOn(2, ["a", "b", "c"])
+  expect(yield* counts("opened")).toEqual([0, 0, 0])
+  for (const index of [0, 1, 0, 2]) yield* borrowId(pools[index])
+  expect([yield* counts("open"), yield* budget.stats]).toEqual([[1, 0, 1], { open: 2, waiting: 0 }])
+})
+
+test("a connection that is closing still counts", function* () {
+  const { pools, counts } = yield* poolsOn(1, ["a", "b"], {}, { close: TestDriver.delay(300) })
+  yield* borrowId(pools[0])
+  const second = yield* hold(pools[1])
+  yield* advance(299)
+  expect(yield* counts("opened")).toEqual([1, 0])
+  yield* advance(1)
+  expect(second.connection).toBeDefined()
+  yield* second.release
+  yield* Effect.forkScoped(pools[1].invalidateAll)
+  yield* advance(300)
+})
+
+test("a busy tenant does not starve the others, and takes back what they leave", function* () {
+  const { pools, counts } = yield* poolsOn(4, ["busy", "quiet"], { closeTimeout: 0 })
+  const busy = yield* load(pools[0], 30, 10)
+  yield* advance(100)
+  const quiet = yield* hold(pools[1])
+  yield* advance(10)
+  expect([quiet.connection !== undefined, yield* counts("open")]).toEqual([true, [3, 1]])
+  yield* quiet.release
+  yield* advance(60)
+  expect([yield* counts("open"), busy.failed]).toEqual([[4, 0], 0])
+})
+
+for (const [maxSize, callers, pause] of [
+  [4, 8, 0],
+  [3, 8, 0],
+  [4, 3, 10],
+  [1, 4, 0],
+  [1, 1, 0],
+  [1, 1, 10]
+]) {
+  test(`two busy tenants on ${maxSize} seldom reconnect: ${callers} callers each, pausing ${pause} ms`, function* () {
+    const { pools, counts } = yield* poolsOn(maxSize, ["a", "b"], { closeTimeout: 0 }, { connect: TestDriver.delay(3) })
+    const tallies = yield* Effect.forEach(pools, (pool) => load(pool, callers, 10, pause))
+    yield* advance(2_000)
+    for (const { served, failed } of tallies) expect([served > 40, failed]).toEqual([true, 0])
+    for (const opened of yield* counts("opened")) expect(opened).toBeLessThanOrEqual(6)
+  })
+}
+
+test("twenty times as many busy tenants as places all get their turn in time", function* () {
+  const names = Array.from({ length: 40 }, (_, index) => `tenant-${index}`)
+  const { pools } = yield* poolsOn(2, names, { closeTimeout: 0 })
+  const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 10))
+  yield* advance(4_000)
+  expect(tallies.filter(({ served, failed }) => served === 0 || failed > 0)).toEqual([])
+})
+
+test("a timeout says that the budget ran out, and which pools and lines hold it", function* () {
+  const { pools } = yield* poolsOn(2, ["reports", "shop"], { closeTimeout: 0 })
+  const line = here(1)
+  for (const _ of [1, 2]) yield* Effect.forkScoped(pools[0].use(() => Effect.never))
+  yield* settle
+  const waiter = yield* Effect.fork(borrowId(pools[1]))
+  yield* advance(2_000)
+  expect((yield* pools[1].stats).ready).toBe(true)
+  yield* advance(1_000)
+  const { message, diagnosis } = yield* failureOf(waiter)
+  expect(message).toMatch(/\[budget-spent\] The budget of 2 connections has run out. Pool "reports" has 2, 2 at /)
+  expect(diagnosis.spenders).toMatchObject([{ pool: "reports", holders: [{ site: expect.stringContaining(line) }] }])
+})
+
+test("a tenant whose connects hang keeps one place at most from the others", function* () {
+  const { pools, drivers } = yield* poolsOn(3, ["dead", "b", "c"], { waitTimeout: 9_000, closeTimeout: 0 })
+  yield* drivers[0].next("connect", TestDriver.hang, TestDriver.hang, TestDriver.hang)
+  yield* Effect.forkScoped(Effect.exit(borrowId(pools[0])))
+  for (const _ of [1, 2, 3]) yield* advance(1_000)
+  const holders = [yield* hold(pools[1]), yield* hold(pools[2])]
+  expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
+})
+
+test("failFast finds room for its connection, and a bad budget is refused", function* () {
+  const { budget, pools, counts } = yield* poolsOn(1, ["a"])
+  yield* borrowId(pools[0])
+  const { pool } = yield* fakePool({ budget, failFast: true })
+  expect([(yield* pool.stats).total, yield* counts("open")]).toEqual([1, [0]])
+  expect((yield* Effect.flip(fakePool({ budget: { maxSize: 3 } }))).message).toContain("budget is not a budget")
+  for (const maxSize of [0, undefined]) {
+    expect((yield* Effect.flip(ConnectionPool.makeBudget({ maxSize }))).option).toBe("maxSize")
+  }
+})
+
+test("a pool whose last connection has gone runs no timer", function* () {
+  const { pools } = yield* poolsOn(1, ["a"], { idleTimeout: 1_000 })
+  const clock = yield* Effect.clock
+  let sleeping = 0
+  const counting = Object.create(clock, {
+    sleep: {
+      value: (time) =>
+        Effect.acquireUseRelease(
+          Effect.sync(() => sleeping++),
+          () => clock.sleep(time),
+          () => Effect.sync(() => sleeping--)
+        )
+    }
+  })
+  const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
+  const { pool } = yield* Effect.withClock(fakePool({ budget, idleTimeout: 1_000 }), counting)
+  for (const each of [pool, pools[0], pool]) {
+    yield* Effect.andThen(borrowId(each), settle)
+    expect(sleeping > 0).toBe(each === pool)
+    yield* advance(1_000)
+    expect(sleeping).toBe(0)
+  }
+})
+
+const step = (weight, kind) => ({ weight, arbitrary: fc.tuple(fc.constant(kind), fc.nat(3), fc.nat(20)) })
+const weights = { borrow: 10, release: 7, interrupt: 2, kill: 1, fault: 2, resize: 1, suspend: 1, close: 1, wait: 4 }
+const steps = fc.array(fc.oneof(...Object.entries(weights).map(([kind, weight]) => step(weight, kind))), {
+  minLength: 20,
+  maxLength: 60
+})
+const faults = ["connect", "ping", "reset", "close"].flatMap((name) =>
+  [TestDriver.delay(300), ...(name === "close" ? [] : [TestDriver.fail(), TestDriver.hang])].map((how) => [name, how])
+)
+
+const play = (maxSize, resets, steps) =>
+  Effect.gen(function* () {
+    const budget = yield* ConnectionPool.makeBudget({ maxSize })
+    const open = (minSize) =>
+      Effect.gen(function* () {
+        const scope = yield* Scope.make()
+        const options = { budget, maxSize: 3, minSize, failFast: false, resets, closeTimeout: 0, waitTimeout: Infinity }
+        return { ...(yield* Scope.extend(fakePool(options), scope)), scope, callers: [] }
+      })
+    const tenants = yield* Effect.forEach([0, 0, 0, 1], open)
+    const pick = (items, index) => items[index % items.length]
+    const close = ({ scope }) => Effect.fork(Scope.close(scope, Exit.void))
+    const actions = {
+      borrow: ({ pool, callers }) =>
+        Effect.gen(function* () {
+          const caller = { gate: Effect.unsafeMakeLatch() }
+          const loan = pool.use(() => ((caller.isServed = true), caller.gate.await))
+          caller.fiber = yield* Effect.fork(
+            Effect.ensuring(
+              loan,
+              Effect.sync(() => (caller.isOver = true))
+            )
+          )
+          callers.push(caller)
+        }),
+      release: ({ callers }, index) =>
+        pick(
+          callers.filter((it) => it.isServed && !it.isOver),
+          index
+        )?.gate.open,
+      interrupt: ({ callers }, index) => callers[0] && Fiber.interrupt(pick(callers, index).fiber),
+      kill: ({ driver }, index) => Effect.flatMap(driver.connections, (all) => pick(all, index)?.kill ?? Effect.void),
+      fault: ({ driver }, index) => driver.next(...pick(faults, index)),
+      resize: ({ pool }, index) => pool.resize({ maxSize: 1 + (index % 4) }),
+      suspend: ({ pool }, index) => (index % 2 ? pool.suspend : pool.resume),
+      close: (tenant, index) => (index < 5 ? close(tenant) : undefined),
+      wait: (_, index) => advance(pick([1, 60, 300, 1_500], index))
+    }
+
+    for (const [kind, tenant, index] of steps) {
+      yield* Effect.zipRight(actions[kind](tenants[tenant], index) ?? Effect.void, settle)
+      const all = yield* Effect.forEach(tenants, ({ pool }) => pool.stats)
+      const counts = yield* Effect.forEach(tenants, ({ driver }) => driver.counts)
+      const { open, waiting } = yield* budget.stats
+      expect(all.reduce((sum, stats) => sum + stats.total + stats.connecting + stats.closing, 0)).toBe(open)
+      expect(
+        Math.max(
+          open,
+          counts.reduce((sum, it) => sum + it.open, 0)
+        )
+      ).toBeLessThanOrEqual(maxSize)
+      if (waiting > 0) expect(open).toBe(maxSize)
+    }
+
+    // With no deadline to rescue them, all who still wait are served once the holders let go.
+    const callers = tenants.flatMap((tenant) => tenant.callers)
+    yield* Effect.all([...tenants.map(({ pool }) => pool.resume), ...callers.map(({ gate }) => gate.open)])
+    for (let round = 0; round < 100 && callers.some(({ isOver }) => !isOver); round++) yield* advance(1_000)
+    expect(callers.filter(({ isOver }) => !isOver)).toEqual([])
+    yield* Effect.forEach(tenants, close)
+    for (const _ of [1, 2, 3]) yield* Effect.andThen(settle, TestClock.adjust(1_000))
+    expect(yield* Effect.andThen(settle, budget.stats)).toEqual({ open: 0, waiting: 0 })
+  }).pipe(seeded("budget"), (effect) => withLogger(effect, () => {}), onTestClock, Effect.runPromise)
+
+it("never exceeds its budget, loses a place or strands a caller, under random borrows, faults and closes", () =>
+  fc.assert(fc.asyncProperty(fc.integer({ min: 1, max: 4 }), fc.boolean(), steps, play), {
+    seed: 20261231,
+    numRuns: 120
+  }))
