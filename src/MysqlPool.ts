@@ -7,8 +7,9 @@ import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import type { QueryError } from "./session/QueryError.js"
+import type { TransactionOptions } from "./session/transaction.js"
 
-export type { MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
+export type { TransactionOptions, MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
 
 /** A pool of MySQL or MariaDB connections. */
 export interface MysqlPool extends ConnectionPool<MysqlConnection> {
@@ -20,6 +21,14 @@ export interface MysqlPool extends ConnectionPool<MysqlConnection> {
     text: string,
     values?: ReadonlyArray<unknown>
   ) => Effect.Effect<QueryResult<Row>, QueryError | ConnectionPoolError>
+  /**
+   * Runs `f` in a transaction, which commits if it succeeds. Inside another on this pool it is a savepoint.
+   * @example yield* pool.transaction(({ query }) => query("DELETE FROM carts"), { isolation: "serializable", retries: 3 })
+   */
+  readonly transaction: <A, E, R>(
+    f: (connection: MysqlConnection) => Effect.Effect<A, E, R>,
+    options?: TransactionOptions
+  ) => Effect.Effect<A, E | QueryError | ConnectionPoolError, R>
 }
 
 export const MysqlPool: Tag<MysqlPool, MysqlPool> = makeTag("effect-connection-pool/MysqlPool")

@@ -6,7 +6,10 @@ import { MysqlPool } from "./MysqlPool.js"
 import { lazily } from "./pool/fibers.js"
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
+import type { MysqlConnection } from "./mysql/start.js"
+import { connectionOn, type Transaction, transactionOn } from "./sql/transaction.js"
 
+export type { TransactionOptions } from "./session/transaction.js"
 export type { Options } from "#effect/sql/mysql"
 export { unwrapPoolError } from "./sql/unwrapPoolError.js"
 
@@ -49,3 +52,16 @@ export const layer = <R = never>(
 export const layerConfig = <R = never>(
   options: Configurable<Client.Options<R>>
 ): Layer.Layer<Services, Client.SqlError | ConfigError, Exclude<R, Scope.Scope>> => layerFromConfig(options, layer<R>)
+
+/**
+ * `withTransaction` with options. Inside another transaction it is a savepoint, and leaves retries to that one.
+ * @example yield* MysqlSql.transaction(sql`UPDATE stock SET count = count - 1`, { isolation: "serializable", retries: 3 })
+ */
+export const transaction: Transaction<Client.SqlError, MysqlClient> = transactionOn(MysqlClient)
+
+/**
+ * The connection of the current transaction, so that other libraries can join it, or else a loan in the current `Scope`.
+ * @example const { client } = yield* MysqlSql.connection
+ */
+export const connection: Effect.Effect<MysqlConnection, Client.SqlError, MysqlClient | Scope.Scope> =
+  connectionOn(MysqlClient)

@@ -7,8 +7,11 @@ import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import { type PgConnection, type PgOptions, startPg } from "./postgres/start.js"
 import type { QueryError } from "./session/QueryError.js"
+import type { TransactionOptions } from "./session/transaction.js"
 
-export type { PgConnection as Connection, PgOptions as Options }
+export type { GivenSettings as Settings } from "./session/requestSettings.js"
+export { withSettings } from "./session/withSettings.js"
+export type { TransactionOptions, PgConnection as Connection, PgOptions as Options }
 
 /** A pool of PostgreSQL connections. */
 export interface PgPool extends ConnectionPool<PgConnection> {
@@ -20,6 +23,14 @@ export interface PgPool extends ConnectionPool<PgConnection> {
     text: string,
     values?: ReadonlyArray<unknown>
   ) => Effect.Effect<pg.QueryResult<Row>, QueryError | ConnectionPoolError>
+  /**
+   * Runs `f` in a transaction, which commits if it succeeds. Inside another on this pool it is a savepoint.
+   * @example yield* pool.transaction(({ query }) => query("DELETE FROM carts"), { isolation: "serializable", retries: 3 })
+   */
+  readonly transaction: <A, E, R>(
+    f: (connection: PgConnection) => Effect.Effect<A, E, R>,
+    options?: TransactionOptions
+  ) => Effect.Effect<A, E | QueryError | ConnectionPoolError, R>
 }
 
 export const PgPool: Tag<PgPool, PgPool> = makeTag("effect-connection-pool/PgPool")

@@ -9,7 +9,11 @@ import { layerFromConfig } from "./pool/readOptions.js"
 import type { PgBackend } from "./sql/postgres/backend.js"
 import type { ChannelEvent } from "./sql/postgres/notifications.js"
 import { currentReadOptions, type ReadOptions } from "./sql/postgres/readOnly.js"
+import type { PgConnection } from "./postgres/start.js"
+import { connectionOn, type Transaction, transactionOn } from "./sql/transaction.js"
 
+export type { TransactionOptions } from "./session/transaction.js"
+export { withSettings } from "./session/withSettings.js"
 export type { Options } from "#effect/sql/postgres"
 export { unwrapPoolError } from "./sql/unwrapPoolError.js"
 export type { ChannelEvent, ReadOptions }
@@ -72,7 +76,11 @@ export const readOnly: {
 } = Function.dual(
   (args) => Effect.isEffect(args[0]),
   <A, E, R>(effect: Effect.Effect<A, E, R>, options?: ReadOptions) =>
-    currentReadOptions.update(effect, (outer) => ({ ...options, after: options?.after ?? outer?.after }))
+    currentReadOptions.update(effect, (outer) => ({
+      ...options,
+      after: options?.after ?? outer?.after,
+      maxLag: options?.maxLag ?? outer?.maxLag
+    }))
 )
 
 /**
@@ -95,3 +103,15 @@ export const notifications = (channel: string): Stream.Stream<ChannelEvent, Clie
 export const replicaPools: Effect.Effect<ReadonlyArray<PgPool>, never, PgClient> = Effect.map(backend, ({ replicas }) =>
   replicas.map(({ pool }) => pool)
 )
+
+/**
+ * `withTransaction` with options. Inside another transaction it is a savepoint, and leaves retries to that one.
+ * @example yield* PgSql.transaction(sql`UPDATE stock SET count = count - 1`, { isolation: "serializable", retries: 3 })
+ */
+export const transaction: Transaction<Client.SqlError, PgClient> = transactionOn(PgClient)
+
+/**
+ * The connection of the current transaction, so that other libraries can join it, or else a loan in the current `Scope`.
+ * @example const { client } = yield* PgSql.connection
+ */
+export const connection: Effect.Effect<PgConnection, Client.SqlError, PgClient | Scope.Scope> = connectionOn(PgClient)

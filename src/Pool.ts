@@ -17,6 +17,7 @@ import { startOwnPool } from "./promise/ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
+import type { GivenSettings } from "./session/requestSettings.js"
 import type { Remedies } from "./session/standalone.js"
 
 const shared = Symbol("shared")
@@ -174,6 +175,10 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     }
   }
 
+  withSettings(settings: GivenSettings, f: () => unknown): Promise<unknown> {
+    return this[own].lending.withSettings(settings, f)
+  }
+
   override _isFull(): boolean {
     return false
   }
@@ -194,7 +199,13 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 }
 
 /** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
-export interface Pool extends pg.Pool, PoolTools {}
+export interface Pool extends pg.Pool, PoolTools {
+  /**
+   * Every statement and loan that `f` makes on this pool runs with these settings, and no other does.
+   * @example const mine = new Pool().withSettings({ "app.tenant": 7 }, async () => "a query builder's call")
+   */
+  withSettings<A>(settings: GivenSettings, f: () => A): Promise<Awaited<A>>
+}
 
 export const Pool = DropIn as unknown as Omit<typeof pg.Pool, "prototype"> & {
   /**

@@ -12,6 +12,8 @@ export interface Seat<R extends Read = Read> {
   readonly read: R
   /** Its caller's async context. */
   readonly context: { runInAsyncScope(f: () => unknown): unknown }
+  /** Its caller's fiber, if it has one. */
+  readonly owner: unknown
   readonly fare: number
   /** None while the server has not come to it. */
   outcome: "served" | "failed" | "wrote" | undefined

@@ -91,7 +91,9 @@ export class MeterGroup {
     const name = byName.has(poolName) || byName.size < MOST_NAMES ? poolName : "(other)"
     if (!byName.has(name)) {
       const own = openMeters(name, sinks)
-      const close = (): void => void (--byName.get(name)!.users === 0 && byName.delete(name) && own.close())
+      const close = (): void => {
+        if (--byName.get(name)!.users === 0 && byName.delete(name)) own.close()
+      }
       byName.set(name, { meters: { ...own, close }, users: 0 })
     }
     byName.get(name)!.users++

@@ -108,3 +108,15 @@ export const withSleep = <A, E>(
   effect: Effect.Effect<A, E>,
   sleep: (duration: Duration.Duration) => Effect.Effect<void>
 ): Effect.Effect<A, E> => Effect.withClock(effect, Object.assign(Clock.make(), { sleep }))
+
+/** Has the requests of `effect` resolved inside it, rather than in a batch of whoever is collecting them further out. */
+export const keepRequestsApart = <A, E, R>(fiber: Fiber, effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
+  const resolving = (rest: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
+    Effect.flatMap(Effect.step(rest), (step) =>
+      step._op === "Blocked"
+        ? Effect.andThen(Effect.runRequestBlock(step.effect_instruction_i0), resolving(step.effect_instruction_i1))
+        : step
+    )
+  // Effect has no public way to read this. test/sql/settings.test.ts guards it.
+  return (fiber as unknown as { _steps: Array<unknown> })._steps.length > 0 ? resolving(effect) : effect
+}

@@ -128,3 +128,11 @@ export const withSleep = <A, E>(
   Effect.clockWith((clock) =>
     Effect.provideService(effect, Clock.Clock, Object.create(clock, { sleep: { value: sleep } }))
   )
+
+/** `SqlResolver` batches the requests of all fibers, and keeps apart only those for which this leads to different values. */
+const BatchedBy = Context.Service<never, Context.Key<never, object>>("effect/sql/CurrentTransactionService")
+const Batch = Context.Service<never, object>("effect-connection-pool/Batch")
+
+/** Keeps the requests of `effect` out of others' batches. test/sql/settings.test.ts guards the name above. */
+export const keepRequestsApart = <A, E, R>(_fiber: Fiber, effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
+  Effect.provideContext(effect, Context.add(Context.make(BatchedBy, Batch), Batch, {}))

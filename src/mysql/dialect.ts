@@ -36,6 +36,7 @@ export const mysqlDialect = (
         FROM information_schema.PROCESSLIST WHERE ID = ${id} AND HOST = ${clientAddress} AND ID <> CONNECTION_ID()), 'gone')
       END`
   },
+  isolationSql: "SHOW SESSION VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')",
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",

@@ -8,7 +8,7 @@ import type { MysqlWire } from "./MysqlWire.js"
 import { type MysqlExtras, type MysqlFields, type MysqlPlan, planMysql } from "./plan.js"
 import type { QueryResult } from "./results.js"
 
-/** A borrowed connection. Both members refuse work once the loan has ended. */
+/** A borrowed connection. Its members refuse work once the loan has ended. */
 export interface MysqlConnection {
   /** Fills in `?` as mysql2's `query` does. Interrupting it cancels the statement on the server. */
   readonly query: <Row = any>(
@@ -17,6 +17,8 @@ export interface MysqlConnection {
   ) => Effect.Effect<QueryResult<Row>, QueryError>
   /** mysql2's own callback-style connection, for libraries that need it. `client.promise()` works too. */
   readonly client: mysql.Connection
+  /** Fails when the session dies, or the loan ends. Race it with work that relies on a lock. */
+  readonly lost: Effect.Effect<never, QueryError>
 }
 
 export interface MysqlOptions<R = never> extends DatabaseOptions<MysqlConnection, R>, MysqlFields {}

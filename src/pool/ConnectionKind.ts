@@ -1,5 +1,5 @@
 import type { Cause, Effect, Scope } from "effect"
-import { hasDies, hasInterrupts } from "#effect"
+import { type Fiber, hasDies, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
 import type { Read, Seat } from "../core/Seat.js"
 import type { Lifecycle } from "./PoolOptions.js"
@@ -38,7 +38,7 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly reset: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
   readonly awaitDeath: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
   readonly isPermanent: (error: unknown) => boolean
-  readonly lend: (connection: C) => A
+  readonly lend: (connection: C, borrower: Fiber | undefined) => A
   /** Ends the borrower's access. It runs on the borrower's path, so it only decides. */
   readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
   readonly activity: ((connection: C) => Activity) | undefined

@@ -220,7 +220,7 @@ export class Lender<A> {
     const { kind, state } = this.parts
     state.claim(loan)
     const connection = this.keepers.connections.get(loan.slot!)!
-    const handle = kind.lend(connection)
+    const handle = kind.lend(connection, loan.owner)
     loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
     if (loan.ride) this.sharing.watch.setOut(loan.lent, this.parts.background.now())
     return handle as A

@@ -49,10 +49,17 @@ export class Sharing {
     const seats = riders.map((loan): Seat => {
       const { read } = loan.ride!
       this.callers.trace(loan, now - loan.since)
-      return { read, context: loan.context!, fare: read.pace.fare(now), outcome: undefined, result: undefined }
+      return {
+        read,
+        context: loan.context!,
+        owner: loan.owner,
+        fare: read.pace.fare(now),
+        outcome: undefined,
+        result: undefined
+      }
     })
     const packet = new CallerLoan(first.site, Exit.succeed, false, "usual", first.owner, false, undefined)
-    const handle = kind.lend(connection)
+    const handle = kind.lend(connection, undefined)
     packet.lent = { connection, handle, span: undefined, aboard: { riders, seats } }
     state.board(packet, riders)
     this.watch.setOut(packet.lent, now)

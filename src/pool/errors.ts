@@ -58,14 +58,11 @@ export const isConnectionPoolError = (error: unknown): error is ConnectionPoolEr
 
 const MOST_WRAPPERS = 100
 
-/**
- * Finds a pool error inside the errors that SQL clients and query builders wrap round it, in whichever field.
- * @example const isBusy = (error: unknown) => findConnectionPoolError(error) !== undefined
- */
-export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined => {
+/** Searches the errors that SQL clients and query builders wrap round one another, in whichever field. */
+export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => {
   const found = new Set([error])
   for (const wrapper of found) {
-    if (isConnectionPoolError(wrapper)) return wrapper
+    if (test(wrapper)) return wrapper
     if (!Predicate.isObject(wrapper) || found.size > MOST_WRAPPERS) continue
     const fields = Object.values(Object.getOwnPropertyDescriptors(wrapper)).flatMap(({ value }): unknown => value)
     for (const inner of fields) if (inner instanceof Error) found.add(inner)
@@ -74,6 +71,13 @@ export const findConnectionPoolError = (error: unknown): ConnectionPoolError | u
   }
   return undefined
 }
+
+/**
+ * Finds a pool error inside any wrapper, such as a query builder's.
+ * @example const isBusy = (error: unknown) => findConnectionPoolError(error) !== undefined
+ */
+export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined =>
+  findInside(error, isConnectionPoolError) as ConnectionPoolError | undefined
 
 /** An option has a value that the pool cannot use. */
 export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{

@@ -1,5 +1,7 @@
 import type pg from "pg"
+import { inOrder } from "../session/requestSettings.js"
 import type { Seat, Statement } from "../session/Wire.js"
+import { assigningSql } from "./Applier.js"
 import type { Catalog } from "./Catalog.js"
 import { newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
 import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
@@ -28,11 +30,23 @@ type Part = keyof typeof texts
 const parts = Object.keys(texts) as Array<Part>
 const nameOf = (part: Part): string => `effect_connection_pool_packet_${part}`
 
-const run = (part: Part, ...values: Array<unknown>): Buffer =>
+const execute = (statement: string, values: Array<unknown>): Buffer =>
   encode((protocol) => {
-    protocol.bind({ statement: nameOf(part), values })
+    protocol.bind({ statement, values })
     protocol.execute({})
   })
+const run = (part: Part, ...values: Array<unknown>): Buffer => execute(nameOf(part), values)
+
+const assigners: Array<{ readonly name: string; readonly parse: Buffer; readonly close: Buffer }> = []
+
+/** The statement that applies this many settings until the end of a read. It lasts for one packet. */
+const assigner = (count: number): (typeof assigners)[number] => {
+  const name = `effect_connection_pool_settings_${count}`
+  if (assigners[count]) return assigners[count]
+  const close = encode((protocol) => protocol.close({ type: "S", name }))
+  const parse = Buffer.concat([close, encode((protocol) => protocol.parse({ name, text: assigningSql(count) }))])
+  return (assigners[count] = { name, parse, close })
+}
 
 const FORGET = encode((protocol) => parts.forEach((part) => protocol.close({ type: "S", name: nameOf(part) })))
 const PARSE = encode((protocol) => parts.forEach((part) => protocol.parse({ name: nameOf(part), text: texts[part] })))
@@ -47,6 +61,10 @@ interface Written {
   readonly query: Submittable
   /** Parse, Bind, Describe and Execute. */
   readonly messages: ReadonlyArray<Buffer>
+  /** The statement that applies its settings, if it has any, and how many those are. */
+  readonly assigning: Buffer | undefined
+  readonly count: number
+  readonly parsing: string
 }
 
 /** A step that runs several reads. `undo` must be sent if it fails. */
@@ -86,10 +104,19 @@ export class Carriage {
     const prepares = !this.prepared
     this.prepared = keepsNames
     const bytes = prepares ? [BEGIN_READ_ONLY.bytes, PREPARE] : [BEGIN_READ_ONLY.bytes]
-    let [parsed, uses] = [undefined as Buffer | undefined, 0]
-    for (const { messages } of reads) {
+    const counts = [...new Set(reads.flatMap(({ count }) => count || []))]
+    for (const count of counts) bytes.push(assigner(count).parse)
+    let [parsed, parsedUnder, uses] = [undefined as Buffer | undefined, "", 0]
+    for (const { messages, assigning, parsing } of reads) {
       if (parsed) bytes.push(newSeed(Buffer.from(BETWEEN), SEED_AT), ...further)
-      if (!parsed || uses === USES_OF_A_PARSE || Buffer.compare(parsed, messages[0]!) !== 0) {
+      if (assigning) bytes.push(assigning)
+      if (
+        !parsed ||
+        uses === USES_OF_A_PARSE ||
+        parsing !== parsedUnder ||
+        Buffer.compare(parsed, messages[0]!) !== 0
+      ) {
+        parsedUnder = parsing
         bytes.push((parsed = messages[0]!))
         uses = 0
       }
@@ -98,13 +125,14 @@ export class Carriage {
     }
     // The statement that commits has to be there until it has run.
     bytes.push(COMMIT)
-    if (!keepsNames) bytes.push(FORGET)
+    const forgetting = [...counts.map((count) => assigner(count).close), ...(keepsNames ? [] : [FORGET])]
+    bytes.push(...forgetting)
     const [head, stride] = [prepares ? 2 : 1, 4 + further.length]
     return {
       bytes: Buffer.concat(bytes),
-      count: head + stride * (reads.length - 1) + 2,
+      count: head + stride * (reads.length - 1) + 2 + reads.filter(({ assigning }) => assigning).length,
       onReply: this.router(reads, head, stride),
-      undo: keepsNames ? undefined : FORGET
+      undo: forgetting.length > 0 ? Buffer.concat(forgetting) : undefined
     }
   }
 
@@ -123,6 +151,8 @@ export class Carriage {
             : "failed"
       }
       try {
+        const { settings } = seat
+        if (settings?.problem) throw new Error(settings.problem)
         const [query, more] = takeQueries(this.client, () =>
           seat.context.runInAsyncScope(() => this.query(statement, answer))
         )
@@ -131,7 +161,9 @@ export class Carriage {
         const written = this.handover.collect(() => seat.context.runInAsyncScope(() => query.submit(connection)))
         const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(textOf(written[0])) : written
         if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")
-        reads.push({ query, messages })
+        const count = settings?.values.size ?? 0
+        const assigning = count > 0 ? execute(assigner(count).name, inOrder(settings!.values).flat()) : undefined
+        reads.push({ query, messages, assigning, count, parsing: settings?.parsing ?? "" })
       } catch {
         // Its caller gets the error when it runs alone.
         seat.outcome = "failed"
@@ -140,19 +172,23 @@ export class Carriage {
     return reads
   }
 
-  /** After `head` statements of ours, each read is the first of `stride` statements, and its commit the second. */
+  /**
+   * After `head` statements of ours, each read is the first of `stride` statements, and its commit the second.
+   * Its settings come just before it.
+   */
   private router(reads: ReadonlyArray<Written>, head: number, stride: number): NonNullable<Step["onReply"]> {
     const { connection } = internalsOf(this.client)
-    let [index, place] = [0, -head]
+    const lead = (index: number): number => (reads[index]?.assigning ? 1 : 0)
+    let [index, place] = [0, -head - lead(0)]
     return (event, message) => {
       const { query } = reads[index]!
       if (event === "commandComplete") {
         if (place === 0) query.handleCommandComplete(message, connection)
         else if (place === 1) query.handleReadyForQuery(connection)
-        if (++place === stride) [index, place] = [index + 1, 0]
+        if (++place === stride) [index, place] = [index + 1, -lead(index + 1)]
       } else if (event === "errorMessage") {
         this.prepared = false
-        if (place === 0 || place === 1) query.handleError(message, connection)
+        if (place >= -lead(index) && place <= 1) query.handleError(message, connection)
         else this.#refused ||= !passingErrors.has(message.code)
       } else if (place === 0) {
         if (event === "dataRow") query.handleDataRow(message)

@@ -1,9 +1,17 @@
-import { cleaningFailed, type Link, type Statement, type WireContext, type WireEvents } from "../session/Wire.js"
+import {
+  cleaningFailed,
+  type Link,
+  type Statement,
+  type Terms,
+  type WireContext,
+  type WireEvents
+} from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
+import { Applier, explainFailure } from "./Applier.js"
 import type { Reads } from "./Carriage.js"
 import type { Cleaner } from "./Cleaner.js"
-import { asPassenger, BEGIN, BEGIN_READ_ONLY, CHECK_CONSTRAINTS, type Frame, frame, ROLLBACK } from "./frame.js"
+import { asPassenger, BEGIN, CHECK_CONSTRAINTS, type Frame, frame, opening, ROLLBACK } from "./frame.js"
 import { type Failure, type Packet, type Packets, type Passenger, type Step, step } from "./Packets.js"
 
 /** An empty transaction, which keeps a pooler from giving the session to somebody else. */
@@ -43,6 +51,7 @@ interface Leg {
 /** Decides what travels with each statement: cleaning, BEGIN, and what a pooler needs. It owns that state. */
 export class Conductor {
   private cleaner: Cleaner | undefined = undefined
+  private readonly applier = new Applier()
   #link: Link = "proxied"
   /** A BEGIN that waits for the transaction's first statement. */
   private opener: Step | undefined = undefined
@@ -76,9 +85,9 @@ export class Conductor {
     this.cleaner = cleaner
   }
 
-  beginLater(readOnly: boolean): void {
+  beginLater(terms: Terms): void {
     this.opener = {
-      bytes: (readOnly ? BEGIN_READ_ONLY : BEGIN).bytes,
+      bytes: opening(terms).bytes,
       count: 1,
       onDone: () => (this.opener = undefined)
     }
@@ -90,6 +99,7 @@ export class Conductor {
     const leftOpen = this.packets.idle && this.packets.status !== "I"
     // Behind a pooler, a session that is no longer ours was cleaned as it went.
     this.cleaner?.endLoan(this.#link === "shared" ? leftOpen : undefined)
+    this.applier.endLoan()
     this.opener = undefined
     this.oursIsOpen ||= leftOpen
     this.pinned = this.carried = this.lostSession = false
@@ -116,7 +126,18 @@ export class Conductor {
       return this.kill(new Error("the pooler took this loan's session back when a statement failed"))
     const { transaction, cleaner, packets } = this
     const shared = this.#link === "shared" && cleaner !== undefined && this.needsSession(statement, traits)
-    const framed = frame(statement, traits, { transaction, shared, whole: trip.messages !== undefined })
+    const isFresh = transaction === "none" || this.opener !== undefined
+    const place = {
+      transaction,
+      shared,
+      whole: trip.messages !== undefined,
+      isFresh,
+      link: this.#link,
+      cleans: !!cleaner
+    }
+    const applying = this.applier.before(statement, traits, place)
+    if (applying instanceof Error) return process.nextTick(trip.done, applying, false)
+    const framed = frame(statement, traits, place, applying?.needsTransaction)
     const leg: Leg = { trip, framed, shared, transaction, carried: this.carried }
 
     const discarded = cleaner !== undefined && cleaner.discardsAll && (cleaner.owed || shared)
@@ -124,7 +145,9 @@ export class Conductor {
     const forgetting = statement.internal ? undefined : cleaner?.note(traits, transaction)
     if (forgetting) before.push(forgetting)
     if (this.opener) before.push(this.opener)
+    if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
+    if (applying?.needsTransaction) before.push(...applying.steps)
 
     const check = this.writeCheck(statement, traits)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
@@ -162,6 +185,7 @@ export class Conductor {
     const { trip, framed, shared, transaction, carried } = leg
     const failed = failure?.step
     if (failure && failed?.cleans && !failure.reached) return this.retry(trip, failure)
+    if (failed?.assigns) explainFailure(failure!.error, failed.assigns)
     if (!failure && !closed && (framed.after.length > 0 || framed.releases)) {
       return this.packets.send({
         before: this.closing(framed),
@@ -185,13 +209,15 @@ export class Conductor {
     let failure: Failure | undefined
     const first = (result: Failure | undefined): void => {
       failure = result
-      this.oursIsOpen = packets.status === "I"
+      if (result?.step?.assigns) explainFailure(result.error, result.step.assigns)
+      this.oursIsOpen = packets.status === "I" || result?.step?.assigns !== undefined
     }
     const second = (late: Failure | undefined): void => {
       if (failure?.step?.cleans) {
         this.carried = carried
         return this.retry(trip, failure)
       }
+      if (failure?.step?.assigns) return this.recover(true, () => trip.done(failure!.error, false))
       // In a transaction of the borrower's that has failed, the parting fails too, and is not yet needed.
       if (late && this.oursIsOpen) this.cleaner!.failed(late.error.code)
       trip.done(failure?.error, failure?.step === undefined)
@@ -204,6 +230,7 @@ export class Conductor {
     const { trip } = leg
     const start = (failure?: Failure): void => {
       if (failure?.step?.cleans) return this.retry(trip, failure)
+      if (failure?.step?.assigns) return this.arrive(leg, failure, true)
       if (failure) return this.kill(failure.error)
       this.oursIsOpen = false
       this.packets.send({ before: [], passenger, done: (failure) => this.arrive(leg, failure, false) })

@@ -1,4 +1,5 @@
 import type pg from "pg"
+import type { Assignment } from "../session/requestSettings.js"
 import type { TextRow } from "../session/Wire.js"
 import { encode, interceptReplies, prepareValue, type Protocol } from "./internals.js"
 
@@ -9,6 +10,8 @@ export interface Step {
   readonly count: number
   /** It is part of a cleaning, so its errors and notices are not the borrower's. */
   readonly cleans?: boolean
+  /** The settings of a request that it applies. */
+  readonly assigns?: ReadonlyArray<Assignment>
   readonly onRow?: (row: TextRow) => void
   /** Sees every message that answers it. */
   readonly onReply?: (event: string, message: any) => void

@@ -2,7 +2,7 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import pg from "pg"
 import type { Endpoint } from "../options/target.js"
-import type { Ask, Done, Link, Run, Seat, ServerState, Statement, TextRow } from "../session/Wire.js"
+import type { Ask, Done, Link, Run, Seat, ServerState, Statement, Terms, TextRow } from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { keepGiven, keepSetUp } from "./baseline.js"
@@ -172,7 +172,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       this.cursor = undefined
       if (error) handover.failed(statement)
       try {
-        handover.end(error && told ? undefined : failure)
+        // A stream that the server never came to is still held, and pg knows nothing of it.
+        if (statement.raw?.streams && this.held[0]) this.held.shift()!.handleError(failure, this.protocol)
+        else handover.end(error && told ? undefined : failure)
       } finally {
         done(failure)
       }
@@ -198,8 +200,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     else process.nextTick(done)
   }
 
-  beginLater(readOnly: boolean): void {
-    this.conductor.beginLater(readOnly)
+  beginLater(terms: Terms): void {
+    this.conductor.beginLater(terms)
   }
 
   textRows(result: PgResult): ReadonlyArray<TextRow> {

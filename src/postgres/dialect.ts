@@ -44,6 +44,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
         AND extract(epoch FROM now() - pg_postmaster_start_time()) < ${silentSeconds} THEN 'gone'
       ELSE 'unknown' END`
   },
+  isolationSql: "SHOW transaction_isolation",
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
   isPermanent: (error) =>
     permanentCodes.test(String(property(error, "code"))) ||

@@ -1,4 +1,4 @@
-import type { Statement } from "../session/Wire.js"
+import type { Statement, Terms } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
 import { encode } from "./internals.js"
@@ -9,7 +9,7 @@ export const READ_ONLY_TRANSACTION = "25006"
 export const BEGIN = step("BEGIN")
 export const BEGIN_READ_ONLY = step("BEGIN READ ONLY")
 export const ROLLBACK = step("ROLLBACK")
-const COMMIT = step("COMMIT")
+export const COMMIT = step("COMMIT")
 /** A COMMIT that fails gives the session back to the pooler. This fails in its place, and keeps it. */
 export const CHECK_CONSTRAINTS = step("SET CONSTRAINTS ALL IMMEDIATE")
 // Releasing the savepoint makes the transaction writable again.
@@ -17,6 +17,13 @@ const ENTER_READ_ONLY = [step("SAVEPOINT read_only"), step("SET TRANSACTION READ
 /** For a text with transactions of its own. Its loan is read-only throughout, and the cleaning undoes this. */
 const READ_ONLY_SESSION = [BEGIN, step("SET default_transaction_read_only = on"), COMMIT]
 const LEAVE_READ_ONLY = [step("RELEASE read_only")]
+
+export const opening = ({ isolation, readOnly }: Terms): Step =>
+  isolation
+    ? step(`BEGIN ISOLATION LEVEL ${isolation}${readOnly ? " READ ONLY" : ""}`)
+    : readOnly
+      ? BEGIN_READ_ONLY
+      : BEGIN
 
 /** What goes round one statement, apart from cleaning. */
 export interface Frame {
@@ -36,7 +43,7 @@ const needsTopLevel = words("vacuum call cluster reindex discard lock declare")
 const mayNeedTopLevel = /\b(concurrently|database|tablespace|system|subscription|commit|rollback)\b/i
 
 /** Whether it means the same between BEGIN and COMMIT. A script is one transaction anyway. */
-const fitsTransaction = ({ text }: Statement, traits: Traits): boolean =>
+export const fitsTransaction = ({ text }: Statement, traits: Traits): boolean =>
   !traits.controlsTransaction &&
   (!traits.single || traits.isQuery || !(needsTopLevel.has(traits.verb) || mayNeedTopLevel.test(text)))
 
@@ -49,7 +56,7 @@ export interface Footing {
   readonly whole: boolean
 }
 
-export const frame = (statement: Statement, traits: Traits, footing: Footing): Frame => {
+export const frame = (statement: Statement, traits: Traits, footing: Footing, needsTransaction = false): Frame => {
   const { transaction, shared, whole } = footing
   const open = transaction !== "none"
   if (statement.readOnly && traits.controlsTransaction) {
@@ -59,6 +66,10 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing): F
   if (statement.readOnly && open) return { before: ENTER_READ_ONLY, after: LEAVE_READ_ONLY }
   const commit = shared ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
   if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: shared }
+
+  // A query that pg writes whole is in one with all else in its packet.
+  if (needsTransaction && !(traits.isQuery && whole))
+    return { before: [BEGIN], after: commit, wraps: true, releases: shared }
 
   const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
   if (!releases) return bare

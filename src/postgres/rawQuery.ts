@@ -1,3 +1,4 @@
+import { AsyncResource } from "node:async_hooks"
 import { EventEmitter } from "node:events"
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
@@ -21,14 +22,23 @@ export const statementOf = ([first, given]: ReadonlyArray<unknown>): Statement |
   return { text, values, makeQuery: (_, callback) => ({ text, values, rowMode, types, callback }) }
 }
 
+const inContext = (callback: (...args: Array<unknown>) => void): typeof callback => {
+  const context = new AsyncResource("pool.statement")
+  return function (this: unknown, ...args) {
+    context.runInAsyncScope(callback, this, ...args)
+  }
+}
+
 /**
  * Makes a borrower's `client.query(...args)` when `enqueue` starts it, and returns at once what pg would have: the
  * submittable, nothing if there is a callback, or else a promise.
  */
 export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (statement: RawQuery) => void): unknown => {
-  const call = (): unknown => Reflect.apply(Reflect.get(client, "query") as () => unknown, client, args)
+  // A callback may make further calls, which must have the settings of its caller.
+  const bound = args.map((arg) => (typeof arg === "function" ? inContext(arg as () => void) : arg))
+  const call = (): unknown => Reflect.apply(Reflect.get(client, "query") as () => unknown, client, bound)
   const query = (typeof args[0] === "string" ? { text: args[0] } : args[0]) as QueryLike | null | undefined
-  const callback = args.findLast((arg) => typeof arg === "function") ?? query?.callback
+  const callback = bound.findLast((arg) => typeof arg === "function") ?? query?.callback
   // pg throws at once for these.
   if (query == null || (callback && typeof callback !== "function" && !query.submit)) return call()
 

@@ -9,7 +9,7 @@ import { type DatabasePool, startDatabasePool, type Tuning } from "../session/st
 import type { PgWire } from "./PgWire.js"
 import { type PgExtras, type PgFields, type PgPlan, planPg } from "./plan.js"
 
-/** A borrowed connection. Both members refuse work once the loan has ended. */
+/** A borrowed connection. Its members refuse work once the loan has ended. */
 export interface PgConnection {
   /** Interrupting it cancels the statement on the server. Of several statements, it gives the last one's result. */
   readonly query: <Row extends pg.QueryResultRow = any>(
@@ -18,6 +18,8 @@ export interface PgConnection {
   ) => Effect.Effect<pg.QueryResult<Row>, QueryError>
   /** pg's own client, for libraries that need it. */
   readonly client: pg.Client
+  /** Fails when the session dies, or the loan ends. Race it with work that relies on a lock. */
+  readonly lost: Effect.Effect<never, QueryError>
 }
 
 export interface PgOptions<R = never> extends DatabaseOptions<PgConnection, R>, PgFields {}

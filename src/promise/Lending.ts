@@ -8,10 +8,12 @@ import { refuseSoon } from "../pool/fibers.js"
 import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
+import { type GivenSettings, RequestSettings } from "../session/requestSettings.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, type Remedies, warnOfLostEffect } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
+import { ambientSettings } from "../session/withSettings.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
@@ -65,12 +67,25 @@ export class Lending<W extends Wire> {
   /** 1. The call joins the pool's queue. */
   borrow(request: Request, callback: Callback): void {
     const { take, readOf, context, settings } = this.backing.running
-    const { site, text, statement } = request
+    const { site, text } = request
+    const ambient = (request.settings = this.currentSettings())
+    const statement = request.statement && ambient ? { ...request.statement, settings: ambient } : request.statement
     const borrow = new Borrow(this, request, callback)
     this.calls.begun()
     const refusal = text && checkStandalone(context, text, site, this.face.remedies)
     if (refusal) refuseSoon((error) => borrow.refused(error), refusal)
     else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayCarry), borrow)
+  }
+
+  readonly currentSettings = (): RequestSettings | undefined => ambientSettings.getStore()?.get(this)
+
+  /** It awaits inside, since a query builder's statement starts only when it is awaited. */
+  withSettings<A>(given: GivenSettings, f: () => A): Promise<Awaited<A>> {
+    const settings = RequestSettings.merge(this.currentSettings(), RequestSettings.of(given))!
+    return ambientSettings.run(
+      new Map(ambientSettings.getStore()).set(this, settings),
+      async (): Promise<Awaited<A>> => await f()
+    )
   }
 
   /** Calls that were made before this still get their turn. */
@@ -145,6 +160,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     known.last = client
     known.holder = this
     this.request.session = session
+    this.connection.callersSettings = () => RequestSettings.merge(this.request.settings, this.lending.currentSettings())
     if (this.request.text !== undefined) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
@@ -190,7 +206,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
 }
 
 /** A holder may never release a connection that has died. */
-const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): void =>
+const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): unknown =>
   session.whenDead(() => {
     const diedIdle = known.holder || session.failure!.retired ? undefined : session.failure
     // The session is in the middle of dying, and its borrower has yet to hear of that.

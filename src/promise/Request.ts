@@ -1,6 +1,7 @@
 import { AsyncResource } from "node:async_hooks"
 import type { Site } from "../diagnostics/site.js"
 import { property } from "../diagnostics/words.js"
+import type { RequestSettings } from "../session/requestSettings.js"
 import type { Session } from "../session/Session.js"
 import type { Statement } from "../session/Wire.js"
 
@@ -19,6 +20,7 @@ export const textIn = (statement: unknown, field: string): string => {
 export class Request extends AsyncResource {
   /** Set where a packet may run the call's statement. */
   statement: Statement | undefined = undefined
+  settings: RequestSettings | undefined = undefined
   /** The session that it was lent. */
   session: Session | undefined = undefined
 

@@ -9,6 +9,7 @@ import { type Inquirer, requestCancel } from "./Inquirer.js"
 import { Links } from "./Links.js"
 import { Session, type SessionContext } from "./Session.js"
 import { type Ask, IDENTITY_LENGTH, isRejected, type ServerState, type TextRow, type Wire } from "./Wire.js"
+import { withoutAmbient } from "./withSettings.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
@@ -104,11 +105,14 @@ export class Connector<W extends Wire> {
   dial(endpoint: Endpoint, password: string | undefined, onSocket?: (socket: Socket) => void): Opening<W> {
     return Effect.suspend(() => {
       let connected = false
-      const make = Effect.try({ try: () => new Session(this.context, endpoint, password), catch: (error) => error })
+      const make = Effect.try({
+        try: () => withoutAmbient(() => new Session(this.context, endpoint, password)),
+        catch: (error) => error
+      })
       const connect = async (session: Session): Promise<void> => {
         this.dialled.add(session)
         onSocket?.(session.wire.socket)
-        await session.wire.connect().catch(explainTls)
+        await withoutAmbient(() => session.wire.connect()).catch(explainTls)
         connected = true
         this.inquirer.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
       }

@@ -1,26 +1,44 @@
 import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit } from "effect"
-import { callback } from "#effect"
+import { callback, withFiber } from "#effect"
 import { refuse } from "../pool/fibers.js"
 import { Guard } from "./guardClient.js"
+import { awaitLoss } from "./loss.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
+import { RequestSettings } from "./requestSettings.js"
 import type { Session } from "./Session.js"
 import { type Answer, Job } from "./StatementQueue.js"
-import type { ResultOf, Statement, Wire } from "./Wire.js"
+import type { ResultOf, Statement, Terms, Wire } from "./Wire.js"
+import { currentSettings } from "./withSettings.js"
 
 type Query<W extends Wire> = (
   text: string,
   values?: ReadonlyArray<unknown>
 ) => Effect.Effect<ReturnType<W["present"]>, QueryError>
 
+const unsure = RequestSettings.refusing(
+  "withSettings is at work inside this loan, and its client cannot tell which calls are meant. " +
+    "Borrow inside withSettings, or take PgSql.connection there."
+)
+
 /** What a borrower holds: a way to the session that closes when the loan ends. */
 export class LentConnection<W extends Wire = Wire> {
+  /** How many `withSettings` are under way inside the loan. */
+  innerSettings = 0
+  /** The settings of whoever is calling the client, where that can be told. */
+  callersSettings: (() => RequestSettings | undefined) | undefined = undefined
+  /** Set once it has a transaction that nested ones are to join. */
+  terms: Terms | undefined = undefined
   readonly #session: Session<W>
+  #settings: RequestSettings | undefined
+  #readOnly = false
   #guard: Guard<W> | undefined = undefined
   #revoked = false
+  #whenRevoked: Set<() => void> | undefined = undefined
 
-  constructor(session: Session<W>) {
+  constructor(session: Session<W>, settings?: RequestSettings) {
     this.#session = session
+    this.#settings = settings
   }
 
   get session(): Session<W> {
@@ -32,7 +50,7 @@ export class LentConnection<W extends Wire = Wire> {
   }
 
   get client(): W["client"] {
-    this.#guard ??= new Guard(this.#session)
+    this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
   }
@@ -47,6 +65,28 @@ export class LentConnection<W extends Wire = Wire> {
     return (text, values) => this.run({ text, values }, this.#session.wire.present as () => ReturnType<W["present"]>)
   }
 
+  get lost(): Effect.Effect<never, QueryError> {
+    return awaitLoss(this.#session, (listener) => this.#onRevoke(listener))
+  }
+
+  /** The same loan, whose client has the terms of the place where it was asked for. */
+  view(settings: RequestSettings | undefined, readOnly: boolean): LentConnection<W> {
+    if (settings === this.#settings && !readOnly) return this
+    const view = new LentConnection(this.#session, RequestSettings.merge(this.#settings, settings))
+    const known = this.innerSettings
+    view.#readOnly = readOnly
+    view.callersSettings = () => (this.innerSettings > known ? unsure : undefined)
+    this.#onRevoke(() => view.revoke())
+    return view
+  }
+
+  /** Gives a way to stop listening. */
+  #onRevoke(listener: () => void): () => void {
+    if (this.#revoked) listener()
+    const listeners = (this.#whenRevoked ??= new Set()).add(listener)
+    return () => listeners.delete(listener)
+  }
+
   /** Where a statement begins. Interrupting it cancels the statement on the server. */
   run<A = ResultOf<W>>(statement: Statement, present?: (result: ResultOf<W>) => A): Effect.Effect<A, QueryError> {
     const session = this.#session
@@ -55,31 +95,41 @@ export class LentConnection<W extends Wire = Wire> {
         refused("The statement is not a string. Call query(text, values), or use client for other forms.")
       )
     }
-    const send = (resume: (answer: Effect.Effect<A, QueryError>) => void): Job | void => {
-      if (this.#revoked) return resume(refuse(released()))
-      if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
-      const answer: Answer = (error, result) =>
-        resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
-      const job = new Job(statement, answer, new AsyncResource("pool.statement"))
-      session.submit(job)
-      return job
-    }
-    // The end of the loan, which comes next, cancels it just as well.
-    if (statement.last) return callback((resume) => void send(resume))
-    // A callback's own canceller would miss an interruption in the instant after sending.
-    return Effect.suspend(() => {
-      let job: Job | void
-      const answer = callback<A, QueryError>((resume) => void (job = send(resume)))
-      return Effect.onError(answer, () => Effect.sync(() => job && session.abandon(job)))
+    return withFiber((fiber) => {
+      let job: Job | undefined
+      const answered = callback<A, QueryError>((resume) => {
+        if (this.#revoked) return resume(refuse(released()))
+        if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
+        const answer: Answer = (error, result) =>
+          resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
+        job = new Job(this.#shape(statement, currentSettings.get(fiber)), answer, new AsyncResource("pool.statement"))
+        session.submit(job)
+      })
+      // The end of the loan, which comes next, cancels it just as well.
+      if (statement.last) return answered
+      // A callback's own canceller would miss an interruption in the instant after sending.
+      return Effect.onError(answered, () => Effect.sync(() => job && session.abandon(job)))
     })
   }
 
+  #shape(statement: Statement, callers: RequestSettings | undefined): Statement {
+    const settings = RequestSettings.merge(this.#settings, callers)
+    if (this.#session.settingUp || !(settings || this.#readOnly)) return statement
+    return { ...statement, settings, ...(this.#readOnly && { readOnly: true }) }
+  }
+
+  #shapeRaw(statement: Statement): Statement {
+    return this.#shape(statement, this.innerSettings > 0 ? unsure : this.callersSettings?.())
+  }
+
   /** Opens a transaction. Where its BEGIN can travel with the first statement, the call itself is all it takes. */
-  begin(readOnly: boolean): Effect.Effect<unknown, QueryError> {
+  begin(terms: Terms, isJoined = false): Effect.Effect<unknown, QueryError> {
     const { wire } = this.#session
-    if (!wire.beginLater) return this.run({ text: readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
-    if (!this.#revoked) wire.beginLater(readOnly)
-    return Exit.void
+    if (isJoined) this.terms = terms
+    if (wire.beginLater) return (this.#revoked || wire.beginLater(terms), Exit.void)
+    const begin = this.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
+    if (!terms.isolation) return begin
+    return Effect.andThen(this.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), begin)
   }
 
   revoke(): void {
@@ -87,5 +137,6 @@ export class LentConnection<W extends Wire = Wire> {
     this.#revoked = true
     this.#guard?.revoke()
     this.#session.revoke()
+    if (this.#whenRevoked) for (const listener of this.#whenRevoked) listener()
   }
 }

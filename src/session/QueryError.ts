@@ -69,6 +69,14 @@ export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
         : "The statement was not sent. Borrow another connection.")
   })
 
+export const sessionLost = (cause: unknown): QueryError =>
+  new QueryError({
+    reason: "connection-lost",
+    code: codeOf(cause),
+    cause,
+    message: `The connection was lost, and with it its locks and its transaction: ${describeError(cause)}.`
+  })
+
 export const timedOut = (millis: number, statement: Sent, syntax: Syntax): QueryError =>
   new QueryError({
     reason: "timeout",

@@ -15,6 +15,7 @@ export type Cancellation = (endedByCancel: boolean) => boolean
 export interface SessionContext<W extends Wire = Wire> extends WireContext {
   readonly dialect: Dialect<W>
   readonly queryTimeout: number
+  readonly silenceCheckInterval: number
   /** Calls `expire` after this time, unless what it returns is called first. */
   readonly startTimer: (millis: number, expire: () => void) => () => void
   /** Sets about stopping the running statement on the server. */
@@ -33,13 +34,14 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   readonly wire: W
   readonly server: Server
   private readonly queue: StatementQueue
-  private readonly mourners: Array<() => void> = []
+  private readonly mourners = new Set<() => void>()
   #failure: Failure | undefined = undefined
   #spoiled = false
   #discarded = false
   #lent = false
   #record: Array<Statement> | undefined = undefined
   private written = false
+  private shapeRaw: ((statement: Statement) => Statement) | undefined = undefined
   private lastIsNext = false
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
@@ -125,7 +127,18 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.submit(new Job(statement, () => {}))
   }
 
-  enqueueRaw(statement: Statement): void {
+  /** Makes a borrower's call on the client. `shape` gives the statements that come of it the terms of its loan. */
+  call(method: string, args: Array<unknown>, guard: W["client"], shape: (statement: Statement) => Statement): unknown {
+    this.shapeRaw = shape
+    try {
+      return this.wire.call(method, args, guard)
+    } finally {
+      this.shapeRaw = undefined
+    }
+  }
+
+  enqueueRaw(given: Statement): void {
+    const statement = this.shapeRaw?.(given) ?? given
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
     this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined, context))
   }
@@ -231,7 +244,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
       current.answer(error)
     }
     for (const job of waiting) this.turnAway(job)
-    for (const mourner of this.mourners.splice(0)) mourner()
+    for (const mourner of this.mourners) mourner()
+    this.mourners.clear()
   }
 
   private turnAway(job: Job): void {
@@ -241,9 +255,11 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     job.answer(error)
   }
 
-  whenDead(callback: () => void): void {
+  /** Gives a way to stop listening. */
+  whenDead(callback: () => void): () => void {
     if (this.#failure) callback()
-    else this.mourners.push(callback)
+    else this.mourners.add(callback)
+    return () => this.mourners.delete(callback)
   }
 
   whenIdle(callback: () => void): void {

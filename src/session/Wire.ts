@@ -6,6 +6,7 @@ import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
+import type { RequestSettings } from "./requestSettings.js"
 
 /** A call that a borrower made on the driver's own client, held back until its turn. The driver answers it. */
 export interface RawCall {
@@ -46,6 +47,8 @@ export interface Statement {
   readonly serves?: Statement
   /** On PostgreSQL, what to give to the client's `query`, where that has other formats or parsers. */
   readonly makeQuery?: (statement: Statement, done: Done<any>) => object
+  /** On PostgreSQL, it runs with these or not at all. */
+  readonly settings?: RequestSettings | undefined
   readonly raw?: RawCall
   /** It stands for a packet of these reads. */
   readonly seats?: ReadonlyArray<Seat>
@@ -55,7 +58,17 @@ export interface Read extends Core.Read {
   readonly statement: Statement
 }
 
-export type Seat = Core.Seat<Read>
+export interface Seat extends Core.Seat<Read> {
+  settings?: RequestSettings | undefined
+}
+
+export type Isolation = "read committed" | "repeatable read" | "serializable"
+
+/** How a transaction begins. */
+export interface Terms {
+  readonly isolation?: Isolation | undefined
+  readonly readOnly?: boolean
+}
 
 export type TextRow = ReadonlyArray<string | null>
 
@@ -146,7 +159,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
    */
   send(statement: Statement, traits: Traits, done: Done<Result>): void
   /** Opens a transaction along with the next statement, for protocols that can. */
-  beginLater?(readOnly: boolean): void
+  beginLater?(terms: Terms): void
   textRows(result: Result): ReadonlyArray<TextRow>
   /** The driver's result as `query` gives it. */
   present(this: void, result: Result): unknown
@@ -188,6 +201,8 @@ export interface Dialect<W extends Wire = Wire> {
    * One at the same address is ours restarted only if it has come up in the `silentSeconds` since we heard from ours.
    */
   statusSql(identity: TextRow, silentSeconds: number): string
+  /** One row, whose last value is the isolation of a transaction that has asked for none. */
+  readonly isolationSql: string
   stopSql(id: number, what: "statement" | "session"): string
   isPermanent(error: unknown): boolean
   /** The statement ended because a cancel reached it. */

@@ -3,7 +3,7 @@ import { setImmediate } from "node:timers"
 import { property } from "../diagnostics/words.js"
 import { released } from "./QueryError.js"
 import type { Session } from "./Session.js"
-import type { Wire } from "./Wire.js"
+import type { Statement, Wire } from "./Wire.js"
 
 type Fields = Record<string | symbol, unknown>
 
@@ -41,7 +41,10 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
   private revoked = false
   private savedSettings: Fields | undefined = undefined
 
-  constructor(private readonly session: Session<W>) {
+  constructor(
+    private readonly session: Session<W>,
+    private readonly shape: (statement: Statement) => Statement
+  ) {
     if (!commons.has(session)) commons.set(session, {})
     this.common = commons.get(session)!
     this.common.latest = this
@@ -78,7 +81,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     // A method of the set-up's calls the client that the set-up was given.
     if (this.isSetUp && common.methods && common.latest !== this) return common.latest!.invoke(method, args)
     if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
-    const result = session.wire.call(method, args, client)
+    const result = session.call(method, args, client, this.shape)
     return result === this.real ? client : result
   }
 

@@ -1,4 +1,5 @@
 // What a database pool brings to the sharing of packets: which statements are reads, and how a session carries them.
+import type { Fiber } from "#effect"
 import { Pace } from "../core/Pace.js"
 import type { Packets } from "../pool/ConnectionKind.js"
 import { redact } from "../sqltext/redact.js"
@@ -8,6 +9,7 @@ import type { LentConnection } from "./LentConnection.js"
 import type { Session } from "./Session.js"
 import { Job } from "./StatementQueue.js"
 import type { Seat } from "./Wire.js"
+import { currentSettings } from "./withSettings.js"
 
 /** Kept with the traits of their texts, and so within the same bounds. */
 export class Paces {
@@ -31,6 +33,9 @@ export const packetsOf = (syntax: Syntax): Packets<Session, LentConnection> => (
   canCarry: ({ failure, busy, wire }) => !failure && !busy && wire.canCarry === true,
   carry: ({ session }, given, done) => {
     const seats = given as ReadonlyArray<Seat>
+    for (const seat of seats) {
+      seat.settings = seat.owner ? currentSettings.get(seat.owner as Fiber) : seat.read.statement.settings
+    }
     const { text } = seats[0]!.read.statement
     session.submit(new Job({ text, seats, last: true }, (error) => done(error?.reason === "timeout")))
   },

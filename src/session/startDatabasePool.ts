@@ -21,15 +21,20 @@ import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
 import { watchSilence } from "./silence.js"
 import { checkStandalone, type Remedies } from "./standalone.js"
+import { transact, type TransactionOptions } from "./transaction.js"
 import { ping, reset, takeBack } from "./upkeep.js"
 import type { Plan, Read, Statement, TextRow, Wire } from "./Wire.js"
+import { currentSettings } from "./withSettings.js"
 
 /** A database pool, with the parts that the integrations build on. */
 export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends RunningPool<Session<W>, LentConnection<W>> {
   readonly plan: P
   readonly context: SessionContext<W>
   readonly inquirer: Inquirer
-  readonly pool: RunningPool<Session<W>, LentConnection<W>>["pool"] & { readonly query: Query }
+  readonly pool: RunningPool<Session<W>, LentConnection<W>>["pool"] & {
+    readonly query: Query
+    readonly transaction: Transaction<W>
+  }
   /** For `use`, if this standalone statement may travel in a packet on the sessions that it `fits`. */
   readOf(this: void, statement: Statement, fits?: (session: Session<W>) => boolean): Read | undefined
 }
@@ -40,9 +45,14 @@ export interface Tuning extends Hidden {
   readonly watchesWrites?: boolean
 }
 
+type Transaction<W extends Wire> = <A, E, R>(
+  f: (connection: LentConnection<W>) => Effect.Effect<A, E, R>,
+  options?: TransactionOptions
+) => Effect.Effect<A, E | QueryError | ConnectionPoolError, R>
+
 type Query = (text: string, values?: ReadonlyArray<unknown>) => Effect.Effect<any, QueryError | ConnectionPoolError>
 
-const remedies: Remedies = { transaction: "pool.use for the whole transaction", session: "pool.use" }
+const remedies: Remedies = { transaction: "pool.transaction", session: "pool.use" }
 const anywhere = (): boolean => true
 
 const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): Effect.Effect<void> => {
@@ -69,7 +79,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     // The background runs these two in the present context, which has R.
     const { password = plan.urlPassword, onConnect } = options as DatabaseOptions<LentConnection<W>>
     const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
-    const background = yield* makeBackground(settings.name)
+    const background = yield* currentSettings.update(makeBackground(settings.name), () => undefined)
 
     const budget = SharedBudget.of(settings.budget)
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
@@ -88,6 +98,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       reset: own.reset,
       resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,
+      silenceCheckInterval: own.silenceCheckInterval,
       classify: makeClassifier(dialect.syntax, own.harmlessFunctions),
       paceOf: (traits) => paces.of(traits),
       warnOnce: warningsOnce(background),
@@ -113,9 +124,9 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       }),
       ping: (session) => awaiting(() => ping(session)),
       reset: (session) => awaiting(() => reset(session)),
-      awaitDeath: (session) => callback((resume) => session.whenDead(() => resume(Effect.void))),
+      awaitDeath: (session) => callback((resume) => void session.whenDead(() => resume(Effect.void))),
       isPermanent,
-      lend: (session) => (session.beginLoan(), new LentConnection(session)),
+      lend: (session, fiber) => (session.beginLoan(), new LentConnection(session, fiber && currentSettings.get(fiber))),
       // A dead session refuses work anyway, and gives the better reason.
       takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
@@ -143,5 +154,15 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         site: settings.captureSites ? new Site(1) : undefined,
         statement: { text, values, last: true }
       })
-    return Object.assign(running, { pool: Object.assign(pool, { query }), plan, context, inquirer, readOf })
+    const transaction: Transaction<W> = (f, options) => {
+      const site = settings.captureSites ? new Site(1) : undefined
+      return transact(context, (body) => use(site, body), f, options)
+    }
+    return Object.assign(running, {
+      pool: Object.assign(pool, { query, transaction }),
+      plan,
+      context,
+      inquirer,
+      readOf
+    })
   })

@@ -5,16 +5,18 @@ import type { Pull } from "../effect/shapes.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
-import type { ResultOf, Statement, Wire } from "../session/Wire.js"
+import type { ResultOf, Statement, Terms, Wire } from "../session/Wire.js"
 
 export type Work<A, R> = Effect.Effect<A, unknown, R>
 
 /** Where statements go, and on what terms. The client makes an `SqlError` of whatever fails. */
 export interface Route<W extends Wire = Wire> {
+  readonly isReadOnly?: boolean
   /** `alone` is given when `f` does nothing but run it. It may then travel in a packet instead. */
   use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>, alone?: Statement): Work<A, R>
   get(site: Site | undefined, endsWithOwner?: boolean): Effect.Effect<LentConnection<W>, unknown, Scope.Scope>
-  begin(lent: LentConnection<W>): Effect.Effect<unknown, QueryError>
+  /** With `terms`, nested transactions join it. */
+  begin(lent: LentConnection<W>, terms?: Terms): Effect.Effect<unknown, QueryError>
   run(lent: LentConnection<W>, statement: Statement): Effect.Effect<ResultOf<W>, QueryError>
 }
 
@@ -36,6 +38,6 @@ export interface Backend<E, W extends Wire = Wire> {
 export const directRoute = <W extends Wire>({ use, get, readOf, settings }: DatabasePool<W>): Route<W> => ({
   use: (site, f, alone) => use(site, f, settings.dropInTimeout, alone && readOf(alone)),
   get: (site, endsWithOwner) => get(site, settings.dropInTimeout, endsWithOwner),
-  begin: (lent) => lent.begin(false),
+  begin: (lent, terms) => lent.begin(terms ?? {}, terms !== undefined),
   run: (lent, statement) => lent.run(statement)
 })

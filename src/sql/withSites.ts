@@ -1,5 +1,11 @@
 import type { Effect } from "effect"
+import type { Fiber } from "#effect"
 import { Site } from "../diagnostics/site.js"
+import type { LentConnection } from "../session/LentConnection.js"
+import type { Terms } from "../session/Wire.js"
+import type { Backend } from "./Backend.js"
+
+type AnyEffect = Effect.Effect<unknown, unknown, unknown>
 
 /** Enough to see past `pipe`. */
 export const SITE_DEPTH = 3
@@ -12,17 +18,23 @@ export interface Statements {
 /** The members of a client that borrow, each told of the line that used it. */
 export interface Borrowers {
   readonly statements: (site: Site | undefined, transforms: boolean) => Statements
-  readonly transact: (site: Site | undefined, effect: Effect.Effect<unknown, unknown, unknown>) => unknown
+  readonly transact: (site: Site | undefined, effect: AnyEffect, terms?: Terms) => AnyEffect
+  /** The connection of the transaction that the fiber is in. */
+  readonly lentIn: (fiber: Fiber) => Effect.Effect<LentConnection | undefined, unknown>
+  readonly backend: Backend<unknown>
   readonly reserve: (site: Site | undefined) => unknown
 }
+
+export const borrowersOf = new WeakMap<object, Borrowers>()
 
 /** A client with all the members of `stock`, whose loans are known by the user's line. */
 export const withSites = <Client extends (name: string) => unknown>(
   stock: Client,
-  { statements, transact, reserve }: Borrowers,
+  borrowers: Borrowers,
   captureSites: boolean,
   hasTransforms: boolean
 ): Client => {
+  const { statements, transact, reserve } = borrowers
   const build = (transforms: boolean): Client => {
     // A template's strings are one object for each place in the source, so its line is captured only once.
     const templates = new WeakMap<TemplateStringsArray, Statements>()
@@ -41,6 +53,7 @@ export const withSites = <Client extends (name: string) => unknown>(
         transact(captureSites ? new Site(SITE_DEPTH) : undefined, effect),
       withoutTransforms: () => (transforms && hasTransforms ? untransformed : sql)
     })
+    borrowersOf.set(sql, borrowers)
     const get = (): unknown => reserve(captureSites ? new Site(SITE_DEPTH) : undefined)
     return Object.defineProperty(sql, "reserve", { get }) as unknown as Client
   }

@@ -86,7 +86,7 @@ test("twenty times as many busy tenants as places all get their turn in time", f
 test("a timeout says that the budget ran out, and which pools and lines hold it", function* () {
   const { pools } = yield* poolsOn(2, ["reports", "shop"], { closeTimeout: 0 })
   const line = here(1)
-  for (const _ of [1, 2]) yield* Effect.forkScoped(pools[0].use(() => Effect.never))
+  for (let count = 0; count < 2; count++) yield* Effect.forkScoped(pools[0].use(() => Effect.never))
   yield* settle
   const waiter = yield* Effect.fork(borrowId(pools[1]))
   yield* advance(2_000)
@@ -101,7 +101,7 @@ test("a tenant whose connects hang keeps one place at most from the others", fun
   const { pools, drivers } = yield* poolsOn(3, ["dead", "b", "c"], { waitTimeout: 9_000, closeTimeout: 0 })
   yield* drivers[0].next("connect", TestDriver.hang, TestDriver.hang, TestDriver.hang)
   yield* Effect.forkScoped(Effect.exit(borrowId(pools[0])))
-  for (const _ of [1, 2, 3]) yield* advance(1_000)
+  for (let count = 0; count < 3; count++) yield* advance(1_000)
   const holders = [yield* hold(pools[1]), yield* hold(pools[2])]
   expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
 })
@@ -211,7 +211,7 @@ const play = (maxSize, resets, steps) =>
     for (let round = 0; round < 100 && callers.some(({ isOver }) => !isOver); round++) yield* advance(1_000)
     expect(callers.filter(({ isOver }) => !isOver)).toEqual([])
     yield* Effect.forEach(tenants, close)
-    for (const _ of [1, 2, 3]) yield* Effect.andThen(settle, TestClock.adjust(1_000))
+    for (let count = 0; count < 3; count++) yield* Effect.andThen(settle, TestClock.adjust(1_000))
     expect(yield* Effect.andThen(settle, budget.stats)).toEqual({ open: 0, waiting: 0 })
   }).pipe(seeded("budget"), (effect) => withLogger(effect, () => {}), onTestClock, Effect.runPromise)
 

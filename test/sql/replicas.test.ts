@@ -44,6 +44,21 @@ describe("read replicas", () => {
     )
   })
 
+  test("maxLag skips a replica that has fallen behind, and not one whose primary is idle", function* () {
+    const { read, set, untilOnReplica } = yield* client()
+    yield* Effect.andThen(set(1), untilOnReplica(1))
+    const within = (maxLag) => read({ stale: true, maxLag })
+    yield* Effect.sleep(300)
+    yield* eventually(within(100), (row) => expect(row).toEqual({ n: 1, port: replica.port }))
+    yield* Effect.andThen(paused, set(2))
+    yield* Effect.sleep(300)
+    expect([yield* within(200), yield* within("1 minute")]).toEqual([
+      { n: 2, port: primary.port },
+      { n: 1, port: replica.port }
+    ])
+    expect((yield* Effect.flip(within("soon"))).message).toContain("Option maxLag")
+  })
+
   test("with replay paused, a read still sees this client's writes, however they were made", function* () {
     const { sql, read, set, provide, untilOnReplica } = yield* client()
     const writes = [

@@ -7,7 +7,7 @@ import { startProxy } from "./proxy.js"
 const run = (body) => () => Effect.runPromise(withLogs((logs) => Effect.gen(() => body(logs))))
 
 /** A test on the real clock, written as a generator that is given the log. */
-export const test = (name, body) => it(name, run(body))
+export const test = (name, body, timeout) => it(name, run(body), timeout)
 test.concurrent = (name, body) => it.concurrent(name, run(body))
 
 /** A server that lasts for the enclosing suite. `sql` runs statements as its administrator. */

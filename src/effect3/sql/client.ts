@@ -48,7 +48,9 @@ export const makeClient = <Extras extends object>(
         unsafe: (text: string, values?: ReadonlyArray<unknown>) => Object.assign(make.unsafe(text, values), { commit })
       })
     },
-    transact: (site, effect) => transact(backend, spanAttributes, site, effect),
+    backend,
+    lentIn: (fiber) => Exit.succeed(transactionOf(backend, fiber)?.lent),
+    transact: (site, effect, terms = {}) => transact(backend, spanAttributes, site, effect, terms),
     reserve: (site) =>
       withFiber((fiber) => {
         const route = backend.routeFor(fiber)

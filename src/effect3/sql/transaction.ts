@@ -2,6 +2,7 @@ import type { SqlError } from "@effect/sql/SqlError"
 import { Cause, Clock, Context, Effect, Exit, FiberRef, Tracer } from "effect"
 import type { Site } from "../../diagnostics/site.js"
 import type { LentConnection } from "../../session/LentConnection.js"
+import type { Terms } from "../../session/Wire.js"
 import type { Backend } from "../../sql/Backend.js"
 import type { Fiber } from "../fibers.js"
 import { addTransaction, findTransaction } from "./transactionContext.js"
@@ -21,7 +22,8 @@ export const transact = <A, E, R>(
   backend: Backend<SqlError>,
   spanAttributes: ReadonlyArray<readonly [string, unknown]>,
   site: Site | undefined,
-  effect: Effect.Effect<A, E, R>
+  effect: Effect.Effect<A, E, R>,
+  terms: Terms
 ): Effect.Effect<A, E | SqlError, R> =>
   Effect.useSpan("sql.transaction", { kind: "client", captureStackTrace: false }, (span) =>
     Effect.withFiberRuntime<A, E | SqlError, R>((fiber) => {
@@ -60,7 +62,7 @@ export const transact = <A, E, R>(
             })
           }
           const run = Effect.matchCauseEffect(restore(body), { onFailure: rollBack, onSuccess: commit })
-          const begin = depth > 0 ? lent.run({ text: savepoint }) : route.begin(lent)
+          const begin = depth > 0 ? lent.run({ text: savepoint }) : route.begin(lent, terms)
           if (begin === Exit.void) return run
           return Effect.matchEffect(restore(begin), { onFailure: failAsSqlError, onSuccess: () => run })
         })

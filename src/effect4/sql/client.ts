@@ -10,7 +10,7 @@ import type { StockOptions } from "../../sql/stockOptions.js"
 import { type Borrowers, SITE_DEPTH, withSites } from "../../sql/withSites.js"
 import type { Fiber } from "../fibers.js"
 import { type Backend4, Connection } from "./Connection.js"
-import { CurrentSite, transactions } from "./transactions.js"
+import { CurrentCall, transactions } from "./transactions.js"
 
 /** Runs `hook` first thing in each loan, so no statement travels in a packet. */
 export const withHook = (route: Route, hook: Effect.Effect<void, never, Scope.Scope>): Route => ({
@@ -69,7 +69,7 @@ export const makeClient = <Extras extends object>(
           ? Effect.map(lentIn(transaction), (lent) => new Connection(backend, routeFor(fiber), site, lent))
           : Exit.succeed(new Connection(backend, routeFor(fiber), site, undefined))
       })
-    const acquirer = Effect.flatMap(CurrentSite, connectionAt)
+    const acquirer = Effect.flatMap(CurrentCall, ({ site }) => connectionAt(site))
     const stock: SqlClient.SqlClient = yield* SqlClient.make({ ...hooks, acquirer, driver, compiler, spanAttributes })
     const { batch, withTransaction } = stock
 
@@ -79,7 +79,12 @@ export const makeClient = <Extras extends object>(
         const [ownCompiler, transform] = transforms ? [compiler, transformRows] : [compiler.withoutTransform, undefined]
         return Statement.make(connection, ownCompiler, spanAttributes, transform, (f) => Effect.flatMap(connection, f))
       },
-      transact: (site, effect) => transact(withTransaction, site, effect),
+      backend,
+      lentIn: (fiber) => {
+        const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
+        return transaction ? lentIn(transaction) : Effect.undefined
+      },
+      transact: (site, effect, terms = {}) => transact(withTransaction, { site, terms }, effect),
       reserve: (site) =>
         Effect.withFiber((fiber) => {
           const route = routeFor(fiber)
@@ -92,7 +97,10 @@ export const makeClient = <Extras extends object>(
     const members = Object.assign(stock, extras(connectionAt), {
       afterCommit: afterCommit(stock),
       batch: (statements: Array<Statement.Statement<unknown>>) =>
-        Effect.provideService(batch(statements), CurrentSite, captureSites ? new Site(SITE_DEPTH) : undefined)
+        Effect.provideService(batch(statements), CurrentCall, {
+          site: captureSites ? new Site(SITE_DEPTH) : undefined,
+          terms: {}
+        })
     })
     return withSites(members, borrowers, captureSites, true)
   })

@@ -6,6 +6,7 @@ import type { SqlError } from "effect/sql/SqlError"
 import type { Site } from "../../diagnostics/site.js"
 import type { LentConnection } from "../../session/LentConnection.js"
 import { connectionLost } from "../../session/QueryError.js"
+import type { Terms } from "../../session/Wire.js"
 import type { Route } from "../../sql/Backend.js"
 import { enclosingLoan, enterLoan } from "../lineage.js"
 import { type Backend4, Connection } from "./Connection.js"
@@ -16,15 +17,21 @@ type Level = SqlClient.TransactionConnection.Service
 interface Transaction {
   readonly lent: LentConnection
   readonly route: Route
+  readonly terms: Terms
   /** Makes a wait as interruptible as the caller was. */
   restore: Restore
   /** Something is to run if it commits, so its caller has to stay for the answer. */
   isAwaited: boolean
 }
 
-/** The line that began a transaction or a batch, for the stock code's call to the acquirer. */
-export const CurrentSite = Context.Reference<Site | undefined>("effect-connection-pool/Site", {
-  defaultValue: () => undefined
+interface Call {
+  readonly site: Site | undefined
+  readonly terms: Terms
+}
+
+/** How a transaction or a batch was asked for, for the stock code's calls to the hooks. */
+export const CurrentCall = Context.Reference<Call>("effect-connection-pool/Call", {
+  defaultValue: () => ({ site: undefined, terms: {} })
 })
 
 export interface Transactions {
@@ -32,9 +39,9 @@ export interface Transactions {
   readonly lentIn: (level: Level) => Effect.Effect<LentConnection, SqlError>
   readonly transact: (
     stock: SqlClient.SqlClient["withTransaction"],
-    site: Site | undefined,
+    call: Call,
     effect: Effect.Effect<unknown, unknown, unknown>
-  ) => unknown
+  ) => Effect.Effect<unknown, unknown, unknown>
   readonly afterCommit: (stock: SqlClient.SqlClient) => SqlClient.SqlClient["afterCommit"]
 }
 
@@ -49,21 +56,22 @@ export const transactions = (backend: Backend4): Transactions => {
 
   const hooks: Transactions["hooks"] = {
     transactionAcquirer: Effect.withFiber((fiber) => {
-      const [route, site] = [backend.routeFor(fiber), fiber.getRef(CurrentSite)]
+      const [route, { site, terms }] = [backend.routeFor(fiber), fiber.getRef(CurrentCall)]
       // The app's `Reactivity` puts its invalidations off until the commit.
       const isAwaited = Context.getOrUndefined(fiber.context, Reactivity) !== undefined
       return Effect.mapBoth(route.get(site, true), {
         onFailure: toSqlError,
         onSuccess: (lent) => {
           const connection = new Connection(backend, route, site, lent)
-          open.set(connection, { lent, route, restore: (effect) => effect, isAwaited })
+          open.set(connection, { lent, route, terms, restore: (effect) => effect, isAwaited })
           return connection
         }
       })
     }),
     begin: (connection, text, restore) => {
-      const { lent, route } = Object.assign(open.get(connection)!, { restore })
-      if (text === undefined) return finished(restore(route.begin(lent)))
+      const { lent, route, terms } = Object.assign(open.get(connection)!, { restore })
+      lent.terms = terms
+      if (text === undefined) return finished(restore(route.begin(lent, terms)))
       const own = route.run(lent, { text })
       const isMysql = lent.session.context.dialect.syntax === "mysql"
       return finished(restore(isMysql && setsNext.test(text) ? Effect.andThen(own, route.begin(lent)) : own))
@@ -90,13 +98,13 @@ export const transactions = (backend: Backend4): Transactions => {
     hooks,
     lentIn: (level) =>
       Effect.map(SqlClient.activeTransactionConnection(level), (connection) => open.get(connection)!.lent),
-    transact: (stock, site, effect) => {
+    transact: (stock, call, effect) => {
       // The stock client drops the context in which the loan was made, and the fibers forked inside must know of it.
       const body = Effect.withFiber((fiber) => {
         const loan = enclosingLoan(fiber)
         return Effect.andThen((loan && enterLoan(fiber, loan)) ?? Exit.void, effect)
       })
-      return Effect.provideService(stock(body), CurrentSite, site)
+      return Effect.provideService(stock(body), CurrentCall, call)
     },
     afterCommit:
       ({ afterCommit, transactionService }) =>

@@ -30,9 +30,17 @@ export const loadOf = (running: RunningPg): number => {
 
 export const hasRoom = (running: RunningPg): boolean => !running.stats().suspended && loadOf(running) < 1
 
-/** How far a replica must have replayed to show this client's writes. */
+/** A replica is recent enough if it has replayed this position, or a commit from this time on the primary's clock. */
+export interface Recent {
+  readonly position: bigint
+  readonly time: number
+}
+
+/** How far a replica must have replayed to show this client's writes, or to be recent. */
 export class WalPositions {
-  private known = { writes: 0, position: 0n }
+  /** With the time of the question on our clock, and that of the answer on the primary's. */
+  private known = { writes: 0, position: 0n, askedAt: -Infinity, clock: NaN }
+  private askingSince = 0
   private asking: Fiber | undefined = undefined
   private refusedAt = -Infinity
 
@@ -52,20 +60,44 @@ export class WalPositions {
   private covering(writes: number): Effect.Effect<bigint, unknown> {
     if (this.known.writes >= writes) return Effect.succeed(this.known.position)
     if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(BEYOND)
-    if (!this.asking || exitOf(this.asking)) this.asking = this.primary.background.fork(this.askPrimary())
-    return Effect.flatMap(Fibers.await(this.asking), (exit) =>
+    return Effect.flatMap(Fibers.await(this.ask()), (exit) =>
       Exit.isSuccess(exit) ? this.covering(writes) : Exit.failCause(exit.cause)
     )
+  }
+
+  /** It takes both, since an idle primary commits nothing, and a busy one has always moved on. */
+  recent(maxLag: number): Effect.Effect<Recent> {
+    const { context, settings } = this.primary
+    const read = Effect.sync((): Recent => {
+      const { position, askedAt, clock } = this.known
+      const age = context.now() - askedAt
+      return { position: age <= maxLag ? position : BEYOND, time: clock + age - maxLag }
+    })
+    return Effect.suspend(() => {
+      const age = context.now() - this.known.askedAt
+      if (age <= maxLag / 2 || context.now() - this.refusedAt < REFUSAL_MEMORY) return read
+      const asking = this.ask()
+      // A primary that does not answer holds up only the reads of its first moments.
+      const patience = age <= maxLag ? 0 : this.askingSince + settings.pingTimeout - context.now()
+      return patience > 0 ? Effect.andThen(within(patience, "The primary", Fibers.await(asking)), read) : read
+    })
+  }
+
+  private ask(): Fiber {
+    if (this.asking && !exitOf(this.asking)) return this.asking
+    this.askingSince = this.primary.context.now()
+    return (this.asking = this.primary.background.fork(this.askPrimary()))
   }
 
   private askPrimary(): Effect.Effect<void, unknown> {
     const { use, context, inquirer, settings, connections } = this.primary
     const ask = (session: Session): Effect.Effect<void, unknown> =>
       awaiting(() => {
-        const { writes } = context.seen
+        const [{ writes }, askedAt] = [context.seen, context.now()]
         // The insert position, because with synchronous_commit off a commit returns before it is written.
-        return session.ask("SELECT pg_current_wal_insert_lsn()").then(
-          ([text]) => void (this.known = { writes, position: parsePosition(text)! }),
+        return session.ask("SELECT pg_current_wal_insert_lsn(), extract(epoch FROM clock_timestamp())").then(
+          ([text, clock]) =>
+            void (this.known = { writes, position: parsePosition(text)!, askedAt, clock: Number(clock) * 1_000 }),
           (error) => (isRefusal(error) ? this.refused(error) : Promise.reject(error))
         )
       })

@@ -6,6 +6,7 @@ import { isConnectionPoolError } from "../../pool/errors.js"
 import { awaiting, within } from "../../pool/fibers.js"
 import { type LentPg, type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
 import { ping } from "../../session/upkeep.js"
+import { currentSettings } from "../../session/withSettings.js"
 
 export type ChannelEvent =
   /** The server is delivering from now on. */
@@ -99,7 +100,9 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
           return Effect.sleep(RETRY_PAUSE)
         }
         const serving = running.use(undefined, (lent) => serve(running, lent))
-        yield* Effect.forkScoped(Effect.interruptible(Effect.forever(catchAll(serving, afterFailure))))
+        yield* Effect.forkScoped(
+          Effect.interruptible(currentSettings.update(Effect.forever(catchAll(serving, afterFailure)), () => undefined))
+        )
       })
     })
 

@@ -1,21 +1,25 @@
 import { Effect, Exit, type Scope } from "effect"
-import { catchAll, type Fiber, inScope, makeLocal } from "#effect"
+import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis } from "#effect"
 import type { Site } from "../../diagnostics/site.js"
 import type { Local } from "../../effect/shapes.js"
+import { read, time } from "../../options/rules.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
 import { closeOnError, refuse } from "../../pool/fibers.js"
+import { checkOptions } from "../../pool/readOptions.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
 import type { Route, Work } from "../Backend.js"
-import { admits, isKnownToAdmit } from "./admit.js"
-import { BEYOND, hasRoom, loadOf, parsePosition, type WalPositions } from "./WalPositions.js"
+import { admits, isKnownToAdmit, type Need } from "./admit.js"
+import { BEYOND, hasRoom, loadOf, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<PgWire>
 
 export interface ReadOptions {
   /** Accept a replica that has not caught up with this client's writes. */
   readonly stale?: boolean | undefined
+  /** Skip a replica that lacks what was committed longer ago than this. */
+  readonly maxLag?: DurationInput | undefined
   /** A token from `writeToken`, perhaps another process's. The read sees the writes that it stands for. */
   readonly after?: string | undefined
 }
@@ -41,8 +45,7 @@ class Behind {}
 const CATCHING_UP = 200
 
 type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
-/** `position` is what a replica must have replayed. */
-type Borrow<A, R> = (server: RunningPg, admit: Admit, position?: bigint) => Work<A, R>
+type Borrow<A, R> = (server: RunningPg, admit: Admit, need?: Need) => Work<A, R>
 const anybody: Admit = () => Effect.void
 type Getting = Effect.Effect<LentPg, unknown, Scope.Scope>
 
@@ -55,31 +58,39 @@ export const makeReadRoutes = (
   // Replicas that are equally busy take turns.
   const rotation = [...replicas]
 
-  const wanted = ({ stale, after }: ReadOptions): Effect.Effect<bigint, QueryError> =>
-    Effect.suspend(() => {
+  const wanted = ({ stale, after, maxLag }: ReadOptions): Effect.Effect<Need, unknown> =>
+    Effect.suspend((): Effect.Effect<Need, unknown> => {
       const token = after === undefined ? 0n : parsePosition(after)
       if (token === undefined) return Effect.fail(badToken())
-      if (!replicas.some(isUp)) return Effect.succeed(BEYOND)
-      return stale ? Effect.succeed(token) : Effect.map(positions.required, (own) => (own > token ? own : token))
+      const own = stale ? Effect.succeed(0n) : positions.required
+      const need = (recent?: Recent): Effect.Effect<Need> =>
+        Effect.map(own, (own) => ({ position: own > token ? own : token, recent }))
+      const withLag = (millis: number): Effect.Effect<Need> => {
+        if (!replicas.some(isUp)) return Effect.succeed({ position: BEYOND })
+        return millis === Infinity ? need() : Effect.flatMap(positions.recent(millis), need)
+      }
+      if (maxLag === undefined) return withLag(Infinity)
+      const millis = checkOptions({}, () => read("maxLag", toMillis(maxLag) ?? maxLag, time("above zero", Infinity)))
+      return Effect.flatMap(millis, withLag)
     })
 
   /** `borrow` runs `admit` on the lent first. Only what happens before that has passed moves on to the next replica. */
-  const onReplica = <A, R>(position: bigint, borrow: Borrow<A, R>): Work<A, R> =>
+  const onReplica = <A, R>(need: Need, borrow: Borrow<A, R>): Work<A, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
-      const candidates = position === BEYOND ? [] : rotation.filter(isUp)
+      const candidates = need.position === BEYOND ? [] : rotation.filter(isUp)
       const attempt = (): Work<A, R> => {
         const replica = candidates.sort((a, b) => loadOf(a) - loadOf(b)).shift()
         if (!replica) return Effect.fail(new Behind())
         let admitted = false
         const admit: Admit = ({ session }) =>
-          Effect.flatMap(admits(replica, session, position), (fits) => {
+          Effect.flatMap(admits(replica, session, need), (fits) => {
             admitted = fits
             return fits ? Exit.void : Exit.fail(new Behind())
           })
         // A replica that is merely full turns callers away, rather than passing its load to the primary.
         const movesOn = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
-        return Effect.catchIf(borrow(replica, admit, position), movesOn, attempt)
+        return Effect.catchIf(borrow(replica, admit, need), movesOn, attempt)
       }
       return attempt()
     })
@@ -90,11 +101,9 @@ export const makeReadRoutes = (
       closeOnError(Effect.tap(get(site, settings.dropInTimeout), admit))
 
   /** A replica is often a moment behind, and then the quicker way than the queue of a full primary. */
-  const whicheverComesFirst = (site: Site | undefined, position: bigint): Getting => {
+  const whicheverComesFirst = (site: Site | undefined, need: Need): Getting => {
     const caughtUp = (pause: number): Getting =>
-      catchAll(onReplica(position, getting(site)), () =>
-        Effect.delay(caughtUp(Math.min(2 * pause, CATCHING_UP)), pause)
-      )
+      catchAll(onReplica(need, getting(site)), () => Effect.delay(caughtUp(Math.min(2 * pause, CATCHING_UP)), pause))
     return Effect.raceFirst(Effect.interruptible(getting(site)(primary, anybody)), Effect.interruptible(caughtUp(2)))
   }
 
@@ -104,11 +113,11 @@ export const makeReadRoutes = (
     borrow: Borrow<A, R>,
     withLent: (lent: Getting) => Work<A, R>
   ): Work<A, R> =>
-    Effect.flatMap(wanted(options), (position) =>
-      catchAll(onReplica(position, borrow), (error) => {
+    Effect.flatMap(wanted(options), (need) =>
+      catchAll(onReplica(need, borrow), (error) => {
         if (!(error instanceof Behind)) return Effect.fail(error)
-        const isRace = position !== BEYOND && !hasRoom(primary)
-        return isRace ? withLent(whicheverComesFirst(site, position)) : borrow(primary, anybody)
+        const isRace = need.position !== BEYOND && !hasRoom(primary)
+        return isRace ? withLent(whicheverComesFirst(site, need)) : borrow(primary, anybody)
       })
     )
 
@@ -117,17 +126,17 @@ export const makeReadRoutes = (
       onBestServer(
         options,
         site,
-        ({ use, readOf, settings }, admit, position) => {
-          const read =
-            alone && readOf(alone, (session) => position === undefined || !!isKnownToAdmit(session, position))
+        ({ use, readOf, settings }, admit, need) => {
+          const read = alone && readOf(alone, (session) => need === undefined || !!isKnownToAdmit(session, need))
           return use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout, read)
         },
         (lent) => Effect.scopedWith((scope) => Effect.flatMap(inScope(lent, scope), f))
       ),
     get: (site) => onBestServer(options, site, getting(site), (lent) => lent),
-    begin: (lent) => {
+    isReadOnly: true,
+    begin: (lent, terms) => {
       inReadOnlyTransaction.add(lent)
-      return lent.begin(true)
+      return lent.begin({ ...terms, readOnly: true }, terms !== undefined)
     },
     // On a replica too: it may be promoted at any moment.
     run: (lent, statement) =>

@@ -21,4 +21,11 @@ export const finderOf = (options) =>
       Effect.forEach(ids, (id) => Effect.map(byId.execute(id), (found) => found.value ?? null), { batching: true })
   )
 
+/** Gives a lookup of one id, which joins whatever batch is being collected. */
+export const lookupOf = (options) =>
+  Effect.map(
+    SqlResolver.findById("One", options),
+    (byId) => (id) => Effect.map(byId.execute(id), (found) => found.value)
+  )
+
 export const script = (sql, text) => sql.unsafe(text).unprepared

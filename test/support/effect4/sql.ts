@@ -28,6 +28,8 @@ export const finderOf = (options) => {
   return Effect.succeed((ids) => Effect.forEach(ids, orNull, { concurrency: "unbounded" }))
 }
 
+export const lookupOf = (options) => Effect.succeed(SqlResolver.request(SqlResolver.findById(options)))
+
 /** sql-pg 4 takes several statements only as a batch. */
 export const script = (sql, text) =>
   sql.driver === "pg" ? sql.batch(text.split(";").map((part) => sql.unsafe(part))) : sql.unsafe(text).unprepared

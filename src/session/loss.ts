@@ -1,0 +1,31 @@
+import { Effect, Exit } from "effect"
+import { callback } from "#effect"
+import { awaiting, sleepAwake } from "../pool/fibers.js"
+import { type QueryError, released, sessionLost } from "./QueryError.js"
+import type { Session } from "./Session.js"
+
+/** Calls the listener when the loan ends, unless what it returns is called first. */
+type WhenReleased = (listener: () => void) => () => void
+
+/** A holder that only waits sends nothing, so a socket that has gone silent would never show. */
+const keepAsking = (session: Session): Effect.Effect<never> =>
+  Effect.gen(function* () {
+    const interval = session.context.silenceCheckInterval
+    while (true) {
+      yield* sleepAwake(interval)
+      if (session.busy || session.silentMillis < interval / 2) continue
+      const silence = Effect.map(sleepAwake(interval), () => session.kill("the server has stopped answering"))
+      yield* Effect.raceFirst(Effect.exit(awaiting(() => session.ask("SELECT 1"))), silence)
+    }
+  })
+
+/** Fails when the session dies or its loan ends. Either way, what it held on the server is gone. */
+export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.Effect<never, QueryError> => {
+  const loss = callback<never, QueryError>((resume) => {
+    const fail = (): void => resume(Exit.fail(session.failure ? sessionLost(session.failure.cause) : released()))
+    const stops = [session.whenDead(fail), whenReleased(fail)]
+    return Effect.sync(() => stops.forEach((stop) => stop()))
+  })
+  if (session.context.silenceCheckInterval === Infinity) return loss
+  return Effect.raceFirst(Effect.interruptible(loss), Effect.interruptible(keepAsking(session)))
+}

@@ -1,0 +1,59 @@
+/** PostgreSQL settings by name, such as `{ role: "shop", "app.tenant": 7, statement_timeout: "2s" }`. */
+export type GivenSettings = Readonly<Record<string, string | number | bigint | boolean>>
+
+export type Assignment = readonly [name: string, value: string | null]
+
+/** These act when a transaction or session begins, which is before any setting can. */
+const comesTooLate = /^((default_)?transaction_|session_authorization$|client_encoding$)/
+
+const problemWith = (name: string, value: unknown): string | undefined => {
+  const setting = `Setting ${JSON.stringify(name)} of withSettings`
+  if (comesTooLate.test(name)) return `${setting} cannot be set for a request. Use role, or a transaction's options.`
+  if (/^(string|bigint|boolean)$/.test(typeof value) || Number.isFinite(value)) return undefined
+  const shown = value == null || typeof value === "number" ? String(value) : `of type ${typeof value}`
+  return `${setting} is ${shown}. Set it to a string, a number or a boolean.`
+}
+
+/** The role comes last, since it may lack the right to set the others. */
+export const inOrder = (values: ReadonlyMap<string, string | null>): Array<Assignment> =>
+  [...values].sort(([a], [b]) => Number(a === "role") - Number(b === "role"))
+
+/** What one `withSettings` stands for, with those round it. */
+export class RequestSettings {
+  private constructor(
+    readonly values: ReadonlyMap<string, string>,
+    /** Why no statement may run under it. */
+    readonly problem: string | undefined
+  ) {}
+
+  static of(given: GivenSettings): RequestSettings {
+    const prototype: unknown = given && Object.getPrototypeOf(given)
+    if (!given || (prototype !== Object.prototype && prototype !== null)) {
+      return RequestSettings.refusing("withSettings takes a plain object of names and values.")
+    }
+    const values = new Map<string, string>()
+    for (const [name, value] of Object.entries(given)) {
+      const problem = problemWith(name.toLowerCase(), value)
+      if (problem) return RequestSettings.refusing(problem)
+      values.set(name.toLowerCase(), String(value))
+    }
+    return new RequestSettings(values, undefined)
+  }
+
+  static refusing(problem: string): RequestSettings {
+    return new RequestSettings(new Map(), problem)
+  }
+
+  /** `inner` wins where both name a setting. */
+  static merge(outer: RequestSettings | undefined, inner: RequestSettings | undefined): RequestSettings | undefined {
+    if (!outer || !inner || outer === inner) return inner ?? outer
+    return new RequestSettings(new Map([...outer.values, ...inner.values]), outer.problem ?? inner.problem)
+  }
+
+  /** Equal for two under which a text is parsed alike. The server reads no custom setting while it parses. */
+  get parsing(): string {
+    let key = ""
+    for (const [name, value] of this.values) if (!name.includes(".")) key += `${name}\0${value}\0`
+    return key
+  }
+}

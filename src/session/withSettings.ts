@@ -1,0 +1,58 @@
+import { AsyncLocalStorage } from "node:async_hooks"
+import { Effect, Function, Stream } from "effect"
+import { type Fiber, keepRequestsApart, makeLocal, pullOf, streamOf, withFiber } from "#effect"
+import type { Local } from "../effect/shapes.js"
+import { handlesAround } from "../pool/lineage.js"
+import { type GivenSettings, RequestSettings } from "./requestSettings.js"
+
+export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")
+
+/** For Promise code, by pool. */
+export const ambientSettings = new AsyncLocalStorage<ReadonlyMap<object, RequestSettings> | undefined>()
+
+/** A socket keeps the async context in which it was opened, and would pass one request's settings to the next. */
+export const withoutAmbient = <A>(f: () => A): A =>
+  ambientSettings.getStore() ? ambientSettings.run(undefined, f) : f()
+
+/** A lent connection that has to know when part of its loan has other settings. */
+interface Enclosing {
+  innerSettings?: number
+}
+
+const inside = <A, E, R>(effect: Effect.Effect<A, E, R>, settings: RequestSettings): Effect.Effect<A, E, R> =>
+  withFiber((fiber) => {
+    const run = currentSettings.update(keepRequestsApart(fiber, effect), (outer) =>
+      RequestSettings.merge(outer, settings)
+    )
+    const loans = handlesAround(fiber).filter((handle) => (handle as Enclosing | null)?.innerSettings !== undefined)
+    if (loans.length === 0) return run
+    const count = (change: number): Effect.Effect<void> =>
+      Effect.sync(() => (loans as Array<Enclosing>).forEach((loan) => (loan.innerSettings! += change)))
+    return Effect.acquireUseRelease(
+      count(1),
+      () => run,
+      () => count(-1)
+    )
+  })
+
+export interface WithSettings {
+  <A, E, R>(effect: Effect.Effect<A, E, R>, settings: GivenSettings): Effect.Effect<A, E, R>
+  <A, E, R>(stream: Stream.Stream<A, E, R>, settings: GivenSettings): Stream.Stream<A, E, R>
+  (
+    settings: GivenSettings
+  ): <Self extends Effect.Effect<any, any, any> | Stream.Stream<any, any, any>>(
+    self: Self
+  ) => Self extends Effect.Effect<infer A, infer E, infer R> ? Effect.Effect<A, E, R> : Self
+}
+
+/**
+ * Every PostgreSQL statement, transaction, stream and loan inside runs with these settings, and nothing outside does.
+ * @example const orders = yield* PgSql.withSettings(sql`SELECT * FROM orders`, { role: "shop", "app.tenant": 7 })
+ */
+export const withSettings: WithSettings = Function.dual(2, (self: Stream.Stream<unknown>, given: GivenSettings) => {
+  const settings = RequestSettings.of(given)
+  if (Effect.isEffect(self)) return inside(self, settings)
+  // Only its pulls are inside, and so not what its reader does between them.
+  const open = Effect.map(inside(pullOf(self), settings), (pull) => inside(pull, settings))
+  return streamOf(open)
+})

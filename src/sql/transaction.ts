@@ -1,0 +1,78 @@
+// `transaction` and `connection`, for the client of either database and either version of Effect.
+import { Effect, type Scope } from "effect"
+import { catchCause, errorOf, withFiber } from "#effect"
+import { Site } from "../diagnostics/site.js"
+import type { LentConnection } from "../session/LentConnection.js"
+import { QueryError } from "../session/QueryError.js"
+import { nested, readTerms, retrying, type TransactionOptions } from "../session/transaction.js"
+import { currentSettings } from "../session/withSettings.js"
+import { type Borrowers, borrowersOf, SITE_DEPTH } from "./withSites.js"
+
+export interface Transaction<Failure, Client> {
+  <A, E, R>(effect: Effect.Effect<A, E, R>, options?: TransactionOptions): Effect.Effect<A, E | Failure, R | Client>
+  (options?: TransactionOptions): <A, E, R>(effect: Effect.Effect<A, E, R>) => Effect.Effect<A, E | Failure, R | Client>
+}
+
+const innerParts = <R>(client: Effect.Effect<object, never, R>): Effect.Effect<Borrowers, never, R> =>
+  Effect.flatMap(client, (sql) => {
+    const found = borrowersOf.get(sql)
+    return found
+      ? Effect.succeed(found)
+      : Effect.die(new Error("This SQL client is a stock one. Provide this library's layer."))
+  })
+
+export const transactionOn = <Failure, Client>(
+  client: Effect.Effect<object, never, Client>
+): Transaction<Failure, Client> => {
+  const run = (site: Site, effect: Effect.Effect<unknown, unknown, unknown>, options?: TransactionOptions): unknown =>
+    Effect.flatMap(innerParts(client), ({ backend, transact, lentIn }) => {
+      const terms = readTerms(options)
+      const at = backend.running.settings.captureSites ? site : undefined
+      return Effect.flatMap(withFiber(lentIn), (lent) => {
+        if (!lent) return retrying(transact(at, effect, terms), terms.retries)
+        if (!terms.isolation && !terms.readOnly) return transact(at, effect)
+        // The body's own errors pass as they are.
+        let isBodys = false
+        const body = Effect.onError(effect, () => Effect.sync(() => (isBodys = true)))
+        const checked = catchCause(nested(lent, terms, body), (cause) =>
+          !isBodys && errorOf(cause) instanceof QueryError
+            ? Effect.fail(backend.toSqlError(errorOf(cause)))
+            : Effect.failCause(cause)
+        )
+        return transact(at, checked)
+      })
+    })
+  return ((first: unknown, options?: TransactionOptions) => {
+    const site = new Site(SITE_DEPTH)
+    return Effect.isEffect(first)
+      ? run(site, first, options)
+      : (effect: typeof Effect.void) => run(site, effect, first as TransactionOptions)
+  }) as Transaction<Failure, Client>
+}
+
+export const connectionOn = <Connection, Failure, Client>(
+  client: Effect.Effect<object, never, Client>
+): Effect.Effect<Connection, Failure, Client | Scope.Scope> => {
+  const at = (site: Site): Effect.Effect<unknown, unknown, Client | Scope.Scope> =>
+    Effect.flatMap(innerParts(client), ({ backend, lentIn }) =>
+      withFiber((fiber) => {
+        const route = backend.routeFor(fiber)
+        const borrow = Effect.mapError(
+          route.get(backend.running.settings.captureSites ? site : undefined),
+          backend.toSqlError
+        )
+        const lent = Effect.flatMap(lentIn(fiber), (open) => (open ? Effect.succeed(open) : borrow))
+        return Effect.map(lent, (lent: LentConnection) =>
+          lent.view(currentSettings.get(fiber), route.isReadOnly === true)
+        )
+      })
+    )
+  const connection = Effect.suspend(() => at(new Site(SITE_DEPTH)))
+  // A constant has no line of its own, but `yield*` calls this from the user's.
+  const iterate = (): unknown => at(new Site(1))[Symbol.iterator]()
+  return Object.assign(connection, { [Symbol.iterator]: iterate }) as Effect.Effect<
+    Connection,
+    Failure,
+    Client | Scope.Scope
+  >
+}

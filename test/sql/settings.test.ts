@@ -1,0 +1,274 @@
+import { text } from "node:stream/consumers"
+import { inspect } from "node:util"
+import { causeOf, lookupOf } from "#support/sql"
+import { describe, expect, it, onTestFinished } from "vitest"
+import { sql as drizzleSql } from "drizzle-orm"
+import { drizzle } from "drizzle-orm/node-postgres"
+import { Context, Effect, Schema, Stream } from "#support/effect"
+import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import pg from "pg"
+import copy from "pg-copy-streams"
+import { bouncerTo, test, useServer, valueOf } from "../support/live.js"
+import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
+
+const server = useServer(
+  startPostgres,
+  `CREATE ROLE shop; GRANT shop TO app;
+  CREATE TABLE orders (id int, tenant text); INSERT INTO orders SELECT 1, n FROM generate_series(0, 9) n;
+  CREATE TABLE rivals (id int); GRANT ALL ON orders, rivals TO shop, app;
+  ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
+  CREATE POLICY own ON orders TO shop USING (tenant = current_setting('app.tenant'));
+  CREATE VIEW me AS SELECT current_user || ':' || coalesce(current_setting('app.tenant', true), '') AS value;
+  GRANT SELECT ON me TO PUBLIC;
+  CREATE PROCEDURE twice(INOUT value text) LANGUAGE plpgsql AS $$ BEGIN COMMIT; SELECT me.value INTO value FROM me; END $$`
+)
+const { withSettings } = PgPool
+const tenant = (id) => ({ role: "shop", "app.tenant": id })
+const ME = "SELECT value FROM me"
+const me = (connection) => valueOf(connection, ME)
+const raw = ({ client }, statement = ME) =>
+  Effect.tryPromise({ try: async () => (await client.query(statement)).rows[0].value, catch: (error) => error })
+
+describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSettings, %s", (how) => {
+  const urlOf = how.includes("PgBouncer")
+    ? Effect.map(bouncerTo(server, 2), ({ url }) => url)
+    : Effect.sync(() => server.url)
+  const reset = how.includes("never") ? "never" : "auto"
+  const open = (options) => Effect.flatMap(urlOf, (url) => PgPool.make({ url, maxSize: 1, reset, ...options }))
+
+  test("holds for every kind of statement and loan inside, and for nothing after", function* () {
+    const pool = yield* open()
+    const ways = [
+      me(pool),
+      valueOf(pool, `${ME} WHERE $1`, [true]),
+      valueOf(pool, `SELECT 1; ${ME}`),
+      pool.use(me),
+      pool.use(raw),
+      pool.use(({ client }) =>
+        Effect.promise(async () => (await text(client.query(copy.to(`COPY (${ME}) TO STDOUT`)))).trim())
+      ),
+      Effect.scoped(Effect.flatMap(pool.get, me)),
+      pool.transaction(me, { isolation: "serializable" }),
+      pool.use((it) =>
+        Effect.all([
+          it.query("BEGIN"),
+          it.query("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"),
+          it.query("COMMIT AND CHAIN"),
+          me(it),
+          it.query("COMMIT")
+        ]).pipe(Effect.map((all) => all[3]))
+      ),
+      ...(reset === "never" ? [] : [valueOf(pool, "CALL twice('')"), valueOf(pool, `BEGIN; COMMIT; ${ME}`)])
+    ]
+    for (const [index, way] of ways.entries()) {
+      expect([index, yield* withSettings(way, tenant(index)), yield* me(pool)]).toEqual([
+        index,
+        `shop:${index}`,
+        "app:"
+      ])
+    }
+  })
+
+  test("nests, and works for exactly one part of a loan or transaction", function* () {
+    const pool = yield* open()
+    const parts = (it) => Effect.all([me(it), withSettings(me(it), { "App.Tenant": "b", role: "app" }), me(it)])
+    const undone = (it) =>
+      Effect.andThen(
+        Effect.exit(
+          withSettings(
+            pool.transaction(() => Effect.fail("no")),
+            tenant("c")
+          )
+        ),
+        me(it)
+      )
+    const keptAfterRollback = (it) =>
+      Effect.andThen(
+        it.query("SAVEPOINT s"),
+        withSettings(Effect.andThen(Effect.andThen(me(it), it.query("ROLLBACK TO s")), me(it)), tenant("d"))
+      )
+    for (const borrow of [pool.use, pool.transaction]) {
+      expect(yield* withSettings(borrow(parts), tenant("a"))).toEqual(["shop:a", "app:b", "shop:a"])
+      expect(yield* borrow(parts)).toEqual(["app:", "app:b", "app:"])
+    }
+    expect(yield* Effect.all([pool.transaction(undone), pool.transaction(keptAfterRollback)])).toEqual([
+      "app:",
+      "shop:d"
+    ])
+    if (reset === "never") return
+    const afterCall = (it) => Effect.andThen(withSettings(it.query("CALL twice('')"), tenant("e")), me(it))
+    expect(yield* pool.use(afterCall)).toBe("app:")
+  })
+
+  test("runs nothing when a setting cannot be applied, and shows no value", function* () {
+    const pool = yield* open()
+    const insert = "INSERT INTO rivals VALUES (1)"
+    const ways = [
+      pool.query(insert),
+      pool.query(`BEGIN; ${insert}; COMMIT`),
+      pool.transaction(({ query }) => query(insert)),
+      pool.use((it) => raw(it, insert)),
+      pool.use(({ client }) =>
+        Effect.tryPromise({
+          try: () => text(client.query(copy.to(`COPY (${insert} RETURNING id) TO STDOUT`))),
+          catch: (error) => error
+        })
+      )
+    ]
+    const bad = [
+      { role: "hush-hush" },
+      { work_mem: "hush-hush" },
+      { nonsense: 1 },
+      { "app.tenant": undefined },
+      { default_transaction_read_only: true },
+      new Map(),
+      undefined
+    ]
+    for (const settings of bad) {
+      for (const way of ways) {
+        const error = yield* Effect.flip(withSettings(way, settings))
+        expect(error.message).toMatch(/withSettings|could not be applied/)
+        expect(inspect(error, { depth: 9 })).not.toContain("hush")
+      }
+    }
+    expect([yield* server.sql("SELECT FROM rivals"), yield* me(pool), (yield* pool.stats).opened]).toEqual([
+      [],
+      "app:",
+      1
+    ])
+  })
+
+  test("keeps many tenants apart under load, in shared packets too, and leaves a stranger nothing", function* () {
+    const url = yield* urlOf
+    const pool = yield* PgPool.make({ url, maxSize: 2, reset })
+    const stranger = new pg.Pool({ connectionString: url, max: 1 })
+    yield* Effect.addFinalizer(() => Effect.promise(() => stranger.end()))
+    const noon = "SELECT extract(epoch FROM '1970-01-01 12:00'::timestamptz)::int AS value"
+    const request = (n) => {
+      if (n % 50 === 1) return Effect.map(raw({ client: stranger }), (seen) => [seen, "app:"])
+      if (n % 50 === 2)
+        return Effect.map(Effect.flip(withSettings(me(pool), { role: "nobody" })), ({ code }) => [code, "22023"])
+      if (n % 7 === 0) return Effect.map(me(pool), (seen) => [seen, "app:"])
+      if (n % 7 === 1)
+        return Effect.map(withSettings(valueOf(pool, noon), { TimeZone: n % 3 }), (seen) => [
+          seen,
+          (12 - (n % 3)) * 3_600
+        ])
+      const own = valueOf(pool, "SELECT string_agg(tenant, ',') AS value FROM orders WHERE id = $1", [1])
+      return Effect.map(withSettings(own, tenant(n % 10)), (seen) => [seen, String(n % 10)])
+    }
+    const pairs = yield* Effect.forEach(
+      Array.from({ length: 1_500 }, (_, n) => n),
+      request,
+      { concurrency: 60 }
+    )
+    expect(pairs.filter(([seen, due]) => seen !== due)).toEqual([])
+  })
+})
+
+test("names and values stay text, and statement_timeout and search_path act on the statement", function* () {
+  const pool = yield* PgPool.make({ url: server.url })
+  const hostile = "'; DROP TABLE orders; --\\"
+  expect(yield* withSettings(me(pool), { "app.tenant": hostile })).toBe(`app:${hostile}`)
+  const failure = (statement, settings) =>
+    Effect.map(Effect.flip(withSettings(pool.query(statement), settings)), ({ code }) => code)
+  expect(yield* failure(ME, { [`app.${hostile}`]: 1 })).toBe("42602")
+  expect(yield* failure("SELECT pg_sleep(30)", { statement_timeout: 50 })).toBe("57014")
+  expect(yield* failure(ME, { search_path: "pg_catalog" })).toBe("42P01")
+})
+
+test("settings travel in packets, at no cost in round trips", function* () {
+  const pool = yield* PgPool.make({ url: server.url, maxSize: 1 })
+  const { socket } = yield* pool.use(({ session }) => Effect.succeed(session.wire))
+  const read = withSettings(me(pool), tenant(1))
+  yield* Effect.replicateEffect(read, 5)
+  const write = socket.write.bind(socket)
+  let writes = 0
+  socket.write = (bytes) => (
+    (writes += Number(bytes.includes(ME))),
+    expect(bytes.includes(ME) === bytes.includes("app.tenant")).toBe(true),
+    write(bytes)
+  )
+  yield* Effect.replicateEffect(read, 200, { concurrency: "unbounded" })
+  expect(writes).toBeLessThan(100)
+})
+
+test("a pool that is made for one tenant keeps nothing of it, and a raw client refuses to guess", function* () {
+  const seen = []
+  const onConnect = (it) => Effect.map(me(it), (value) => seen.push(value))
+  const pool = yield* withSettings(PgPool.make({ url: server.url, maxSize: 1, onConnect }), tenant(1))
+  expect([seen, yield* me(pool)]).toEqual([["app:"], "app:"])
+  const error = yield* Effect.flip(pool.use((it) => withSettings(raw(it), tenant(1))))
+  expect(error.message).toContain("Borrow inside withSettings")
+})
+
+describe("PgSql", () => {
+  const replica = useServer(() => startPostgres({ primary: server }))
+
+  test("has them in statements, transactions, streams and its connection, and on a replica", function* () {
+    const { sql, provide } = yield* connect(PgSql, server.url, { maxSize: 2, replicas: [replica.url] })
+    const read = Effect.map(sql.unsafe(ME), ([{ value }]) => value)
+    const joined = Effect.scoped(Effect.flatMap(PgSql.connection, raw))
+    const onReplica = Effect.map(sql`SELECT value FROM me WHERE pg_is_in_recovery()`, ([{ value }]) => value)
+    const scoped = PgSql.withSettings(tenant(3))
+    const ways = [read, sql.withTransaction(read), joined, PgSql.readOnly(onReplica)].map(scoped)
+    const inner = [read, joined].map((way) => sql.withTransaction(scoped(way)))
+    expect(yield* provide(Effect.all([...ways, ...inner, read]))).toEqual([...Array(6).fill("shop:3"), "app:"])
+
+    const rows = scoped(sql`SELECT tenant FROM orders, generate_series(1, 300)`.stream)
+    const beside = Stream.runCollect(
+      Stream.mapEffect(rows, (row) => Effect.map(read, (outside) => `${row.tenant} ${outside}`))
+    )
+    for (const way of [beside, sql.withTransaction(beside)])
+      expect([...(yield* way)]).toEqual(Array(300).fill("3 app:"))
+    const refusal = yield* Effect.flip(PgSql.withSettings(read, { role: "nobody" }))
+    expect(causeOf(refusal).code).toBe("22023")
+  })
+
+  test("never answers one tenant's request from another's batch", function* () {
+    const { sql, provide, context } = yield* connect(PgSql, server.url)
+    const find = yield* lookupOf({
+      Id: Schema.Number,
+      Result: Schema.Struct({ id: Schema.Number, tenant: Schema.String }),
+      ResultId: ({ id }) => id,
+      execute: (ids) => sql`SELECT * FROM orders WHERE id IN ${sql.in(ids)}`
+    })
+    const found = Effect.forEach([1, 2, 3], (id) => withSettings(find(1), tenant(id)), {
+      batching: true,
+      concurrency: "unbounded"
+    })
+    expect((yield* provide(found)).map((row) => row?.tenant)).toEqual(["1", "2", "3"])
+    expect(yield* me(Context.get(context, PgPool.PgPool))).toBe("app:")
+  })
+})
+
+it("Pool has them in queries, clients, callbacks and Drizzle, for each request", async () => {
+  const [pool, other] = [2, 1].map((max) => new Pool({ connectionString: server.url, max }))
+  onTestFinished(() => Promise.all([pool.end(), other.end()]))
+  const db = drizzle(pool)
+  const value = async (result) => (await result).rows[0].value
+  const ways = [
+    () => pool.query(ME),
+    () => db.execute(drizzleSql.raw(ME)),
+    () => db.transaction((tx) => tx.execute(drizzleSql.raw(ME))),
+    async () => {
+      const client = await pool.connect()
+      return new Promise((resolve) => client.query("SELECT 1", () => (client.release(), resolve(pool.query(ME)))))
+    }
+  ]
+  const request = async (n) => [await value(pool.withSettings(tenant(n), ways[n % 4])), await value(ways[n % 4]())]
+  const ids = Array.from({ length: 200 }, (_, n) => n)
+  expect(await Promise.all(ids.map(request))).toEqual(ids.map((n) => [`shop:${n}`, "app:"]))
+  const nestedIn = (f) => pool.withSettings(tenant(1), () => pool.withSettings({ "app.tenant": 2 }, f))
+  expect([await value(nestedIn(ways[0])), await value(nestedIn(() => other.query(ME)))]).toEqual(["shop:2", "app:"])
+
+  // The sockets were opened for tenants, and their events must not speak for those.
+  const client = await pool.connect()
+  const fromEvent = new Promise((resolve) =>
+    client.query(new pg.Query("SELECT 1")).on("end", () => resolve(pool.query(ME)))
+  )
+  expect([await value(fromEvent), await value(nestedIn(() => client.query(ME)))]).toEqual(["app:", "shop:2"])
+  client.release()
+})
