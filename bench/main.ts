@@ -21,20 +21,25 @@ const races = async (list: ReadonlyArray<Race>): Promise<void> => {
   for (const race of list) if (race.title.includes(process.env.ONLY ?? "")) await runRace(race)
 }
 
-const onServer = (start: typeof startMariadb, ids: string, run: (url: string) => Promise<void>) => async () => {
-  const server = await start()
-  try {
-    await server.admin(`CREATE TABLE users (id int PRIMARY KEY, name text);
-      INSERT INTO users SELECT seq, concat('user ', seq) FROM ${ids}; GRANT ALL ON users TO app`)
-    await run(server.url)
-  } finally {
-    await server.remove()
-  }
-}
-const onPostgres = (run: (url: string) => Promise<void>) =>
-  onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, run)
+const TENANTS = `CREATE TABLE tenants AS SELECT *, (id % 100)::text AS tenant FROM users;
+  ALTER TABLE tenants ADD PRIMARY KEY (id), ENABLE ROW LEVEL SECURITY; GRANT SELECT ON tenants TO app;
+  CREATE POLICY own ON tenants USING (tenant = current_setting('app.tenant')); ANALYZE tenants`
 
-const onMariadb = (run: (url: string) => Promise<void>) => onServer(startMariadb, `seq_1_to_${ROWS}`, run)
+const onServer =
+  (start: typeof startMariadb, ids: string, more: string, run: (url: string) => Promise<void>) => async () => {
+    const server = await start()
+    try {
+      await server.admin(`CREATE TABLE users (id int PRIMARY KEY, name text);
+      INSERT INTO users SELECT seq, concat('user ', seq) FROM ${ids}; GRANT ALL ON users TO app; ${more}`)
+      await run(server.url)
+    } finally {
+      await server.remove()
+    }
+  }
+const onPostgres = (run: (url: string) => Promise<void>) =>
+  onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, TENANTS, run)
+
+const onMariadb = (run: (url: string) => Promise<void>) => onServer(startMariadb, `seq_1_to_${ROWS}`, "SELECT 1", run)
 
 /** Runs the races on loopback, and again with a delay, since few databases are as near as that. */
 const nearAndFar =
@@ -111,6 +116,13 @@ const sections: Record<string, () => unknown> = {
         { ...query, title: `A mix${where}`, mix: true, others: ["pg.Pool", "Pool", "PgPool.query, unshared"] },
         { ...work, title: `Reads through PgPool.use${where}`, subject: "PgPool.use", peers: ["pg.Pool"], target: 0.9 },
         { ...sql, title: `Reads through PgSql${where}`, target: 5 },
+        {
+          ...work,
+          title: `A tenant's reads${where}`,
+          subject: "PgSql.withSettings",
+          peers: ["@effect/sql-pg, set_config"],
+          target: 5
+        },
         { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 },
         {
           ...sql,

@@ -100,6 +100,13 @@ const ourPgPool =
       working(work, pool.query, (f) => pool.use(({ query }) => between(query, f)))
     )
 
+/** Each row is hidden from all tenants but its own. */
+const forTenants = (read: (id: number, tenant: string) => Effect.Effect<ReadonlyArray<unknown>, unknown>): Operation =>
+  reading(() => {
+    const id = anyId()
+    return Effect.filterOrDieMessage(read(id, String(id % 100)), (rows) => rows.length === 1, "the row is hidden")
+  })
+
 const limits = { max: SIZE, min: SIZE, acquireTimeoutMillis: WAIT }
 
 export const contenders: Record<string, Contender> = {
@@ -134,6 +141,25 @@ export const contenders: Record<string, Contender> = {
   "@effect/sql-pg": sqlClient((options) =>
     PgClient.layer({ ...options, connectTimeout: WAIT, idleTimeout: "10 minutes" })
   ),
+  "PgSql.withSettings": ({ url }) =>
+    Effect.map(Layer.build(PgSql.layer({ url, maxSize: SIZE })), (context) => {
+      const sql = Context.get(context, SqlClient.SqlClient)
+      return forTenants((id, tenant) =>
+        PgSql.withSettings(sql`SELECT * FROM tenants WHERE id = ${id}`, { "app.tenant": tenant })
+      )
+    }),
+  "@effect/sql-pg, set_config": ({ url }) =>
+    Effect.map(Layer.build(PgClient.layer({ url: Redacted.make(url!), maxConnections: SIZE })), (context) => {
+      const sql = Context.get(context, SqlClient.SqlClient)
+      return forTenants((id, tenant) =>
+        sql.withTransaction(
+          Effect.andThen(
+            sql`SELECT set_config('app.tenant', ${tenant}, true)`,
+            sql`SELECT * FROM tenants WHERE id = ${id}`
+          )
+        )
+      )
+    }),
   "postgres.js": (work) =>
     Effect.sync(() => {
       const sql = postgres(work.url!, { max: SIZE })

@@ -27,6 +27,7 @@ describe("the examples", () => {
 
   it.each([
     ["effect-sql", /hello, world.*busy: nested-acquire/s],
+    ["orders/main", /(?=.*north sold 2 of its 2)(?=.*south sold 3 of its 3).*export: lamp,true lamp,true\n/s],
     ["query-builders", /Kysely.*Drizzle.*pg/s],
     ["replicas", /just written.*just written/s]
   ])("%s", async (name, output) => expect(await run(`examples/${name}.ts`)).toMatch(output))
