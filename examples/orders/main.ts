@@ -54,7 +54,10 @@ const program = Effect.gen(function* () {
     const sell = (tenant: string, count: number) =>
       Effect.gen(function* () {
         yield* sql`INSERT INTO stock (item, count) VALUES ('lamp', ${count})`
-        const attempt = Effect.catchTag(Effect.as(checkout("lamp"), 1), "SoldOut", () => Effect.succeed(0))
+        const attempt = checkout("lamp").pipe(
+          Effect.as(1),
+          Effect.catchTag("SoldOut", () => Effect.succeed(0))
+        )
         const sold = yield* Effect.replicateEffect(attempt, 6, { concurrency: "unbounded" })
         yield* Console.log(`${tenant} sold ${sold.filter(Boolean).length} of its ${count} lamps to 6 buyers`)
       }).pipe(forTenant(tenant))
