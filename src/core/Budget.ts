@@ -3,10 +3,15 @@ import type { Slot } from "./model.js"
 
 /** How long a busy pool keeps a connection that it has opened while others have none. */
 const TURN = 250
+/** It is also this many times as long as the login took. */
+const LOGINS = 4
 /** With many such pools the turns are shorter, so that all have had one in about this time. */
 const ROUND = 1_000
 /** A pool that borrows again this soon after a release is busy, and its idle connections are kept that long. */
 export const LINGER = 50
+export const SLOW_CLOSE = 250
+/** How long a hung connect is held against a pool. */
+export const DOUBT = 30_000
 
 /** What a budget may ask of whatever takes its places. Each has a clock of its own. */
 export interface Member {
@@ -26,6 +31,8 @@ export class Share<Owner = unknown> {
   /** The line that it waits in. */
   line: Set<Share<Owner>> | undefined = undefined
   isBusy = false
+  /** Its last connect has hung, so it comes after others that hold as many. */
+  isDoubted = false
   private releasedAt = -Infinity
 
   constructor(
@@ -53,6 +60,7 @@ export class Budget<Owner = unknown> {
   private readonly lines: Array<Set<Share<Owner>>> = []
   /** Slots that are closing to make room. */
   private readonly yielded = new Set<Slot<unknown>>()
+  private readonly writtenOff = new Set<Slot<unknown>>()
   private releases = 0
   private mayHaveSpare = false
 
@@ -66,13 +74,24 @@ export class Budget<Owner = unknown> {
     return true
   }
 
+  /** Takes a place though there is none. No other is given out until it is back. */
+  overdraw(share: Share<Owner>): void {
+    this.used++
+    this.add(share, 1)
+  }
+
+  /** This slot is slow to close, so another has to make room in its stead. */
+  writeOff(slot: Slot<unknown>): void {
+    if (this.yielded.delete(slot)) this.writtenOff.add(slot)
+  }
+
   giveBack(share: Share<Owner>, slot?: Slot<unknown>): void {
     this.used--
-    if (!slot || !this.yielded.delete(slot)) this.add(share, -1)
+    if (!slot || !(this.yielded.delete(slot) || this.writtenOff.delete(slot))) this.add(share, -1)
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {
-    const line = waits ? (this.lines[share.places] ??= new Set()) : undefined
+    const line = waits ? (this.lines[2 * share.places + Number(share.isDoubted)] ??= new Set()) : undefined
     if (line === share.line) return
     this.waiting += Number(waits) - Number(share.line?.delete(share) ?? false)
     share.line = line?.add(share)
@@ -116,7 +135,11 @@ export class Budget<Owner = unknown> {
       const slot = share === asker ? undefined : share.member.spare()
       if (!slot) continue
       const now = share.member.now()
-      const lingers = share.isBusy && (asker.places > 0 || slot.wasWanted) && !this.isOwed(asker, share, slot, now)
+      const lingers =
+        slot.phase === "idle" &&
+        share.isBusy &&
+        (asker.places > 0 || slot.wasWanted) &&
+        !this.isOwed(asker, share, slot, now)
       const keptUntil = lingers && now < slot.idleSince + LINGER ? slot.idleSince + LINGER : 0
       const isBetter = !best || (!keptUntil === !best.keptUntil ? slot.idleOrder < best.slot.idleOrder : !keptUntil)
       if (isBetter) best = { share, slot, keptUntil }
@@ -134,7 +157,10 @@ export class Budget<Owner = unknown> {
   /** A difference of one is left alone, since to even it out would only turn it round. */
   private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<unknown>, now: number): boolean {
     if (holder.places - asker.places >= 2) return true
-    return asker.places === 0 && now - slot.startedAt >= Math.min(TURN, (ROUND * this.maxSize) / this.lines[0]!.size)
+    if (asker.places > 0) return false
+    const login = slot.openedAt - slot.startedAt
+    const fair = Math.max(login, (ROUND * this.maxSize) / asker.line!.size)
+    return now - slot.openedAt >= Math.min(Math.max(TURN, LOGINS * login), fair)
   }
 
   private noteYield(share: Share<Owner>, slot: Slot<unknown>): void {

@@ -1,6 +1,6 @@
 import { Backlog } from "./Backlog.js"
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
-import { type Budget, LINGER, Share } from "./Budget.js"
+import { type Budget, DOUBT, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
 import { Chores } from "./Chores.js"
 import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
 import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
@@ -45,12 +45,13 @@ export class PoolState<T extends Loan> {
   private infantDeaths = 0
   /** When the latest connect that succeeded began. */
   private provedAt = -Infinity
+  private hungAt = -Infinity
   private mayAbandonConnect = true
 
   constructor(
     readonly limits: Limits,
     /** Asked while no connection is open: whether a connect is slow rather than hung. */
-    private readonly isAnswered: () => boolean = () => false
+    private readonly isAnswered?: () => boolean
   ) {
     this.waiters = new WaitQueue(limits.waitTimeout)
     this.chores = new Chores(limits)
@@ -69,7 +70,7 @@ export class PoolState<T extends Loan> {
     const member = {
       now,
       spare: () => this.idle[0] ?? this.hungConnect(now()),
-      giveUp: (slot: Slot<T>) => (this.close(slot, slot.phase === "idle" ? "budget" : undefined), this.balance(now())),
+      giveUp: (slot: Slot<T>) => (this.giveUp(slot, now()), this.balance(now())),
       offer: () => this.balance(now()),
       wakeBy: (time: number) => this.wakeBy(time)
     }
@@ -165,7 +166,9 @@ export class PoolState<T extends Loan> {
     this.chores.connected(slot, roundTrip, now)
     this.provedAt = Math.max(this.provedAt, slot.startedAt)
     this.mayAbandonConnect = true
+    this.hungAt = -Infinity
     slot.roundTrip = roundTrip
+    slot.openedAt = now
     slot.idleSince = slot.verifiedAt = now
     this.share?.budget.released(slot)
     slot.expiresAt = now + drawLifetime(this.limits, random)
@@ -270,9 +273,7 @@ export class PoolState<T extends Loan> {
     for (const slot of this.idle) this.wakeBy(this.idleDeadline(slot))
     this.watchChores(now)
     this.balance(now)
-    this.share?.budget.stir()
-    const lingering = this.share && this.idle[0]
-    if (lingering && now < lingering.idleSince + LINGER) this.wakeBy(lingering.idleSince + LINGER)
+    if (this.share) this.reviewShare(this.share, now)
   }
 
   /** Returns true when it has no connection, no caller and no minimum. Nothing can then fall due. */
@@ -315,7 +316,7 @@ export class PoolState<T extends Loan> {
   private isReprieved(loan: T, now: number): boolean {
     if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENCE) return false
     if (this.backlog.isShrinking(now)) return true
-    return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered()))
+    return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
   }
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
@@ -329,7 +330,9 @@ export class PoolState<T extends Loan> {
       slot.completed = false
       this.shedding.completed(slot.waited, now - slot.lentAt, now, slot.callers)
     }
-    if (reason) {
+    if (reason === "budget") {
+      this.giveUp(slot, now)
+    } else if (reason) {
       this.close(slot, reason)
     } else if (check || slot.suspect) {
       this.check(slot, check ?? "ping", now)
@@ -345,6 +348,7 @@ export class PoolState<T extends Loan> {
   /** Serves waiters from the idle connections, then starts the pings and connects that are still needed. */
   private balance(now: number): void {
     const lacksPlace = !this.closed && !this.suspended && this.supply(now)
+    if (this.share) this.share.isDoubted = now - this.hungAt < DOUBT
     this.share?.budget.setWaiting(this.share, lacksPlace)
   }
 
@@ -395,13 +399,30 @@ export class PoolState<T extends Loan> {
     const at = Math.max(chores.promptUntil(slot), slot.choreSince + (2 * limits.waitTimeout) / 3)
     if (now < at) return this.wakeBy(at)
     this.mayAbandonConnect = false
-    if (!this.isAnswered()) this.close(slot, undefined)
+    if (!this.isAnswered?.()) this.close(slot, undefined)
   }
 
-  /** A connect that is late, and is not the only hope of a waiter. A dead server must not hold a budget's places. */
+  /** A late connect that has had no answer, or is not a waiter's only hope. A dead server must not hold a budget's places. */
   private hungConnect(now: number): Slot<T> | undefined {
-    if (this.connecting === 0 || (this.waiters.size > 0 && this.open + this.connecting === 1)) return undefined
+    const isOnlyHope = this.waiters.size > 0 && this.open + this.connecting === 1
+    if (this.connecting === 0 || (isOnlyHope && this.isAnswered?.() !== false)) return undefined
     return [...this.chores.slots].find((slot) => slot.chore === "connect" && this.chores.promptUntil(slot) <= now)
+  }
+
+  private giveUp(slot: Slot<T>, now: number): void {
+    if (slot.phase === "connecting") this.hungAt = now
+    this.close(slot, slot.phase === "connecting" ? undefined : "budget")
+    slot.choreSince = now
+    this.wakeBy(now + SLOW_CLOSE)
+  }
+
+  private reviewShare({ budget }: Share, now: number): void {
+    for (const slot of this.slots) {
+      const until = slot.phase === "closing" ? slot.choreSince + SLOW_CLOSE : slot.idleSince + LINGER
+      if (until > now && (slot.phase === "closing" || slot.phase === "idle")) this.wakeBy(until)
+      else if (slot.phase === "closing") budget.writeOff(slot)
+    }
+    budget.stir()
   }
 
   private takeUsable(now: number): Slot<T> | undefined {

@@ -50,7 +50,7 @@ export class Slot<T> {
   /** The later request that the loan's owner is waiting on. */
   blockedOn: T | undefined = undefined
   uses = 0
-  /** What it is busy with while it connects or is checked, and since when, less any stall of the process. */
+  /** What it is busy with while it connects or is checked, and since when, or since when it closes, less any stall of the process. */
   chore: Chore = "connect"
   choreSince = 0
   /** When its latest loan was granted, after what wait, and whether that has run to its end. */
@@ -61,6 +61,7 @@ export class Slot<T> {
   callers = 1
   /** Its quickest answer so far. */
   roundTrip = Infinity
+  openedAt = 0
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
   idleSince = 0

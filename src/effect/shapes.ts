@@ -21,6 +21,8 @@ export interface Local<A, Fiber> {
 export interface Runner<Fiber> {
   /** Monotonic milliseconds: a step of the wall clock must not move a deadline. */
   readonly now: () => number
+  /** Milliseconds since 1970, for what people read. */
+  readonly wallTime: () => number
   /** Starts a fiber later, so never in the middle of the caller's bookkeeping. */
   readonly fork: (effect: Effect.Effect<unknown, unknown>) => Fiber
 }

@@ -82,6 +82,9 @@ export const onExitSync = <A, E, R, T>(
 
 export const wasInterrupted = (fiber: Fiber): boolean => !Cause.isEmpty(fiber.getFiberRef(E.FiberRef.interruptedCause))
 
+/** The one whose code is on the stack. */
+export const runningFiber = (): Fiber | undefined => E.Option.getOrUndefined(E.Fiber.getCurrentFiber())
+
 export const interruptSoon = (fiber: Fiber): void => fiber.unsafeInterruptAsFork(E.FiberId.none)
 
 export const exitOf = <A, E>(fiber: Fiber<A, E>): Exit.Exit<A, E> | undefined => fiber.unsafePoll() ?? undefined
@@ -99,6 +102,7 @@ export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.gen(function* 
   const isLive = clock.unsafeCurrentTimeNanos === Clock.make().unsafeCurrentTimeNanos
   return {
     now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.unsafeCurrentTimeNanos() - origin) / 1e6,
+    wallTime: () => clock.unsafeCurrentTimeMillis(),
     fork: (effect) => runFork(Effect.interruptible(effect), { immediate: false })
   }
 })
@@ -109,7 +113,7 @@ export const withSleep = <A, E>(
   sleep: (duration: Duration.Duration) => Effect.Effect<void>
 ): Effect.Effect<A, E> => Effect.withClock(effect, Object.assign(Clock.make(), { sleep }))
 
-/** Has the requests of `effect` resolved inside it, rather than in a batch of whoever is collecting them further out. */
+/** Has the requests of `effect` resolved and cached inside it, and never with those of anybody further out. */
 export const keepRequestsApart = <A, E, R>(fiber: Fiber, effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
   const resolving = (rest: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
     Effect.flatMap(Effect.step(rest), (step) =>
@@ -117,6 +121,11 @@ export const keepRequestsApart = <A, E, R>(fiber: Fiber, effect: Effect.Effect<A
         ? Effect.andThen(Effect.runRequestBlock(step.effect_instruction_i0), resolving(step.effect_instruction_i1))
         : step
     )
+  let cache: E.Request.Cache | undefined
+  const make = (): E.Request.Cache => Effect.runSync(E.Request.makeCache({ capacity: 65_536, timeToLive: "1 minute" }))
+  // Made on first use, since few programs turn caching on.
+  const lazy = new Proxy({} as E.Request.Cache, { get: (_, key): unknown => Reflect.get((cache ??= make()), key) })
   // Effect has no public way to read this. test/sql/settings.test.ts guards it.
-  return (fiber as unknown as { _steps: Array<unknown> })._steps.length > 0 ? resolving(effect) : effect
+  const isCollecting = (fiber as unknown as { _steps: Array<unknown> })._steps.length > 0
+  return Effect.withRequestCache(isCollecting ? resolving(effect) : effect, lazy)
 }

@@ -95,6 +95,9 @@ export const onExitSync = <A, E, R, T>(
     return defect && Exit.die(defect)
   })
 
+/** The one whose code is on the stack. */
+export const runningFiber = (): Fiber | undefined => E.Fiber.getCurrent()
+
 export const interruptSoon = (fiber: Fiber): void => soon(fiber.cache.scheduler, () => fiber.interruptUnsafe())
 
 export const exitOf = <A, E>(fiber: Fiber<A, E>): Exit.Exit<A, E> | undefined => fiber.pollUnsafe()
@@ -116,6 +119,7 @@ export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.withFiber((fib
   const isLive = clock.monotonicTimeNanosUnsafe === Clock.Clock.defaultValue().monotonicTimeNanosUnsafe
   return Exit.succeed({
     now: isLive ? () => performance.now() - liveOrigin : () => Number(clock.monotonicTimeNanosUnsafe() - origin) / 1e6,
+    wallTime: () => clock.currentTimeMillisUnsafe(),
     fork: (effect) => runFork(Effect.andThen(Effect.yieldNow, effect))
   })
 })

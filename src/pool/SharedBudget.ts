@@ -65,8 +65,8 @@ export class SharedBudget implements ConnectionBudget {
     return all.sort((a, b) => b.connections - a.connections)
   }
 
-  /** Holds a place for a connection that is in no pool. Gives false if none comes within `patience`. */
-  place(patience: number): Effect.Effect<boolean, never, Scope.Scope> {
+  /** Holds a place for a connection that is in no pool. If none comes within `patience`, it gives false or `insists`. */
+  place(patience: number, insists = false): Effect.Effect<boolean, never, Scope.Scope> {
     const core = this.#core
     const settle = this.settle.bind(this)
     return Effect.gen(function* () {
@@ -83,6 +83,7 @@ export class SharedBudget implements ConnectionBudget {
         settle()
       })
       yield* Effect.ignore(Effect.timeout(Effect.interruptible(offered), patience))
+      if (insists && share.places === 0) core.overdraw(share)
       stopWaiting()
       return share.places > 0
     })

@@ -63,7 +63,7 @@ export class Applier {
     if (!traits.single && traits.controlsTransaction)
       return refusal("to a script that ends or marks an open transaction")
     const isInForce = this.current === wanted || place.transaction === "failed" || leaves || setsTransaction.test(text)
-    const staysAsItIs = traits.transaction === "same" && !leaves
+    const staysAsItIs = traits.transaction === "same" && !leaves && traits.verb !== "reset"
     if (!staysAsItIs) this.current = undefined
     if (isInForce) return undefined
     const onDone = (): void => void (this.current = staysAsItIs ? wanted : undefined)

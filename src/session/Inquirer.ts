@@ -16,6 +16,7 @@ export const CANCEL_WAIT = 4_000
 const PAUSES = [100, 200, 400, 800, 1_600]
 const PROBE_TIMEOUT = 10_000
 const PLACE_WAIT = 1_000
+const VITAL_WAIT = 250
 /** For the drift between our clock and the server's. */
 const CLOCK_SLACK = 1_000
 const noWayThere = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
@@ -28,7 +29,7 @@ type Task<A = void> = Effect.Effect<A, unknown>
 export interface Others {
   readonly dial: (peer: Endpoint, onSocket?: (socket: Socket) => void) => Effect.Effect<Session, unknown, Scope.Scope>
   /** Under a budget they need a place in it. False if none comes in this time. */
-  readonly place: (patience: number) => Effect.Effect<boolean, never, Scope.Scope>
+  readonly place: (patience: number, insists?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
   readonly borrow: (f: (session: Session) => Task) => Task
 }
 
@@ -76,10 +77,10 @@ export class Inquirer {
     this.silent.delete(addressOf(peer))
   }
 
-  /** It takes a place only if one is free, since each of its users has another way. */
-  aside<A>(peer: Endpoint, f: (side: Session) => Task<A>): Task<A> {
+  /** Unless it is `vital`, it takes a place only if one is free. */
+  aside<A>(peer: Endpoint, f: (side: Session) => Task<A>, vital = false): Task<A> {
     const { place, dial } = this.others
-    const dialling = Effect.flatMap(place(0), (has) =>
+    const dialling = Effect.flatMap(place(vital ? VITAL_WAIT : 0, vital), (has) =>
       has ? dial(peer) : Effect.fail("the budget has no place for a login")
     )
     return this.sides.use(addressOf(peer), dialling, f)
@@ -122,7 +123,8 @@ export class Inquirer {
     // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.
     let loggedIn = false
     return Effect.catchIf(
-      this.aside(peer, (side) => ((loggedIn = true), stopFrom(side))),
+      // Without that login MySQL cannot stop a statement, which would then commit after its caller has had an error.
+      this.aside(peer, (side) => ((loggedIn = true), stopFrom(side)), !session.wire.requestCancel),
       () => !loggedIn && !session.wire.requestCancel && stillNeeded(),
       (error) => Effect.mapError(this.others.borrow(stopFrom), () => error)
     )

@@ -1,6 +1,6 @@
 import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit } from "effect"
-import { callback, withFiber } from "#effect"
+import { callback, runningFiber, withFiber } from "#effect"
 import { refuse } from "../pool/fibers.js"
 import { Guard } from "./guardClient.js"
 import { awaitLoss } from "./loss.js"
@@ -18,20 +18,22 @@ type Query<W extends Wire> = (
 
 const unsure = RequestSettings.refusing(
   "withSettings is at work inside this loan, and its client cannot tell which calls are meant. " +
-    "Borrow inside withSettings, or take PgSql.connection there."
+    "Read connection.client inside the innermost withSettings."
 )
 
 /** What a borrower holds: a way to the session that closes when the loan ends. */
 export class LentConnection<W extends Wire = Wire> {
   /** How many `withSettings` are under way inside the loan. */
   innerSettings = 0
-  /** The settings of whoever is calling the client, where that can be told. */
+  /** For Promise code: the settings of whoever is calling the client. */
   callersSettings: (() => RequestSettings | undefined) | undefined = undefined
   /** Set once it has a transaction that nested ones are to join. */
   terms: Terms | undefined = undefined
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
   #readOnly = false
+  /** Where a `withSettings` that concerns its client would be counted. */
+  #enclosing: { readonly innerSettings: number } = this
   #guard: Guard<W> | undefined = undefined
   #revoked = false
   #whenRevoked: Set<() => void> | undefined = undefined
@@ -49,7 +51,11 @@ export class LentConnection<W extends Wire = Wire> {
     return this.#revoked
   }
 
+  /** Read inside a `withSettings`, it has those settings. */
   get client(): W["client"] {
+    const fiber = this.#enclosing === this ? runningFiber() : undefined
+    const settings = fiber && currentSettings.get(fiber)
+    if (settings && settings !== this.#settings && !this.#session.settingUp) return this.view(settings, false).client
     this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
@@ -73,9 +79,8 @@ export class LentConnection<W extends Wire = Wire> {
   view(settings: RequestSettings | undefined, readOnly: boolean): LentConnection<W> {
     if (settings === this.#settings && !readOnly) return this
     const view = new LentConnection(this.#session, RequestSettings.merge(this.#settings, settings))
-    const known = this.innerSettings
     view.#readOnly = readOnly
-    view.callersSettings = () => (this.innerSettings > known ? unsure : undefined)
+    view.#enclosing = settings ?? this
     this.#onRevoke(() => view.revoke())
     return view
   }
@@ -119,7 +124,13 @@ export class LentConnection<W extends Wire = Wire> {
   }
 
   #shapeRaw(statement: Statement): Statement {
-    return this.#shape(statement, this.innerSettings > 0 ? unsure : this.callersSettings?.())
+    if (this.callersSettings) return this.#shape(statement, this.callersSettings())
+    // Once Promise code has awaited, there is no fiber to ask.
+    const fiber = runningFiber()
+    return this.#shape(
+      statement,
+      fiber ? currentSettings.get(fiber) : this.#enclosing.innerSettings > 0 ? unsure : undefined
+    )
   }
 
   /** Opens a transaction. Where its BEGIN can travel with the first statement, the call itself is all it takes. */

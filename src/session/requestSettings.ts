@@ -1,5 +1,7 @@
 /** PostgreSQL settings by name, such as `{ role: "shop", "app.tenant": 7, statement_timeout: "2s" }`. */
-export type GivenSettings = Readonly<Record<string, string | number | bigint | boolean>>
+export type GivenSettings<Own = Record<string, unknown>> = {
+  readonly [K in keyof Own]-?: string | number | bigint | boolean
+}
 
 export type Assignment = readonly [name: string, value: string | null]
 
@@ -20,13 +22,16 @@ export const inOrder = (values: ReadonlyMap<string, string | null>): Array<Assig
 
 /** What one `withSettings` stands for, with those round it. */
 export class RequestSettings {
+  /** How many `withSettings` are under way inside it, in some loan. */
+  innerSettings = 0
+
   private constructor(
     readonly values: ReadonlyMap<string, string>,
     /** Why no statement may run under it. */
     readonly problem: string | undefined
   ) {}
 
-  static of(given: GivenSettings): RequestSettings {
+  static of(given: object): RequestSettings {
     const prototype: unknown = given && Object.getPrototypeOf(given)
     if (!given || (prototype !== Object.prototype && prototype !== null)) {
       return RequestSettings.refusing("withSettings takes a plain object of names and values.")

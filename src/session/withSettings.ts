@@ -14,7 +14,7 @@ export const ambientSettings = new AsyncLocalStorage<ReadonlyMap<object, Request
 export const withoutAmbient = <A>(f: () => A): A =>
   ambientSettings.getStore() ? ambientSettings.run(undefined, f) : f()
 
-/** A lent connection that has to know when part of its loan has other settings. */
+/** A loan, or the settings of a view of one, which has to know when a part of it has others. */
 interface Enclosing {
   innerSettings?: number
 }
@@ -26,6 +26,7 @@ const inside = <A, E, R>(effect: Effect.Effect<A, E, R>, settings: RequestSettin
     )
     const loans = handlesAround(fiber).filter((handle) => (handle as Enclosing | null)?.innerSettings !== undefined)
     if (loans.length === 0) return run
+    loans.push(currentSettings.get(fiber) ?? { innerSettings: 0 })
     const count = (change: number): Effect.Effect<void> =>
       Effect.sync(() => (loans as Array<Enclosing>).forEach((loan) => (loan.innerSettings! += change)))
     return Effect.acquireUseRelease(
@@ -36,10 +37,10 @@ const inside = <A, E, R>(effect: Effect.Effect<A, E, R>, settings: RequestSettin
   })
 
 export interface WithSettings {
-  <A, E, R>(effect: Effect.Effect<A, E, R>, settings: GivenSettings): Effect.Effect<A, E, R>
-  <A, E, R>(stream: Stream.Stream<A, E, R>, settings: GivenSettings): Stream.Stream<A, E, R>
-  (
-    settings: GivenSettings
+  <A, E, R, S extends GivenSettings<S>>(effect: Effect.Effect<A, E, R>, settings: S & object): Effect.Effect<A, E, R>
+  <A, E, R, S extends GivenSettings<S>>(stream: Stream.Stream<A, E, R>, settings: S & object): Stream.Stream<A, E, R>
+  <S extends GivenSettings<S>>(
+    settings: S & object
   ): <Self extends Effect.Effect<any, any, any> | Stream.Stream<any, any, any>>(
     self: Self
   ) => Self extends Effect.Effect<infer A, infer E, infer R> ? Effect.Effect<A, E, R> : Self

@@ -106,6 +106,25 @@ test("a tenant whose connects hang keeps one place at most from the others", fun
   expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
 })
 
+test("a connection that is slow to close is not waited for while others are idle", function* () {
+  const { pools, drivers } = yield* poolsOn(2, ["slow", "b", "c"])
+  yield* drivers[0].next("close", TestDriver.delay(900))
+  for (const pool of pools.slice(0, 2)) yield* borrowId(pool)
+  const third = yield* hold(pools[2])
+  yield* advance(250)
+  expect(third.connection).toBeDefined()
+  yield* Effect.andThen(third.release, advance(1_000))
+})
+
+test("a turn is long enough to be worth a slow login", function* () {
+  const { pools, counts } = yield* poolsOn(1, ["a", "b"], { closeTimeout: 0 }, { connect: TestDriver.delay(300) })
+  const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 50))
+  yield* advance(5_000)
+  for (const [index, opened] of (yield* counts("opened")).entries()) {
+    expect([tallies[index].served > 10 * opened, tallies[index].failed]).toEqual([true, 0])
+  }
+})
+
 test("failFast finds room for its connection, and a bad budget is refused", function* () {
   const { budget, pools, counts } = yield* poolsOn(1, ["a"])
   yield* borrowId(pools[0])

@@ -1,3 +1,5 @@
+import { once } from "node:events"
+import { createServer } from "node:net"
 import { describe, expect } from "vitest"
 import { Effect, LayerMap } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
@@ -39,7 +41,7 @@ describe("a server with max_connections of 30", () => {
 describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
   const server = useServer(db.start)
 
-  test("opens nothing beyond it to cancel a statement, or to ask after a slow one", function* () {
+  test("opens nothing beyond it to ask after a slow statement, nor on PostgreSQL to cancel one", function* () {
     const budget = yield* ConnectionPool.makeBudget({ maxSize: 2 })
     const open = db.Pool.make({ url: server.url, budget, silenceCheckInterval: 100 })
     const [slow, other] = [yield* open, yield* open]
@@ -53,11 +55,40 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
       )
     )
     yield* Effect.all([ask(slow, db.sleep(1.8)), ask(other, db.sleep(1.8))], { concurrency: 2 })
+    expect(Math.max(...counts)).toBe(2)
     yield* Effect.exit(Effect.timeout(ask(slow, db.sleep(30)), 100))
     yield* eventually(server.sql(db.sessions), (all) =>
       expect(all.filter(({ running }) => running?.includes("30"))).toEqual([])
     )
-    expect([Number(yield* ask(slow, "SELECT 1 AS value")), Math.max(...counts)]).toEqual([1, 2])
+    expect(Number(yield* ask(slow, "SELECT 1 AS value"))).toBe(1)
+    // MySQL's KILL needs a login, which does not wait long for a place.
+    expect(Math.max(...counts)).toBeLessThanOrEqual(db === postgres ? 2 : 3)
+  })
+
+  test("stops a write that has timed out, even when every place is taken", function* () {
+    yield* server.sql("CREATE TABLE slow (id int); GRANT ALL ON slow TO app")
+    const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
+    const pool = yield* db.Pool.make({ url: server.url, budget, queryTimeout: 100 })
+    expect((yield* Effect.flip(pool.query(`INSERT INTO slow ${db.sleep(3)}`))).reason).toBe("timeout")
+    yield* eventually(server.sql(db.sessions), (all) => expect(all.filter(({ running }) => running)).toEqual([]))
+    yield* eventually(budget.stats, ({ open }) => expect(open).toBeLessThanOrEqual(1))
+    expect(yield* server.sql("SELECT * FROM slow")).toEqual([])
+  })
+
+  test("takes places back from tenants whose server never answers", function* () {
+    const silent = createServer(() => {}).listen(0, "127.0.0.1")
+    yield* Effect.acquireRelease(
+      Effect.promise(() => once(silent, "listening")),
+      () => Effect.sync(() => void silent.close())
+    )
+    const budget = yield* ConnectionPool.makeBudget({ maxSize: 2 })
+    for (let count = 0; count < 3; count++) {
+      const dead = yield* db.Pool.make({ url: server.urlAt(silent.address().port), budget, connectTimeout: "1 minute" })
+      yield* Effect.forkScoped(Effect.forever(Effect.exit(ask(dead, "SELECT 1"))))
+    }
+    const healthy = yield* db.Pool.make({ url: server.url, budget, waitTimeout: "10 seconds" })
+    for (let round = 0; round < 2; round++)
+      expect(Number(yield* Effect.delay(ask(healthy, "SELECT 1 AS value"), 300))).toBe(1)
   })
 
   if (db === postgres) {

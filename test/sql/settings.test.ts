@@ -200,8 +200,26 @@ test("a pool that is made for one tenant keeps nothing of it, and a raw client r
   const onConnect = (it) => Effect.map(me(it), (value) => seen.push(value))
   const pool = yield* withSettings(PgPool.make({ url: server.url, maxSize: 1, onConnect }), tenant(1))
   expect([seen, yield* me(pool)]).toEqual([["app:"], "app:"])
-  const error = yield* Effect.flip(pool.use((it) => withSettings(raw(it), tenant(1))))
-  expect(error.message).toContain("Borrow inside withSettings")
+  const later = (take) =>
+    Effect.promise(async () => {
+      const client = take()
+      await new Promise((resolve) => setTimeout(resolve, 5))
+      return client.query(ME).then(
+        ({ rows }) => rows[0].value,
+        ({ message }) => message
+      )
+    })
+  const parts = (it) => {
+    const { client } = it
+    const ways = [raw({ client }), later(() => it.client), later(() => it.client), later(() => client)]
+    return Effect.all(
+      ways.map((way, index) => withSettings(way, tenant(index))),
+      { concurrency: 4 }
+    )
+  }
+  expect(yield* pool.transaction(parts)).toEqual(["shop:0", "shop:1", "shop:2", expect.stringContaining("cannot tell")])
+  const afterReset = (it) => Effect.andThen(it.query("RESET ALL"), me(it))
+  expect(yield* withSettings(pool.transaction(afterReset), tenant(4))).toBe("shop:4")
 })
 
 describe("PgSql", () => {
@@ -227,7 +245,7 @@ describe("PgSql", () => {
     expect(causeOf(refusal).code).toBe("22023")
   })
 
-  test("never answers one tenant's request from another's batch", function* () {
+  test("never answers one tenant's request from another's batch or cache", function* () {
     const { sql, provide, context } = yield* connect(PgSql, server.url)
     const find = yield* lookupOf({
       Id: Schema.Number,
@@ -240,6 +258,9 @@ describe("PgSql", () => {
       concurrency: "unbounded"
     })
     expect((yield* provide(found)).map((row) => row?.tenant)).toEqual(["1", "2", "3"])
+    const cached = (id) =>
+      (Effect.withRequestCaching?.(true) ?? ((it) => it))(withSettings(Effect.andThen(find(1), find(1)), tenant(id)))
+    expect((yield* provide(Effect.forEach([1, 2], cached))).map((row) => row.tenant)).toEqual(["1", "2"])
     expect(yield* me(Context.get(context, PgPool.PgPool))).toBe("app:")
   })
 })
