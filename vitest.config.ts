@@ -1,10 +1,18 @@
 import { fileURLToPath } from "node:url"
 import { defineConfig, type Plugin } from "vitest/config"
+import { buildPage } from "./scripts/buildPage.js"
+
+buildPage()
 
 const root = fileURLToPath(new URL(".", import.meta.url))
 const needServers = "test/{session,differential,postgres,mysql,promise,sql,http,examples}/**/*.test.ts"
-/** These import no Effect, or start processes for both versions. */
-const runOnce = ["test/{core,sqltext,examples}/**", "test/options/urls.test.ts", "test/*/internals.test.ts"]
+/** These import no Effect, start processes for both versions, or test what runs in a browser. */
+const runOnce = [
+  "test/{core,sqltext,examples}/**",
+  "test/options/urls.test.ts",
+  "test/*/internals.test.ts",
+  "test/http/page.test.ts"
+]
 
 /** Effect 4 is installed in the `v4` workspace. */
 const fromWorkspace: Plugin = {

@@ -1,7 +1,9 @@
 // Compiles the one source for each version of Effect. Each output says where its `#effect` is, so no text is rewritten.
 import { execSync } from "node:child_process"
 import { rmSync, writeFileSync } from "node:fs"
+import { buildPage } from "./buildPage.js"
 
+buildPage()
 rmSync("dist", { recursive: true, force: true })
 for (const [version, config] of [
   [3, "tsconfig.build.json"],

@@ -33,7 +33,7 @@ export const statusHandler = <Request extends StatusRequest = IncomingMessage>(
 ): ((request: Request, response: ServerResponse, next?: (error: unknown) => void) => void) => {
   requireAuthorize(options)
   const all = Arr.ensure(pools).map(observableOf)
-  const each = (field: keyof Observable): Effect.Effect<Answer> =>
+  const each = (field: "stats" | "diagnose"): Effect.Effect<Answer> =>
     json(Array.isArray(pools) ? Effect.forEach(all, (pool): Effect.Effect<unknown> => pool[field]) : all[0]![field])
 
   const answer = async (request: Request): Promise<Answer> => {

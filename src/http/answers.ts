@@ -1,5 +1,8 @@
 // What the routes answer, whichever server sends it.
+import { randomBytes } from "node:crypto"
+import { hostname } from "node:os"
 import { Effect } from "effect"
+import type { PoolReport } from "../diagnostics/PoolReport.js"
 import type { Observable } from "../pool/api.js"
 import { PoolConfigError } from "../pool/errors.js"
 import { page, pagePolicy } from "./page.js"
@@ -31,10 +34,19 @@ export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answe
     all.every(({ ready }) => ready) ? plain(200, "ready") : unavailable
   )
 
+/** Containers share their host's name and their process's number often enough. */
+const instance = `${hostname()} (${randomBytes(2).toString("hex")})`
+
+const report = (pool: Observable): Effect.Effect<PoolReport> =>
+  Effect.map(Effect.all({ stats: pool.stats, diagnosis: pool.diagnose, history: pool.history }), (parts) => {
+    const latest = parts.history.samples.at(-1)!
+    return { ...parts, instance, now: latest.at + latest.millis }
+  })
+
 /** The page, or the data that it asks its own URL for. */
 export const statusPage = (pools: ReadonlyArray<Observable>, accept: unknown): Effect.Effect<Answer> =>
   accept === "application/json"
-    ? json(Effect.forEach(pools, (pool) => Effect.all({ stats: pool.stats, diagnosis: pool.diagnose })))
+    ? json(Effect.forEach(pools, report))
     : Effect.succeed({
         ...plain(200, page, { "content-security-policy": pagePolicy }),
         contentType: "text/html; charset=utf-8"

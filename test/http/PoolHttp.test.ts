@@ -3,11 +3,9 @@ import { Context, Effect, Stream } from "#support/effect"
 import { PoolHttp } from "effect-connection-pool/http"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
-import { chromium } from "playwright-core"
 import { HttpServerResponse, serve, serveApi, toWebHandler } from "#support/http"
-import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
+import { eventually, proxyTo, test, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
-import { pathOf } from "../support/programs.js"
 import { connect } from "../support/sqlClients.js"
 
 const get = (url, headers) =>
@@ -95,38 +93,5 @@ describe("PoolHttp", () => {
         expect(yield* get(url + path, { accept: "application/json" })).toMatchObject({ status: 403, body: "" })
       expect((yield* get(url, { "x-key": "open", accept: "application/json" })).body).toContain("PoolHttp.test.ts")
     }
-  })
-
-  test("in Chromium, the page is live, shows markup as text, and loads nothing else", function* () {
-    const name = '</script><img src=x onerror="document.title=1">'
-    const pools = yield* Effect.forEach([name, "quiet"], (name) =>
-      PgPool.make({ url: server.url, name, maxSize: 1, waitTimeout: "1 minute" })
-    )
-    const url = yield* serve({
-      "/status": PoolHttp.statusPage(pools, { authorize: (request) => request.url.endsWith("?key=open") })
-    })
-    const browser = yield* Effect.acquireRelease(
-      Effect.promise(() => chromium.launch({ executablePath: pathOf("chromium") })),
-      (browser) => Effect.promise(() => browser.close())
-    )
-    const page = yield* Effect.promise(() => browser.newPage())
-    const [requests, problems] = [new Set(), []]
-    page.on("request", (request) => requests.add(request.url()))
-    page.on("console", (message) => problems.push(message.text())).on("pageerror", (error) => problems.push(error))
-    const texts = (selector) => Effect.promise(() => page.locator(selector).allTextContents())
-    yield* Effect.promise(() => page.goto(`${url}/status?key=open`))
-    yield* eventually(texts("h2"), (titles) => expect(titles).toEqual([`${name}healthy`, "quiethealthy"]))
-
-    const statement = `SELECT pg_sleep(30), 'secret' AS "<b>bold</b>"`
-    yield* Effect.forEach([1, 2, 3], () => Effect.forkScoped(ask(pools[0], statement)))
-    yield* eventually(texts(".verdict"), (verdicts) => expect(verdicts).toEqual(["slow-queries", "healthy"]))
-    expect((yield* texts("td")).at(-1)).toBe('SELECT pg_sleep(?), ? AS "<b>bold</b>"')
-    expect(yield* texts("figcaption span")).toEqual(expect.arrayContaining(["active 1", "pending 2"]))
-    expect([
-      (yield* texts("polyline")).length,
-      yield* texts("img, b"),
-      yield* Effect.promise(() => page.title())
-    ]).toEqual([10, [], "Connection pools"])
-    expect([[...requests], problems]).toEqual([[`${url}/status?key=open`], []])
   })
 })
