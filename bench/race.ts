@@ -15,7 +15,7 @@ export interface Race extends Work {
   readonly others?: ReadonlyArray<string>
 }
 
-const ROUNDS = Number(process.env.ROUNDS ?? 9)
+const ROUNDS = Number(process.env.ROUNDS ?? 5)
 const ROUND_MILLIS = 1_000
 const WARM_UP_MILLIS = 2_000
 

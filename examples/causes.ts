@@ -34,7 +34,7 @@ const program = Effect.gen(function* () {
     Effect.replicateEffect(Effect.forkScoped(Effect.repeat(Effect.ignore(work), Schedule.spaced("20 millis"))), size)
   const causes: Record<string, Effect.Effect<unknown, never, Scope.Scope>> = {
     healthy: Effect.void,
-    "held-idle": crowd(15, Effect.withSpan(checkout, "checkout")),
+    "held-idle": crowd(40, Effect.withSpan(checkout, "checkout")),
     "slow-queries": crowd(15, Effect.withSpan(report, "report")),
     leak: crowd(10, Effect.withSpan(forgetful, "export")),
     "nested-acquire": crowd(15, Effect.withSpan(nested, "order")),

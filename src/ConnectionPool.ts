@@ -12,6 +12,7 @@ import { type ConnectionBudget, SharedBudget } from "./pool/SharedBudget.js"
 import { startPool } from "./pool/startPool.js"
 
 export type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./diagnostics/Diagnosis.js"
+export type { History, Incident, Sample } from "./diagnostics/History.js"
 export type { Stats } from "./diagnostics/Stats.js"
 export type { Observable } from "./pool/api.js"
 export type { ConnectionBudget as Budget, Configurable, ConnectionPool, Lifecycle, PoolOptions }
@@ -59,4 +60,4 @@ export const layerConfig = <I, A, E = never, R = never>(
  * @example const tenant = yield* PgPool.make({ database: "acme", budget: yield* ConnectionPool.makeBudget({ maxSize: 20 }) })
  */
 export const makeBudget = (options: { readonly maxSize: number }): Effect.Effect<ConnectionBudget, PoolConfigError> =>
-  checkOptions(options, ({ maxSize }) => new SharedBudget(read("maxSize", maxSize ?? null, count(1, 1))))
+  checkOptions(options, ({ maxSize }) => new SharedBudget(read("maxSize", maxSize ?? "missing", count(1, 1))))

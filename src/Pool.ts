@@ -204,7 +204,7 @@ export interface Pool extends pg.Pool, PoolTools {
    * Every statement and loan that `f` makes on this pool runs with these settings, and no other does.
    * @example const mine = new Pool().withSettings({ "app.tenant": 7 }, async () => "a query builder's call")
    */
-  withSettings<A>(settings: GivenSettings, f: () => A): Promise<Awaited<A>>
+  withSettings<A, S extends GivenSettings<S>>(settings: S & object, f: () => A): Promise<Awaited<A>>
 }
 
 export const Pool = DropIn as unknown as Omit<typeof pg.Pool, "prototype"> & {

@@ -6,9 +6,9 @@ export type Verdict =
   | "held-idle"
   /** The time goes to the database. */
   | "slow-queries"
-  /** Connections are held for long, and the pool cannot see what they are doing. Generic pools only. */
+  /** Connections are held for long, on purpose or in a generic pool, which cannot see what they are doing. */
   | "held-long"
-  /** Loans are past `leakTimeout` with nothing running. */
+  /** Loans have done nothing for their `leakTimeout`. */
   | "leak"
   /** Holders, or their child fibers, are waiting for a second connection. */
   | "nested-acquire"
@@ -18,13 +18,21 @@ export type Verdict =
   | "budget-spent"
   /** Loans are short and busy, and there are too many. */
   | "undersized"
+  /** Callers wait behind loans that have only just begun, so the cause does not show yet. */
+  | "full"
   /** Somebody ran `pool.suspend`. */
   | "suspended"
+  /** Its scope has closed. */
+  | "closed"
 
 /** One borrowed connection. What a generic pool cannot see is `undefined`. */
 export interface LoanReport {
   /** The name of the span in which it was borrowed. */
   readonly span: string | undefined
+  /** The line that called the function which borrowed, for when that is a helper. */
+  readonly caller: string | undefined
+  /** The HTTP route that its spans name. */
+  readonly route: string | undefined
   readonly heldMillis: number
   /** The part of `heldMillis` spent in queries. */
   readonly queryMillis: number | undefined
@@ -33,6 +41,8 @@ export interface LoanReport {
   readonly statement: string | undefined
   /** The holder, or a fiber that it started, is waiting for another connection. */
   readonly waitsForAnother: boolean
+  /** The line at which it does so. */
+  readonly waitsAt: string | undefined
   /** For a read in a packet: how many callers have its connection between them. */
   readonly sharedBy?: number
 }
@@ -63,6 +73,8 @@ export interface Sizing {
 export interface Spender {
   readonly pool: string
   readonly connections: number
+  /** Those of them that have yet to open. */
+  readonly connecting: number
   readonly holders: ReadonlyArray<Holder>
 }
 

@@ -1,14 +1,17 @@
 import type { CloseReason, Loan } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
+import type { Sample } from "./History.js"
 import type { Meters } from "./metrics.js"
 import { RecentLoad } from "./RecentLoad.js"
+import { type Present, Samples } from "./Samples.js"
+import type { Site } from "./site.js"
 
 const publish = (gauge: Meters["used"], before: number, now: number): number => {
   if (now !== before) gauge.modify(now - before)
   return now
 }
 
-/** Hears of all that happens in one pool, and keeps its totals, its recent load and its metrics. */
+/** Hears of all that happens in one pool, and keeps its totals, its recent load, its samples and its metrics. */
 export class Monitor {
   readonly totals = {
     borrows: 0,
@@ -26,22 +29,57 @@ export class Monitor {
   /** It publishes changes of these rather than values, so that pools with one name add up. */
   private readonly levels = { free: 0, used: 0, pending: 0, max: 0, min: 0 }
 
-  constructor(readonly meters: Meters) {}
+  private readonly samples = new Samples()
+
+  constructor(
+    readonly meters: Meters,
+    private readonly state: Pick<PoolState<any>, "open" | "waiters" | "loans">
+  ) {}
+
+  /** Comes before each change of the pool. */
+  advance(now: number): void {
+    if (now >= this.samples.current.end) this.samples.advance(now, this.present())
+  }
+
+  readSamples(now: number, epoch: number): Array<Sample> {
+    this.advance(now)
+    return this.samples.read(now, this.present(), epoch)
+  }
+
+  /** For a pool with no connection. With `isOneOfMany`, the detail of its samples goes too. */
+  shrink(isOneOfMany: boolean): void {
+    this.load.forgetNoted()
+    if (isOneOfMany) this.samples.shrink()
+  }
+
+  private present(): Present {
+    const { open, waiters, loans } = this.state
+    return {
+      total: open,
+      pending: waiters.size,
+      waitingSince: waiters.oldest?.since,
+      lentSince: loans.map(({ since }) => since)
+    }
+  }
 
   arrived(now: number): void {
+    this.advance(now)
     this.load.arrived(now)
   }
 
   lent(waited: number): void {
     this.totals.borrows++
     this.totals.waitMillis += waited
+    this.samples.current.borrows++
+    this.samples.current.waited(waited)
     this.meters.waitTime.update(waited / 1_000)
   }
 
-  returned(held: number, queryMillis: number, now: number): void {
+  returned(site: Site | undefined, held: number, queryMillis: number, now: number): void {
     this.totals.releases++
     this.totals.holdMillis += held
-    this.load.returned(held, queryMillis, now)
+    this.load.returned(site, held, queryMillis, now)
+    this.samples.current.held(held)
     this.meters.useTime.update(held / 1_000)
   }
 
@@ -55,13 +93,20 @@ export class Monitor {
     this.meters[reason].update(1)
   }
 
+  /** A caller has left the queue with no connection. */
+  waitedInVain(millis: number): void {
+    this.samples.current.waited(millis)
+  }
+
   count(event: "timeouts" | "refusals" | "leaks" | "connectFailures"): void {
     this.totals[event]++
+    if (event === "timeouts" || event === "refusals") this.samples.current[event]++
     this.meters[event].update(1)
   }
 
   changed<T extends Loan>({ idle, checking, lent, waiters, closed, limits }: PoolState<T>): void {
     const { meters, levels } = this
+    this.samples.current.reached(idle.length + checking + lent, lent, waiters.size)
     levels.free = publish(meters.free, levels.free, idle.length + checking)
     levels.used = publish(meters.used, levels.used, lent)
     levels.pending = publish(meters.pending, levels.pending, waiters.size)

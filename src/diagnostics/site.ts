@@ -22,12 +22,30 @@ const stackOf = (site: Site): string => {
   }
 }
 
-/** `file:line:column` of the first frame in the user's own code. Where the stack has none, `statement` says more. */
-export const describeSite = (site: Site | undefined, statement?: string): string => {
-  if (!site) return "an unrecorded line (captureSites is off)"
-  const [, ...frames] = stackOf(site)
+/** One that serves every run of a statement. Its first caller would pass for them all. */
+export const sharedSites = new WeakSet<Site>()
+
+const isUsers = (frame: string | undefined): boolean => frame !== undefined && !/node_modules|^node:/.test(frame)
+
+const framesOf = (site: Site): Array<string> =>
+  stackOf(site)
     .split("\n")
     .flatMap((line) => location.exec(line)?.[1] ?? [])
-  const own = frames.find((frame) => !/node_modules|^node:/.test(frame))
-  return own ?? (statement ? `the statement ${JSON.stringify(statement)}` : (frames[0] ?? "an unknown line"))
+    .slice(1)
+
+/** `file:line:column` of the first frame in the user's own code. Where the stack has none, `statement` says more. */
+export const describeSite = (site: Site | undefined, statement?: string): string => {
+  if (!site && !statement) return "an unrecorded line (captureSites is off)"
+  const frames = site ? framesOf(site) : []
+  return (
+    frames.find(isUsers) ??
+    (statement ? `the statement ${JSON.stringify(statement)}` : (frames[0] ?? "an unknown line"))
+  )
+}
+
+/** The frame after that one, if the user's own code has called it. */
+export const describeCaller = (site: Site | undefined): string | undefined => {
+  const frames = site && !sharedSites.has(site) ? framesOf(site) : []
+  const caller = frames[frames.findIndex(isUsers) + 1]
+  return isUsers(caller) ? caller : undefined
 }

@@ -1,38 +1,40 @@
-import type { LoanReport, Sizing } from "./Diagnosis.js"
-import type { LoadSummary } from "./RecentLoad.js"
+import type { Sizing, Verdict } from "./Diagnosis.js"
+import { type Evidence, isSuspect, type Times } from "./judge.js"
 import { formatMillis, plural } from "./words.js"
 
-/** Adds the loans that are still out, which on a stuck pool are all that there is to measure. */
-export const withOpenLoans = (load: LoadSummary, loans: ReadonlyArray<LoanReport>): LoadSummary => ({
-  arrivalsPerSecond: load.arrivalsPerSecond,
-  loans: load.loans + loans.length,
-  holdMillis: loans.reduce((total, loan) => total + loan.heldMillis / (loan.sharedBy ?? 1), load.holdMillis),
-  queryMillis: loans.reduce((total, loan) => total + (loan.queryMillis ?? 0) / (loan.sharedBy ?? 1), load.queryMillis)
-})
-
-export const adviseSize = (
-  load: LoadSummary,
-  pool: { readonly maxSize: number; readonly seesQueries: boolean; readonly ceiling: number | undefined }
-): Sizing => {
+export const adviseSize = (evidence: Evidence, verdict: Verdict): Sizing => {
+  const { load, ceiling, maxSize, loans } = evidence
   const { arrivalsPerSecond } = load
-  const { ceiling, maxSize } = pool
-  const mean = (total: number): number => total / Math.max(1, load.loans)
-  const connectionsFor = (total: number): number => Math.ceil((arrivalsPerSecond * mean(total)) / 1_000)
-  const needed = connectionsFor(load.holdMillis)
-  const neededForQueries = pool.seesQueries ? connectionsFor(load.queryMillis) : undefined
+  // Loans that are still out are all that there is to measure on a stuck pool. A few long ones do not size a busy one.
+  const open = loans.filter((loan) => !loan.isKept)
+  const others: ReadonlyArray<Times & { sharedBy?: number }> =
+    verdict === "undersized" ? [] : [...open, ...evidence.ended]
+  const mean = (short: number, field: keyof Times): number =>
+    others.reduce((sum, loan) => sum + (loan[field] ?? 0) / (loan.sharedBy ?? 1), short) /
+    Math.max(1, load.loans + others.length)
+  const meanHoldMillis = mean(load.holdMillis, "heldMillis")
+  const connectionsFor = (millis: number): number => Math.ceil((arrivalsPerSecond * millis) / 1_000)
+  const needed = connectionsFor(meanHoldMillis)
+  const neededForQueries = evidence.seesQueries ? connectionsFor(mean(load.queryMillis, "queryMillis")) : undefined
 
-  const advice = [
-    `${Number(arrivalsPerSecond.toFixed(1))} borrows a second, each held for ${formatMillis(mean(load.holdMillis))}, ` +
-      `need ${plural(needed, "connection")}; maxSize is ${maxSize}.`
-  ]
-  if (neededForQueries !== undefined && neededForQueries < needed) {
-    advice.push(`Held only while their queries run, they would need ${neededForQueries}.`)
-  } else if (needed > maxSize) {
-    advice.push(`Holds of ${formatMillis((maxSize * 1_000) / arrivalsPerSecond)} or less would fit.`)
+  const rate = `${Number(arrivalsPerSecond.toFixed(1))} borrows a second`
+  const besides = open.length < loans.length ? `, beside ${loans.length - open.length} kept for long` : ""
+  const need = `${rate}, each held for ${formatMillis(meanHoldMillis)}, need ${plural(needed, "connection")}${besides}`
+  const advice = (): string => {
+    if (verdict === "healthy" && needed <= maxSize) return `${need}; maxSize is ${maxSize}.`
+    if (verdict === "undersized" && !loans.some(isSuspect)) {
+      const limit =
+        ceiling === undefined
+          ? ""
+          : ` The database works best with at most ${ceiling} busy connections, over all instances.`
+      if (needed <= maxSize) return `${rate} come in bursts of more than maxSize, which is ${maxSize}.${limit}`
+      const fitting = formatMillis((maxSize * 1_000) / arrivalsPerSecond)
+      return `${need}; maxSize is ${maxSize}. Holds of ${fitting} or less would fit.${limit}`
+    }
+    if (verdict === "held-idle" && neededForQueries! <= maxSize) {
+      return `${rate} would fit in ${plural(Math.max(1, neededForQueries!), "connection")}, held only while their queries run; maxSize is ${maxSize}.`
+    }
+    return `${rate}; maxSize is ${maxSize}.${/^(healthy|full|undersized)$/.test(verdict) ? "" : " A bigger pool is not the cure."}`
   }
-  if (ceiling !== undefined) {
-    advice.push(`The database works best with at most ${ceiling} busy connections, over all instances.`)
-  }
-  const meanHoldMillis = mean(load.holdMillis)
-  return { arrivalsPerSecond, meanHoldMillis, needed, neededForQueries, ceiling, advice: advice.join(" ") }
+  return { arrivalsPerSecond, meanHoldMillis, needed, neededForQueries, ceiling, advice: advice() }
 }

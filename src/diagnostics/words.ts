@@ -23,3 +23,21 @@ export const describeError = (error: unknown): string => {
     return "an error that cannot be shown as text"
   }
 }
+
+/** The codes of PostgreSQL and MySQL, and PgBouncer's words. */
+const isOutOfSlots = (error: unknown): boolean =>
+  /^(53300|ER_CON_COUNT_ERROR|ER_TOO_MANY_USER_CONNECTIONS|ER_USER_LIMIT_REACHED)$/.test(
+    String(property(error, "code"))
+  ) || /no more connections allowed|too many (clients|connections)/i.test(describeError(error))
+
+/** What to do about a failure to connect. */
+export const remedyFor = (error: unknown): string => {
+  try {
+    if (isOutOfSlots(error)) {
+      return "The server is out of connection slots. Lower maxSize or the number of instances, give the pools one budget, or put a pooler in between."
+    }
+  } catch {
+    // A value whose fields cannot be read says nothing more.
+  }
+  return "Check that the server is running, and the address and credentials."
+}

@@ -82,7 +82,8 @@ export const readSizes = (sizes: Given, currentMax: number): Pick<Settings, "max
 }
 
 export const readSettings = (given: Given): Settings => {
-  const options = given.budget === undefined ? given : { ...given, minSize: given.minSize ?? 0 }
+  const options =
+    given.budget === undefined ? given : { ...given, minSize: given.minSize ?? 0, failFast: given.failFast ?? false }
   return {
     ...readAll(poolRules, { ...options, failFast: options.failFast ?? options.minSize !== 0 }),
     ...readSizes(options, poolRules.maxSize.fallback),

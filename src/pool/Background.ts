@@ -6,23 +6,11 @@ import type { Runner } from "../effect/shapes.js"
 export type Background = Runner<Fiber>
 
 export const makeBackground = (poolName: string): Effect.Effect<Background> =>
-  Effect.map(captureRunner, ({ now, fork }) => ({
+  Effect.map(captureRunner, ({ now, wallTime, fork }) => ({
+    wallTime,
     now,
     fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName))
   }))
-
-const LOG_INTERVAL = 10_000
-
-/** A log for one kind of warning that can come in storms. It drops those that follow another too closely. */
-export const throttledWarnings = (background: Background): ((message: string) => void) => {
-  let loggedAt = -Infinity
-  return (message) => {
-    const now = background.now()
-    if (now - loggedAt < LOG_INTERVAL) return
-    loggedAt = now
-    background.fork(Effect.logWarning(message))
-  }
-}
 
 const MOST_REMEMBERED = 1_000
 

@@ -18,6 +18,12 @@ export interface Activity {
   /** The same for the last one that the loan has begun. */
   readonly latestStatement: () => string | undefined
   readonly inTransaction: () => boolean
+  /** When it last did anything. */
+  readonly activeAt: (now: number) => number
+  /** It listens or holds a lock, and so is meant to last. */
+  readonly isKept: boolean
+  /** Sets about making sure of that. */
+  readonly confirmKept: () => void
 }
 
 /** How a kind of connection runs the reads of several callers at once. */

@@ -3,9 +3,10 @@ import { callback, errorOf, type Fiber, forkChild, hasFails, inScope, interruptS
 import { makeLatch, makeSemaphore, type Semaphore } from "#effect"
 import type { Action, Check, Slot } from "../core/model.js"
 import { describeError } from "../diagnostics/words.js"
-import { throttledWarnings } from "./Background.js"
 import { detached, flatten, noAnswer, within } from "./fibers.js"
+import { readDiagnosis } from "./inspect.js"
 import type { CallerLoan, Parts } from "./parts.js"
+import type { Recorder } from "./Recorder.js"
 
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 const FINALIZER_GRACE = 1_000
@@ -27,15 +28,16 @@ export class Keepers {
   private readonly keepers = new Map<Slot<CallerLoan>, Keeper>()
   /** Opens when the pool is closed and its last slot is gone. */
   private readonly drained = makeLatch()
-  private readonly warn: (message: string) => void
 
   /** The result of the pool's first attempt to connect, and the latch that opens with it. */
   private firstResult: Exit.Exit<void, unknown> | undefined = undefined
   private readonly tried = makeLatch()
 
-  constructor(private readonly parts: Parts) {
+  constructor(
+    private readonly parts: Parts,
+    private readonly recorder: Recorder
+  ) {
     this.permits = makeSemaphore(parts.settings.maxSize)
-    this.warn = throttledWarnings(parts.background)
   }
 
   get firstConnect(): Effect.Effect<void, unknown> {
@@ -94,7 +96,7 @@ export class Keepers {
 
   private keep(slot: Slot<CallerLoan>, scope: Scope.Scope): Effect.Effect<void> {
     const { background, kind, monitor, state, transition } = this.parts
-    const { connections } = this
+    const { connections, recorder } = this
     const succeeded = this.noteAttempt.bind(this, Exit.void)
     const keeper = this.keepers.get(slot)!
     const failed = this.connectFailed.bind(this, slot)
@@ -119,6 +121,7 @@ export class Keepers {
 
       const connection = opening.value
       transition((now) => {
+        if (state.backoff.failure && state.open === 0) recorder.touch(now)
         connections.set(slot, connection)
         monitor.opened(now - slot.startedAt)
         state.connected(slot, random, kind.roundTrip?.(connection) ?? 0, now)
@@ -148,12 +151,15 @@ export class Keepers {
     const judge = (): boolean => hasFails(failure) && !isTimeoutError(cause) && kind.isPermanent(cause)
     // A predicate that throws must not cost the slot.
     const permanent = Option.contains(Option.liftThrowable(judge)(), true)
-    this.warn(
-      `Pool "${settings.name}" could not connect, and has ${state.open} of ${state.limits.maxSize} connections: ${describeError(cause)}.`
-    )
+    const warning = `Pool "${settings.name}" could not connect, and has ${state.open} of ${state.limits.maxSize} connections: ${describeError(cause)}.`
     monitor.count("connectFailures")
     this.noteAttempt(Exit.fail(cause))
-    return Effect.sync(() => transition((at) => state.connectFailed(slot, { cause, permanent, at }, random)))
+    const record = (at: number): void => {
+      state.connectFailed(slot, { cause, permanent, at }, random)
+      // While it has other connections, callers may never notice.
+      this.recorder.report("connect", state.open === 0 ? readDiagnosis(this.parts, false) : undefined, warning, at)
+    }
+    return Effect.sync(() => transition(record))
   }
 
   private finalize(close: Effect.Effect<void>): Effect.Effect<void> {

@@ -12,6 +12,7 @@ import type { ConnectionPoolError } from "./errors.js"
 import { refuse, refuseSoon } from "./fibers.js"
 import type { Keepers } from "./Keepers.js"
 import { type AnyEffect, type Borrower, CallerLoan, type Parts, Ride } from "./parts.js"
+import { LONG_WAIT } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
 import { Sharing } from "./Sharing.js"
 import type { Timers } from "./Timers.js"
@@ -53,12 +54,14 @@ export class Lender<A> {
     site: Site | undefined,
     f: (handle: A) => Effect.Effect<B, E, R>,
     timeout: Timeout = "usual",
-    read?: Read
+    read?: Read,
+    leakTimeout?: number
   ): Effect.Effect<B, E | ConnectionPoolError, R> =>
     this.admit(
       withFiber((fiber, interruptible) => {
         const loan = new CallerLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
         loan.ride = read && new Ride(read)
+        if (leakTimeout !== undefined) loan.leakTimeout = leakTimeout
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
         return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
       })
@@ -163,6 +166,7 @@ export class Lender<A> {
     try {
       for (const action of state.actions) {
         if (action.type === "grant") {
+          if (action.waited >= LONG_WAIT) this.timers.recorder.touch(background.now())
           if (action.loan.ride && this.sharing.board(action.loan)) continue
           monitor.lent(action.waited)
           this.trace(action.loan, action.waited)
@@ -223,6 +227,7 @@ export class Lender<A> {
     const handle = kind.lend(connection, loan.owner)
     loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
     if (loan.ride) this.sharing.watch.setOut(loan.lent, this.parts.background.now())
+    if (loan.leakTimeout !== undefined) this.timers.watchForLeak(loan.since + loan.leakTimeout)
     return handle as A
   }
 
@@ -230,6 +235,7 @@ export class Lender<A> {
   private readonly release = (loan: CallerLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
     if (loan.phase === "waiting") {
       this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
+      this.rejections.abandoned(loan)
     }
     return this.end(loan, outcomeOf(cause))
   }
@@ -239,14 +245,17 @@ export class Lender<A> {
     const { lent } = loan
     if (loan.ride?.served) return undefined
     const now = background.now()
+    monitor.advance(now)
+    if (loan.phase === "waiting") monitor.waitedInVain(now - loan.since)
+    if (lent?.leaked || (loan.phase === "waiting" && now - loan.since >= LONG_WAIT)) this.timers.recorder.touch(now)
     let disposition: Disposition = "keep"
     let leftOpen = false
     loan.lent = loan.resume = undefined
-    if (loan.phase === "granted") monitor.returned(0, 0, now)
+    if (loan.phase === "granted") monitor.returned(undefined, 0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      monitor.returned(now - loan.since, activity?.queryMillis(now) ?? 0, now)
+      monitor.returned(loan.site, now - loan.since, activity?.queryMillis(now) ?? 0, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
       if (loan.ride) this.sharing.ranAlone(loan, lent, outcome, disposition, now)

@@ -30,7 +30,7 @@ export interface PoolOptions {
   readonly pingTimeout?: DurationInput | undefined
   /** Default: 2 seconds. */
   readonly resetTimeout?: DurationInput | undefined
-  /** A loan held this long is logged, with its line. Default: 20 seconds. */
+  /** A loan that has done nothing for this long is logged, with its line. Default: 20 seconds. */
   readonly leakTimeout?: DurationInput | undefined
   /** How long closing waits for borrowers before it closes their connections. Default: 5 seconds. */
   readonly closeTimeout?: DurationInput | undefined

@@ -1,14 +1,15 @@
 import type { Rejection } from "../core/model.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { describeSite } from "../diagnostics/site.js"
-import { describeError, formatMillis } from "../diagnostics/words.js"
+import { describeError, formatMillis, remedyFor } from "../diagnostics/words.js"
 import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "./errors.js"
 import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
-import { throttledWarnings } from "./Background.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
 import type { CallerLoan, Parts } from "./parts.js"
+import { NOTICEABLE_WAIT, type Recorder } from "./Recorder.js"
 
-const DIAGNOSIS_LIFETIME = 1_000
+/** One that could not tell the cause yet is soon worth another look. */
+const lifetimeOf = ({ verdict }: Diagnosis): number => (verdict === "full" ? 100 : 1_000)
 
 /** One diagnosis, with the errors made from it. */
 interface Episode {
@@ -21,26 +22,22 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
   new ConnectError({
     pool,
     cause,
-    message: `Pool "${pool}" could not connect: ${describeError(cause)}. Check that the server is running, and the address and credentials.`
+    message: `Pool "${pool}" could not connect: ${describeError(cause)}.${cause instanceof WaitTimeoutError ? "" : ` ${remedyFor(cause)}`}`
   })
 
 /** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */
 export class Rejections {
   private episode: Episode | undefined = undefined
-  private readonly warn: (message: string) => void
 
-  constructor(private readonly parts: Parts) {
-    this.warn = throttledWarnings(parts.background)
-  }
-
-  get lastAt(): number {
-    return this.episode?.at ?? -Infinity
-  }
+  constructor(
+    private readonly parts: Parts,
+    private readonly recorder: Recorder
+  ) {}
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
   examine(now: number): Episode {
-    if (!this.episode || now - this.episode.at >= DIAGNOSIS_LIFETIME) {
-      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, now), errors: new Map() }
+    if (!this.episode || now - this.episode.at >= lifetimeOf(this.episode.diagnosis)) {
+      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, true), errors: new Map() }
     }
     return this.episode
   }
@@ -65,13 +62,23 @@ export class Rejections {
     return this.refusal("shed", overloaded)
   }
 
+  /** A caller with a deadline of its own leaves before the pool would turn it away, and is lost all the same. */
+  abandoned(loan: CallerLoan): void {
+    const { state, background } = this.parts
+    const now = background.now()
+    if (now - loan.since < NOTICEABLE_WAIT || state.suspended || state.closed) return
+    const { diagnosis } = this.examine(now)
+    const message = this.explain(`lost a caller that gave up after ${formatMillis(now - loan.since)}`, diagnosis)
+    this.recorder.report("abandoned", diagnosis, message, now)
+  }
+
   private refusal(key: string, what: () => string): ConnectionPoolError {
     const { settings, monitor, background } = this.parts
     const { errors, diagnosis } = this.examine(background.now())
     monitor.count("refusals")
-    if (errors.has(key)) return errors.get(key)!
-    const message = this.explain(what(), diagnosis)
-    return errors.set(key, new WaitQueueFullError({ pool: settings.name, message })).get(key)!
+    if (!errors.has(key))
+      errors.set(key, new WaitQueueFullError({ pool: settings.name, message: this.explain(what(), diagnosis) }))
+    return this.reported("refusals", errors.get(key)!, diagnosis)
   }
 
   private timedOut(loan: CallerLoan): ConnectionPoolError {
@@ -81,11 +88,17 @@ export class Rejections {
     const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
     monitor.count("timeouts")
-    if (errors.has(timeout)) return errors.get(timeout)!
+    monitor.waitedInVain(now - loan.since)
+    if (errors.has(timeout)) return this.reported("timeouts", errors.get(timeout)!, diagnosis, loan.since)
     const failure = currentFailure(this.parts, now)
     const message = this.explain(`had no connection to lend within ${formatMillis(timeout)}`, diagnosis)
     const fields = { pool: settings.name, message, diagnosis, ...(failure && { cause: failure.cause }) }
-    return errors.set(timeout, new WaitTimeoutError(fields)).get(timeout)!
+    return this.reported(
+      "timeouts",
+      errors.set(timeout, new WaitTimeoutError(fields)).get(timeout)!,
+      diagnosis,
+      loan.since
+    )
   }
 
   private closed(): PoolClosedError {
@@ -102,14 +115,23 @@ export class Rejections {
       `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
       `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
       "Pass the first connection down instead of borrowing again."
-    this.warn(message)
+    const diagnosis: Diagnosis = { ...readDiagnosis(this.parts, true), verdict: "nested-acquire", message }
+    this.recorder.report("deadlock", diagnosis, message, this.parts.background.now())
     return new DeadlockError({ pool, heldAt, askedAt, message })
   }
 
-  /** It is logged too: an HTTP handler turns the error into a bare 503, and whoever is on call must still see it. */
   private explain(what: string, diagnosis: Diagnosis): string {
-    const message = `Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`
-    this.warn(message)
-    return message
+    return `Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`
+  }
+
+  /** An HTTP handler turns the error into a bare 503, and whoever is on call must still see it. */
+  private reported(
+    how: "timeouts" | "refusals",
+    error: ConnectionPoolError,
+    diagnosis: Diagnosis,
+    since?: number
+  ): ConnectionPoolError {
+    this.recorder.report(how, diagnosis, error.message, this.parts.background.now(), since)
+    return error
   }
 }

@@ -93,7 +93,7 @@ export class Sharing {
         }
         // Each caller counts as a loan that had its part of the connection's time.
         monitor.lent(Math.max(0, packet.since - loan.since))
-        monitor.returned(held / seats.length, millis / seats.length, now)
+        monitor.returned(loan.site, held / seats.length, millis / seats.length, now)
         loan.ride!.served = Exit.succeed(result) as Exit.Success<unknown, never>
         state.release(loan, "keep", false, now)
         return this.callers.wake(loan)

@@ -1,9 +1,11 @@
 import { Effect, Fiber as Fibers } from "effect"
 import { type Fiber, holdTestClock, interruptSoon, makeLatch } from "#effect"
 import { describeLoan } from "../diagnostics/diagnose.js"
+import type { Latch } from "../effect/shapes.js"
 import { nextTurn, supervise } from "./fibers.js"
-import { reportLoan } from "./inspect.js"
+import { leaksAt, readDiagnosis, reportLoan } from "./inspect.js"
 import type { Parts } from "./parts.js"
+import type { Recorder } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
 
 /** Timers are this imprecise. */
@@ -15,11 +17,16 @@ export class Timers {
   private readonly earlier = makeLatch()
   private alarmAt = Infinity
   private readonly stirred = makeLatch()
+  private leakAlarm: Latch | undefined = undefined
+  private leaksAt = Infinity
   private parked = false
   private readonly steps = new Map<string, () => Effect.Effect<void>>()
   private fibers: Array<Fiber> | undefined = undefined
 
-  constructor(private readonly parts: Parts) {}
+  constructor(
+    private readonly parts: Parts,
+    readonly recorder: Recorder
+  ) {}
 
   add(name: string, step: () => Effect.Effect<void>): void {
     this.steps.set(name, step)
@@ -35,13 +42,17 @@ export class Timers {
   /** Wakes the timers that a change of the state concerns. */
   review(): void {
     const { state, background } = this.parts
-    if (state.rest()) {
+    if (state.rest() && !this.recorder.isOpen) {
       for (const fiber of this.fibers ?? []) interruptSoon(fiber)
       if (this.fibers) this.parts.kind.rest?.()
+      if (this.fibers) this.parts.monitor.shrink(this.parts.budget !== undefined)
+      this.leakAlarm = undefined
       this.fibers = undefined
       return
     }
     this.fibers ??= [...this.steps].map(([name, step]) => background.fork(supervise(name, step())))
+    if (state.waiters.size > 0 && this.recorder.isAsleep && !this.recorder.isOpen && !state.suspended)
+      this.recorder.wake()
     if (this.parked && state.lent + state.connecting > 0) {
       this.parked = false
       this.stirred.open()
@@ -51,14 +62,17 @@ export class Timers {
     this.earlier.open()
   }
 
-  /** Ends with the next loan or connect. The timers wait here, so that a pool at rest does nothing. */
-  readonly stirring: Effect.Effect<void> = Effect.suspend(() => {
-    const { state } = this.parts
-    if (state.lent + state.connecting > 0) return Effect.void
+  /** Ends with the next change that leaves a loan or a connect. */
+  private readonly nextChange: Effect.Effect<void> = Effect.suspend(() => {
     this.parked = true
     this.stirred.close()
     return this.stirred.await
   })
+
+  /** Ends when there is a loan or a connect. The timers wait here, so that a pool at rest does nothing. */
+  readonly stirring: Effect.Effect<void> = Effect.suspend(() =>
+    this.parts.state.lent + this.parts.state.connecting > 0 ? Effect.void : this.nextChange
+  )
 
   /** Sleeps until the earliest deadline of any waiter, connection or retry. One timer serves them all. */
   alarm(rejections: Rejections): Effect.Effect<void> {
@@ -91,32 +105,47 @@ export class Timers {
     return Effect.andThen(open, Effect.delay(this.pingIdle, settings.heartbeatInterval))
   }
 
+  /** A loan with a `leakTimeout` of its own may fall due before the leak timer would wake. */
+  watchForLeak(at: number): void {
+    if (at < this.leaksAt) this.leakAlarm?.open()
+  }
+
   /**
    * Reports the loans that are overdue, then sleeps until the next could be. A loan made meanwhile falls due later
    * still, so a borrower has to wake this fiber only after a whole period without one.
    */
   leaks(): Effect.Effect<void> {
-    const { parts, stirring } = this
+    const { parts, recorder } = this
     const { leakTimeout, name } = parts.settings
-    return Effect.gen(function* () {
+    return Effect.suspend(() => {
       const now = parts.background.now()
       const { borrows } = parts.monitor.totals
-      const warnings: Array<string> = []
-      let next = now + leakTimeout
+      // A connection may have been granted to a caller that has yet to wake.
+      let isWatching = parts.state.lent > parts.state.loans.length
+      this.leaksAt = now + leakTimeout
       for (const loan of parts.state.loans) {
-        if (loan.since + leakTimeout > now) next = Math.min(next, loan.since + leakTimeout)
-        if (loan.since + leakTimeout > now || !loan.lent || loan.lent.leaked) continue
+        if (!loan.lent || loan.lent.leaked) continue
+        parts.kind.activity?.(loan.lent.connection).confirmKept()
+        const at = leaksAt(parts, loan, now)
+        if (at > now) {
+          this.leaksAt = Math.min(this.leaksAt, at)
+          isWatching ||= at < Infinity
+          continue
+        }
         loan.lent.leaked = true
         parts.monitor.count("leaks")
-        const report = reportLoan(parts, loan, false, now)
-        warnings.push(
+        const report = reportLoan(parts, loan, undefined, now)
+        const warning =
           `Possible leak in pool "${name}": ${report.site} has held a connection ${describeLoan(report)}. ` +
-            "Release it sooner, or raise leakTimeout if this is meant to take so long."
-        )
+          "Release it sooner, or give it a leakTimeout of its own if it is meant to take so long."
+        recorder.report("leak", readDiagnosis(parts, false), warning, now)
       }
-      yield* Effect.forEach(warnings, (warning) => Effect.logWarning(warning))
-      yield* Effect.sleep(Math.ceil(next - now))
-      if (parts.monitor.totals.borrows === borrows) yield* stirring
+      const sooner = (this.leakAlarm = makeLatch()).await
+      const sleep =
+        this.leaksAt === Infinity ? sooner : Effect.ignore(Effect.timeout(sooner, Math.ceil(this.leaksAt - now)))
+      return Effect.flatMap(sleep, () =>
+        !isWatching && parts.monitor.totals.borrows === borrows ? this.nextChange : Effect.void
+      )
     })
   }
 }

@@ -1,6 +1,7 @@
 import type { Effect, Scope } from "effect"
 import type { DurationInput } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import type { History } from "../diagnostics/History.js"
 import type { ConnectionPoolError, PoolConfigError } from "./errors.js"
 import type { Stats } from "../diagnostics/Stats.js"
 
@@ -9,6 +10,8 @@ export interface Observable {
   readonly stats: Effect.Effect<Stats>
   /** Says why callers are waiting, who holds the connections, and what to change. */
   readonly diagnose: Effect.Effect<Diagnosis>
+  /** Its last three hours, and its last 50 incidents. */
+  readonly history: Effect.Effect<History>
 }
 
 /** A bounded set of connections of type `A`, lent in order of arrival. */
@@ -19,7 +22,7 @@ export interface ConnectionPool<A> extends Observable {
    */
   readonly use: <B, E, R>(
     f: (connection: A) => Effect.Effect<B, E, R>,
-    options?: { readonly waitTimeout?: DurationInput | undefined }
+    options?: { readonly waitTimeout?: DurationInput | undefined; readonly leakTimeout?: DurationInput | undefined }
   ) => Effect.Effect<B, E | ConnectionPoolError, R>
   /** Borrows a connection until the current `Scope` closes. */
   readonly get: Effect.Effect<A, ConnectionPoolError, Scope.Scope>

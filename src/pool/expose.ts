@@ -4,20 +4,31 @@ import { Site } from "../diagnostics/site.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
-import { readDiagnosis, readStats } from "./inspect.js"
+import { readStats } from "./inspect.js"
 import type { Keepers } from "./Keepers.js"
 import type { Lender } from "./Lender.js"
 import type { Parts } from "./parts.js"
 import { checkOptions, readOptions } from "./readOptions.js"
-import type { Rejections } from "./Rejections.js"
+import type { Recorder } from "./Recorder.js"
 
 /** It takes any value to `invalidate`, and so can stand for a pool of any narrower view of `A`. */
 export interface PublicPool<A> extends Omit<ConnectionPool<A>, "invalidate"> {
   readonly invalidate: (connection: unknown) => Effect.Effect<void>
 }
 
-const ownTimeout = ({ waitTimeout }: { readonly waitTimeout?: unknown }): number | undefined =>
-  waitTimeout === undefined ? undefined : read("waitTimeout", waitTimeout, poolRules.waitTimeout)
+interface LoanOptions {
+  readonly waitTimeout?: unknown
+  readonly leakTimeout?: unknown
+}
+
+const readOwn = (options: LoanOptions): Array<number | undefined> =>
+  (["waitTimeout", "leakTimeout"] as const).map((name) =>
+    options[name] === undefined ? undefined : read(name, options[name], poolRules[name])
+  )
+
+/** A second frame shows who called a helper. It costs a microsecond, which a pool pays unless it is both busy and well. */
+export const siteDepth = ({ monitor }: Parts, recorder: Recorder): number =>
+  monitor.load.isLight || recorder.isOpen ? 2 : 1
 
 const getAt = Symbol("get")
 type Getting = Record<typeof getAt, Lender<unknown>["get"]>
@@ -26,7 +37,7 @@ type Getting = Record<typeof getAt, Lender<unknown>["get"]>
 const sited = {
   enumerable: true,
   get(this: Getting): unknown {
-    return this[getAt](new Site(1))
+    return this[getAt](new Site(2))
   }
 }
 const unsited = {
@@ -41,7 +52,7 @@ export const expose = <A>(
   parts: Parts,
   lender: Lender<A>,
   { connections, permits }: Keepers,
-  rejections: Rejections
+  recorder: Recorder
 ): PublicPool<A> => {
   const { settings, state } = parts
   const { captureSites } = settings
@@ -51,8 +62,12 @@ export const expose = <A>(
 
   const members: Omit<PublicPool<A>, "get"> = {
     use: (f, options) => {
-      const site = captureSites ? new Site(1) : undefined
-      return options ? Effect.suspend(() => lender.use(site, f, readOptions(options, ownTimeout))) : lender.use(site, f)
+      const site = captureSites ? new Site(siteDepth(parts, recorder)) : undefined
+      if (!options) return lender.use(site, f)
+      return Effect.suspend(() => {
+        const [waitTimeout, leakTimeout] = readOptions(options, readOwn)
+        return lender.use(site, f, waitTimeout, undefined, leakTimeout)
+      })
     },
     invalidate: (handle) =>
       change((now) => {
@@ -73,7 +88,8 @@ export const expose = <A>(
     suspend: change((now) => state.setSuspended(true, now)),
     resume: change((now) => state.setSuspended(false, now)),
     stats: Effect.sync(() => readStats(parts)),
-    diagnose: Effect.sync(() => readDiagnosis(parts, rejections.lastAt))
+    diagnose: Effect.sync(() => recorder.diagnose()),
+    history: Effect.sync(() => recorder.history())
   }
   return Object.defineProperties(members, {
     [getAt]: { value: lender.get },

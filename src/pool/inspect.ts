@@ -1,11 +1,13 @@
-import type { Tracer } from "effect"
+import { Option, type Tracer } from "effect"
 import { spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
 import type { Loan } from "../core/model.js"
 import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
-import { diagnose, groupByLine, type SitedLoan } from "../diagnostics/diagnose.js"
-import { describeSite } from "../diagnostics/site.js"
-import { describeError, formatMillis } from "../diagnostics/words.js"
+import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
+import type { SitedLoan } from "../diagnostics/judge.js"
+import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
+import { describeCaller, describeSite } from "../diagnostics/site.js"
+import { describeError, formatMillis, remedyFor } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { CallerLoan, Parts } from "./parts.js"
 
@@ -13,6 +15,8 @@ import type { CallerLoan, Parts } from "./parts.js"
 const OVERDUE = 1_000
 /** A pool that nobody asks makes no new attempt, so its last failure goes out of date. */
 const FAILURE_MEMORY = 10_000
+/** Reading a stack is slow. */
+const TRACED_WAITERS = 20
 
 export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | undefined => {
   const { failure } = state.backoff
@@ -22,76 +26,121 @@ export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | 
 const findOutage = (parts: Parts, now: number, turningAway: boolean): string | undefined => {
   const { state } = parts
   const failure = currentFailure(parts, now)
-  if (failure) return `Connects are failing: ${describeError(failure.cause)}`
+  if (failure) return `Connects are failing: ${describeError(failure.cause)}. ${remedyFor(failure.cause)}`
+  const remedy = "Check the server, and the way to it."
   // One that a later connect has overtaken says nothing of the server.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
   if (connect?.phase === "connecting" && now - connect.choreSince >= OVERDUE) {
-    return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}`
+    return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}. ${remedy}`
   }
   const waited = now - (state.waiters.oldest?.since ?? now)
   if (state.lent === 0 && !state.share?.line && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
-    return `No connection is borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow`
+    return `No connection is borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow. ${remedy}`
   }
   return undefined
 }
 
 const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?._tag === "Span" ? span.name : undefined)
 
-export const reportLoan = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean, now: number): SitedLoan => {
+/** The pattern of the HTTP route, which unlike the path holds no value. */
+const routeOf = (innermost: Tracer.AnySpan | undefined): string | undefined => {
+  for (let span = innermost; span?._tag === "Span"; span = Option.getOrUndefined(span.parent)) {
+    const [method, route] = ["http.request.method", "http.route"].map((name) => span.attributes.get(name))
+    if (typeof route === "string") return typeof method === "string" ? `${method} ${route}` : route
+  }
+  return undefined
+}
+
+/** When the loan will have rested for its `leakTimeout`, if it does nothing more. */
+export const leaksAt = ({ settings, kind }: Parts, loan: CallerLoan, now: number): number => {
+  const activity = loan.lent && kind.activity?.(loan.lent.connection)
+  const since = activity?.isKept ? now : Math.max(loan.since, activity?.activeAt(now) ?? loan.since)
+  return since + (loan.leakTimeout ?? settings.leakTimeout)
+}
+
+export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | undefined, now: number): SitedLoan => {
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
+  const isLeak = leaksAt(parts, loan, now) <= now
   return {
     site: describeSite(loan.site, activity?.latestStatement()),
+    caller: describeCaller(loan.site),
     span: nameOf(loan.lent?.span),
+    route: routeOf(loan.lent?.span),
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),
     statement: activity?.runningStatement(),
-    waitsForAnother
+    waitsForAnother: waiter !== undefined,
+    waitsAt: waiter && describeSite(waiter.site),
+    isLeak,
+    isKept: activity?.isKept === true || loan.leakTimeout === Infinity
   }
 }
 
 /** A packet is reported as the callers that are in it. */
-const reportCallers = (parts: Parts, loan: CallerLoan, waitsForAnother: boolean, now: number): Array<SitedLoan> => {
-  const report = reportLoan(parts, loan, waitsForAnother, now)
+const reportCallers = (
+  parts: Parts,
+  loan: CallerLoan,
+  waiter: CallerLoan | undefined,
+  now: number
+): Array<SitedLoan> => {
+  const report = reportLoan(parts, loan, waiter, now)
   const riders = loan.lent?.aboard?.riders
   if (!riders) return [report]
-  return riders.map(({ site, owner, ride }) => ({
-    ...report,
-    site: describeSite(site, parts.kind.packets!.describe(ride!.read)),
-    span: nameOf(owner && spanOf(owner)),
-    statement: parts.kind.packets!.describe(ride!.read),
-    sharedBy: riders.length
-  }))
+  return riders.map(({ site, owner, ride }) => {
+    const [statement, span] = [parts.kind.packets!.describe(ride!.read), owner && spanOf(owner)]
+    const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
+    return { ...report, ...origin, span: nameOf(span), route: routeOf(span), statement, sharedBy: riders.length }
+  })
 }
 
 export const reportSpending = (parts: Parts): Spender => {
   const { state, settings, background } = parts
-  const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, false, background.now()))
-  return { pool: settings.name, connections: state.share!.places, holders: groupByLine(loans, loans) }
+  const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, undefined, background.now()))
+  return {
+    pool: settings.name,
+    connections: state.share!.places,
+    connecting: state.connecting,
+    holders: groupByLine(loans, loans)
+  }
 }
 
-export const readDiagnosis = (parts: Parts, lastRejection: number): Diagnosis => {
-  const { state, settings, budget } = parts
+/** The pool at this instant. `turningAway` when that is why it is asked. */
+export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => {
+  const { state, settings, budget, monitor } = parts
   const now = parts.background.now()
-  const blocked = new Set<Loan>()
+  const blockedOn = new Map<Loan, CallerLoan>()
+  const untraced: Array<CallerLoan> = []
   for (const waiter of state.waiters) {
+    if (!waiter.owner && waiter.site && untraced.length < TRACED_WAITERS) untraced.push(waiter)
     for (let loan = waiter.outer; loan; loan = loan.outer) {
       // A loan that was a leak before the wait began is not held up by it.
-      if (waiter.since - loan.since < settings.leakTimeout) blocked.add(loan)
+      if (waiter.since - loan.since < settings.leakTimeout) blockedOn.set(loan, waiter)
     }
   }
-  const full = state.lent + state.checking >= state.limits.maxSize
+  const seesQueries = parts.kind.activity !== undefined
+  const noted = monitor.load.recentlyNoted(now)
+  const lineOf = (site: string, caller: string | undefined): string => `${site} ${caller}`
+  const earlier = new Map(
+    noted.map(({ site, heldMillis, queryMillis }) => [
+      lineOf(describeSite(site), describeCaller(site)),
+      { heldMillis, queryMillis: seesQueries ? queryMillis : undefined }
+    ])
+  )
+  const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, blockedOn.get(loan), now))
   return diagnose({
-    loans: state.loans.flatMap((loan) => reportCallers(parts, loan, blocked.has(loan), now)),
-    load: parts.monitor.load.summary(now),
+    loans: loans.map((loan) => ({ ...loan, earlier: earlier.get(lineOf(loan.site, loan.caller)) })),
+    load: monitor.load.summary(now),
+    ended: noted.filter(({ heldMillis }) => heldMillis >= LONG_HOLD),
     maxSize: state.limits.maxSize,
-    leakTimeout: settings.leakTimeout,
     ceiling: settings.databaseCores && settings.databaseCores * 2 + settings.databaseDisks,
-    seesQueries: parts.kind.activity !== undefined,
+    untracedWaits: [...new Set(untraced.map(({ site }) => describeSite(site)))],
+    seesQueries,
+    closed: state.closed,
     suspended: state.suspended,
-    starved: state.lent > 0 && (state.waiters.size > 0 || (full && now - lastRejection < FAILURE_MEMORY)),
+    starved: turningAway || (state.lent > 0 && state.waiters.size > 0),
     budget: budget && state.share!.line && { maxSize: budget.maxSize, spenders: budget.spenders() },
-    outage: findOutage(parts, now, now - lastRejection < OVERDUE)
+    outage: findOutage(parts, now, turningAway)
   })
 }
 

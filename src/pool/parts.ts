@@ -47,6 +47,8 @@ export class CallerLoan extends Loan {
   /** Set while the borrower has it, even if the connection has died. */
   lent: Lent | undefined = undefined
   ride: Ride | undefined = undefined
+  /** Where it is not the pool's. */
+  declare leakTimeout?: number
 
   constructor(
     readonly site: Site | undefined,

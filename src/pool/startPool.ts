@@ -8,11 +8,12 @@ import type { Settings } from "../options/settings.js"
 import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectError } from "./errors.js"
-import { expose, type PublicPool } from "./expose.js"
+import { expose, siteDepth, type PublicPool } from "./expose.js"
 import { readStats, reportSpending } from "./inspect.js"
 import { Keepers } from "./Keepers.js"
 import { Lender } from "./Lender.js"
-import type { Parts } from "./parts.js"
+import type { CallerLoan, Parts } from "./parts.js"
+import { Recorder } from "./Recorder.js"
 import { connectError, Rejections } from "./Rejections.js"
 import { SharedBudget } from "./SharedBudget.js"
 import { Timers } from "./Timers.js"
@@ -31,6 +32,8 @@ export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take
   readonly connections: () => Array<C>
   /** How many borrowed connections are past their lifetime. */
   expired(): number
+  /** How many frames a borrow should record. */
+  readonly siteDepth: number
 }
 
 /** The parts of a pool, wired together. It is a class so that each of thousands of pools is small. */
@@ -52,21 +55,25 @@ class Running<C, A> implements RunningPool<C, A> {
     const { name, maxSize, minSize = maxSize, moreSeries } = settings
     const budget = SharedBudget.of(settings.budget)
     const sinks = moreSeries ? [openSeries, moreSeries] : [openSeries]
+    const state = new PoolState<CallerLoan>({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered)
     const parts: Parts = (this.#parts = {
       settings,
       kind,
       background,
       budget,
-      monitor: new Monitor(budget ? budget.meters.open(name, sinks) : openMeters(name, sinks)),
-      state: new PoolState({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered),
+      monitor: new Monitor(budget ? budget.meters.open(name, sinks) : openMeters(name, sinks), state),
+      state,
       transition: (change) => {
-        change(background.now())
+        const now = background.now()
+        parts.monitor.advance(now)
+        change(now)
         lender.flush()
       }
     })
-    const keepers = (this.#keepers = new Keepers(parts))
-    const timers = (this.timers = new Timers(parts))
-    const rejections = new Rejections(parts)
+    const recorder = new Recorder(parts)
+    const keepers = (this.#keepers = new Keepers(parts, recorder))
+    const timers = (this.timers = new Timers(parts, recorder))
+    const rejections = new Rejections(parts, recorder)
     const lender: Lender<A> = new Lender(parts, keepers, timers, rejections)
     if (budget) {
       parts.state.join(budget.core, background.now, {
@@ -74,12 +81,17 @@ class Running<C, A> implements RunningPool<C, A> {
         report: () => reportSpending(parts)
       })
     }
-    if (settings.leakTimeout < Infinity) timers.add("leak timer", () => timers.leaks())
+    timers.add("leak timer", () => timers.leaks())
+    timers.add("recorder", () => recorder.step())
     if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
     if (kind.packets) timers.add("watch for late reads", () => lender.sharing.watch.steps())
     timers.add("alarm", () => timers.alarm(rejections))
-    this.pool = expose(parts, lender, keepers, rejections)
+    this.pool = expose(parts, lender, keepers, recorder)
     ;({ use: this.use, get: this.get, take: this.take } = lender)
+  }
+
+  get siteDepth(): number {
+    return siteDepth(this.#parts, this.timers.recorder)
   }
 
   get firstConnect(): Effect.Effect<void, unknown> {
@@ -113,7 +125,10 @@ class Running<C, A> implements RunningPool<C, A> {
   close(): Effect.Effect<void> {
     const { state, monitor } = this.#parts
     if (state.closed) return Exit.void
-    const drained = Effect.flatMap(this.#keepers.shutDown(), () => (monitor.meters.close(), this.timers.stop()))
+    const drained = Effect.flatMap(
+      this.#keepers.shutDown(),
+      () => (monitor.meters.close(), this.timers.recorder.end(), this.timers.stop())
+    )
     return Effect.annotateLogs(drained, "pool", this.settings.name)
   }
 }

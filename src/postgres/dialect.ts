@@ -50,6 +50,8 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
     permanentCodes.test(String(property(error, "code"))) ||
     permanentMessages.test(String(property(error, "message"))) ||
     property(error, "message") === UNBOUND,
+  holdingsSql: `SELECT (SELECT pg_catalog.count(*) FROM pg_catalog.pg_listening_channels()) + pg_catalog.count(*)
+    FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()`,
   // A statement timeout has the same code, and in another language it is taken for one.
   isCancelled: (error) =>
     property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),

@@ -1,6 +1,7 @@
 import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import type { History } from "../diagnostics/History.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import { BadOption } from "../options/rules.js"
 import type { ConnectionPool, Observable } from "../pool/api.js"
@@ -12,6 +13,8 @@ export interface PoolTools {
   stats(): Promise<Stats>
   /** Says why callers are waiting, who holds the connections, and what to change. */
   diagnose(): Promise<Diagnosis>
+  /** Its last three hours, and its last 50 incidents. */
+  history(): Promise<History>
   /** Changes the size while running. A surplus closes as it is released. */
   resize(sizes: Parameters<ConnectionPool<never>["resize"]>[0]): Promise<void>
   /** For `PoolHttp`, in an Effect program. */
@@ -38,6 +41,7 @@ export const addTools = <Pool extends object>(
   const tools: PoolTools = {
     stats: () => run(pool.stats),
     diagnose: () => run(pool.diagnose),
+    history: () => run(pool.history),
     resize: async (sizes) => {
       const other = Object.keys(sizes).find((name) => name !== "maxSize" && name !== "minSize")
       if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))

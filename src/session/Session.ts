@@ -3,6 +3,7 @@ import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
 import { redact } from "../sqltext/redact.js"
+import { Holdings } from "./Holdings.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./Server.js"
 import { type Answer, Job, StatementQueue } from "./StatementQueue.js"
@@ -33,6 +34,10 @@ export interface Failure {
 export class Session<W extends Wire = Wire> implements WireEvents {
   readonly wire: W
   readonly server: Server
+  /** How many wait on `lost`. */
+  watchers = 0
+  /** How many Effect streams are open. Their readers may be at work on the last rows, and their scopes will end them. */
+  readers = 0
   private readonly queue: StatementQueue
   private readonly mourners = new Set<() => void>()
   #failure: Failure | undefined = undefined
@@ -47,6 +52,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private stopTimer: (() => void) | undefined = undefined
   private cleaningScheduled = false
   private overdue: Job | undefined = undefined
+  private readonly holdings = new Holdings()
+  /** What a resting stream had moved when it was last looked at. */
+  private traffic: { readonly bytes: number; readonly at: number } | undefined = undefined
   private writtenBefore = 0
   #begun = 0
   #latestText: string | undefined = undefined
@@ -84,7 +92,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (!statement.internal) this.#begun++
     if (!statement.internal) this.#latestText = (statement.serves ?? statement).text
     this.writtenBefore = this.wire.socket.bytesWritten
-    this.wire.send(statement, classify(statement.text), (error, result) => this.finish(job, error, result))
+    const traits = classify(statement.text)
+    if (!statement.last && !statement.internal) this.holdings.note(traits)
+    this.wire.send(statement, traits, (error, result) => this.finish(job, error, result))
   }
 
   /** 3. The server has answered. The next statement starts, and the caller is told. */
@@ -174,6 +184,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.#lent = true
     this.lastIsNext = false
     this.#begun = 0
+    this.holdings.clear()
     this.#latestText = undefined
   }
 
@@ -351,6 +362,26 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   latestStatement(): string | undefined {
     return this.latestText && redact(this.latestText, this.context.dialect.syntax)
+  }
+
+  activeAt(now: number): number {
+    if (this.readers > 0) return now
+    if (!this.running) return this.queue.lastEndedAt
+    if (!this.wire.paused) return now
+    const bytes = this.wire.socket.bytesRead + this.wire.socket.bytesWritten
+    if (bytes !== this.traffic?.bytes) this.traffic = { bytes, at: now }
+    return this.traffic.at
+  }
+
+  get isKept(): boolean {
+    return this.holdings.any || this.watchers > 0
+  }
+
+  /** Only at rest, where the question cannot disturb the borrower. */
+  confirmKept(): void {
+    const { holdingsSql } = this.context.dialect
+    if (holdingsSql && !this.busy && this.wire.transaction === "none")
+      this.holdings.confirm(() => this.ask(holdingsSql))
   }
 
   inTransaction(): boolean {

@@ -203,6 +203,8 @@ export interface Dialect<W extends Wire = Wire> {
   statusSql(identity: TextRow, silentSeconds: number): string
   /** One row, whose last value is the isolation of a transaction that has asked for none. */
   readonly isolationSql: string
+  /** One value: how many channels and locks of the session it holds. */
+  readonly holdingsSql?: string
   stopSql(id: number, what: "statement" | "session"): string
   isPermanent(error: unknown): boolean
   /** The statement ended because a cancel reached it. */

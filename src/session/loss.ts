@@ -22,9 +22,17 @@ const keepAsking = (session: Session): Effect.Effect<never> =>
 /** Fails when the session dies or its loan ends. Either way, what it held on the server is gone. */
 export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.Effect<never, QueryError> => {
   const loss = callback<never, QueryError>((resume) => {
-    const fail = (): void => resume(Exit.fail(session.failure ? sessionLost(session.failure.cause) : released()))
-    const stops = [session.whenDead(fail), whenReleased(fail)]
-    return Effect.sync(() => stops.forEach((stop) => stop()))
+    const stop = (): void => {
+      for (const each of stops.splice(0)) each()
+    }
+    const fail = (): void => (
+      stop(),
+      resume(Exit.fail(session.failure ? sessionLost(session.failure.cause) : released()))
+    )
+    const stops: Array<() => unknown> = [() => session.watchers--]
+    session.watchers++
+    stops.push(session.whenDead(fail), whenReleased(fail))
+    return Effect.sync(stop)
   })
   if (session.context.silenceCheckInterval === Infinity) return loss
   return Effect.raceFirst(Effect.interruptible(loss), Effect.interruptible(keepAsking(session)))

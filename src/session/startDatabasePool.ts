@@ -85,7 +85,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const inquirer: Inquirer = new Inquirer(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
-      place: (patience) => budget?.place(patience) ?? Effect.succeed(true),
+      place: (patience, insists) => budget?.place(patience, insists) ?? Effect.succeed(true),
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
@@ -151,11 +151,11 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     }
     const query: Query = (text, values) =>
       suspendWith(runAlone, {
-        site: settings.captureSites ? new Site(1) : undefined,
+        site: settings.captureSites ? new Site(running!.siteDepth) : undefined,
         statement: { text, values, last: true }
       })
     const transaction: Transaction<W> = (f, options) => {
-      const site = settings.captureSites ? new Site(1) : undefined
+      const site = settings.captureSites ? new Site(running!.siteDepth) : undefined
       return transact(context, (body) => use(site, body), f, options)
     }
     return Object.assign(running, {

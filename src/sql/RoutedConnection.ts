@@ -1,4 +1,4 @@
-import { Effect, Exit, Stream } from "effect"
+import { Effect, Exit, type Scope, Stream } from "effect"
 import { streamOf } from "#effect"
 import type { Site } from "../diagnostics/site.js"
 import { refuse } from "../pool/fibers.js"
@@ -15,6 +15,12 @@ const remedies: Remedies = {
   transaction: "sql.withTransaction",
   session: "sql.reserve, in a scope that lasts for as long as it is needed"
 }
+
+const asReader = ({ session }: LentConnection): Effect.Effect<unknown, never, Scope.Scope> =>
+  Effect.acquireRelease(
+    Effect.sync(() => session.readers++),
+    () => Effect.sync(() => session.readers--)
+  )
 
 /** An SQL client's `Connection`. It runs statements on the lent connection or, when there is none, borrows for each. */
 export class RoutedConnection<E> {
@@ -49,7 +55,9 @@ export class RoutedConnection<E> {
   executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, E> {
     const [backend, route, refusal] = [this.#backend, this.#route, this.#refusal(text)]
     const lent = refusal ? refuse(refusal) : this.#lent ? Effect.succeed(this.#lent) : route.get(this.#site)
-    const open = Effect.flatMap(lent, (lent) => backend.stream(lent, { text, values, last: !this.#lent }, route))
+    const open = Effect.flatMap(Effect.tap(lent, asReader), (lent) =>
+      backend.stream(lent, { text, values, last: !this.#lent }, route)
+    )
     const shape = (rows: ReadonlyArray<any> | undefined): typeof rows => (rows && transform ? transform(rows) : rows)
     const shaped = Effect.map(open, (pull) => Effect.map(pull, shape))
     return Stream.mapError(streamOf(shaped), backend.toSqlError)

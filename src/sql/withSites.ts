@@ -1,6 +1,6 @@
 import type { Effect } from "effect"
 import type { Fiber } from "#effect"
-import { Site } from "../diagnostics/site.js"
+import { sharedSites, Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Terms } from "../session/Wire.js"
 import type { Backend } from "./Backend.js"
@@ -41,8 +41,11 @@ export const withSites = <Client extends (name: string) => unknown>(
     const sql = (strings: TemplateStringsArray | string, ...values: Array<unknown>): unknown => {
       if (typeof strings === "string") return stock(strings)
       let make = templates.get(strings)
-      if (!make)
-        templates.set(strings, (make = statements(captureSites ? new Site(SITE_DEPTH) : undefined, transforms)))
+      if (!make) {
+        const site = captureSites ? new Site(SITE_DEPTH) : undefined
+        if (site) sharedSites.add(site)
+        templates.set(strings, (make = statements(site, transforms)))
+      }
       return make(strings, ...values)
     }
     Object.assign(sql, stock, {

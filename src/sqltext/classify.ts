@@ -53,6 +53,8 @@ export class Traits {
   /** It may ask for the last value that the session drew from a sequence. */
   readonly readsSequences: boolean
   readonly prepares: boolean
+  /** What it adds to the channels and locks that the session holds. */
+  readonly holdings: number = 0
   private readonly locksTables: boolean
   private known: Contents | undefined = undefined
 
@@ -78,6 +80,9 @@ export class Traits {
     const mentions = /currval|lastval|previous|prepare/i.test(sql)
     this.readsSequences = mentions && /\b(currval|lastval|previous\s+value\s+for)\b/i.test(sql)
     this.prepares = mentions && /\bprepare\b/i.test(sql)
+    if (this.takesLock || heads.some((head) => head.startsWith("listen "))) this.holdings = 1
+    else if (/^\s*unlisten\s*\*|advisory_unlock_all|release_all_locks/i.test(sql)) this.holdings = -Infinity
+    else if (/^\s*(unlisten|unlock)\s|advisory_unlock|release_lock/i.test(sql)) this.holdings = -1
   }
 
   /** It is one query or data change, as opposed to a script or a utility command. */

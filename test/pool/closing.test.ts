@@ -77,10 +77,8 @@ describe("closing", () => {
 
   test("a timer that fails is logged and restarted", function* (logs) {
     let runs = 0
-    yield* supervise(
-      "heartbeat",
-      Effect.suspend(() => (++runs === 1 ? Effect.die("broken") : TestDriver.hang))
-    )
+    const step = Effect.suspend(() => (++runs === 1 ? Effect.die("broken") : TestDriver.hang))
+    yield* Effect.fork(supervise("heartbeat", step))
     yield* advance("1 second")
     expect(runs).toBe(2)
     expect(logs).toEqual([expect.stringMatching(/^ERROR .*heartbeat failed.*broken/)])

@@ -151,7 +151,7 @@ describe("at rest", () => {
       Effect.scoped
     )
     const program = Effect.gen(function* () {
-      yield* Effect.repeatN(cycle, 200)
+      yield* Effect.repeatN(cycle, 1_999)
       const before = yield* Effect.all([series, heap])
       yield* Effect.repeatN(cycle, 999)
       const after = yield* Effect.all([series, heap])

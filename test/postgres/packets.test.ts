@@ -473,7 +473,7 @@ describe.each([postgres, mariadb])("pool.query on $name", (db) => {
     expect([rows, Object.keys(rest)]).toEqual([[{ n: 2 }], Object.keys(lent)])
     const errors = yield* Effect.forEach(["BEGIN", "SELEKT", 7], (text) => Effect.flip(pool.query(text)))
     expect(errors.map(({ _tag, reason }) => `${_tag} ${reason}`)).toEqual(Array(3).fill("QueryError rejected"))
-    expect(errors[0].message).toContain("pool.use")
+    expect(errors[0].message).toContain("pool.transaction")
     yield* Effect.ignore(Effect.timeout(pool.query(db.sleep(100)), 100))
     expect([(yield* pool.query(sum, [2])).rows, (yield* pool.stats).opened]).toEqual([[{ n: 3 }], 1])
   })

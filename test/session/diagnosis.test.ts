@@ -1,9 +1,11 @@
 import { describe, expect } from "vitest"
-import { Effect } from "#support/effect"
-import { PgPool } from "effect-connection-pool/pg"
+import { Context, Effect, Stream } from "#support/effect"
+import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
 
 describe("verdicts on a real PostgreSQL", () => {
   const server = useServer(startPostgres)
@@ -67,7 +69,7 @@ describe("verdicts on a real PostgreSQL", () => {
       verdict: "slow-queries",
       holders: [{ statement: "SELECT ?, $1::text, pg_sleep(?)" }]
     })
-    yield* eventually(Effect.void, () => expect(logs).toEqual([`WARN ${error.message}`]))
+    yield* eventually(Effect.void, () => expect(logs).toEqual([`WARN ${error.message} Incident 1 begins.`]))
     expect(JSON.stringify(error)).not.toContain("secret")
   })
 
@@ -79,6 +81,91 @@ describe("verdicts on a real PostgreSQL", () => {
       verdict: "leak",
       holders: [{ site: expect.stringContaining(line), count: 4 }]
     })
+  })
+
+  test("no leak: a listener, a lock holder, a slow query, an export, and a leader that watches its session", function* (logs) {
+    const pool = yield* poolOf({ leakTimeout: 500, maxSize: 5, minSize: 4 })
+    const kept = (statement) => pool.use(({ query }) => Effect.zipRight(query(statement), Effect.never))
+    const busy = pool.use(({ query }) => Effect.forever(Effect.delay(query("SELECT 1"), 20)))
+    const all = [
+      kept("LISTEN jobs"),
+      kept("SELECT pg_advisory_lock(1)"),
+      ask(pool, "SELECT pg_sleep(30)"),
+      busy,
+      pool.use(({ lost }) => lost)
+    ]
+    yield* Effect.forEach(all, (loan) => start(1, loan))
+    yield* Effect.sleep(1_500)
+    expect([(yield* pool.diagnose).verdict, logs, (yield* pool.history).incidents]).toEqual(["healthy", [], []])
+  })
+
+  test("a lock that was refused or given back does not excuse a leak", function* (logs) {
+    const pool = yield* poolOf({ leakTimeout: 300 })
+    const kept = (...texts) =>
+      pool.use(({ query }) =>
+        Effect.zipRight(
+          Effect.forEach(texts, (it) => query(it)),
+          Effect.never
+        )
+      )
+    yield* start(1, kept("SELECT pg_advisory_lock(2), pg_advisory_lock(3)"))
+    yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 2"), (rows) => expect(rows).toHaveLength(1))
+    yield* start(1, kept("SELECT pg_try_advisory_lock(2)"))
+    yield* start(1, kept("SELECT pg_advisory_lock(4)", "SELECT pg_advisory_unlock(4)"))
+    yield* eventually(Effect.void, () => expect(logs.filter((log) => log.includes("Possible leak"))).toHaveLength(2))
+    expect((yield* Effect.delay(pool.stats, 1_000)).leaks).toBe(2)
+  })
+
+  test("a stream with a slow reader is no leak", function* () {
+    const { sql, context } = yield* connect(PgSql, server.url, { leakTimeout: 200 })
+    yield* start(
+      1,
+      Stream.runForEach(sql`SELECT generate_series(1, 1000)`.stream, () => Effect.sleep(50))
+    )
+    expect(yield* Effect.delay(Context.get(context, PgPool.PgPool).stats, 1_000)).toMatchObject({ active: 1, leaks: 0 })
+  })
+
+  test("statements that wait for a lock point to the idle transaction", function* () {
+    const pool = yield* poolOf({ waitTimeout: "1 minute" })
+    const locking = (query) => Effect.forEach(["BEGIN", "SELECT pg_advisory_xact_lock(5)"], (text) => query(text))
+    const line = here(1)
+    const idler = pool.use(({ query }) => Effect.zipRight(locking(query), Effect.never))
+    yield* start(1, idler)
+    yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 5"), (rows) => expect(rows).toHaveLength(1))
+    yield* start(6, ask(pool, "SELECT pg_advisory_xact_lock(5)"))
+    const pointed = new RegExp(`goes to the database.*The lock may be that of \\S*${line}`)
+    yield* eventually(pool.diagnose, ({ message }) => expect(message).toMatch(pointed))
+  })
+
+  test("Promise code that borrows twice is shown both lines", function* () {
+    const pool = Pool.from(yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 500 }))
+    const [outer, inner] = [here(2), here(3)]
+    const { message } = yield* Effect.promise(async () => {
+      const client = await pool.connect()
+      const error = await pool.query("SELECT 1").catch((error) => error)
+      return (client.release(), error)
+    })
+    expect(message).toMatch(new RegExp(`${outer}.*Callers wait at \\S*${inner}.*use its client there`))
+  })
+
+  test("a line that is busy is not blamed for another's idling, once that has ended", function* () {
+    const pool = yield* poolOf({ waitTimeout: "1 minute" })
+    yield* Effect.replicateEffect(
+      pool.use(() => Effect.sleep(1_500)),
+      4,
+      { concurrency: 4 }
+    )
+    const { verdict, message } = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.02)"))
+    expect([verdict, message]).toEqual([
+      expect.stringMatching(/undersized|full/),
+      expect.not.stringContaining("Move network")
+    ])
+  })
+
+  test("a server that is out of slots", function* () {
+    yield* server.during("ALTER USER app CONNECTION LIMIT 0", "ALTER USER app CONNECTION LIMIT -1")
+    const { message } = yield* Effect.flip(PgPool.make({ url: server.url }))
+    expect(message).toMatch(/too many connections.*out of connection slots. Lower maxSize[^.]*\.$/)
   })
 
   const nestings = {

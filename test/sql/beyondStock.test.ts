@@ -125,13 +125,12 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
 
   test("leak warnings name the user's line", function* (logs) {
     const { sql } = yield* client({ leakTimeout: 50, maxConnections: 4 })
-    const lines = [here(2), here(3), here(4), here(5)]
+    const lines = [here(2), here(3), here(4)]
     const slow = Effect.sleep(300)
     const direct = sql.withTransaction(slow)
     const piped = slow.pipe(sql.withTransaction)
-    const statement = sql`${sql.literal(db.sleep(0.3))}`
     const reserved = Effect.scoped(Effect.zipRight(sql.reserve, slow))
-    yield* Effect.all([direct, piped, statement, reserved], { concurrency: 4 })
+    yield* Effect.all([direct, piped, reserved], { concurrency: 3 })
     for (const line of lines) expect(logs).toContainEqual(expect.stringMatching(`^WARN Possible leak.*${line}`))
   })
 

@@ -165,12 +165,12 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
     expect(yield* same(late)).toBe("SqlError UnknownError false")
   })
 
-  test("a borrow inside a transaction is a deadlock at once, and a batch is known by its line", function* (logs) {
-    const { sql } = yield* connect(db.ours, server.url, { maxSize: 1, leakTimeout: 50 })
+  test("a borrow inside a transaction is a deadlock at once, and a batch is known by its line", function* () {
+    const { sql, context } = yield* connect(db.ours, server.url, { maxSize: 1 })
     expect((yield* Effect.flip(db.ours.unwrapPoolError(sql.withTransaction(sql.reserve))))._tag).toBe("DeadlockError")
     const line = here(1)
-    yield* sql.batch([sql.unsafe(db.sleep(0.2))])
-    expect(logs).toContainEqual(expect.stringMatching(`^WARN Possible leak.*${line}`))
+    yield* Effect.forkScoped(sql.batch([sql.unsafe(db.sleep(30))]))
+    yield* eventually(Context.get(context, db.tag).diagnose, ({ holders }) => expect(holders[0].site).toContain(line))
   })
 
   test("a span tells how long its statement waited", function* () {

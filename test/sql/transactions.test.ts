@@ -122,7 +122,7 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
 
     test("is known by the caller's line", function* () {
       const { pool, provide } = yield* clients()
-      const line = here(1)
+      const line = here(name.startsWith("pool") ? 2 : 3)
       const holding = name.startsWith("pool")
         ? pool.transaction(() => pool.diagnose)
         : db.ours.transaction(pool.diagnose)

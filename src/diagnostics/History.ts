@@ -1,0 +1,43 @@
+import type { Holder, Verdict } from "./Diagnosis.js"
+
+/** A stretch of a pool's past. */
+export interface Sample {
+  /** Its start, in milliseconds since 1970, and its length. */
+  readonly at: number
+  readonly millis: number
+  /** The most connections that were open, the most that were borrowed, and the most callers that waited. */
+  readonly total: number
+  readonly active: number
+  readonly pending: number
+  readonly borrows: number
+  readonly timeouts: number
+  readonly refusals: number
+  /** With the waits that ended in a timeout, and the longest that was still going on. Absent if nobody asked. */
+  readonly meanWaitMillis: number | undefined
+  /** With the loans that were still out. Absent if there was none. */
+  readonly meanHoldMillis: number | undefined
+  readonly longestHoldMillis: number
+}
+
+/** A time in which callers were turned away or kept waiting for over a second, connects failed, or a loan had leaked. */
+export interface Incident {
+  /** Counts up from 1, and is in the log lines of its start and end. */
+  readonly id: number
+  /** In milliseconds since 1970. `endedAt` is absent while it lasts. */
+  readonly startedAt: number
+  readonly endedAt: number | undefined
+  /** These three are from its worst moment. */
+  readonly verdict: Verdict
+  readonly message: string
+  readonly holders: ReadonlyArray<Holder>
+  readonly timeouts: number
+  readonly refusals: number
+  /** Callers that gave up after waiting for 100 ms or more. */
+  readonly abandoned: number
+}
+
+/** Both lists begin with the oldest. */
+export interface History {
+  readonly samples: ReadonlyArray<Sample>
+  readonly incidents: ReadonlyArray<Incident>
+}

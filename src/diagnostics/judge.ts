@@ -1,0 +1,112 @@
+// From the pool at one instant to its verdict. A line is blamed only for what its own loans have done.
+import type { LoanReport, Spender, Verdict } from "./Diagnosis.js"
+import { type LoadSummary, LONG_HOLD, NOTICEABLE_IDLING } from "./RecentLoad.js"
+
+/** One loan that is idle for this long is worth naming, however many others are quick. */
+const STUCK = 1_000
+
+export interface Times {
+  readonly heldMillis: number
+  readonly queryMillis: number | undefined
+}
+
+export interface SitedLoan extends LoanReport {
+  readonly site: string
+  readonly isLeak: boolean
+  /** It is meant to last, as a listener's or a lock holder's is. */
+  readonly isKept: boolean
+  /** The latest long or idle loan of its line that has just ended. */
+  readonly earlier?: Times | undefined
+}
+
+/** The pool at one instant. */
+export interface Evidence {
+  readonly loans: ReadonlyArray<SitedLoan>
+  readonly load: LoadSummary
+  /** The long loans that have just ended. */
+  readonly ended: ReadonlyArray<Times>
+  readonly maxSize: number
+  readonly ceiling: number | undefined
+  readonly seesQueries: boolean
+  readonly closed: boolean
+  readonly suspended: boolean
+  /** Callers are waiting, or are being turned away. */
+  readonly starved: boolean
+  /** What is wrong with reaching the server, if anything, and what to do about it. */
+  readonly outage: string | undefined
+  /** Other lines at which Promise code waits. It has no fiber to show whether it holds a connection already. */
+  readonly untracedWaits: ReadonlyArray<string>
+  /** Set while the pool waits for a place in it. */
+  readonly budget?: { readonly maxSize: number; readonly spenders: ReadonlyArray<Spender> } | undefined
+}
+
+export interface Finding {
+  readonly verdict: Verdict
+  readonly culprits: ReadonlyArray<SitedLoan>
+}
+
+/** The callers in a packet have a part of one each. */
+export const connections = (loans: ReadonlyArray<LoanReport>): number =>
+  loans.reduce((sum, loan) => sum + 1 / (loan.sharedBy ?? 1), 0)
+
+const idleMillis = ({ heldMillis, queryMillis = 0 }: Times): number => heldMillis - queryMillis
+const isIdle = (times: Times): boolean => idleMillis(times) > Math.max(NOTICEABLE_IDLING, times.queryMillis ?? 0)
+
+/** A loan that has only just begun is taken to be like the last one of its line. */
+export const timesOf = (loan: SitedLoan): Times =>
+  loan.earlier && loan.heldMillis < Math.min(LONG_HOLD, loan.earlier.heldMillis) ? loan.earlier : loan
+
+/** One that may turn out to be a leak, beside which more connections would only put the trouble off. */
+export const isSuspect = (loan: SitedLoan): boolean => !loan.isKept && loan.heldMillis >= LONG_HOLD && isIdle(loan)
+
+const isMuchOf = (some: ReadonlyArray<SitedLoan>, all: ReadonlyArray<SitedLoan>): boolean =>
+  some.length > 0 && connections(some) * 3 >= Math.round(connections(all))
+
+/** Tells apart the causes that show only in how the time of a loan is spent. */
+const judgeHolds = (loans: ReadonlyArray<SitedLoan>, { load, seesQueries }: Evidence): Finding => {
+  const long = loans.filter((loan) => timesOf(loan).heldMillis >= LONG_HOLD)
+  const idlers = (among: ReadonlyArray<SitedLoan>): Array<SitedLoan> => among.filter((loan) => isIdle(timesOf(loan)))
+  const stuck = idlers(long).filter((loan) => loan.heldMillis >= STUCK)
+  if (isMuchOf(long, loans) || stuck.length > 0) {
+    const [idle, slow] = [idlers(long), long.filter((loan) => !isIdle(timesOf(loan)))]
+    if (!seesQueries) return { verdict: "held-long", culprits: long }
+    return connections(slow) > connections(idle) && isMuchOf(slow, loans)
+      ? { verdict: "slow-queries", culprits: slow }
+      : { verdict: "held-idle", culprits: idle }
+  }
+
+  // Short loans are known to be so only when their like have come back, and these are not much older.
+  const young = loans.filter((loan) => !long.includes(loan))
+  const meanAge = young.reduce((sum, loan) => sum + loan.heldMillis, 0) / young.length
+  const isShort = load.loans > 0 && meanAge <= (3 * load.holdMillis) / load.loans + 10
+  const mean = { heldMillis: load.holdMillis / load.loans, queryMillis: load.queryMillis / load.loans }
+  if (!isShort) return { verdict: "full", culprits: loans }
+  if (!seesQueries || !isIdle(mean)) return { verdict: "undersized", culprits: young }
+  return isMuchOf(idlers(young), loans)
+    ? { verdict: "held-idle", culprits: idlers(young) }
+    : { verdict: "full", culprits: loans }
+}
+
+export const judge = (evidence: Evidence): Finding => {
+  const { loans } = evidence
+  if (evidence.closed) return { verdict: "closed", culprits: [] }
+  if (evidence.suspended) return { verdict: "suspended", culprits: [] }
+  if (evidence.outage) return { verdict: "unreachable", culprits: [] }
+  if (evidence.budget) return { verdict: "budget-spent", culprits: loans }
+  const nested = loans.filter((loan) => loan.waitsForAnother)
+  const leaked = loans.filter((loan) => loan.isLeak && !loan.waitsForAnother)
+  if (!evidence.starved) return { verdict: leaked.length > 0 ? "leak" : "healthy", culprits: leaked }
+  // A stray leak or nested borrow must not hide what the rest of the pool is doing.
+  const worst: Finding =
+    leaked.length > nested.length
+      ? { verdict: "leak", culprits: leaked }
+      : { verdict: "nested-acquire", culprits: nested }
+  if (isMuchOf(worst.culprits, loans)) return worst
+  const others = loans.filter((loan) => !leaked.includes(loan) && !loan.isKept)
+  const kept = loans.filter((loan) => loan.isKept)
+  if (kept.length > 0 && connections(kept) >= 2 * connections(others)) return { verdict: "held-long", culprits: kept }
+  const finding = judgeHolds(others, evidence)
+  return leaked.length > 0 && /^(full|undersized)$/.test(finding.verdict)
+    ? { verdict: "leak", culprits: leaked }
+    : finding
+}
