@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest"
-import { Context, Effect, Exit, onTestClock, Scope, Stream, TestClock } from "#support/effect"
+import { Context, Effect, Exit, onLiveClock, onTestClock, Scope, Stream, TestClock } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
@@ -43,10 +43,18 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
   })
 
   test("an hour passes on TestClock with no work for the server, and leaves it no session", function* () {
-    const proxy = yield* proxyTo(server)
+    // The delay stands for a busy machine, where the clock outruns every real reply.
+    const proxy = Object.assign(yield* proxyTo(server), { delay: 40, sent: "" })
+    const cleaned = eventually(Effect.succeed(proxy), ({ sent, answered }) => {
+      expect(sent).toMatch(/SELECT 1.*pool_commit/s)
+      expect(answered).toBe(true)
+    })
     const hour = Effect.gen(function* () {
       const { sql } = yield* connect(db.ours, server.urlAt(proxy.port))
-      yield* Effect.zipRight(sql`SELECT 1`, TestClock.adjust("1 hour"))
+      yield* sql`SELECT 1`
+      // A cleaning still under way at the idle close would look stuck, and a second login would end its session.
+      if (db === pgSql) yield* onLiveClock(Effect.andThen(cleaned, Effect.sleep(1)))
+      yield* TestClock.adjust("1 hour")
       expect(proxy.accepted).toBe(1)
       expect([...(yield* TestClock.sleeps())]).toEqual([])
       expect(yield* sql`SELECT 1 AS value`).toEqual([{ value: 1 }])

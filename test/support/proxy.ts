@@ -21,6 +21,8 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
     accepted: 0,
     /** How many times clients have written. */
     packets: 0,
+    /** A reply has been passed on since a client last wrote. */
+    answered: true,
     /** Changes what clients send, as text of the same length. */
     rewrite: undefined as ((sent: string) => string) | undefined,
     /** Everything that clients have sent, when it is set to a string. */
@@ -43,7 +45,8 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
         if (from === client) controls.packets++
         if (from === client && controls.rewrite) data = Buffer.from(controls.rewrite(data.toString("latin1")), "latin1")
         if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
-        later(() => to?.writable && to.write(data))
+        if (from === client) controls.answered = false
+        later(() => to?.writable && to.write(data, () => (controls.answered ||= to === client)))
         if (link.stalled && data.length > 16_000) {
           // A real stall takes no more than its buffers hold. Small writes are read, so that a close is seen.
           from.pause()
