@@ -26,6 +26,8 @@ export type Listener = (error: Error | undefined) => void
 export class Line {
   /** From the last packet that had one. An error has none. */
   status = AUTOCOMMIT
+  /** How many packets have been handled. */
+  replies = 0
   private readonly client: ClientInternals
   /** Who the next replies are for: one of our listeners, or a command of mysql2's until it ends. */
   private readonly owners: Array<Listener | Command> = []
@@ -87,6 +89,7 @@ export class Line {
   }
 
   private take(reply: Reply): boolean {
+    this.replies++
     const owner = this.owners[0]
     if (typeof owner !== "function") {
       if (reply.isEOF()) this.noteStatus(reply.eofStatusFlags())

@@ -117,6 +117,11 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     return this.socket.isPaused()
   }
 
+  /** Not bytes, since mysql2 may have read a whole result that it hands out row by row. */
+  get progress(): number {
+    return this.line.replies
+  }
+
   get dirty(): boolean {
     return this.cleaner?.dirty ?? false
   }

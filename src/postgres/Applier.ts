@@ -1,6 +1,8 @@
-import { type Assignment, inOrder, type RequestSettings } from "../session/requestSettings.js"
+import { type Assignment, inOrder, type RequestSettings, SettingsRefusal } from "../session/requestSettings.js"
 import type { Link, Statement } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
+import { settingsIn } from "../sqltext/settingsIn.js"
+import { words } from "../sqltext/tokens.js"
 import { BEGIN, COMMIT, fitsTransaction, type Footing } from "./frame.js"
 import { type Step, step } from "./Packets.js"
 
@@ -31,6 +33,28 @@ export interface Place extends Footing {
 const NONE: ReadonlyMap<string, string> = new Map()
 /** The server takes it only before the first query of a transaction. */
 const setsTransaction = /^\s*set\s+(local\s+)?transaction\b/i
+const takesNoSnapshot = words("lock set reset show savepoint release rollback listen unlisten notify")
+const CHAIN = step("COMMIT AND CHAIN")
+
+/** The server takes this after a query only if it changes nothing. */
+const ONLY_READ_COMMITTED: Step = {
+  ...step("SET TRANSACTION ISOLATION LEVEL READ COMMITTED"),
+  onReply: (event, error: Error) => {
+    if (event !== "errorMessage") return
+    const where = "here without taking the transaction's snapshot ahead of this LOCK. Make the LOCK its first statement"
+    error.message = refusal(where).message
+  }
+}
+
+/** How far a transaction has come: it has only its terms, or has done something but taken no snapshot, or has one. */
+type Stage = "blank" | "unread" | "read"
+
+const stageAfter = (stage: Stage, { text }: Statement, traits: Traits, place: Place): Stage => {
+  if (!traits.single || (setsTransaction.test(text) && /\bsnapshot\b/i.test(text))) return "read"
+  if (traits.transaction === "open") return place.transaction === "none" ? "blank" : "unread"
+  if (stage === "read" || !takesNoSnapshot.has(traits.verb)) return "read"
+  return traits.verb === "show" || setsTransaction.test(text) ? stage : "unread"
+}
 
 /**
  * Applies a request's settings for one transaction, at whose end the server itself undoes them. The server skips the
@@ -43,6 +67,13 @@ export class Applier {
   private current: ReadonlyMap<string, string> | undefined = undefined
   /** Some were applied to the session, and so are in force until its cleaning. */
   private lasting = false
+  private stage: Stage = "read"
+  /** Its settings have taken the transaction's snapshot, which none of its own statements has needed yet. */
+  private hasEarlySnapshot = false
+
+  get isInSession(): boolean {
+    return this.lasting
+  }
 
   endLoan(): void {
     this.lasting = false
@@ -50,24 +81,40 @@ export class Applier {
 
   before(statement: Statement, traits: Traits, place: Place): Applying | Error | undefined {
     const { settings, text } = statement
+    const stage = place.isFresh ? "blank" : this.stage
+    this.stage = stageAfter(stage, statement, traits, place)
+    if (place.isFresh) this.hasEarlySnapshot = false
     if (place.isFresh) this.current = undefined
     if (place.isFresh && !this.lasting) this.originals = undefined
     const wanted = settings?.values ?? NONE
     const leaves = traits.single && /^(rollback|abort)$/.test(traits.verb)
-    if (settings?.problem && !leaves) return new Error(settings.problem)
+    if (settings?.problem && !leaves) return new SettingsRefusal(settings.problem)
     if (statement.internal || (wanted.size === 0 && !this.originals)) return undefined
     if (place.link === "routed")
       return refusal("behind Pgpool-II, which may send a setting and its statement to two servers")
+    const contested = traits.maySet && settingsIn(text, statement.values).find((name) => wanted.has(name))
+    if (contested) {
+      const advice = "To change it for some statements, put those inside another withSettings."
+      return new SettingsRefusal(`withSettings has set "${contested}", and would undo this statement. ${advice}`)
+    }
     if (place.transaction === "none") return this.outside(statement, traits, place, settings)
 
     if (!traits.single && traits.controlsTransaction)
       return refusal("to a script that ends or marks an open transaction")
     const isInForce = this.current === wanted || place.transaction === "failed" || leaves || setsTransaction.test(text)
-    const staysAsItIs = traits.transaction === "same" && !leaves && traits.verb !== "reset"
+    const staysAsItIs = traits.transaction === "same" && !leaves && traits.verb !== "reset" && !traits.callsRoutine
     if (!staysAsItIs) this.current = undefined
-    if (isInForce) return undefined
     const onDone = (): void => void (this.current = staysAsItIs ? wanted : undefined)
-    return { steps: [{ ...this.assigning(wanted, true), onDone }] }
+    // To apply them is a query, which fixes what the transaction sees. A LOCK is meant to come before that.
+    const comesFirst = stage !== "read" && takesNoSnapshot.has(traits.verb)
+    if (!isInForce && comesFirst && stage === "blank" && place.cleans) {
+      this.lasting = true
+      return { steps: [this.assigning(wanted, false), { ...CHAIN, onDone }] }
+    }
+    const steps: Array<Step> = isInForce ? [] : [{ ...this.assigning(wanted, true), onDone }]
+    this.hasEarlySnapshot ||= comesFirst && !isInForce
+    if (comesFirst && traits.verb === "lock" && this.hasEarlySnapshot) steps.push(ONLY_READ_COMMITTED)
+    return steps.length > 0 ? { steps } : undefined
   }
 
   private outside(
@@ -103,7 +150,8 @@ export class Applier {
   }
 }
 
-const refusal = (where: string): Error => new Error(`withSettings cannot apply ${where}. The statement did not run.`)
+const refusal = (where: string): Error =>
+  new SettingsRefusal(`withSettings cannot apply ${where}. The statement did not run.`)
 
 /** Says what has failed, and takes the values out of the server's error. */
 export const explainFailure = (error: Error, assigns: ReadonlyArray<Assignment>): void => {

@@ -131,6 +131,7 @@ export class Conductor {
       transaction,
       shared,
       whole: trip.messages !== undefined,
+      hasSettings: this.applier.isInSession,
       isFresh,
       link: this.#link,
       cleans: !!cleaner
@@ -142,7 +143,7 @@ export class Conductor {
 
     const discarded = cleaner !== undefined && cleaner.discardsAll && (cleaner.owed || shared)
     const before = this.clearing(shared && packets.status === "I", true)
-    const forgetting = statement.internal ? undefined : cleaner?.note(traits, transaction)
+    const forgetting = statement.internal ? undefined : cleaner?.note(traits, isFresh ? "none" : transaction)
     if (forgetting) before.push(forgetting)
     if (this.opener) before.push(this.opener)
     if (applying && !applying.needsTransaction) before.push(...applying.steps)

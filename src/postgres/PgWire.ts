@@ -108,6 +108,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return this.cursor !== undefined && !isReading(this.cursor)
   }
 
+  get progress(): number {
+    return this.socket.bytesRead + this.socket.bytesWritten
+  }
+
   get dirty(): boolean {
     return this.cleaner?.dirty ?? false
   }

@@ -54,6 +54,8 @@ export interface Footing {
   readonly shared: boolean
   /** pg writes it whole, so that more can be sent behind it. */
   readonly whole: boolean
+  /** The session has a request's settings, which no failure of a COMMIT may leave to a stranger. */
+  readonly hasSettings: boolean
 }
 
 export const frame = (statement: Statement, traits: Traits, footing: Footing, needsTransaction = false): Frame => {
@@ -74,7 +76,7 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing, ne
   const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
   if (!releases) return bare
   if (!open && fitsTransaction(statement, traits)) return { before: [BEGIN], after: commit, wraps: true, releases }
-  if (whole && !(open && traits.single)) return { before: [], after: [], partsBehind: true }
+  if (whole && (footing.hasSettings || !(open && traits.single))) return { before: [], after: [], partsBehind: true }
   return { before: traits.commits && transaction === "open" ? [CHECK_CONSTRAINTS] : [], after: [], releases }
 }
 

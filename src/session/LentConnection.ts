@@ -6,6 +6,7 @@ import { Guard } from "./guardClient.js"
 import { awaitLoss } from "./loss.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import { RequestSettings } from "./requestSettings.js"
+import { Savepoints } from "./Savepoints.js"
 import type { Session } from "./Session.js"
 import { type Answer, Job } from "./StatementQueue.js"
 import type { ResultOf, Statement, Terms, Wire } from "./Wire.js"
@@ -105,6 +106,8 @@ export class LentConnection<W extends Wire = Wire> {
       const answered = callback<A, QueryError>((resume) => {
         if (this.#revoked) return resume(refuse(released()))
         if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
+        const loss = session.savepoints?.note(session.context.classify(statement.text), fiber)
+        if (loss) return resume(refuse(loss))
         const answer: Answer = (error, result) =>
           resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
         job = new Job(this.#shape(statement, currentSettings.get(fiber)), answer, new AsyncResource("pool.statement"))
@@ -141,6 +144,11 @@ export class LentConnection<W extends Wire = Wire> {
     const begin = this.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
     if (!terms.isolation) return begin
     return Effect.andThen(this.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), begin)
+  }
+
+  /** Goes round each nested transaction. */
+  nest<A, E, R>(nested: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> {
+    return this.#revoked ? nested : (this.#session.savepoints ??= new Savepoints()).watch(nested)
   }
 
   revoke(): void {

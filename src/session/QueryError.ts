@@ -2,6 +2,7 @@ import { Data, Option } from "effect"
 import { describeError, formatMillis, property } from "../diagnostics/words.js"
 import { type Quoting, redact, redactMessage, type Sent } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
+import { SettingsRefusal } from "./requestSettings.js"
 
 /** A statement did not succeed. Neither this error nor its `cause` prints a query value. */
 export class QueryError extends Data.TaggedError("QueryError")<{
@@ -28,7 +29,7 @@ export const scrub = (
   statement: Sent,
   dialect: { readonly syntax: Syntax; quoting(error: unknown): Quoting }
 ): unknown => {
-  if (!(error instanceof Error) || Object.isFrozen(error)) return error
+  if (!(error instanceof Error) || error instanceof SettingsRefusal || Object.isFrozen(error)) return error
   const original = String(error.message)
   // Values can have getters that throw, and then nobody knows what the message shows.
   const message = Option.getOrElse(

@@ -5,6 +5,7 @@ import type { Endpoint } from "../options/target.js"
 import { redact } from "../sqltext/redact.js"
 import { Holdings } from "./Holdings.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
+import type { Savepoints } from "./Savepoints.js"
 import { Server } from "./Server.js"
 import { type Answer, Job, StatementQueue } from "./StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
@@ -38,6 +39,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   watchers = 0
   /** How many Effect streams are open. Their readers may be at work on the last rows, and their scopes will end them. */
   readers = 0
+  /** Set once its loan has a nested transaction. */
+  savepoints: Savepoints | undefined = undefined
   private readonly queue: StatementQueue
   private readonly mourners = new Set<() => void>()
   #failure: Failure | undefined = undefined
@@ -53,8 +56,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private cleaningScheduled = false
   private overdue: Job | undefined = undefined
   private readonly holdings = new Holdings()
-  /** What a resting stream had moved when it was last looked at. */
-  private traffic: { readonly bytes: number; readonly at: number } | undefined = undefined
+  /** How far a resting stream had come when it was last looked at. */
+  private traffic: { readonly progress: number; readonly at: number } | undefined = undefined
   private writtenBefore = 0
   #begun = 0
   #latestText: string | undefined = undefined
@@ -185,6 +188,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.lastIsNext = false
     this.#begun = 0
     this.holdings.clear()
+    this.savepoints = undefined
     this.#latestText = undefined
   }
 
@@ -368,8 +372,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (this.readers > 0) return now
     if (!this.running) return this.queue.lastEndedAt
     if (!this.wire.paused) return now
-    const bytes = this.wire.socket.bytesRead + this.wire.socket.bytesWritten
-    if (bytes !== this.traffic?.bytes) this.traffic = { bytes, at: now }
+    const { progress } = this.wire
+    if (progress !== this.traffic?.progress) this.traffic = { progress, at: now }
     return this.traffic.at
   }
 

@@ -144,6 +144,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly transaction: "none" | "open" | "unknown"
   /** A statement is open, but its reader is not asking for more. */
   readonly paused: boolean
+  /** It grows whenever a stream moves. */
+  readonly progress: number
   /** The server may still hold something of a borrower's. */
   readonly dirty: boolean
   /** A cleaning that went by itself has not been answered. */

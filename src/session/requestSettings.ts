@@ -5,6 +5,9 @@ export type GivenSettings<Own = Record<string, unknown>> = {
 
 export type Assignment = readonly [name: string, value: string | null]
 
+/** Why a statement did not run. It names settings, and holds no value. */
+export class SettingsRefusal extends Error {}
+
 /** These act when a transaction or session begins, which is before any setting can. */
 const comesTooLate = /^((default_)?transaction_|session_authorization$|client_encoding$)/
 

@@ -127,7 +127,8 @@ export const nested = <A, E, R>(
     const begin = Effect.andThen(checkNested(lent, terms), lent.run({ text: name }))
     const inside = currentLevel.update(body, (outer) => ({ lent, turns: makeSemaphore(1), outer }))
     const commit = Effect.uninterruptible(lent.run(release))
-    return levelOf(lent, fiber).turns.withPermits(1)(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
+    const whole = lent.nest(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
+    return levelOf(lent, fiber).turns.withPermits(1)(whole)
   })
 
 type Use<W extends Wire, X> = <A, E, R>(

@@ -4,6 +4,9 @@ import { type Syntax, words } from "./tokens.js"
 
 const queryVerbs = words("select with values table insert update delete merge replace")
 const readVerbs = words("select with values table")
+const leavesData = words(
+  "begin start commit end rollback abort savepoint release set reset show lock declare fetch move close"
+)
 const defines = words("create alter drop grant revoke comment explain prepare")
 
 const opens = /^(begin(?! not atomic)|start transaction|xa (start|begin))\b|^(commit|end|rollback|abort).* and chain/
@@ -53,6 +56,8 @@ export class Traits {
   /** It may ask for the last value that the session drew from a sequence. */
   readonly readsSequences: boolean
   readonly prepares: boolean
+  /** It has a SET, or a call of `set_config`. */
+  readonly maySet: boolean
   /** What it adds to the channels and locks that the session holds. */
   readonly holdings: number = 0
   private readonly locksTables: boolean
@@ -76,6 +81,7 @@ export class Traits {
     this.commits = commits.test(heads[0] ?? this.verb)
     this.ordinary = parts !== undefined && heads.every((head) => ordinaryHeads[syntax].test(head))
     this.setsSession = this.single && setsSession.test(heads[0]!)
+    this.maySet = heads.some((head) => head.startsWith("set ")) || /set_config/i.test(sql)
     this.locksTables = syntax === "mysql" && !!heads.findLast((head) => /^(un)?lock /.test(head))?.startsWith("lock")
     const mentions = /currval|lastval|previous|prepare/i.test(sql)
     this.readsSequences = mentions && /\b(currval|lastval|previous\s+value\s+for)\b/i.test(sql)
@@ -98,6 +104,12 @@ export class Traits {
   /** It shows no sign of doing anything but read. */
   get onlyReads(): boolean {
     return this.plain && !this.contents.writes
+  }
+
+  /** It may change something that a rollback would undo, as far as its text shows. */
+  get mayWrite(): boolean {
+    if (this.single && leavesData.has(this.verb)) return false
+    return !readVerbs.has(this.verb) || this.contents.writes || this.contents.callsRoutine
   }
 
   /** It is one plain read, of the kind that is worth trying in a packet. */

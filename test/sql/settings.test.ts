@@ -22,6 +22,8 @@ const server = useServer(
   CREATE POLICY own ON orders TO shop USING (tenant = current_setting('app.tenant'));
   CREATE VIEW me AS SELECT current_user || ':' || coalesce(current_setting('app.tenant', true), '') AS value;
   GRANT SELECT ON me TO PUBLIC;
+  CREATE SCHEMA bank AUTHORIZATION shop CREATE TABLE ledger (amount int);
+  CREATE FUNCTION become(text) RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.tenant', $1, true) $$;
   CREATE PROCEDURE twice(INOUT value text) LANGUAGE plpgsql AS $$ BEGIN COMMIT; SELECT me.value INTO value FROM me; END $$`
 )
 const { withSettings } = PgPool
@@ -100,6 +102,99 @@ describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSett
     if (reset === "never") return
     const afterCall = (it) => Effect.andThen(withSettings(it.query("CALL twice('')"), tenant("e")), me(it))
     expect(yield* pool.use(afterCall)).toBe("app:")
+  })
+
+  test("takes no snapshot ahead of a LOCK, or else refuses it", function* () {
+    const pool = yield* open({ maxSize: 2 })
+    const withdraw = ({ query }) =>
+      Effect.gen(function* () {
+        yield* query("LOCK ledger")
+        if ((yield* valueOf({ query }, "SELECT sum(amount)::int AS value FROM ledger")) === 0) return "none left"
+        yield* Effect.delay(query("INSERT INTO ledger VALUES (-100)"), 100)
+        return yield* me({ query })
+      })
+    const scoped = withSettings({ ...tenant(1), search_path: "bank, public" })
+    const isolation = "repeatable read"
+    const after = (texts, f) => (it) =>
+      Effect.andThen(
+        Effect.forEach(texts, (text) => it.query(text)),
+        f(it)
+      )
+    const byHand = ["BEGIN", "SET LOCAL lock_timeout = '9s'", `SET TRANSACTION ISOLATION LEVEL ${isolation}`]
+    const ways = [
+      scoped(pool.transaction(withdraw, { isolation })),
+      pool.transaction((it) => scoped(withdraw(it)), { isolation }),
+      scoped(pool.transaction(() => pool.transaction(withdraw), { isolation })),
+      scoped(pool.use(after(byHand, (it) => Effect.tap(withdraw(it), () => it.query("COMMIT")))))
+    ]
+    const late = (options) =>
+      pool.transaction(
+        after(["SAVEPOINT s"], (it) => scoped(withdraw(it))),
+        options
+      )
+    for (const way of [...(reset === "never" ? [] : ways), late({})]) {
+      yield* server.sql("DELETE FROM bank.ledger; INSERT INTO bank.ledger VALUES (100)")
+      expect((yield* Effect.all([way, way], { concurrency: 2 })).sort()).toEqual(["none left", "shop:1"])
+      expect(yield* me(pool)).toBe("app:")
+    }
+    for (const way of [late({ isolation }), ...(reset === "never" ? ways.slice(0, 3) : [])])
+      expect((yield* Effect.flip(way)).message).toContain("snapshot ahead of this LOCK")
+  })
+
+  test("commits nothing early, and leaves nothing to a stranger when the COMMIT fails", function* () {
+    const url = yield* urlOf
+    const pool = yield* PgPool.make({ url, maxSize: 1, reset })
+    const run = (...texts) =>
+      withSettings(
+        pool.use(({ query }) => Effect.forEach(texts, (it) => query(it))),
+        tenant(2)
+      )
+    yield* run("BEGIN", "INSERT INTO rivals VALUES (7)", "BEGIN", "RESET ALL", "LOCK rivals", "ROLLBACK")
+    expect(yield* server.sql("SELECT FROM rivals WHERE id = 7")).toEqual([])
+    if (reset === "never") return
+
+    const strangers = new pg.Pool({ connectionString: url })
+    let seen
+    const skewed = (it) =>
+      Effect.gen(function* () {
+        yield* it.query("SET LOCAL lock_timeout = '9s'")
+        yield* it.query("INSERT INTO bank.ledger SELECT count(*) FROM bank.ledger")
+        yield* server.sql(
+          "BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO bank.ledger SELECT count(*) FROM bank.ledger; COMMIT"
+        )
+        // Behind the pooler one of them waits, and gets this session the moment that it is free.
+        seen = Promise.all([1, 2].map(async () => (await strangers.query(`${ME}, pg_sleep(0.5)`)).rows[0].value))
+        yield* Effect.sleep(200)
+      })
+    const failure = yield* Effect.flip(withSettings(pool.transaction(skewed, { isolation: "serializable" }), tenant(2)))
+    expect(failure).toMatchObject({ code: "40001", message: expect.stringContaining("COMMIT") })
+    expect(yield* Effect.promise(() => seen.finally(() => strangers.end()))).toEqual(["app:", "app:"])
+  })
+
+  test("refuses a statement that sets one of its settings, and outlasts a routine that does", function* () {
+    const pool = yield* open()
+    const attempts = [
+      ["SET LOCAL ROLE app"],
+      ["/* mine */ set App.Tenant to 8"],
+      ["SELECT 1; SET SESSION app.tenant = 8"],
+      ["SELECT set_config('app.tenant', '8', true)"],
+      ["SELECT pg_catalog.set_config($1, $2, true)", ["app.tenant", "8"]]
+    ]
+    for (const borrow of [pool.use, pool.transaction]) {
+      for (const attempt of attempts) {
+        const { message } = yield* Effect.flip(
+          withSettings(
+            borrow(({ query }) => query(...attempt)),
+            tenant(1)
+          )
+        )
+        expect(message).toMatch(/has set "(role|app.tenant)".*inside another withSettings/)
+      }
+      const hidden = (it) => Effect.all([it.query("SET LOCAL app.other = 1"), it.query("SELECT become('8')"), me(it)])
+      expect((yield* withSettings(borrow(hidden), tenant(1)))[2]).toBe("shop:1")
+    }
+    const unset = withSettings(pool.query("SELECT current_setting('app.tenant')"), { "app.tenant": undefined })
+    expect((yield* Effect.flip(unset)).message).toContain('Setting "app.tenant" of withSettings is undefined')
   })
 
   test("runs nothing when a setting cannot be applied, and shows no value", function* () {

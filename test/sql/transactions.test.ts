@@ -3,7 +3,7 @@ import { pipeline } from "node:stream/promises"
 import { describe, expect } from "vitest"
 import { sql as drizzleSql } from "drizzle-orm"
 import { drizzle } from "drizzle-orm/node-postgres"
-import { Context, Effect, Exit, Fiber } from "#support/effect"
+import { Context, Deferred, Effect, Exit, Fiber } from "#support/effect"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import copy from "pg-copy-streams"
 import { eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
@@ -92,6 +92,28 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
       )
       yield* transact(() => transact(add(9), { isolation: "serializable" }), { isolation: "serializable" })
       expect(yield* stored).toEqual([1, 2, 4, 5, 6, 8, 9])
+    })
+
+    test("does not commit when a nested one's rollback has undone a write beside it", function* () {
+      const transact = yield* open({ maxSize: 1 })
+      const beside = (statement, end) => (run) =>
+        Effect.gen(function* () {
+          const [begun, done] = [yield* Deferred.make(), yield* Deferred.make()]
+          const steps = (run) => Effect.all([add(1)(run), Deferred.succeed(begun, 0), Deferred.await(done), end])
+          const nested = yield* Effect.fork(transact(steps))
+          yield* Effect.all([Deferred.await(begun), run(statement), Deferred.succeed(done, 0)])
+          yield* end === Effect.never ? Fiber.interrupt(nested) : Fiber.await(nested)
+        })
+      const insert = "INSERT INTO items VALUES (2, 0)"
+      for (const end of [Effect.fail("mine"), Effect.never]) {
+        const { cause } = yield* Effect.exit(transact(beside(insert, end)))
+        expect([String(cause), yield* stored]).toEqual([expect.stringContaining("was not committed"), []])
+      }
+      // Nothing is lost by a read, by a write whose own part is rolled back too, or beside a success.
+      yield* transact(beside("SELECT id FROM items", Effect.fail("mine")))
+      yield* transact(() => Effect.exit(transact(failAfter(beside(insert, Effect.fail("mine"))))))
+      yield* transact(beside(insert, Effect.void))
+      expect(yield* stored).toEqual([1, 2])
     })
 
     test("is run again after a conflict, as often as it may, and after nothing else", function* () {

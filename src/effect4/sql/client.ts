@@ -84,7 +84,8 @@ export const makeClient = <Extras extends object>(
         const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
         return transaction ? lentIn(transaction) : Effect.undefined
       },
-      transact: (site, effect, terms = {}) => transact(withTransaction, { site, terms }, effect),
+      transact: (site, effect, terms = {}) =>
+        transact({ withTransaction, transactionService: stock.transactionService }, { site, terms }, effect),
       reserve: (site) =>
         Effect.withFiber((fiber) => {
           const route = routeFor(fiber)

@@ -38,7 +38,7 @@ export interface Transactions {
   readonly hooks: Partial<SqlClient.SqlClient.MakeOptions>
   readonly lentIn: (level: Level) => Effect.Effect<LentConnection, SqlError>
   readonly transact: (
-    stock: SqlClient.SqlClient["withTransaction"],
+    stock: Pick<SqlClient.SqlClient, "withTransaction" | "transactionService">,
     call: Call,
     effect: Effect.Effect<unknown, unknown, unknown>
   ) => Effect.Effect<unknown, unknown, unknown>
@@ -104,7 +104,11 @@ export const transactions = (backend: Backend4): Transactions => {
         const loan = enclosingLoan(fiber)
         return Effect.andThen((loan && enterLoan(fiber, loan)) ?? Exit.void, effect)
       })
-      return Effect.provideService(stock(body), CurrentCall, call)
+      const whole = Effect.provideService(stock.withTransaction(body), CurrentCall, call)
+      return Effect.withFiber((fiber) => {
+        const [connection] = Context.getOrUndefined(fiber.context, stock.transactionService) ?? []
+        return connection ? open.get(connection)!.lent.nest(whole) : whole
+      })
     },
     afterCommit:
       ({ afterCommit, transactionService }) =>
