@@ -93,7 +93,12 @@ export class PoolPanel {
         past + diagnosis.message
       ),
       view("p", { class: "soft" }, `${diagnosis.sizing.advice} So far: ${totals.join(", ")}.`),
-      view("div", { class: "row" }, ...buttons),
+      view(
+        "div",
+        { class: "row" },
+        ...buttons,
+        chosen !== undefined && view("span", {}, `The plots show incident ${chosen.id}.`)
+      ),
       view("div", { class: "plots" }, ...this.plots.map(({ element }) => element)),
       view("h3", {}, history.incidents.length > 0 ? "Incidents" : "No incidents"),
       view("ul", { class: "incidents" }, ...history.incidents.toReversed().map((it) => this.incident(it, now))),

@@ -40,6 +40,8 @@ export class PoolState<T extends Loan> {
   suspended = false
   closed = false
   share: Share<any> | undefined = undefined
+  /** The last time that the process did not run when something was due. */
+  stall: { readonly millis: number; readonly endedAt: number } | undefined = undefined
   private readonly chores: Chores<T>
   private readonly backlog = new Backlog()
   private infantDeaths = 0
@@ -299,6 +301,7 @@ export class PoolState<T extends Loan> {
   private excuseStall(now: number): void {
     const stall = now - this.due - LATENESS
     if (!(stall > 0)) return
+    this.stall = { millis: stall + LATENESS, endedAt: now }
     for (const loan of this.waiters) loan.since += stall
     for (const slot of this.chores.slots) slot.choreSince += stall
     this.due = now

@@ -17,6 +17,8 @@ export class OpenIncident {
   refusals = 0
   abandoned = 0
   troubledAt: number
+  /** The last trouble that callers have felt, or its start. */
+  feltAt: number
   /** The worst one for each verdict. */
   private readonly moments = new Map<Verdict, Moment>()
 
@@ -24,7 +26,7 @@ export class OpenIncident {
     readonly id: number,
     readonly startedAt: number
   ) {
-    this.troubledAt = startedAt
+    this.troubledAt = this.feltAt = startedAt
   }
 
   get turnedAway(): number {

@@ -19,11 +19,14 @@ const totalHeld = (loans: ReadonlyArray<LoanReport>): number =>
   loans.reduce((sum, loan) => sum + loan.heldMillis / (loan.sharedBy ?? 1), 0)
 
 export const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyArray<SitedLoan>): Array<Holder> => {
-  const oldestFirst = loans.toSorted((a, b) => b.heldMillis - a.heldMillis)
+  const blamed = new Set(culprits)
+  const worstFirst = loans.toSorted(
+    (a, b) => Number(blamed.has(b)) - Number(blamed.has(a)) || b.heldMillis - a.heldMillis
+  )
   const blame = (holder: Holder): number => connections(culprits.filter(({ site }) => site === holder.site))
   const report = ({ site, isLeak, isKept, earlier, ...loan }: SitedLoan): LoanReport => loan
-  return [...new Set(oldestFirst.map(({ site }) => site))]
-    .map((site) => ({ site, loans: oldestFirst.filter((loan) => loan.site === site).map(report) }))
+  return [...new Set(worstFirst.map(({ site }) => site))]
+    .map((site) => ({ site, loans: worstFirst.filter((loan) => loan.site === site).map(report) }))
     .map(({ site, loans }) => ({ ...loans[0]!, site, count: loans.length, loans }))
     .sort((a, b) => blame(b) - blame(a) || totalHeld(b.loans) - totalHeld(a.loans))
 }
@@ -94,7 +97,7 @@ const explain = (
     case "budget-spent":
       return `The budget of ${plural(budget!.maxSize, "connection")} has run out.${describeSpenders(budget!.spenders)} See to those, or lower their maxSize.`
     case "leak":
-      return `Loans are past leakTimeout with nothing running.${line} Release the connection on every path from there, with use, a scope that closes, or release() in a finally.${describeWaits(worst, evidence)}`
+      return `Loans have made no progress for leakTimeout.${line} Release the connection on every path from there, with use, a scope that closes, or release() in a finally.${describeWaits(worst, evidence)}`
     case "nested-acquire":
       return `Holders are waiting for a second connection.${line} Pass that connection down instead of borrowing again.`
     case "held-idle":
@@ -106,11 +109,17 @@ const explain = (
         ? `Connections are held for long.${line} Shorten that loan, or give it a pool of its own if it is meant to last.`
         : `Connections are held for long; this pool cannot see their queries.${line} Shorten what runs inside that loan.`
     case "full":
+      if (evidence.isFilling) return "Callers wait for connections that are being opened or checked."
+      if (evidence.stalledMillis)
+        return `This process has just been stalled for ${formatMillis(evidence.stalledMillis)}. Look for work that blocks its event loop.`
       return `The connections have only just been borrowed, so the cause does not show yet.${line}`
     case "undersized": {
-      const mayGrow = maxSize < ceiling && !loans.some(isSuspect)
+      const mayGrow = evidence.isAtMaxSize && maxSize < ceiling && !loans.some(isSuspect)
+      const unlessLocked = loans.some((loan) => loan.inTransaction)
+        ? ", unless these transactions wait for one another's locks"
+        : ""
       const remedy = mayGrow
-        ? "Send less, or raise maxSize if the database has room."
+        ? `Send less, or raise maxSize if the database has room${unlessLocked}.`
         : "Send less, or shorten the loans."
       return `Loans are short, and there are too many.${line} ${sizing.advice} ${remedy}`
     }

@@ -32,6 +32,11 @@ export interface Evidence {
   readonly suspended: boolean
   /** Callers are waiting, or are being turned away. */
   readonly starved: boolean
+  /** Few connections are lent, and more are on their way. */
+  readonly isFilling: boolean
+  readonly isAtMaxSize: boolean
+  /** Set just after the process has stalled, which makes every loan look long. */
+  readonly stalledMillis: number | undefined
   /** What is wrong with reaching the server, if anything, and what to do about it. */
   readonly outage: string | undefined
   /** Other lines at which Promise code waits. It has no fiber to show whether it holds a connection already. */
@@ -101,11 +106,17 @@ export const judge = (evidence: Evidence): Finding => {
     leaked.length > nested.length
       ? { verdict: "leak", culprits: leaked }
       : { verdict: "nested-acquire", culprits: nested }
+  if (evidence.isFilling) return { verdict: leaked.length > 0 ? "leak" : "full", culprits: leaked }
   if (isMuchOf(worst.culprits, loans)) return worst
+  if (evidence.stalledMillis && leaked.length === 0) return { verdict: "full", culprits: [] }
   const others = loans.filter((loan) => !leaked.includes(loan) && !loan.isKept)
   const kept = loans.filter((loan) => loan.isKept)
   if (kept.length > 0 && connections(kept) >= 2 * connections(others)) return { verdict: "held-long", culprits: kept }
   const finding = judgeHolds(others, evidence)
+  const waiting = finding.culprits.filter((loan) => loan.waitsForAnother)
+  if (finding.verdict === "held-idle" && isMuchOf(waiting, finding.culprits)) {
+    return { verdict: "nested-acquire", culprits: waiting }
+  }
   return leaked.length > 0 && /^(full|undersized)$/.test(finding.verdict)
     ? { verdict: "leak", culprits: leaked }
     : finding

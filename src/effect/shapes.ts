@@ -38,3 +38,8 @@ export interface Watched {
 }
 
 export type Log = (level: "warn" | "info" | "debug", message: string) => void
+
+/** What an HTTP router gives to its handlers. */
+export interface Routed {
+  readonly route: { readonly method: string; readonly path: string }
+}

@@ -1,5 +1,5 @@
 import type { Cause, Effect, Scope } from "effect"
-import { type Fiber, hasDies, hasInterrupts } from "#effect"
+import { type Fiber, hasDies, hasFails, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
 import type { Read, Seat } from "../core/Seat.js"
 import type { Lifecycle } from "./PoolOptions.js"
@@ -9,6 +9,9 @@ export type Outcome = "success" | "failure" | "cut-short"
 
 export const outcomeOf = (cause: Cause.Cause<unknown> | undefined): Outcome =>
   !cause ? "success" : hasInterrupts(cause) || hasDies(cause) ? "cut-short" : "failure"
+
+/** A borrower that fails, or dies of a defect, says nothing of how long callers will wait. */
+export const isGivingUp = (cause: Cause.Cause<unknown>): boolean => !hasFails(cause) && !hasDies(cause)
 
 /** What can be seen of the current loan. */
 export interface Activity {

@@ -7,7 +7,7 @@ import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../core/Seat.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
-import { type Outcome, outcomeOf } from "./ConnectionKind.js"
+import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
 import type { ConnectionPoolError } from "./errors.js"
 import { refuse, refuseSoon } from "./fibers.js"
 import type { Keepers } from "./Keepers.js"
@@ -106,7 +106,7 @@ export class Lender<A> {
     }
     const end = (outcome: Outcome): void => {
       leave()
-      const complaint = this.end(loan, outcome)
+      const complaint = this.end(loan, outcome, outcome === "cut-short")
       if (complaint) parts.background.fork(Effect.logWarning(complaint.message))
     }
     const step = (): void => {
@@ -237,10 +237,10 @@ export class Lender<A> {
       this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
       this.rejections.abandoned(loan)
     }
-    return this.end(loan, outcomeOf(cause))
+    return this.end(loan, outcomeOf(cause), cause !== undefined && isGivingUp(cause))
   }
 
-  private end(loan: CallerLoan, outcome: Outcome): Error | undefined {
+  private end(loan: CallerLoan, outcome: Outcome, gaveUp: boolean): Error | undefined {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
     if (loan.ride?.served) return undefined
@@ -260,7 +260,7 @@ export class Lender<A> {
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
       if (loan.ride) this.sharing.ranAlone(loan, lent, outcome, disposition, now)
     }
-    state.release(loan, disposition, outcome === "cut-short", now)
+    state.release(loan, disposition, gaveUp, now)
     this.flush()
     return leftOpen ? new Error(this.describe(loan, LEFT_OPEN)) : undefined
   }

@@ -3,7 +3,7 @@ import { makeLatch } from "#effect"
 import { remembering } from "../diagnostics/diagnose.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { History } from "../diagnostics/History.js"
-import { Incidents } from "../diagnostics/Incidents.js"
+import { Incidents, type OpenIncident } from "../diagnostics/Incidents.js"
 import { formatMillis } from "../diagnostics/words.js"
 import type { Latch } from "../effect/shapes.js"
 import { currentFailure, leaksAt, readDiagnosis } from "./inspect.js"
@@ -46,9 +46,10 @@ export class Recorder {
     const { state, background } = this.parts
     const incidents = (this.incidents ??= new Incidents())
     const turnsAway = trouble === "timeouts" || trouble === "refusals" || trouble === "abandoned"
-    // An old leak that has harmed nobody is another story than what begins now.
-    if (incidents.open && turnsAway && incidents.open.turnedAway === 0 && this.isMereLeak(now)) {
-      incidents.open.troubledAt = now
+    // A leak that nobody has felt for a while is another story than what begins now.
+    const isFelt = diagnosis !== undefined && trouble !== "leak"
+    if (isFelt && this.isMereLeak(now) && (incidents.open!.turnedAway === 0 || diagnosis.verdict !== "leak")) {
+      incidents.open!.troubledAt = now
       this.end()
     }
     const begins = !incidents.open && diagnosis !== undefined
@@ -59,6 +60,7 @@ export class Recorder {
       incident.observe(diagnosis, state.waiters.size, now)
     }
     if (incident && turnsAway) incident[trouble]++
+    if (incident && isFelt) incident.feltAt = now
     if (turnsAway) this.lastRefusal = { diagnosis: diagnosis!, at: now }
     if (diagnosis) this.touch(now)
 
@@ -88,16 +90,13 @@ export class Recorder {
       const now = background.now()
       const [open, waited] = [this.incidents?.open, this.longestWait(now)]
       const isDown = state.open === 0 && currentFailure(this.parts, now) !== undefined
-      if (waited >= (open ? NOTICEABLE_WAIT : LONG_WAIT) && !state.suspended) {
+      if (waited >= (open && !this.isMereLeak(now) ? NOTICEABLE_WAIT : LONG_WAIT) && !state.suspended) {
         const { pause } = this
         const diagnosis = readDiagnosis(this.parts, true)
         const message = `Pool "${settings.name}" has kept a caller waiting for ${formatMillis(waited)}. [${diagnosis.verdict}] ${diagnosis.message}`
         this.report("wait", diagnosis, message, now)
         if (waited > pause) this.pause = 2 * pause
-      } else if (
-        open &&
-        (isDown || (open.turnedAway === 0 && state.loans.some((loan) => leaksAt(this.parts, loan, now) <= now)))
-      ) {
+      } else if (open && (isDown || this.isStillLeaking(open, now))) {
         open.troubledAt = now
         this.pause *= 2
       } else if (open && now - open.troubledAt >= QUIET) {
@@ -153,8 +152,13 @@ export class Recorder {
     return now - (this.parts.state.waiters.oldest?.since ?? now)
   }
 
+  private isStillLeaking(open: OpenIncident, now: number): boolean {
+    const isOfLeak = open.turnedAway === 0 || open.read(undefined).verdict === "leak"
+    return isOfLeak && this.parts.state.loans.some((loan) => leaksAt(this.parts, loan, now) <= now)
+  }
+
   private isMereLeak(now: number): boolean {
-    const { verdict, startedAt } = this.incidents!.open!.read(undefined)
-    return verdict === "leak" && now - startedAt > QUIET
+    const open = this.incidents?.open
+    return open !== undefined && now - open.feltAt > QUIET && open.read(undefined).verdict === "leak"
   }
 }

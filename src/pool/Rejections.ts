@@ -57,7 +57,7 @@ export class Rejections {
     if (why === "deadlock") return this.deadlocked(loan)
     if (why === "unreachable") return connectError(settings.name, state.backoff.failure?.cause)
     const overloaded = (): string =>
-      `is overloaded. Callers have been timing out or giving up after about ${formatMillis(shedding.patience)}, and ` +
+      `is overloaded. Callers have been timing out or giving up, and ` +
       `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`
     return this.refusal("shed", overloaded)
   }

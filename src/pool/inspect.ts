@@ -1,7 +1,7 @@
 import { Option, type Tracer } from "effect"
-import { spanOf } from "#effect"
+import { type Fiber, routeAround, spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
-import type { Loan } from "../core/model.js"
+import type { Loan, Slot } from "../core/model.js"
 import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { SitedLoan } from "../diagnostics/judge.js"
@@ -23,6 +23,9 @@ export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | 
   return failure && (state.connecting > 0 || now - failure.at < FAILURE_MEMORY) ? failure : undefined
 }
 
+/** With so few connections lent, their borrowers cannot be why others wait. */
+const hasRoom = ({ state }: Parts): boolean => 2 * state.lent < state.limits.maxSize
+
 const findOutage = (parts: Parts, now: number, turningAway: boolean): string | undefined => {
   const { state } = parts
   const failure = currentFailure(parts, now)
@@ -34,8 +37,13 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
     return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}. ${remedy}`
   }
   const waited = now - (state.waiters.oldest?.since ?? now)
-  if (state.lent === 0 && !state.share?.line && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
-    return `No connection is borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow. ${remedy}`
+  const isLate = ({ phase, choreSince }: Slot<CallerLoan>): boolean =>
+    (phase === "connecting" || phase === "checking") && now - choreSince >= LONG_HOLD
+  const lacksSupply = state.lent === 0 || (hasRoom(parts) && [...state.slots].some(isLate))
+  if (lacksSupply && !state.share?.line && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
+    const borrowed =
+      state.lent === 0 ? "No connection is" : `Only ${state.lent} of ${state.limits.maxSize} connections are`
+    return `${borrowed} borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow. ${remedy}`
   }
   return undefined
 }
@@ -43,12 +51,13 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
 const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?._tag === "Span" ? span.name : undefined)
 
 /** The pattern of the HTTP route, which unlike the path holds no value. */
-const routeOf = (innermost: Tracer.AnySpan | undefined): string | undefined => {
+const routeOf = (innermost: Tracer.AnySpan | undefined, owner: Fiber | undefined): string | undefined => {
   for (let span = innermost; span?._tag === "Span"; span = Option.getOrUndefined(span.parent)) {
     const [method, route] = ["http.request.method", "http.route"].map((name) => span.attributes.get(name))
     if (typeof route === "string") return typeof method === "string" ? `${method} ${route}` : route
   }
-  return undefined
+  // Effect 4 puts it on the span only for an exporter. The span comes first, since it outlives the request's fiber.
+  return owner && routeAround(owner)
 }
 
 /** When the loan will have rested for its `leakTimeout`, if it does nothing more. */
@@ -65,7 +74,7 @@ export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | 
     site: describeSite(loan.site, activity?.latestStatement()),
     caller: describeCaller(loan.site),
     span: nameOf(loan.lent?.span),
-    route: routeOf(loan.lent?.span),
+    route: routeOf(loan.lent?.span, loan.owner),
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),
@@ -90,7 +99,8 @@ const reportCallers = (
   return riders.map(({ site, owner, ride }) => {
     const [statement, span] = [parts.kind.packets!.describe(ride!.read), owner && spanOf(owner)]
     const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
-    return { ...report, ...origin, span: nameOf(span), route: routeOf(span), statement, sharedBy: riders.length }
+    const route = routeOf(span, owner)
+    return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: riders.length }
   })
 }
 
@@ -119,7 +129,10 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
     }
   }
   const seesQueries = parts.kind.activity !== undefined
-  const noted = monitor.load.recentlyNoted(now)
+  const { stall } = state
+  const spansStall = (heldMillis: number, endedAt: number): boolean =>
+    stall !== undefined && endedAt >= stall.endedAt && endedAt - heldMillis < stall.endedAt
+  const noted = monitor.load.recentlyNoted(now).filter(({ heldMillis, endedAt }) => !spansStall(heldMillis, endedAt))
   const lineOf = (site: string, caller: string | undefined): string => `${site} ${caller}`
   const earlier = new Map(
     noted.map(({ site, heldMillis, queryMillis }) => [
@@ -136,6 +149,9 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
     ceiling: settings.databaseCores && settings.databaseCores * 2 + settings.databaseDisks,
     untracedWaits: [...new Set(untraced.map(({ site }) => describeSite(site)))],
     seesQueries,
+    isFilling: hasRoom(parts) && state.connecting + state.checking > 0,
+    isAtMaxSize: state.open >= state.limits.maxSize,
+    stalledMillis: stall && now - stall.endedAt < LONG_HOLD ? stall.millis : undefined,
     closed: state.closed,
     suspended: state.suspended,
     starved: turningAway || (state.lent > 0 && state.waiters.size > 0),

@@ -101,6 +101,7 @@ export class StatementQueue {
   /** Empties the queue for good, and gives the jobs that were waiting. */
   close(): Array<Job> {
     const waiting = this.waiting.splice(0)
+    this.spentMillis = this.queryMillis(this.now())
     this.#current = undefined
     for (const callback of this.idleWaiters.splice(0)) callback()
     return waiting

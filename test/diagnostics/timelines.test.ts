@@ -1,7 +1,7 @@
 // Verdicts and history, over whole timelines.
 import { describe, expect } from "vitest"
 import { Effect, Exit, Fiber, Scope } from "#support/effect"
-import { advance, borrowId, fakePool, hold, settle, test } from "../support/fakePool.js"
+import { advance, borrowId, fakePool, hold, settle, stallableClock, test } from "../support/fakePool.js"
 import { here } from "../support/logs.js"
 
 const start = (count, effect) => Effect.replicateEffect(Effect.forkScoped(Effect.exit(effect)), count)
@@ -129,6 +129,37 @@ describe("verdicts", () => {
     )
   })
 
+  test("the few loans of a pool that is short of connections are not blamed", function* () {
+    const { pool, driver } = yield* fakePool({ maxSize: 6, minSize: 1, waitTimeout: 500, closeTimeout: 0 })
+    yield* driver.always("connect", Effect.never)
+    yield* workers(
+      8,
+      pool.use(() => Effect.sleep(150))
+    )
+    const readings = yield* watch(pool, 20, 100)
+    expect([verdictsOf(readings), adviceOf(readings)]).toEqual([
+      ["full", "unreachable"],
+      expect.not.stringMatching(/raise|holds/)
+    ])
+    expect(readings[0].message).toContain("being opened")
+    expect((yield* pool.history).incidents).toMatchObject([{ verdict: "unreachable" }])
+  })
+
+  test("a stall of the process is blamed on no line", function* () {
+    const { stallable, stall } = yield* stallableClock
+    const { pool } = yield* stallable(fakePool({ maxSize: 2 }))
+    yield* stallable(
+      workers(
+        6,
+        pool.use(() => Effect.sleep(10))
+      )
+    )
+    yield* Effect.andThen(advance(100), stall(2_500))
+    const readings = [yield* pool.diagnose, ...(yield* watch(pool, 6, 35))]
+    expect(verdictsOf(readings)).toEqual(["full", "undersized"])
+    expect(readings[0].message).toContain("blocks its event loop")
+  })
+
   test("an outage is one incident, with its own remedy if the server is out of slots", function* () {
     const { pool, driver } = yield* fakePool({ maxSize: 1 })
     yield* driver.always("connect", Effect.fail(Object.assign(new Error("sorry"), { code: "53300" })))
@@ -214,6 +245,29 @@ describe("history", () => {
     expect((yield* pool.history).incidents).toMatchObject([{ startedAt: 0, endedAt: expect.closeTo(30_000, -3.5) }])
   })
 
+  test("a leak's incident lasts as long as the leak, though it has turned callers away", function* () {
+    const { pool } = yield* fakePool({ maxSize: 1, leakTimeout: 1_000, waitTimeout: 500 })
+    const leak = yield* hold(pool)
+    yield* Effect.all([advance(2_000), start(2, borrowId(pool)), watch(pool, 6, 10_000)])
+    expect((yield* pool.history).incidents).toMatchObject([{ verdict: "leak", timeouts: 2, endedAt: undefined }])
+    yield* Effect.andThen(leak.release, watch(pool, 11, 1_000))
+    expect((yield* pool.history).incidents).toMatchObject([{ endedAt: 62_000 }])
+  })
+
+  test("an old leak's incident is kept when callers begin to wait for another cause", function* () {
+    const { pool } = yield* fakePool({ maxSize: 4, leakTimeout: 3_000, waitTimeout: Infinity, closeTimeout: 0 })
+    yield* Effect.all([hold(pool), advance(20_000)])
+    yield* start(
+      20,
+      pool.use(() => Effect.sleep(900))
+    )
+    yield* watch(pool, 12, 500)
+    expect((yield* pool.history).incidents).toMatchObject([
+      { verdict: "leak", startedAt: 3_000, timeouts: 0 },
+      { verdict: "held-long", startedAt: 20_000 }
+    ])
+  })
+
   test("an old leak does not swallow a later incident, and costs few wake-ups", function* () {
     const clock = yield* Effect.clock
     let sleeps = 0
@@ -228,7 +282,7 @@ describe("history", () => {
     yield* Effect.andThen(settle, advance(11_000))
     expect((yield* pool.history).incidents).toMatchObject([
       { verdict: "leak", refusals: 0, endedAt: 30 * 86_400_000 },
-      { refusals: 1, endedAt: 30 * 86_400_000 }
+      { refusals: 1, startedAt: 30 * 86_400_000 }
     ])
   })
 })

@@ -39,6 +39,16 @@ describe("PoolHttp", () => {
     expect([(yield* get(`${url}/other`)).status, (yield* get(`${url}/missing`)).status]).toEqual([500, 404])
   })
 
+  test("a holder has its route, with no tracer set up", function* () {
+    const pool = yield* PgPool.make({ url: server.url })
+    const route = Effect.flatMap(
+      pool.use(() => pool.diagnose),
+      ({ holders }) => HttpServerResponse.json(holders[0].route)
+    )
+    const url = yield* serve({ "/orders/:id": route })
+    expect((yield* get(`${url}/orders/7`)).body).toBe('"GET /orders/:id"')
+  })
+
   test("a streamed body gets a 503 on a full pool, and one that fails later never looks complete", function* () {
     const { sql: full } = yield* fullPool()
     const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })

@@ -1,6 +1,6 @@
 import { describe, expect } from "vitest"
 import { Cause, Effect, Exit, interruptNow, runForkHere, TestClock } from "#support/effect"
-import { fakePool, settle, test as clockTest } from "../support/fakePool.js"
+import { advance, fakePool, settle, test as clockTest } from "../support/fakePool.js"
 
 const STEP = 10
 // Most of their real time is spent waiting for TestClock.
@@ -72,7 +72,7 @@ describe("overload, under default options", () => {
           const refused = load.between(second, second + 1_000, "WaitQueueFullError")
           expect(served).toBeGreaterThanOrEqual(400)
           expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan((times * 500 - served) / 2)
-          expect(refused[0].message).toMatch(/is overloaded.*after about \d.*would wait \d/)
+          expect(refused[0].message).toMatch(/is overloaded.*would wait \d/)
         }
 
         // Once nothing comes back, nobody is refused; and once the load has gone, neither.
@@ -135,4 +135,12 @@ describe("overload, under default options", () => {
       expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
     })
   }
+})
+
+test("borrowers that die of a defect are not taken for callers that gave up", function* () {
+  const { pool } = yield* fakePool({ maxSize: 2, resets: true })
+  const request = (n) => Effect.exit(pool.use(() => Effect.delay(n % 4 ? Effect.die("a bug") : Effect.void, STEP)))
+  const burst = Effect.forEach([...Array(30).keys()], request, { concurrency: 30 })
+  for (let round = 0; round < 5; round++) yield* Effect.all([burst, advance(150)], { concurrency: 2 })
+  expect(yield* pool.stats).toMatchObject({ borrows: 150, refusals: 0 })
 })

@@ -1,9 +1,12 @@
-import { describe, expect } from "vitest"
+import { setTimeout as sleep } from "node:timers/promises"
+import { describe, expect, it } from "vitest"
 import { Context, Effect, Stream } from "#support/effect"
+import { createPool } from "effect-connection-pool/mysql2"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
+import { startMariadb } from "../support/mariadb.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -49,6 +52,35 @@ describe("verdicts on a real PostgreSQL", () => {
     expect(worst.queryMillis).toBeLessThan(worst.heldMillis / 2)
     expect(other).toMatchObject({ count: 1, inTransaction: false })
     expect(message).toMatch(new RegExp(`held-idle.*${line}.*holds 3 of 4.*out of that loan or transaction\\.$`))
+  })
+
+  test("a helper's row shows the loan that is to blame, and not its oldest", function* () {
+    const pool = yield* poolOf()
+    const helper = (name, f) => Effect.withSpan(pool.use(f), name)
+    yield* start(
+      1,
+      helper("report", ({ query }) => query("SELECT pg_sleep(30)"))
+    )
+    yield* Effect.delay(
+      start(
+        3,
+        helper("checkout", () => Effect.never)
+      ),
+      50
+    )
+    expect((yield* timeOut(pool)).diagnosis.holders).toMatchObject([{ span: "checkout", statement: undefined }])
+  })
+
+  test("a loan whose connection dies keeps the time of its statement", function* () {
+    const proxy = yield* proxyTo(server)
+    const pool = yield* poolOf({ url: server.urlAt(proxy.port) })
+    const held = []
+    yield* pool.use(({ query, session }) =>
+      Effect.all([Effect.exit(query("SELECT pg_sleep(30)")), Effect.delay(Effect.sync(proxy.cut), 200)], {
+        concurrency: 2
+      }).pipe(Effect.map(() => held.push(session.queryMillis(0))))
+    )
+    expect(held[0]).toBeGreaterThan(150)
   })
 
   test("held-idle: many short loans that mostly wait on something else", function* () {
@@ -210,5 +242,20 @@ describe("verdicts on a real PostgreSQL", () => {
       sizing: { ceiling: 5 },
       message: expect.stringContaining("at most 5")
     })
+  })
+})
+
+describe("on MariaDB", () => {
+  const server = useServer(startMariadb)
+
+  it("a stream is a leak only when its reader has stopped, though the whole result has arrived", async () => {
+    const pool = createPool({ uri: server.url, leakTimeout: 500, logger: { warn() {}, info() {}, debug() {} } })
+    const leaks = []
+    for await (const { seq } of pool.query("SELECT seq FROM seq_1_to_1000").stream()) {
+      await sleep(seq === 500 ? 1_500 : seq < 500 ? 4 : 0)
+      if (seq === 499 || seq === 500) leaks.push((await pool.stats()).leaks)
+    }
+    await pool.promise().end()
+    expect(leaks).toEqual([0, 1])
   })
 })
