@@ -1,13 +1,6 @@
 // The shapes that `#effect` has on both versions.
 import type { Effect } from "effect"
 
-/** Those who wait go on once the code that opened it has returned. */
-export interface Latch {
-  readonly await: Effect.Effect<void>
-  readonly open: () => void
-  readonly close: () => void
-}
-
 /** A value that a fiber hands down to all that it runs. */
 export interface Local<A, Fiber> {
   readonly get: (fiber: Fiber) => A | undefined

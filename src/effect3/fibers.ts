@@ -1,7 +1,7 @@
 import { performance } from "node:perf_hooks"
 import * as E from "effect"
 import { Cause, Clock, type Duration, Effect, Exit, type Fiber as Fibers } from "effect"
-import type { Latch, Local, Runner } from "../effect/shapes.js"
+import type { Local, Runner } from "../effect/shapes.js"
 
 export type Fiber<A = unknown, E = unknown> = Fibers.RuntimeFiber<A, E>
 
@@ -12,34 +12,6 @@ export const callback: <A, E = never, R = never>(
 
 /** This version's `TestClock` leaves real sockets time to answer as it is. */
 export const holdTestClock = <A>(_isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> => next
-
-/** Effect's own takes a kilobyte, which counts with a pool for each of thousands of tenants. */
-class SmallLatch implements Latch {
-  private waiters: ReadonlyArray<(next: Effect.Effect<void>) => void> = []
-
-  constructor(private isOpen: boolean) {}
-
-  get await(): Effect.Effect<void> {
-    return Effect.async((resume) => {
-      if (this.isOpen) return resume(Exit.void)
-      this.waiters = [...this.waiters, resume]
-      return Effect.sync(() => void (this.waiters = this.waiters.filter((other) => other !== resume)))
-    })
-  }
-
-  readonly open = (): void => {
-    const { waiters } = this
-    this.isOpen = true
-    if (waiters.length > 0) this.waiters = []
-    for (const resume of waiters) resume(Exit.void)
-  }
-
-  close(): void {
-    this.isOpen = false
-  }
-}
-
-export const makeLatch = (isOpen = false): Latch => new SmallLatch(isOpen)
 
 export const withFiber = <A, E = never, R = never>(
   f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<A, E, R>

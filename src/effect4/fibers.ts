@@ -2,7 +2,7 @@ import { performance } from "node:perf_hooks"
 import { setImmediate } from "node:timers"
 import * as E from "effect"
 import { type Cause, Clock, Context, type Duration, Effect, Exit, type Fiber as Fibers, Scheduler } from "effect"
-import type { Latch, Local, Runner } from "../effect/shapes.js"
+import type { Local, Runner } from "../effect/shapes.js"
 
 export type Fiber<A = unknown, E = unknown> = Fibers.Fiber<A, E>
 
@@ -44,15 +44,6 @@ export const holdTestClock = <A>(isPending: () => boolean, next: Effect.Effect<A
     )
     return hold
   })
-
-export const makeLatch = (isOpen = false): Latch => {
-  const latch = E.Latch.makeUnsafe(isOpen)
-  return {
-    await: Effect.suspend(() => (latch.isOpen() ? Exit.void : Effect.andThen(latch.await, Effect.yieldNow))),
-    open: () => void latch.openUnsafe(),
-    close: () => void latch.closeUnsafe()
-  }
-}
 
 /** Effect 4 has no public way to read these. test/pool/waiting.test.ts guards both. */
 interface FiberInternals extends Fiber {

@@ -1,10 +1,11 @@
 import { type Cause, Effect, Exit, Option, Random, Scope } from "effect"
 import { callback, errorOf, type Fiber, forkChild, hasFails, inScope, interruptSoon, isTimeoutError } from "#effect"
-import { makeLatch, makeSemaphore, type Semaphore } from "#effect"
+import { makeSemaphore, type Semaphore } from "#effect"
 import type { Action, Check, Slot } from "../core/model.js"
 import { describeError } from "../diagnostics/words.js"
 import { detached, flatten, noAnswer, within } from "./fibers.js"
 import { readDiagnosis } from "./inspect.js"
+import { Latch } from "./Latch.js"
 import type { CallerLoan, Parts } from "./parts.js"
 import type { Recorder } from "./Recorder.js"
 
@@ -27,11 +28,11 @@ export class Keepers {
   readonly connections = new Map<Slot<CallerLoan>, unknown>()
   private readonly keepers = new Map<Slot<CallerLoan>, Keeper>()
   /** Opens when the pool is closed and its last slot is gone. */
-  private readonly drained = makeLatch()
+  private readonly drained = new Latch()
 
   /** The result of the pool's first attempt to connect, and the latch that opens with it. */
   private firstResult: Exit.Exit<void, unknown> | undefined = undefined
-  private readonly tried = makeLatch()
+  private readonly tried = new Latch()
 
   constructor(
     private readonly parts: Parts,

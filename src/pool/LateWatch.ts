@@ -1,7 +1,7 @@
 import { Effect } from "effect"
-import { makeLatch } from "#effect"
 import { LONGEST_RUN } from "../core/Pace.js"
 import { nextTurn } from "./fibers.js"
+import { Latch } from "./Latch.js"
 import type { CallerLoan, Lent, Parts } from "./parts.js"
 
 /** A read or a packet that takes this much longer than two round trips is late. */
@@ -16,7 +16,7 @@ const ON_TIME = 10
 export class LateWatch {
   /** The quickest answer that an open connection has given. */
   private roundTrip = Infinity
-  private readonly underWay = makeLatch()
+  private readonly underWay = new Latch()
   private wakesAt = Infinity
   private stalls = 0
   private parked = false

@@ -1,12 +1,11 @@
 import { Effect } from "effect"
-import { makeLatch } from "#effect"
 import { remembering } from "../diagnostics/diagnose.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { History } from "../diagnostics/History.js"
 import { Incidents, type OpenIncident } from "../diagnostics/Incidents.js"
 import { formatMillis } from "../diagnostics/words.js"
-import type { Latch } from "../effect/shapes.js"
 import { currentFailure, leaksAt, readDiagnosis } from "./inspect.js"
+import { Latch } from "./Latch.js"
 import type { Parts } from "./parts.js"
 
 /** An incident ends when there has been no trouble for this long. */
@@ -114,7 +113,7 @@ export class Recorder {
       const isNeeded = this.isOpen || state.waiters.size > 0
       if (!isNeeded) this.pause = LONG_WAIT
       if (isNeeded && this.pause <= LONG_WAIT) return Effect.map(Effect.sleep(this.pause), look)
-      const woken = (this.alarm = makeLatch()).await
+      const woken = (this.alarm = new Latch()).await
       if (!isNeeded) return woken
       return Effect.match(Effect.timeout(woken, this.pause), {
         onFailure: () => ((this.alarm = undefined), look()),

@@ -1,9 +1,9 @@
 import { Effect, Fiber as Fibers } from "effect"
-import { type Fiber, holdTestClock, interruptSoon, makeLatch } from "#effect"
+import { type Fiber, holdTestClock, interruptSoon } from "#effect"
 import { describeLoan } from "../diagnostics/diagnose.js"
-import type { Latch } from "../effect/shapes.js"
 import { nextTurn, supervise } from "./fibers.js"
 import { leaksAt, readDiagnosis, reportLoan } from "./inspect.js"
+import { Latch } from "./Latch.js"
 import type { Parts } from "./parts.js"
 import type { Recorder } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
@@ -14,9 +14,9 @@ const ON_TIME = 5
 /** The pool's supervised fibers, and one step of each. A pool with no connection and no caller has none of them. */
 export class Timers {
   /** Opened when something falls due before `alarmAt`, the time that the alarm sleeps until. */
-  private readonly earlier = makeLatch()
+  private readonly earlier = new Latch()
   private alarmAt = Infinity
-  private readonly stirred = makeLatch()
+  private readonly stirred = new Latch()
   private leakAlarm: Latch | undefined = undefined
   private leaksAt = Infinity
   private parked = false
@@ -140,7 +140,7 @@ export class Timers {
           "Release it sooner, or give it a leakTimeout of its own if it is meant to take so long."
         recorder.report("leak", readDiagnosis(parts, false), warning, now)
       }
-      const sooner = (this.leakAlarm = makeLatch()).await
+      const sooner = (this.leakAlarm = new Latch()).await
       const sleep =
         this.leaksAt === Infinity ? sooner : Effect.ignore(Effect.timeout(sooner, Math.ceil(this.leaksAt - now)))
       return Effect.flatMap(sleep, () =>

@@ -1,7 +1,7 @@
 import { Effect, Exit, Fiber as Fibers, type Scope } from "effect"
-import { type Fiber, interruptSoon, makeLatch } from "#effect"
-import type { Latch } from "../effect/shapes.js"
+import { type Fiber, interruptSoon } from "#effect"
 import type { Background } from "../pool/Background.js"
+import { Latch } from "../pool/Latch.js"
 import type { Session } from "./Session.js"
 
 type Dial = Effect.Effect<Session, unknown, Scope.Scope>
@@ -63,7 +63,7 @@ export class SideSessions {
       }
     })
     const life = keep.pipe(Effect.ensuring(Effect.sync(() => this.drop(key, side))), Effect.scoped)
-    const side: Side = { keeper: this.background.fork(life), dialled: makeLatch(), users: 0, used: true }
+    const side: Side = { keeper: this.background.fork(life), dialled: new Latch(), users: 0, used: true }
     this.sides.set(key, side)
     return side
   }

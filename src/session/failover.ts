@@ -1,7 +1,8 @@
 import { Effect } from "effect"
-import { errorOf, forkChild, makeLatch } from "#effect"
+import { errorOf, forkChild } from "#effect"
 import { describeError } from "../diagnostics/words.js"
 import type { Endpoint, ServerRole } from "../options/target.js"
+import { Latch } from "../pool/Latch.js"
 import type { ServerState } from "./Wire.js"
 
 /** How long one host has to itself before the next is tried beside it. */
@@ -30,7 +31,7 @@ export const firstHost = <A, R>(
   Effect.suspend(() => {
     if (endpoints.length === 1) return attempt(endpoints[0]!)
     const errors: Array<unknown> = []
-    const starts = endpoints.map((_, index) => makeLatch(index === 0))
+    const starts = endpoints.map((_, index) => new Latch(index === 0))
     const attempts = endpoints.map((endpoint, index) => {
       const letNextStart = Effect.sync(() => starts[index + 1]?.open())
       return starts[index]!.await.pipe(

@@ -1,8 +1,9 @@
 import { AsyncResource } from "node:async_hooks"
 import { Effect, Fiber } from "effect"
-import { catchAll, exitOf, makeLatch } from "#effect"
+import { catchAll, exitOf } from "#effect"
 import type { Pull } from "../../effect/shapes.js"
 import type { MysqlWire } from "../../mysql/MysqlWire.js"
+import { Latch } from "../../pool/Latch.js"
 import type { LentConnection } from "../../session/LentConnection.js"
 import type { QueryError } from "../../session/QueryError.js"
 import type { Statement } from "../../session/Wire.js"
@@ -30,7 +31,7 @@ export const rowStream = (lent: LentConnection<MysqlWire>, { last, ...statement 
 const pausing = (lent: LentConnection<MysqlWire>, statement: Statement, cancels: boolean): Rows =>
   Effect.gen(function* () {
     const { session } = lent
-    const arrived = makeLatch()
+    const arrived = new Latch()
     const wake = AsyncResource.bind(arrived.open)
     const rows: Array<unknown> = []
     let [wanted, handedOut] = [true, false]

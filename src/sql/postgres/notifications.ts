@@ -1,9 +1,10 @@
 import { Effect, Option, RcRef, type Scope } from "effect"
 import pg from "pg"
-import { catchAll, makeLatch } from "#effect"
+import { catchAll } from "#effect"
 import type { Pull } from "../../effect/shapes.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
 import { awaiting, within } from "../../pool/fibers.js"
+import { Latch } from "../../pool/Latch.js"
 import { type LentPg, type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
 import { ping } from "../../session/upkeep.js"
 import { currentSettings } from "../../session/withSettings.js"
@@ -38,7 +39,7 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
   Effect.gen(function* () {
     /** Each with the connection on which it last began to listen. */
     const subscribers = new Map<Subscriber, LentPg | undefined>()
-    const changed = makeLatch()
+    const changed = new Latch()
     const fail = (subscriber: Subscriber, error: unknown): void => {
       subscribers.delete(subscriber)
       subscriber.fail(error)
@@ -119,7 +120,7 @@ export const pullEvents = (
   channel: string
 ): Effect.Effect<Pull<ChannelEvent, unknown>, never, Scope.Scope> =>
   Effect.suspend(() => {
-    const [events, failures, arrived] = [[] as Array<ChannelEvent>, [] as Array<unknown>, makeLatch()]
+    const [events, failures, arrived] = [[] as Array<ChannelEvent>, [] as Array<unknown>, new Latch()]
     const pull: Pull<ChannelEvent, unknown> = Effect.suspend(() => {
       if (events.length > 0) return Effect.succeed(events.splice(0))
       arrived.close()
