@@ -11,6 +11,24 @@ export class Site extends Error {
   }
 }
 
+/** How many frames a pool wants just now. With 0 it wants no site. */
+export interface SiteDepth {
+  readonly siteDepth: number
+}
+
+/** Tells `f` the site of each call. It is for the busiest functions: V8 takes 0.5 µs to step over the constructor above. */
+export const withSite =
+  <A, B, C>(pool: SiteDepth, f: (site: Site | undefined, a: A, b?: B) => C) =>
+  (a: A, b?: B): C => {
+    const depth = pool.siteDepth
+    if (depth === 0) return f(undefined, a, b)
+    const limit = Error.stackTraceLimit
+    Error.stackTraceLimit = depth + 1
+    const site = new Error()
+    Error.stackTraceLimit = limit
+    return f(site, a, b)
+  }
+
 const location = /^\s*at (?:async )?(?:.*? \()?(?:file:\/\/)?(.+:\d+:\d+)\)?$/
 
 /** Any program can replace the way in which stacks are formatted, with one that throws or gives no text. */

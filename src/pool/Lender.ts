@@ -135,7 +135,7 @@ export class Lender<A> {
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
     if (loan.refusal) return refuse(loan.refusal)
     if (loan.ride?.served) return loan.ride.served
-    const wait = callback(this.wait.bind(this, loan))
+    const wait = callback<any, any, any>((resume) => this.wait(loan, resume))
     if (loan.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
     return Effect.flatMap(wasInterrupted(loan.owner!) ? wait : Effect.interruptible(wait), () => this.step(loan))

@@ -1,13 +1,13 @@
 import { Effect, Exit } from "effect"
 import { suspendWith } from "#effect"
-import { Site } from "../diagnostics/site.js"
+import { Site, type SiteDepth, withSite } from "../diagnostics/site.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
 import { readStats } from "./inspect.js"
 import type { Keepers } from "./Keepers.js"
 import type { Lender } from "./Lender.js"
-import type { Parts } from "./parts.js"
+import type { AnyEffect, Parts } from "./parts.js"
 import { checkOptions, readOptions } from "./readOptions.js"
 import type { Recorder } from "./Recorder.js"
 
@@ -25,10 +25,6 @@ const readOwn = (options: LoanOptions): Array<number | undefined> =>
   (["waitTimeout", "leakTimeout"] as const).map((name) =>
     options[name] === undefined ? undefined : read(name, options[name], poolRules[name])
   )
-
-/** A second frame shows who called a helper. It costs a microsecond, which a pool pays unless it is both busy and well. */
-export const siteDepth = ({ monitor }: Parts, recorder: Recorder): number =>
-  monitor.load.isLight || recorder.isOpen ? 2 : 1
 
 const getAt = Symbol("get")
 type Getting = Record<typeof getAt, Lender<unknown>["get"]>
@@ -52,7 +48,8 @@ export const expose = <A>(
   parts: Parts,
   lender: Lender<A>,
   { connections, permits }: Keepers,
-  recorder: Recorder
+  recorder: Recorder,
+  depth: SiteDepth
 ): PublicPool<A> => {
   const { settings, state } = parts
   const { captureSites } = settings
@@ -60,15 +57,16 @@ export const expose = <A>(
   const change = (f: (now: number) => void): Effect.Effect<void> => suspendWith(run, f)
   let chosenMinSize = settings.minSize
 
+  const use = (site: Site | undefined, f: (handle: A) => AnyEffect, options?: LoanOptions): AnyEffect => {
+    if (!options) return lender.use(site, f)
+    return Effect.suspend(() => {
+      const [waitTimeout, leakTimeout] = readOptions(options, readOwn)
+      return lender.use(site, f, waitTimeout, undefined, leakTimeout)
+    })
+  }
+
   const members: Omit<PublicPool<A>, "get"> = {
-    use: (f, options) => {
-      const site = captureSites ? new Site(siteDepth(parts, recorder)) : undefined
-      if (!options) return lender.use(site, f)
-      return Effect.suspend(() => {
-        const [waitTimeout, leakTimeout] = readOptions(options, readOwn)
-        return lender.use(site, f, waitTimeout, undefined, leakTimeout)
-      })
-    },
+    use: withSite(depth, use) as PublicPool<A>["use"],
     invalidate: (handle) =>
       change((now) => {
         const slots = [...state.slots].filter(

@@ -3,12 +3,13 @@ import { metrics } from "#effect"
 import { PoolState } from "../core/PoolState.js"
 import { openMeters, type OpenSeries } from "../diagnostics/metrics.js"
 import { Monitor } from "../diagnostics/Monitor.js"
+import type { SiteDepth } from "../diagnostics/site.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { Settings } from "../options/settings.js"
 import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectError } from "./errors.js"
-import { expose, siteDepth, type PublicPool } from "./expose.js"
+import { expose, type PublicPool } from "./expose.js"
 import { readStats, reportSpending } from "./inspect.js"
 import { Keepers } from "./Keepers.js"
 import { Lender } from "./Lender.js"
@@ -21,7 +22,7 @@ import { Timers } from "./Timers.js"
 export type { Taker } from "./Lender.js"
 
 /** All that the layers above may do with a pool. */
-export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take"> {
+export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take">, SiteDepth {
   readonly timers: Pick<Timers, "add" | "pingIdle" | "stirring">
   readonly pool: PublicPool<A>
   readonly settings: Settings
@@ -32,8 +33,6 @@ export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take
   readonly connections: () => Array<C>
   /** How many borrowed connections are past their lifetime. */
   expired(): number
-  /** How many frames a borrow should record. */
-  readonly siteDepth: number
 }
 
 /** The parts of a pool, wired together. It is a class so that each of thousands of pools is small. */
@@ -86,12 +85,14 @@ class Running<C, A> implements RunningPool<C, A> {
     if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
     if (kind.packets) timers.add("watch for late reads", () => lender.sharing.watch.steps())
     timers.add("alarm", () => timers.alarm(rejections))
-    this.pool = expose(parts, lender, keepers, recorder)
+    this.pool = expose(parts, lender, keepers, recorder, this)
     ;({ use: this.use, get: this.get, take: this.take } = lender)
   }
 
+  /** A second frame shows who called a helper. It costs a microsecond, which a pool pays unless it is both busy and well. */
   get siteDepth(): number {
-    return siteDepth(this.#parts, this.timers.recorder)
+    if (!this.settings.captureSites) return 0
+    return this.#parts.monitor.load.isLight || this.timers.recorder.isOpen ? 2 : 1
   }
 
   get firstConnect(): Effect.Effect<void, unknown> {

@@ -1,6 +1,6 @@
 import { Effect, type Scope } from "effect"
 import { callback, interruptSoon, suspendWith } from "#effect"
-import { Site } from "../diagnostics/site.js"
+import { type Site, withSite } from "../diagnostics/site.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
@@ -149,15 +149,12 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       if (refusal) return refuse(refusal)
       return use(site, (lent) => lent.run(statement, lent.session.wire.present), "usual", readOf(statement))
     }
-    const query: Query = (text, values) =>
-      suspendWith(runAlone, {
-        site: settings.captureSites ? new Site(running!.siteDepth) : undefined,
-        statement: { text, values, last: true }
-      })
-    const transaction: Transaction<W> = (f, options) => {
-      const site = settings.captureSites ? new Site(running!.siteDepth) : undefined
-      return transact(context, (body) => use(site, body), f, options)
-    }
+    const query: Query = withSite(running, (site, text, values) =>
+      suspendWith(runAlone, { site, statement: { text, values, last: true } })
+    )
+    const transaction: Transaction<W> = withSite(running, (site, f, options) =>
+      transact(context, (body) => use(site, body), f, options)
+    )
     return Object.assign(running, {
       pool: Object.assign(pool, { query, transaction }),
       plan,
