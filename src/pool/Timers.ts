@@ -1,6 +1,7 @@
 import { Effect, Fiber as Fibers } from "effect"
 import { type Fiber, holdTestClock, interruptSoon } from "#effect"
 import { describeLoan } from "../diagnostics/diagnose.js"
+import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { nextTurn, supervise } from "./fibers.js"
 import { leaksAt, readDiagnosis, reportLoan } from "./inspect.js"
 import { Latch } from "./Latch.js"
@@ -122,6 +123,7 @@ export class Timers {
       const { borrows } = parts.monitor.totals
       // A connection may have been granted to a caller that has yet to wake.
       let isWatching = parts.state.lent > parts.state.loans.length
+      let diagnosis: Diagnosis | undefined
       this.leaksAt = now + leakTimeout
       for (const loan of parts.state.loans) {
         if (!loan.lent || loan.lent.leaked) continue
@@ -138,7 +140,8 @@ export class Timers {
         const warning =
           `Possible leak in pool "${name}": ${report.site} has held a connection ${describeLoan(report)}. ` +
           "Release it sooner, or give it a leakTimeout of its own if it is meant to take so long."
-        recorder.report("leak", readDiagnosis(parts, false), warning, now)
+        diagnosis ??= readDiagnosis(parts, false)
+        recorder.report("leak", diagnosis, warning, now)
       }
       const sooner = (this.leakAlarm = new Latch()).await
       const sleep =
