@@ -497,7 +497,7 @@ export class PoolState<T extends Loan> {
 
   /** A waiter has run out of time or of patience. */
   private leave(loan: T, now: number): void {
-    this.shedding.leftQueue(now - loan.since, now - this.waiters.oldest!.since, now)
+    this.shedding.leftQueue(now - loan.since, this.waiters.longestWait(now), now)
     this.waiters.remove(loan)
   }
 

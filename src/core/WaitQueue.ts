@@ -54,6 +54,10 @@ export class WaitQueue<T extends Loan> {
     return [this.usual.first, this.patient.first, this.customDeadlines.earliest].filter((loan) => loan !== undefined)
   }
 
+  longestWait(now: number): number {
+    return now - (this.oldest?.since ?? now)
+  }
+
   timeoutOf({ timeout }: T): number {
     return typeof timeout === "number" ? timeout : this.usualTimeout
   }

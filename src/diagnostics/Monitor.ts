@@ -1,4 +1,4 @@
-import type { CloseReason, Loan } from "../core/model.js"
+import type { CloseReason } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 import type { Sample } from "./History.js"
 import type { Meters } from "./metrics.js"
@@ -33,7 +33,7 @@ export class Monitor {
 
   constructor(
     readonly meters: Meters,
-    private readonly state: Pick<PoolState<any>, "open" | "waiters" | "loans">
+    private readonly state: Readonly<PoolState<any>>
   ) {}
 
   /** Comes before each change of the pool. */
@@ -104,9 +104,10 @@ export class Monitor {
     this.meters[event].update(1)
   }
 
-  changed<T extends Loan>({ idle, checking, lent, waiters, closed, limits }: PoolState<T>): void {
+  changed(): void {
     const { meters, levels } = this
-    this.samples.current.reached(idle.length + checking + lent, lent, waiters.size)
+    const { open, idle, checking, lent, waiters, closed, limits } = this.state
+    this.samples.current.reached(open, lent, waiters.size)
     levels.free = publish(meters.free, levels.free, idle.length + checking)
     levels.used = publish(meters.used, levels.used, lent)
     levels.pending = publish(meters.pending, levels.pending, waiters.size)

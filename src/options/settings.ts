@@ -82,10 +82,10 @@ export const readSizes = (sizes: Given, currentMax: number): Pick<Settings, "max
 }
 
 export const readSettings = (given: Given): Settings => {
-  const options =
-    given.budget === undefined ? given : { ...given, minSize: given.minSize ?? 0, failFast: given.failFast ?? false }
+  const hasBudget = given.budget !== undefined
+  const options = hasBudget ? { ...given, minSize: given.minSize ?? 0 } : given
   return {
-    ...readAll(poolRules, { ...options, failFast: options.failFast ?? options.minSize !== 0 }),
+    ...readAll(poolRules, { ...options, failFast: options.failFast ?? (!hasBudget && options.minSize !== 0) }),
     ...readSizes(options, poolRules.maxSize.fallback),
     stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
     dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"

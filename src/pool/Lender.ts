@@ -184,7 +184,7 @@ export class Lender<A> {
       while (state.actions.length > 0) state.actions.pop()
       this.flushing = false
     }
-    monitor.changed(state)
+    monitor.changed()
     this.timers.review()
     this.parts.budget?.settle()
   }

@@ -53,7 +53,7 @@ export class Recorder {
     }
     const begins = !incidents.open && diagnosis !== undefined
     const incident = begins
-      ? incidents.begin(trouble === "leak" ? now : Math.min(since, now - this.longestWait(now)))
+      ? incidents.begin(trouble === "leak" ? now : Math.min(since, now - state.waiters.longestWait(now)))
       : incidents.open
     if (incident && diagnosis && (begins || !turnsAway || diagnosis !== this.lastRefusal?.diagnosis)) {
       incident.observe(diagnosis, state.waiters.size, now)
@@ -87,7 +87,7 @@ export class Recorder {
     const { state, settings, background, transition } = this.parts
     const look = (): void => {
       const now = background.now()
-      const [open, waited] = [this.incidents?.open, this.longestWait(now)]
+      const [open, waited] = [this.incidents?.open, state.waiters.longestWait(now)]
       const isDown = state.open === 0 && currentFailure(this.parts, now) !== undefined
       if (waited >= (open && !this.isMereLeak(now) ? NOTICEABLE_WAIT : LONG_WAIT) && !state.suspended) {
         const { pause } = this
@@ -145,10 +145,6 @@ export class Recorder {
     const epoch = background.wallTime() - now
     if (!(Math.abs(epoch - this.epoch) < DRIFT)) this.epoch = Math.round(epoch)
     return { samples: monitor.readSamples(now, this.epoch), incidents: this.incidents?.read(this.epoch) ?? [] }
-  }
-
-  private longestWait(now: number): number {
-    return now - (this.parts.state.waiters.oldest?.since ?? now)
   }
 
   private isStillLeaking(open: OpenIncident, now: number): boolean {

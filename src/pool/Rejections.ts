@@ -89,16 +89,13 @@ export class Rejections {
     const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
     monitor.count("timeouts")
     monitor.waitedInVain(now - loan.since)
-    if (errors.has(timeout)) return this.reported("timeouts", errors.get(timeout)!, diagnosis, loan.since)
-    const failure = currentFailure(this.parts, now)
-    const message = this.explain(`had no connection to lend within ${formatMillis(timeout)}`, diagnosis)
-    const fields = { pool: settings.name, message, diagnosis, ...(failure && { cause: failure.cause }) }
-    return this.reported(
-      "timeouts",
-      errors.set(timeout, new WaitTimeoutError(fields)).get(timeout)!,
-      diagnosis,
-      loan.since
-    )
+    if (!errors.has(timeout)) {
+      const failure = currentFailure(this.parts, now)
+      const message = this.explain(`had no connection to lend within ${formatMillis(timeout)}`, diagnosis)
+      const fields = { pool: settings.name, message, diagnosis, ...(failure && { cause: failure.cause }) }
+      errors.set(timeout, new WaitTimeoutError(fields))
+    }
+    return this.reported("timeouts", errors.get(timeout)!, diagnosis, loan.since)
   }
 
   private closed(): PoolClosedError {

@@ -36,7 +36,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   if (connect?.phase === "connecting" && now - connect.choreSince >= OVERDUE) {
     return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}. ${remedy}`
   }
-  const waited = now - (state.waiters.oldest?.since ?? now)
+  const waited = state.waiters.longestWait(now)
   const isLate = ({ phase, choreSince }: Slot<CallerLoan>): boolean =>
     (phase === "connecting" || phase === "checking") && now - choreSince >= LONG_HOLD
   const lacksSupply = state.lent === 0 || (hasRoom(parts) && [...state.slots].some(isLate))
