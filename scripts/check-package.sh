@@ -47,7 +47,8 @@ TS
   while read -r entry packages; do
     # shellcheck disable=SC2086
     [ -z "$packages" ] || install $packages
-    echo "export * from \"$root$entry\"" >>all.ts
+    # pg and mysql2 have names in common, so each entry point gets a namespace.
+    echo "export * as ${entry//[\/-]/_} from \"$root$entry\"" >>all.ts
     node --input-type=module -e "import '$root$entry'"
     message=$(node --input-type=module -e "import '$wrong$entry'" 2>&1) && exit 1
     grep -q "is installed.* $root$entry\b" <<<"$message"
