@@ -27,6 +27,7 @@ const project = (version: 3 | 4, kind: "unit" | "servers") => ({
   plugins: version === 4 ? [fromWorkspace] : [],
   resolve: {
     alias: [
+      ...(version === 4 ? [{ find: "@effect/vitest", replacement: `${root}test/support/effect4/vitest.ts` }] : []),
       { find: /^#effect$/, replacement: `${root}src/effect${version}/index.ts` },
       { find: /^#effect\/(.+)$/, replacement: `${root}src/effect${version}/$1.ts` },
       { find: /^#support\/(.+)$/, replacement: `${root}test/support/effect${version}/$1.ts` },
@@ -46,5 +47,8 @@ const project = (version: 3 | 4, kind: "unit" | "servers") => ({
 })
 
 export default defineConfig({
-  test: { projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")] }
+  test: {
+    silent: "passed-only",
+    projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]
+  }
 })

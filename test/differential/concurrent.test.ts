@@ -4,8 +4,7 @@ import { Context, Effect } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
-import { describe, expect } from "vitest"
-import { test } from "../support/fakePool.js"
+import { describe, expect, it } from "@effect/vitest"
 import { bouncerTo, useServer } from "../support/live.js"
 import { guestRole, hidingSchema, prove, together } from "../support/packets.js"
 import { startPostgres } from "../support/postgres.js"
@@ -51,38 +50,43 @@ const plainly = (calls) =>
 describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (place) => {
   for (const maxSize of [1, 3]) {
     const statements = maxSize === 1 ? inOrder : anyOrder
-    test(`agree with the plain driver, in a pool of ${maxSize}`, function* () {
-      const { url } = place === "PgBouncer" ? yield* bouncerTo(server, 2) : server
-      const call = fc.oneof(
-        ...statements.map(([text, , values]) => fc.record({ text: fc.constant(text), values, way: fc.nat(2) }))
-      )
-      let shared = 0
-      for (const calls of fc.sample(fc.array(call, { minLength: 20, maxLength: 50 }), settings)) {
-        const expected = [yield* Effect.zipRight(afresh, plainly(calls)), yield* stored]
-        // A new pool, which has yet to learn which texts write.
-        const actual = Effect.gen(function* () {
-          const { sql, context } = yield* connect(PgSql, url, { maxSize })
-          const pool = Context.get(context, PgPool.PgPool)
-          const promised = Pool.from(pool)
-          const ways = [
-            (text, values) => Effect.map(pool.query(text, values), ({ rows }) => rows),
-            (text, values) => sql.unsafe(text, values),
-            (text, values) =>
-              Effect.tryPromise({ try: async () => (await promised.query(text, values)).rows, catch: (error) => error })
-          ]
-          const witness = ways[0]("SELECT shared FROM travel")
-          yield* prove(witness, ...statements.map(([text, values]) => ways[2](text, values)))
-          yield* afresh
-          const callers = calls.map(({ way, text, values }) =>
-            Effect.catchAll(ways[way](text, values), (error) => Effect.succeed(codeOf(error)))
-          )
-          const [[first], , ...results] = yield* together(pool, [witness, witness, ...callers])
-          if (first.shared) shared++
-          return [results, yield* stored]
-        })
-        expect(yield* Effect.scoped(actual), JSON.stringify(calls)).toEqual(expected)
-      }
-      expect(shared).toBe(settings.numRuns)
-    })
+    it.scoped(`agree with the plain driver, in a pool of ${maxSize}`, () =>
+      Effect.gen(function* () {
+        const { url } = place === "PgBouncer" ? yield* bouncerTo(server, 2) : server
+        const call = fc.oneof(
+          ...statements.map(([text, , values]) => fc.record({ text: fc.constant(text), values, way: fc.nat(2) }))
+        )
+        let shared = 0
+        for (const calls of fc.sample(fc.array(call, { minLength: 20, maxLength: 50 }), settings)) {
+          const expected = [yield* Effect.zipRight(afresh, plainly(calls)), yield* stored]
+          // A new pool, which has yet to learn which texts write.
+          const actual = Effect.gen(function* () {
+            const { sql, context } = yield* connect(PgSql, url, { maxSize })
+            const pool = Context.get(context, PgPool.PgPool)
+            const promised = Pool.from(pool)
+            const ways = [
+              (text, values) => Effect.map(pool.query(text, values), ({ rows }) => rows),
+              (text, values) => sql.unsafe(text, values),
+              (text, values) =>
+                Effect.tryPromise({
+                  try: async () => (await promised.query(text, values)).rows,
+                  catch: (error) => error
+                })
+            ]
+            const witness = ways[0]("SELECT shared FROM travel")
+            yield* prove(witness, ...statements.map(([text, values]) => ways[2](text, values)))
+            yield* afresh
+            const callers = calls.map(({ way, text, values }) =>
+              Effect.catchAll(ways[way](text, values), (error) => Effect.succeed(codeOf(error)))
+            )
+            const [[first], , ...results] = yield* together(pool, [witness, witness, ...callers])
+            if (first.shared) shared++
+            return [results, yield* stored]
+          })
+          expect(yield* Effect.scoped(actual), JSON.stringify(calls)).toEqual(expected)
+        }
+        expect(shared).toBe(settings.numRuns)
+      })
+    )
   }
 })

@@ -1,12 +1,12 @@
 // Random programs must give the same rows, error codes and stored data through this library, on one connection that
 // is used again and again, as through the plain driver, on a fresh connection for each loan.
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Context, Effect, Fiber, ManagedRuntime, Redacted, version } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import mysql from "mysql2/promise"
 import pg from "pg"
 import { SqlClient } from "#support/sql"
-import { bouncerTo, test, useServer } from "../support/live.js"
+import { bouncerTo, useServer } from "../support/live.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 import { mariadb, postgres, programs } from "./programs.js"
 
@@ -151,36 +151,38 @@ describe.each([
     })
   const afresh = server.sql(empty, model.schema.map(asOwner))
 
-  test("agree", function* () {
-    const url = pooled ? (yield* bouncerTo(server, 2)).url : server.url
-    const { sql, context } = yield* connect(db.ours, url, { maxSize: 1, waitTimeout: "1 minute" })
-    const pool = Context.get(context, db.tag)
-    const promised = db === pgSql ? Pool.from(pool) : undefined
-    const ours = through(sql, pool, promised)
-    const seen = new Set()
-    for (const program of programs(model, ways, settings)) {
-      const loans = pooled ? program.loans.map(forPooler) : program.loans
-      const expected = yield* Effect.zipRight(
-        afresh,
-        play(loans, (loans) => Effect.forEach(loans, plainly))
-      )
-      // Loans that are already waiting carry the last one's cleaning. The others find it done, or on its way.
-      const inQueue = (loan) =>
-        Effect.zipLeft(
-          Effect.fork(ours(loan)),
-          Effect.promise(() => new Promise(setImmediate))
+  it.scopedLive("agree", () =>
+    Effect.gen(function* () {
+      const url = pooled ? (yield* bouncerTo(server, 2)).url : server.url
+      const { sql, context } = yield* connect(db.ours, url, { maxSize: 1, waitTimeout: "1 minute" })
+      const pool = Context.get(context, db.tag)
+      const promised = db === pgSql ? Pool.from(pool) : undefined
+      const ours = through(sql, pool, promised)
+      const seen = new Set()
+      for (const program of programs(model, ways, settings)) {
+        const loans = pooled ? program.loans.map(forPooler) : program.loans
+        const expected = yield* Effect.zipRight(
+          afresh,
+          play(loans, (loans) => Effect.forEach(loans, plainly))
         )
-      const run = program.queued
-        ? (loans) => Effect.flatMap(Effect.forEach(loans, inQueue), (all) => Effect.forEach(all, Fiber.join))
-        : (loans) => Effect.forEach(loans, (loan, index) => (index % 3 ? ours(loan) : Effect.delay(ours(loan), 1)))
-      const actual = yield* Effect.zipRight(afresh, play(loans, run))
-      for (const [index, loan] of expected.labelled.entries())
-        expect(actual.labelled[index], `after ${JSON.stringify(loans[index - 1])}`).toEqual(loan)
-      expect(actual.stored).toEqual(expected.stored)
-      for (const result of expected.labelled.flatMap(({ results }) => results))
-        seen.add(result.error ?? Math.min(result.length, 2))
-    }
-    yield* Effect.promise(async () => promised?.end())
-    expect([(yield* pool.stats).opened, seen.size > 7]).toEqual([1, true])
-  })
+        // Loans that are already waiting carry the last one's cleaning. The others find it done, or on its way.
+        const inQueue = (loan) =>
+          Effect.zipLeft(
+            Effect.fork(ours(loan)),
+            Effect.promise(() => new Promise(setImmediate))
+          )
+        const run = program.queued
+          ? (loans) => Effect.flatMap(Effect.forEach(loans, inQueue), (all) => Effect.forEach(all, Fiber.join))
+          : (loans) => Effect.forEach(loans, (loan, index) => (index % 3 ? ours(loan) : Effect.delay(ours(loan), 1)))
+        const actual = yield* Effect.zipRight(afresh, play(loans, run))
+        for (const [index, loan] of expected.labelled.entries())
+          expect(actual.labelled[index], `after ${JSON.stringify(loans[index - 1])}`).toEqual(loan)
+        expect(actual.stored).toEqual(expected.stored)
+        for (const result of expected.labelled.flatMap(({ results }) => results))
+          seen.add(result.error ?? Math.min(result.length, 2))
+      }
+      yield* Effect.promise(async () => promised?.end())
+      expect([(yield* pool.stats).opened, seen.size > 7]).toEqual([1, true])
+    })
+  )
 })

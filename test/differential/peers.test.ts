@@ -1,11 +1,11 @@
 // What the README's table says of this pool and its peers, each with one connection and otherwise its defaults.
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { PgClient } from "@effect/sql-pg"
 import { Effect, Exit, Option } from "#support/effect"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
 import postgres from "postgres"
-import { test, useServer } from "../support/live.js"
+import { useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
@@ -49,18 +49,28 @@ const contenders = {
 describe.each(Object.keys(contenders))("%s", (name) => {
   const isOurs = name === "ours"
 
-  test.concurrent(`${isOurs ? "keeps" : "does not keep"} one caller's setting from the next`, function* () {
-    const { run } = yield* contenders[name]()
-    yield* run("SELECT set_config('app.tenant', 'first', false)")
-    expect((yield* run("SELECT current_setting('app.tenant') AS tenant"))[0].tenant).toBe(isOurs ? "" : "first")
-  })
+  it.scopedLive(
+    `${isOurs ? "keeps" : "does not keep"} one caller's setting from the next`,
+    () =>
+      Effect.gen(function* () {
+        const { run } = yield* contenders[name]()
+        yield* run("SELECT set_config('app.tenant', 'first', false)")
+        expect((yield* run("SELECT current_setting('app.tenant') AS tenant"))[0].tenant).toBe(isOurs ? "" : "first")
+      }),
+    { concurrent: true }
+  )
 
-  test.concurrent(`when full, ${isOurs ? "fails and names the holder" : "waits on"}`, function* () {
-    const { run, hold } = yield* contenders[name]()
-    yield* run("SELECT 1")
-    const waiting = Effect.andThen(hold, Effect.timeoutOption(Effect.exit(run("SELECT 1")), "8 seconds"))
-    const outcome = Option.getOrUndefined(yield* Effect.scoped(waiting))
-    const failure = outcome && Exit.isFailure(outcome) && (yield* Effect.flip(PgSql.unwrapPoolError(outcome)))
-    expect(failure?.message).toEqual(isOurs ? expect.stringMatching(`within 3 s.*${line}`) : undefined)
-  })
+  it.scopedLive(
+    `when full, ${isOurs ? "fails and names the holder" : "waits on"}`,
+    () =>
+      Effect.gen(function* () {
+        const { run, hold } = yield* contenders[name]()
+        yield* run("SELECT 1")
+        const waiting = Effect.andThen(hold, Effect.timeoutOption(Effect.exit(run("SELECT 1")), "8 seconds"))
+        const outcome = Option.getOrUndefined(yield* Effect.scoped(waiting))
+        const failure = outcome && Exit.isFailure(outcome) && (yield* Effect.flip(PgSql.unwrapPoolError(outcome)))
+        expect(failure?.message).toEqual(isOurs ? expect.stringMatching(`within 3 s.*${line}`) : undefined)
+      }),
+    { concurrent: true }
+  )
 })

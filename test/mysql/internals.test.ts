@@ -4,9 +4,9 @@ import { Socket } from "node:net"
 import { Effect } from "#support/effect"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import mysql from "mysql2"
-import { expect, it } from "vitest"
+import { expect, it } from "@effect/vitest"
 import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql/internals.js"
-import { ask, test, useServer } from "../support/live.js"
+import { ask, useServer } from "../support/live.js"
 import { startMariadb } from "../support/mariadb.js"
 
 const server = useServer(
@@ -46,54 +46,62 @@ it("mysql2 has the private parts that the driver uses", async () => {
   client.end()
 })
 
-test("query gives rows and counts, whatever mysql2's options", function* () {
-  const pool = yield* single({ typeCast: (field) => `<${field.string()}>`, namedPlaceholders: true })
-  const run = (sql) => pool.use(({ query }) => query(sql))
-  expect(yield* run("INSERT INTO items VALUES (), ()")).toMatchObject({ rows: [], affectedRows: 2, insertId: 1 })
-  expect(yield* run("CALL two()")).toMatchObject({ rows: [{ n: "<2>" }], fields: [{ name: "n" }] })
-  expect((yield* Effect.zipRight(run("DO 0"), pool.stats)).opened).toBe(1)
-})
+it.scopedLive("query gives rows and counts, whatever mysql2's options", () =>
+  Effect.gen(function* () {
+    const pool = yield* single({ typeCast: (field) => `<${field.string()}>`, namedPlaceholders: true })
+    const run = (sql) => pool.use(({ query }) => query(sql))
+    expect(yield* run("INSERT INTO items VALUES (), ()")).toMatchObject({ rows: [], affectedRows: 2, insertId: 1 })
+    expect(yield* run("CALL two()")).toMatchObject({ rows: [{ n: "<2>" }], fields: [{ name: "n" }] })
+    expect((yield* Effect.zipRight(run("DO 0"), pool.stats)).opened).toBe(1)
+  })
+)
 
-test("the promise wrapper is watched, and stops working on release", function* () {
-  const pool = yield* single()
-  const wrapper = yield* Effect.scoped(
-    Effect.flatMap(pool.get, ({ client }) =>
-      Effect.promise(async () => {
-        const wrapper = client.promise()
-        await wrapper.beginTransaction()
-        await wrapper.execute("INSERT INTO items VALUES (?)", [100])
-        return wrapper
-      })
-    )
-  )
-  yield* Effect.promise(() => expect(wrapper.commit()).rejects.toThrow("gone back to the pool"))
-  expect(yield* ask(pool, "SELECT count(*) AS value FROM items WHERE id = 100")).toBe(0)
-})
-
-test("with autocommit off, a read's snapshot does not reach the next borrower", function* () {
-  const pool = yield* single({ onConnect: ({ query }) => query("SET autocommit = 0") })
-  const count = ask(pool, "SELECT count(*) AS value FROM items")
-  const before = yield* count
-  yield* server.sql("INSERT INTO items VALUES ()")
-  expect(yield* count).toBe(before + 1)
-})
-
-test("a raw stream left half read is replaced, and one whose connection dies is told", function* () {
-  const pool = yield* single()
-  const stream = ({ client }) => client.query("SELECT * FROM seq_1_to_50000000").stream()
-  yield* pool.use((connection) =>
-    Effect.promise(() =>
-      once(
-        stream(connection).on("error", () => {}),
-        "readable"
+it.scopedLive("the promise wrapper is watched, and stops working on release", () =>
+  Effect.gen(function* () {
+    const pool = yield* single()
+    const wrapper = yield* Effect.scoped(
+      Effect.flatMap(pool.get, ({ client }) =>
+        Effect.promise(async () => {
+          const wrapper = client.promise()
+          await wrapper.beginTransaction()
+          await wrapper.execute("INSERT INTO items VALUES (?)", [100])
+          return wrapper
+        })
       )
     )
-  )
-  const error = yield* pool.use((connection) =>
-    Effect.promise(() =>
-      Promise.all([once(stream(connection).resume(), "error"), server.admin(`KILL ${connection.client.threadId}`)])
+    yield* Effect.promise(() => expect(wrapper.commit()).rejects.toThrow("gone back to the pool"))
+    expect(yield* ask(pool, "SELECT count(*) AS value FROM items WHERE id = 100")).toBe(0)
+  })
+)
+
+it.scopedLive("with autocommit off, a read's snapshot does not reach the next borrower", () =>
+  Effect.gen(function* () {
+    const pool = yield* single({ onConnect: ({ query }) => query("SET autocommit = 0") })
+    const count = ask(pool, "SELECT count(*) AS value FROM items")
+    const before = yield* count
+    yield* server.sql("INSERT INTO items VALUES ()")
+    expect(yield* count).toBe(before + 1)
+  })
+)
+
+it.scopedLive("a raw stream left half read is replaced, and one whose connection dies is told", () =>
+  Effect.gen(function* () {
+    const pool = yield* single()
+    const stream = ({ client }) => client.query("SELECT * FROM seq_1_to_50000000").stream()
+    yield* pool.use((connection) =>
+      Effect.promise(() =>
+        once(
+          stream(connection).on("error", () => {}),
+          "readable"
+        )
+      )
     )
-  )
-  expect(error[0][0]).toBeInstanceOf(Error)
-  expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
-})
+    const error = yield* pool.use((connection) =>
+      Effect.promise(() =>
+        Promise.all([once(stream(connection).resume(), "error"), server.admin(`KILL ${connection.client.threadId}`)])
+      )
+    )
+    expect(error[0][0]).toBeInstanceOf(Error)
+    expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
+  })
+)

@@ -1,9 +1,9 @@
 import fc from "fast-check"
-import { expect, it } from "vitest"
+import { expect, it } from "@effect/vitest"
 import { Effect, Exit, Fiber, onTestClock, Scope, seeded, TestClock, withLogger } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
-import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
+import { advance, borrowId, failureOf, fakePool, hold, settle } from "../support/fakePool.js"
 import { here } from "../support/logs.js"
 
 const poolsOn = (maxSize, names, options, behaviours) =>
@@ -26,37 +26,43 @@ const load = (pool, callers, millis, pause = 0) =>
     return tally
   })
 
-test("pools connect on demand, and the longest-idle connection of another makes room", function* () {
-  const { budget, pools, counts } = yield* poolsOn(2, ["a", "b", "c"])
-  expect(yield* counts("opened")).toEqual([0, 0, 0])
-  for (const index of [0, 1, 0, 2]) yield* borrowId(pools[index])
-  expect([yield* counts("open"), yield* budget.stats]).toEqual([[1, 0, 1], { open: 2, waiting: 0 }])
-})
+it.scoped("pools connect on demand, and the longest-idle connection of another makes room", () =>
+  Effect.gen(function* () {
+    const { budget, pools, counts } = yield* poolsOn(2, ["a", "b", "c"])
+    expect(yield* counts("opened")).toEqual([0, 0, 0])
+    for (const index of [0, 1, 0, 2]) yield* borrowId(pools[index])
+    expect([yield* counts("open"), yield* budget.stats]).toEqual([[1, 0, 1], { open: 2, waiting: 0 }])
+  })
+)
 
-test("a connection that is closing still counts", function* () {
-  const { pools, counts } = yield* poolsOn(1, ["a", "b"], {}, { close: TestDriver.delay(300) })
-  yield* borrowId(pools[0])
-  const second = yield* hold(pools[1])
-  yield* advance(299)
-  expect(yield* counts("opened")).toEqual([1, 0])
-  yield* advance(1)
-  expect(second.connection).toBeDefined()
-  yield* second.release
-  yield* Effect.forkScoped(pools[1].invalidateAll)
-  yield* advance(300)
-})
+it.scoped("a connection that is closing still counts", () =>
+  Effect.gen(function* () {
+    const { pools, counts } = yield* poolsOn(1, ["a", "b"], {}, { close: TestDriver.delay(300) })
+    yield* borrowId(pools[0])
+    const second = yield* hold(pools[1])
+    yield* advance(299)
+    expect(yield* counts("opened")).toEqual([1, 0])
+    yield* advance(1)
+    expect(second.connection).toBeDefined()
+    yield* second.release
+    yield* Effect.forkScoped(pools[1].invalidateAll)
+    yield* advance(300)
+  })
+)
 
-test("a busy tenant does not starve the others, and takes back what they leave", function* () {
-  const { pools, counts } = yield* poolsOn(4, ["busy", "quiet"], { closeTimeout: 0 })
-  const busy = yield* load(pools[0], 30, 10)
-  yield* advance(100)
-  const quiet = yield* hold(pools[1])
-  yield* advance(10)
-  expect([quiet.connection !== undefined, yield* counts("open")]).toEqual([true, [3, 1]])
-  yield* quiet.release
-  yield* advance(60)
-  expect([yield* counts("open"), busy.failed]).toEqual([[4, 0], 0])
-})
+it.scoped("a busy tenant does not starve the others, and takes back what they leave", () =>
+  Effect.gen(function* () {
+    const { pools, counts } = yield* poolsOn(4, ["busy", "quiet"], { closeTimeout: 0 })
+    const busy = yield* load(pools[0], 30, 10)
+    yield* advance(100)
+    const quiet = yield* hold(pools[1])
+    yield* advance(10)
+    expect([quiet.connection !== undefined, yield* counts("open")]).toEqual([true, [3, 1]])
+    yield* quiet.release
+    yield* advance(60)
+    expect([yield* counts("open"), busy.failed]).toEqual([[4, 0], 0])
+  })
+)
 
 for (const [maxSize, callers, pause] of [
   [4, 8, 0],
@@ -66,99 +72,120 @@ for (const [maxSize, callers, pause] of [
   [1, 1, 0],
   [1, 1, 10]
 ]) {
-  test(`two busy tenants on ${maxSize} seldom reconnect: ${callers} callers each, pausing ${pause} ms`, function* () {
-    const { pools, counts } = yield* poolsOn(maxSize, ["a", "b"], { closeTimeout: 0 }, { connect: TestDriver.delay(3) })
-    const tallies = yield* Effect.forEach(pools, (pool) => load(pool, callers, 10, pause))
-    yield* advance(2_000)
-    for (const { served, failed } of tallies) expect([served > 40, failed]).toEqual([true, 0])
-    for (const opened of yield* counts("opened")) expect(opened).toBeLessThanOrEqual(6)
-  })
+  it.scoped(`two busy tenants on ${maxSize} seldom reconnect: ${callers} callers each, pausing ${pause} ms`, () =>
+    Effect.gen(function* () {
+      const { pools, counts } = yield* poolsOn(
+        maxSize,
+        ["a", "b"],
+        { closeTimeout: 0 },
+        { connect: TestDriver.delay(3) }
+      )
+      const tallies = yield* Effect.forEach(pools, (pool) => load(pool, callers, 10, pause))
+      yield* advance(2_000)
+      for (const { served, failed } of tallies) expect([served > 40, failed]).toEqual([true, 0])
+      for (const opened of yield* counts("opened")) expect(opened).toBeLessThanOrEqual(6)
+    })
+  )
 }
 
-test("twenty times as many busy tenants as places all get their turn in time", function* () {
-  const names = Array.from({ length: 40 }, (_, index) => `tenant-${index}`)
-  const { pools } = yield* poolsOn(2, names, { closeTimeout: 0 })
-  const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 10))
-  yield* advance(4_000)
-  expect(tallies.filter(({ served, failed }) => served === 0 || failed > 0)).toEqual([])
-})
+it.scoped("twenty times as many busy tenants as places all get their turn in time", () =>
+  Effect.gen(function* () {
+    const names = Array.from({ length: 40 }, (_, index) => `tenant-${index}`)
+    const { pools } = yield* poolsOn(2, names, { closeTimeout: 0 })
+    const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 10))
+    yield* advance(4_000)
+    expect(tallies.filter(({ served, failed }) => served === 0 || failed > 0)).toEqual([])
+  })
+)
 
-test("a timeout says that the budget ran out, and which pools and lines hold it", function* () {
-  const { pools } = yield* poolsOn(2, ["reports", "shop"], { closeTimeout: 0 })
-  const line = here(1)
-  for (let count = 0; count < 2; count++) yield* Effect.forkScoped(pools[0].use(() => Effect.never))
-  yield* settle
-  const waiter = yield* Effect.fork(borrowId(pools[1]))
-  yield* advance(2_000)
-  expect((yield* pools[1].stats).ready).toBe(true)
-  yield* advance(1_000)
-  const { message, diagnosis } = yield* failureOf(waiter)
-  expect(message).toMatch(/\[budget-spent\] The budget of 2 connections has run out. Pool "reports" has 2, 2 at /)
-  expect(diagnosis.spenders).toMatchObject([{ pool: "reports", holders: [{ site: expect.stringContaining(line) }] }])
-})
+it.scoped("a timeout says that the budget ran out, and which pools and lines hold it", () =>
+  Effect.gen(function* () {
+    const { pools } = yield* poolsOn(2, ["reports", "shop"], { closeTimeout: 0 })
+    const line = here(1)
+    for (let count = 0; count < 2; count++) yield* Effect.forkScoped(pools[0].use(() => Effect.never))
+    yield* settle
+    const waiter = yield* Effect.fork(borrowId(pools[1]))
+    yield* advance(2_000)
+    expect((yield* pools[1].stats).ready).toBe(true)
+    yield* advance(1_000)
+    const { message, diagnosis } = yield* failureOf(waiter)
+    expect(message).toMatch(/\[budget-spent\] The budget of 2 connections has run out. Pool "reports" has 2, 2 at /)
+    expect(diagnosis.spenders).toMatchObject([{ pool: "reports", holders: [{ site: expect.stringContaining(line) }] }])
+  })
+)
 
-test("a tenant whose connects hang keeps one place at most from the others", function* () {
-  const { pools, drivers } = yield* poolsOn(3, ["dead", "b", "c"], { waitTimeout: 9_000, closeTimeout: 0 })
-  yield* drivers[0].next("connect", TestDriver.hang, TestDriver.hang, TestDriver.hang)
-  yield* Effect.forkScoped(Effect.exit(borrowId(pools[0])))
-  for (let count = 0; count < 3; count++) yield* advance(1_000)
-  const holders = [yield* hold(pools[1]), yield* hold(pools[2])]
-  expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
-})
+it.scoped("a tenant whose connects hang keeps one place at most from the others", () =>
+  Effect.gen(function* () {
+    const { pools, drivers } = yield* poolsOn(3, ["dead", "b", "c"], { waitTimeout: 9_000, closeTimeout: 0 })
+    yield* drivers[0].next("connect", TestDriver.hang, TestDriver.hang, TestDriver.hang)
+    yield* Effect.forkScoped(Effect.exit(borrowId(pools[0])))
+    for (let count = 0; count < 3; count++) yield* advance(1_000)
+    const holders = [yield* hold(pools[1]), yield* hold(pools[2])]
+    expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
+  })
+)
 
-test("a connection that is slow to close is not waited for while others are idle", function* () {
-  const { pools, drivers } = yield* poolsOn(2, ["slow", "b", "c"])
-  yield* drivers[0].next("close", TestDriver.delay(900))
-  for (const pool of pools.slice(0, 2)) yield* borrowId(pool)
-  const third = yield* hold(pools[2])
-  yield* advance(250)
-  expect(third.connection).toBeDefined()
-  yield* Effect.andThen(third.release, advance(1_000))
-})
+it.scoped("a connection that is slow to close is not waited for while others are idle", () =>
+  Effect.gen(function* () {
+    const { pools, drivers } = yield* poolsOn(2, ["slow", "b", "c"])
+    yield* drivers[0].next("close", TestDriver.delay(900))
+    for (const pool of pools.slice(0, 2)) yield* borrowId(pool)
+    const third = yield* hold(pools[2])
+    yield* advance(250)
+    expect(third.connection).toBeDefined()
+    yield* Effect.andThen(third.release, advance(1_000))
+  })
+)
 
-test("a turn is long enough to be worth a slow login", function* () {
-  const { pools, counts } = yield* poolsOn(1, ["a", "b"], { closeTimeout: 0 }, { connect: TestDriver.delay(300) })
-  const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 50))
-  yield* advance(5_000)
-  for (const [index, opened] of (yield* counts("opened")).entries()) {
-    expect([tallies[index].served > 10 * opened, tallies[index].failed]).toEqual([true, 0])
-  }
-})
-
-test("failFast finds room for its connection, and a bad budget is refused", function* () {
-  const { budget, pools, counts } = yield* poolsOn(1, ["a"])
-  yield* borrowId(pools[0])
-  const { pool } = yield* fakePool({ budget, failFast: true })
-  expect([(yield* pool.stats).total, yield* counts("open")]).toEqual([1, [0]])
-  expect((yield* Effect.flip(fakePool({ budget: { maxSize: 3 } }))).message).toContain("budget is not a budget")
-  for (const maxSize of [0, undefined]) {
-    expect((yield* Effect.flip(ConnectionPool.makeBudget({ maxSize }))).option).toBe("maxSize")
-  }
-})
-
-test("a pool whose last connection has gone runs no timer", function* () {
-  const { pools } = yield* poolsOn(1, ["a"], { idleTimeout: 1_000 })
-  const clock = yield* Effect.clock
-  let sleeping = 0
-  const counting = Object.create(clock, {
-    sleep: {
-      value: (time) =>
-        Effect.acquireUseRelease(
-          Effect.sync(() => sleeping++),
-          () => clock.sleep(time),
-          () => Effect.sync(() => sleeping--)
-        )
+it.scoped("a turn is long enough to be worth a slow login", () =>
+  Effect.gen(function* () {
+    const { pools, counts } = yield* poolsOn(1, ["a", "b"], { closeTimeout: 0 }, { connect: TestDriver.delay(300) })
+    const tallies = yield* Effect.forEach(pools, (pool) => load(pool, 2, 50))
+    yield* advance(5_000)
+    for (const [index, opened] of (yield* counts("opened")).entries()) {
+      expect([tallies[index].served > 10 * opened, tallies[index].failed]).toEqual([true, 0])
     }
   })
-  const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
-  const { pool } = yield* Effect.withClock(fakePool({ budget, idleTimeout: 1_000 }), counting)
-  for (const each of [pool, pools[0], pool]) {
-    yield* Effect.andThen(borrowId(each), settle)
-    expect(sleeping > 0).toBe(each === pool)
-    yield* advance(1_000)
-    expect(sleeping).toBe(0)
-  }
-})
+)
+
+it.scoped("failFast finds room for its connection, and a bad budget is refused", () =>
+  Effect.gen(function* () {
+    const { budget, pools, counts } = yield* poolsOn(1, ["a"])
+    yield* borrowId(pools[0])
+    const { pool } = yield* fakePool({ budget, failFast: true })
+    expect([(yield* pool.stats).total, yield* counts("open")]).toEqual([1, [0]])
+    expect((yield* Effect.flip(fakePool({ budget: { maxSize: 3 } }))).message).toContain("budget is not a budget")
+    for (const maxSize of [0, undefined]) {
+      expect((yield* Effect.flip(ConnectionPool.makeBudget({ maxSize }))).option).toBe("maxSize")
+    }
+  })
+)
+
+it.scoped("a pool whose last connection has gone runs no timer", () =>
+  Effect.gen(function* () {
+    const { pools } = yield* poolsOn(1, ["a"], { idleTimeout: 1_000 })
+    const clock = yield* Effect.clock
+    let sleeping = 0
+    const counting = Object.create(clock, {
+      sleep: {
+        value: (time) =>
+          Effect.acquireUseRelease(
+            Effect.sync(() => sleeping++),
+            () => clock.sleep(time),
+            () => Effect.sync(() => sleeping--)
+          )
+      }
+    })
+    const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
+    const { pool } = yield* Effect.withClock(fakePool({ budget, idleTimeout: 1_000 }), counting)
+    for (const each of [pool, pools[0], pool]) {
+      yield* Effect.andThen(borrowId(each), settle)
+      expect(sleeping > 0).toBe(each === pool)
+      yield* advance(1_000)
+      expect(sleeping).toBe(0)
+    }
+  })
+)
 
 const step = (weight, kind) => ({ weight, arbitrary: fc.tuple(fc.constant(kind), fc.nat(3), fc.nat(20)) })
 const weights = { borrow: 10, release: 7, interrupt: 2, kill: 1, fault: 2, resize: 1, suspend: 1, close: 1, wait: 4 }

@@ -1,9 +1,10 @@
 import { execFileSync } from "node:child_process"
-import { describe, expect, it } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Effect, Exit, exitOf, Fiber, nodeFlags, Scope } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { supervise } from "../../src/pool/fibers.js"
-import { advance, borrowId, failureOf, fakePool, hold, settle, test } from "../support/fakePool.js"
+import { advance, borrowId, failureOf, fakePool, hold, settle } from "../support/fakePool.js"
+import { withLogs } from "../support/logs.js"
 
 const closablePool = (options, behaviours) =>
   Effect.gen(function* () {
@@ -13,74 +14,86 @@ const closablePool = (options, behaviours) =>
   })
 
 describe("closing", () => {
-  test("turns waiters away, lets a slow borrower finish, and forces a stuck one at closeTimeout", function* () {
-    const { pool, driver, close } = yield* closablePool({ maxSize: 3, minSize: 2, maxWait: 0 })
-    yield* driver.next("connect", TestDriver.hang)
-    const slow = yield* Effect.fork(pool.use((connection) => Effect.delay(connection.query, "2 seconds")))
-    const [stuck, waiter] = [yield* hold(pool), yield* hold(pool)]
-    expect(yield* pool.stats).toMatchObject({ active: 2, connecting: 1, pending: 1 })
+  it.scoped("turns waiters away, lets a slow borrower finish, and forces a stuck one at closeTimeout", () =>
+    Effect.gen(function* () {
+      const { pool, driver, close } = yield* closablePool({ maxSize: 3, minSize: 2, maxWait: 0 })
+      yield* driver.next("connect", TestDriver.hang)
+      const slow = yield* Effect.fork(pool.use((connection) => Effect.delay(connection.query, "2 seconds")))
+      const [stuck, waiter] = [yield* hold(pool), yield* hold(pool)]
+      expect(yield* pool.stats).toMatchObject({ active: 2, connecting: 1, pending: 1 })
 
-    const closing = yield* close
-    expect((yield* failureOf(waiter.fiber))._tag).toBe("PoolClosedError")
-    expect((yield* Effect.flip(borrowId(pool)))._tag).toBe("PoolClosedError")
-    yield* advance(4_999)
-    yield* Fiber.join(slow)
-    expect([stuck.connection.isOpen, exitOf(closing)]).toEqual([true, null])
-    yield* advance(1)
-    yield* Fiber.join(closing)
-    yield* stuck.release
-    expect(yield* driver.counts).toMatchObject({ opened: 2, closed: 2 })
-    expect(yield* pool.stats).toMatchObject({ total: 0, connecting: 0, closing: 0, ready: false })
-  })
+      const closing = yield* close
+      expect((yield* failureOf(waiter.fiber))._tag).toBe("PoolClosedError")
+      expect((yield* Effect.flip(borrowId(pool)))._tag).toBe("PoolClosedError")
+      yield* advance(4_999)
+      yield* Fiber.join(slow)
+      expect([stuck.connection.isOpen, exitOf(closing)]).toEqual([true, null])
+      yield* advance(1)
+      yield* Fiber.join(closing)
+      yield* stuck.release
+      expect(yield* driver.counts).toMatchObject({ opened: 2, closed: 2 })
+      expect(yield* pool.stats).toMatchObject({ total: 0, connecting: 0, closing: 0, ready: false })
+    })
+  )
 
-  test("ends as soon as the last borrower is done, and its timers end with it", function* (logs) {
-    const { pool, driver, close } = yield* closablePool({ closeTimeout: "1 minute" })
-    const holder = yield* hold(pool)
-    const closing = yield* close
-    yield* Effect.all([holder.release, Fiber.join(closing), advance("1 hour")])
-    expect(yield* driver.counts).toMatchObject({ attempts: 10, open: 0, pings: 0 })
-    expect(logs).toEqual([])
-  })
+  it.effect("ends as soon as the last borrower is done, and its timers end with it", () =>
+    withLogs(function* (logs) {
+      const { pool, driver, close } = yield* closablePool({ closeTimeout: "1 minute" })
+      const holder = yield* hold(pool)
+      const closing = yield* close
+      yield* Effect.all([holder.release, Fiber.join(closing), advance("1 hour")])
+      expect(yield* driver.counts).toMatchObject({ attempts: 10, open: 0, pings: 0 })
+      expect(logs).toEqual([])
+    })
+  )
 
-  test("drains just the same when the program is interrupted", function* () {
-    let made
-    const program = yield* Effect.fork(
-      Effect.scoped(Effect.flatMap(fakePool(), (it) => ((made = it), TestDriver.hang)))
-    )
-    yield* Effect.repeatN(settle, 2)
-    const holder = yield* hold(made.pool)
-    yield* Effect.zipRight(Fiber.interruptFork(program), advance("4 seconds"))
-    expect([holder.connection.isOpen, exitOf(program)]).toEqual([true, null])
-    yield* Effect.zipRight(holder.release, Fiber.await(program))
-    expect((yield* made.driver.counts).open).toBe(0)
-  })
+  it.scoped("drains just the same when the program is interrupted", () =>
+    Effect.gen(function* () {
+      let made
+      const program = yield* Effect.fork(
+        Effect.scoped(Effect.flatMap(fakePool(), (it) => ((made = it), TestDriver.hang)))
+      )
+      yield* Effect.repeatN(settle, 2)
+      const holder = yield* hold(made.pool)
+      yield* Effect.zipRight(Fiber.interruptFork(program), advance("4 seconds"))
+      expect([holder.connection.isOpen, exitOf(program)]).toEqual([true, null])
+      yield* Effect.zipRight(holder.release, Fiber.await(program))
+      expect((yield* made.driver.counts).open).toBe(0)
+    })
+  )
 
-  test("an interruption in the middle does not cut the close short", function* () {
-    const { pool, driver, close } = yield* closablePool()
-    yield* hold(pool)
-    const closing = yield* close
-    yield* Effect.all([Fiber.interruptFork(closing), advance("5 seconds"), Fiber.await(closing)])
-    expect((yield* driver.counts).open).toBe(0)
-  })
+  it.scoped("an interruption in the middle does not cut the close short", () =>
+    Effect.gen(function* () {
+      const { pool, driver, close } = yield* closablePool()
+      yield* hold(pool)
+      const closing = yield* close
+      yield* Effect.all([Fiber.interruptFork(closing), advance("5 seconds"), Fiber.await(closing)])
+      expect((yield* driver.counts).open).toBe(0)
+    })
+  )
 
-  test("does not wait past closeTimeout for a finalizer", function* () {
-    const { close } = yield* closablePool({ closeTimeout: "2 seconds" }, { close: TestDriver.hang })
-    const closing = yield* close
-    yield* advance("2 seconds")
-    expect(exitOf(closing)).toEqual(Exit.void)
-  })
+  it.scoped("does not wait past closeTimeout for a finalizer", () =>
+    Effect.gen(function* () {
+      const { close } = yield* closablePool({ closeTimeout: "2 seconds" }, { close: TestDriver.hang })
+      const closing = yield* close
+      yield* advance("2 seconds")
+      expect(exitOf(closing)).toEqual(Exit.void)
+    })
+  )
 
   it("lets the process exit by itself", () => {
     const output = execFileSync(process.execPath, [...nodeFlags, "test/pool/exits.ts"], { timeout: 25_000 })
     expect(output.toString()).toContain("closed 3 of 3")
   })
 
-  test("a timer that fails is logged and restarted", function* (logs) {
-    let runs = 0
-    const step = Effect.suspend(() => (++runs === 1 ? Effect.die("broken") : TestDriver.hang))
-    yield* Effect.fork(supervise("heartbeat", step))
-    yield* advance("1 second")
-    expect(runs).toBe(2)
-    expect(logs).toEqual([expect.stringMatching(/^ERROR .*heartbeat failed.*broken/)])
-  })
+  it.effect("a timer that fails is logged and restarted", () =>
+    withLogs(function* (logs) {
+      let runs = 0
+      const step = Effect.suspend(() => (++runs === 1 ? Effect.die("broken") : TestDriver.hang))
+      yield* Effect.fork(supervise("heartbeat", step))
+      yield* advance("1 second")
+      expect(runs).toBe(2)
+      expect(logs).toEqual([expect.stringMatching(/^ERROR .*heartbeat failed.*broken/)])
+    })
+  )
 })

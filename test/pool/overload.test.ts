@@ -1,10 +1,10 @@
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Cause, Effect, Exit, interruptNow, runForkHere, TestClock } from "#support/effect"
-import { advance, fakePool, settle, test as clockTest } from "../support/fakePool.js"
+import { advance, fakePool, settle } from "../support/fakePool.js"
 
 const STEP = 10
 // Most of their real time is spent waiting for TestClock.
-const test = (name, body) => clockTest(name, body, { concurrent: true, timeout: 120_000 })
+const slow = { concurrent: true, timeout: 120_000 }
 
 /** Callers on a default pool of 10. Their loans and their patience end on steps, which spares TestClock a sleep for each. */
 const makeLoad = Effect.gen(function* () {
@@ -59,88 +59,121 @@ const makeLoad = Effect.gen(function* () {
 describe("overload, under default options", () => {
   for (const times of [2, 10]) {
     for (const patience of [1_000, undefined]) {
-      test(`at ${times}x, with callers that give up ${patience ? "after a second" : "never"}`, function* () {
-        const load = yield* makeLoad
-        const offer = () => Array.from({ length: times * 5 }, () => load.call({ hold: 20, patience }))
-        const lost = () => load.outcomes.find(({ kind }) => kind !== "served")
-        while (!lost()) yield* load.run(100, offer)
-        expect(lost().kind).toBe(patience ? "gave up" : "WaitTimeoutError")
-        const from = lost().at + 3_000
-        yield* load.run(7_000, offer)
-        for (let second = from; second < from + 4_000; second += 1_000) {
-          const served = load.between(second, second + 1_000, "served").length
-          const refused = load.between(second, second + 1_000, "WaitQueueFullError")
-          expect(served).toBeGreaterThanOrEqual(400)
-          expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan((times * 500 - served) / 2)
-          expect(refused[0].message).toMatch(/is overloaded.*would wait \d/)
-        }
+      it.scoped(
+        `at ${times}x, with callers that give up ${patience ? "after a second" : "never"}`,
+        () =>
+          Effect.gen(function* () {
+            const load = yield* makeLoad
+            const offer = () => Array.from({ length: times * 5 }, () => load.call({ hold: 20, patience }))
+            const lost = () => load.outcomes.find(({ kind }) => kind !== "served")
+            while (!lost()) yield* load.run(100, offer)
+            expect(lost().kind).toBe(patience ? "gave up" : "WaitTimeoutError")
+            const from = lost().at + 3_000
+            yield* load.run(7_000, offer)
+            for (let second = from; second < from + 4_000; second += 1_000) {
+              const served = load.between(second, second + 1_000, "served").length
+              const refused = load.between(second, second + 1_000, "WaitQueueFullError")
+              expect(served).toBeGreaterThanOrEqual(400)
+              expect(refused.filter(({ took }) => took === 0).length).toBeGreaterThan((times * 500 - served) / 2)
+              expect(refused[0].message).toMatch(/is overloaded.*would wait \d/)
+            }
 
-        // Once nothing comes back, nobody is refused; and once the load has gone, neither.
-        load.stalledUntil = load.now + 4_000
-        const calm = load.now + 500
-        yield* load.run(500)
-        load.call({ hold: 20 })
-        yield* load.run(3_100)
-        expect(load.between(calm, Infinity, "WaitQueueFullError")).toEqual([])
-        if (!patience)
-          expect(load.outcomes.at(-1)).toMatchObject({ kind: "WaitTimeoutError", took: expect.closeTo(3_000, -1.5) })
-      })
+            // Once nothing comes back, nobody is refused; and once the load has gone, neither.
+            load.stalledUntil = load.now + 4_000
+            const calm = load.now + 500
+            yield* load.run(500)
+            load.call({ hold: 20 })
+            yield* load.run(3_100)
+            expect(load.between(calm, Infinity, "WaitQueueFullError")).toEqual([])
+            if (!patience)
+              expect(load.outcomes.at(-1)).toMatchObject({
+                kind: "WaitTimeoutError",
+                took: expect.closeTo(3_000, -1.5)
+              })
+          }),
+        slow
+      )
     }
   }
 
   for (const patience of [undefined, 1_000, 600]) {
-    test(`steady workers with a patience of ${patience} are not refused, nor for long after a stall`, function* () {
-      const load = yield* makeLoad
-      load.workers(100, { hold: 50, patience })
-      yield* load.run(3_000)
-      expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served"]))
-      load.stalledUntil = 7_000
-      yield* load.run(13_000)
-      expect(load.outcomes.some(({ kind }) => kind === (patience ? "gave up" : "WaitTimeoutError"))).toBe(true)
-      expect([
-        load.between(14_000, Infinity, "WaitQueueFullError"),
-        load.between(14_000, 16_000, "served").length
-      ]).toEqual([[], 400])
-    })
+    it.scoped(
+      `steady workers with a patience of ${patience} are not refused, nor for long after a stall`,
+      () =>
+        Effect.gen(function* () {
+          const load = yield* makeLoad
+          load.workers(100, { hold: 50, patience })
+          yield* load.run(3_000)
+          expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served"]))
+          load.stalledUntil = 7_000
+          yield* load.run(13_000)
+          expect(load.outcomes.some(({ kind }) => kind === (patience ? "gave up" : "WaitTimeoutError"))).toBe(true)
+          expect([
+            load.between(14_000, Infinity, "WaitQueueFullError"),
+            load.between(14_000, 16_000, "served").length
+          ]).toEqual([[], 400])
+        }),
+      slow
+    )
   }
 
-  test("refusals end when those who were being lost have made way for patient callers", function* () {
-    const load = yield* makeLoad
-    yield* load.run(2_000, () => Array.from({ length: 4 }, () => load.call({ hold: 50, patience: 300 })))
-    load.workers(100, { hold: 50 })
-    yield* load.run(10_000)
-    expect(load.between(2_000, 3_000, "WaitQueueFullError")).not.toEqual([])
-    expect(load.between(10_000, Infinity, "WaitQueueFullError")).toEqual([])
-  })
+  it.scoped(
+    "refusals end when those who were being lost have made way for patient callers",
+    () =>
+      Effect.gen(function* () {
+        const load = yield* makeLoad
+        yield* load.run(2_000, () => Array.from({ length: 4 }, () => load.call({ hold: 50, patience: 300 })))
+        load.workers(100, { hold: 50 })
+        yield* load.run(10_000)
+        expect(load.between(2_000, 3_000, "WaitQueueFullError")).not.toEqual([])
+        expect(load.between(10_000, Infinity, "WaitQueueFullError")).toEqual([])
+      }),
+    slow
+  )
 
-  test("a burst's impatient tenth, who all leave at once, get nobody refused", function* () {
-    const load = yield* makeLoad
-    const offer = () =>
-      Array.from({ length: 100 }, (_, n) => load.call({ hold: 20, patience: n < 10 ? 300 : undefined }))
-    for (let burst = 0; burst < 2; burst++) {
-      yield* load.run(100, offer)
-      yield* load.run(2_000, () => load.now % 100 || load.call({ hold: 20 }))
-    }
-    expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
-  })
+  it.scoped(
+    "a burst's impatient tenth, who all leave at once, get nobody refused",
+    () =>
+      Effect.gen(function* () {
+        const load = yield* makeLoad
+        const offer = () =>
+          Array.from({ length: 100 }, (_, n) => load.call({ hold: 20, patience: n < 10 ? 300 : undefined }))
+        for (let burst = 0; burst < 2; burst++) {
+          yield* load.run(100, offer)
+          yield* load.run(2_000, () => load.now % 100 || load.call({ hold: 20 }))
+        }
+        expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
+      }),
+    slow
+  )
 
   for (const patience of [20, 100, 400]) {
-    test(`one worker in ten that gives up after ${patience} ms gets nobody refused`, function* () {
-      const load = yield* makeLoad
-      for (let n = 0; n < 10; n++) {
-        load.workers(9, { hold: 50 })
-        load.workers(1, { hold: 50, patience })
-      }
-      yield* load.run(5_000)
-      expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
-    })
+    it.scoped(
+      `one worker in ten that gives up after ${patience} ms gets nobody refused`,
+      () =>
+        Effect.gen(function* () {
+          const load = yield* makeLoad
+          for (let n = 0; n < 10; n++) {
+            load.workers(9, { hold: 50 })
+            load.workers(1, { hold: 50, patience })
+          }
+          yield* load.run(5_000)
+          expect(new Set(load.outcomes.map(({ kind }) => kind))).toEqual(new Set(["served", "gave up"]))
+        }),
+      slow
+    )
   }
 })
 
-test("borrowers that die of a defect are not taken for callers that gave up", function* () {
-  const { pool } = yield* fakePool({ maxSize: 2, resets: true })
-  const request = (n) => Effect.exit(pool.use(() => Effect.delay(n % 4 ? Effect.die("a bug") : Effect.void, STEP)))
-  const burst = Effect.forEach([...Array(30).keys()], request, { concurrency: 30 })
-  for (let round = 0; round < 5; round++) yield* Effect.all([burst, advance(150)], { concurrency: 2 })
-  expect(yield* pool.stats).toMatchObject({ borrows: 150, refusals: 0 })
-})
+it.scoped(
+  "borrowers that die of a defect are not taken for callers that gave up",
+  () =>
+    Effect.gen(function* () {
+      const { pool } = yield* fakePool({ maxSize: 2, resets: true })
+      const request = (n) => Effect.exit(pool.use(() => Effect.delay(n % 4 ? Effect.die("a bug") : Effect.void, STEP)))
+      const burst = Effect.forEach([...Array(30).keys()], request, { concurrency: 30 })
+      for (let round = 0; round < 5; round++) yield* Effect.all([burst, advance(150)], { concurrency: 2 })
+      expect(yield* pool.stats).toMatchObject({ borrows: 150, refusals: 0 })
+    }),
+  slow
+)

@@ -5,7 +5,7 @@ import { Effect } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import pg from "pg"
 import Cursor from "pg-cursor"
-import { expect, it, onTestFinished, vi } from "vitest"
+import { expect, it, onTestFinished, vi } from "@effect/vitest"
 import {
   cursorOf,
   encode,
@@ -17,7 +17,7 @@ import {
   giveQuery,
   takeQueries
 } from "../../src/postgres/internals.js"
-import { ask, test, useServer } from "../support/live.js"
+import { ask, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
 
 const server = useServer(startPostgres)
@@ -74,19 +74,25 @@ it("pg has the private parts that the driver uses", async () => {
   await reading
 })
 
-test("with no options, PgPool follows the PG variables", function* () {
-  const variables = {
-    PGHOST: "127.0.0.1",
-    PGPORT: server.port,
-    PGUSER: "app",
-    PGPASSWORD: PASSWORD,
-    PGDATABASE: "app",
-    PGAPPNAME: "mine"
-  }
-  for (const [name, value] of Object.entries({ ...variables, PGSSLROOTCERT: server.caFile, PGSSLMODE: "verify-full" }))
-    vi.stubEnv(name, String(value))
-  yield* Effect.addFinalizer(() => Effect.sync(() => vi.unstubAllEnvs()))
-  const look =
-    "SELECT ssl || current_setting('application_name') AS value FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
-  expect(yield* ask(yield* PgPool.make(), look)).toBe("truemine")
-})
+it.scopedLive("with no options, PgPool follows the PG variables", () =>
+  Effect.gen(function* () {
+    const variables = {
+      PGHOST: "127.0.0.1",
+      PGPORT: server.port,
+      PGUSER: "app",
+      PGPASSWORD: PASSWORD,
+      PGDATABASE: "app",
+      PGAPPNAME: "mine"
+    }
+    for (const [name, value] of Object.entries({
+      ...variables,
+      PGSSLROOTCERT: server.caFile,
+      PGSSLMODE: "verify-full"
+    }))
+      vi.stubEnv(name, String(value))
+    yield* Effect.addFinalizer(() => Effect.sync(() => vi.unstubAllEnvs()))
+    const look =
+      "SELECT ssl || current_setting('application_name') AS value FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+    expect(yield* ask(yield* PgPool.make(), look)).toBe("truemine")
+  })
+)

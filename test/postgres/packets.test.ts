@@ -4,9 +4,9 @@ import { Context, Effect, exitOf, Fiber, Tracer } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
-import { describe, expect, vi } from "vitest"
+import { describe, expect, it, vi } from "@effect/vitest"
 import { mariadb, postgres } from "../support/databases.js"
-import { advance, settle, stallableClock, test } from "../support/fakePool.js"
+import { advance, settle, stallableClock } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, test as live, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { guestRole, hidingSchema, prove, queueUp, succeeded, together, until } from "../support/packets.js"
@@ -81,104 +81,118 @@ describe.each(
       ({ url }) => Effect.map(open(way, url, options), (opened) => ({ ...opened, url }))
     )
 
-  test("waiting reads share a packet, each has its own rows, and the pool counts callers", function* () {
-    const { pool, act } = yield* start()
-    const before = yield* pool.stats
-    const names = Array.from({ length: 30 }, (_, index) => `read ${index}`)
-    expect(yield* together(pool, names.map(act))).toEqual(names.map((did) => ({ did, shared: true })))
-    expect(yield* pool.stats).toMatchObject({ borrows: before.borrows + 30, releases: before.releases + 30, active: 0 })
-    expect(yield* act("alone")).toEqual({ did: "alone", shared: false })
-  })
+  it.scoped("waiting reads share a packet, each has its own rows, and the pool counts callers", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* start()
+      const before = yield* pool.stats
+      const names = Array.from({ length: 30 }, (_, index) => `read ${index}`)
+      expect(yield* together(pool, names.map(act))).toEqual(names.map((did) => ({ did, shared: true })))
+      expect(yield* pool.stats).toMatchObject({
+        borrows: before.borrows + 30,
+        releases: before.releases + 30,
+        active: 0
+      })
+      expect(yield* act("alone")).toEqual({ did: "alone", shared: false })
+    })
+  )
 
-  test("no read sees what a neighbour has set, and nothing outlasts the packet", function* () {
-    const onConnect = ({ query }) => query("SET app.tenant = 'ours'")
-    for (const [options, tenant] of [
-      [{}, null],
-      [{ onConnect }, "ours"]
-    ]) {
-      const { pool, act, look, url } = yield* start(options)
-      const deeds = ["set", "local", "role", "lock", "listen", "hold"]
-      const all = yield* together(pool, [...deeds.flatMap((how) => [act(how), look]), act("set")])
-      expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, shared: true })))
-      if (place === "PgBouncer") {
-        const stranger = yield* plainClient(url)
-        expect(yield* ask(stranger, "SELECT * FROM surroundings")).toEqual([plain])
-        expect(yield* ask(stranger, "SELECT name FROM pg_prepared_statements")).toEqual([])
+  it.scoped("no read sees what a neighbour has set, and nothing outlasts the packet", () =>
+    Effect.gen(function* () {
+      const onConnect = ({ query }) => query("SET app.tenant = 'ours'")
+      for (const [options, tenant] of [
+        [{}, null],
+        [{ onConnect }, "ours"]
+      ]) {
+        const { pool, act, look, url } = yield* start(options)
+        const deeds = ["set", "local", "role", "lock", "listen", "hold"]
+        const all = yield* together(pool, [...deeds.flatMap((how) => [act(how), look]), act("set")])
+        expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, shared: true })))
+        if (place === "PgBouncer") {
+          const stranger = yield* plainClient(url)
+          expect(yield* ask(stranger, "SELECT * FROM surroundings")).toEqual([plain])
+          expect(yield* ask(stranger, "SELECT name FROM pg_prepared_statements")).toEqual([])
+        }
+        expect(yield* look).toEqual({ ...plain, tenant, shared: false })
+        yield* until(async () =>
+          expect(await server.admin("SELECT FROM pg_locks WHERE locktype = 'advisory'")).toEqual([])
+        )
       }
-      expect(yield* look).toEqual({ ...plain, tenant, shared: false })
-      yield* until(async () =>
-        expect(await server.admin("SELECT FROM pg_locks WHERE locktype = 'advisory'")).toEqual([])
-      )
-    }
-  })
+    })
+  )
 
-  test("a read that turns out to write runs alone, once", function* () {
-    yield* server.sql("TRUNCATE log", "ALTER SEQUENCE tickets RESTART")
-    for (const [how, did] of [
-      ["write", "write"],
-      ["draw", "1"]
-    ]) {
-      const { pool, act, look } = yield* start()
-      const [first, writer, last] = yield* together(pool, [look, act(how), look])
-      expect([first.shared, writer, last.who]).toEqual([true, { did, shared: false }, "app"])
-      yield* prove(act("nothing"))
-      expect((yield* together(pool, [act("again"), act("again")]))[1].shared).toBe(false)
-    }
-    expect(yield* server.sql("SELECT * FROM log, (SELECT last_value FROM tickets) t")).toEqual([
-      { n: 1, last_value: "1" }
-    ])
-  })
-
-  test("a neighbour's error, or a value that cannot be sent, is its own", function* () {
-    const { pool, act, look, url } = yield* start()
-    const unsendable = { toPostgres: () => null.oops }
-    for (const [how, outcome] of [
-      ["fail", "P0004"],
-      [unsendable, "refused"],
-      ["deallocate", expect.objectContaining({ did: "deallocate" })]
-    ]) {
-      yield* prove(act("nothing"), look)
-      const all = yield* together(pool, [look, look, act(how), look, look])
-      expect(all.splice(2, 1)).toEqual([outcome])
-      expect(all).toEqual([
-        { ...plain, shared: true },
-        { ...plain, shared: true },
-        expect.objectContaining(plain),
-        expect.objectContaining(plain)
+  it.scoped("a read that turns out to write runs alone, once", () =>
+    Effect.gen(function* () {
+      yield* server.sql("TRUNCATE log", "ALTER SEQUENCE tickets RESTART")
+      for (const [how, did] of [
+        ["write", "write"],
+        ["draw", "1"]
+      ]) {
+        const { pool, act, look } = yield* start()
+        const [first, writer, last] = yield* together(pool, [look, act(how), look])
+        expect([first.shared, writer, last.who]).toEqual([true, { did, shared: false }, "app"])
+        yield* prove(act("nothing"))
+        expect((yield* together(pool, [act("again"), act("again")]))[1].shared).toBe(false)
+      }
+      expect(yield* server.sql("SELECT * FROM log, (SELECT last_value FROM tickets) t")).toEqual([
+        { n: 1, last_value: "1" }
       ])
-    }
-    expect(yield* pool.stats).toMatchObject({ opened: 1 })
-    if (place === "PgBouncer")
-      expect(yield* ask(yield* plainClient(url), "SELECT name FROM pg_prepared_statements")).toEqual([])
-  })
+    })
+  )
 
-  test("a late packet is broken up, and its slow statement then travels alone", function* () {
-    const { pool, act, look } = yield* start({ maxSize: 2 })
-    const rival = yield* plainClient(server.url)
-    yield* ask(rival, "SELECT pg_advisory_lock(99)")
-    const blocked = (count) =>
-      until(async () => expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(count))
-    const [slow, ...others] = yield* queueUp(pool, [act("block"), ...Array(7).fill(look)])
-    yield* blocked(1)
-    yield* until(() => expect(Effect.runSync(pool.stats).active).toBe(1))
-    expect(succeeded(others.map(exitOf))).toBeLessThan(7)
-    yield* advance(30)
-    for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject(plain)
+  it.scoped("a neighbour's error, or a value that cannot be sent, is its own", () =>
+    Effect.gen(function* () {
+      const { pool, act, look, url } = yield* start()
+      const unsendable = { toPostgres: () => null.oops }
+      for (const [how, outcome] of [
+        ["fail", "P0004"],
+        [unsendable, "refused"],
+        ["deallocate", expect.objectContaining({ did: "deallocate" })]
+      ]) {
+        yield* prove(act("nothing"), look)
+        const all = yield* together(pool, [look, look, act(how), look, look])
+        expect(all.splice(2, 1)).toEqual([outcome])
+        expect(all).toEqual([
+          { ...plain, shared: true },
+          { ...plain, shared: true },
+          expect.objectContaining(plain),
+          expect.objectContaining(plain)
+        ])
+      }
+      expect(yield* pool.stats).toMatchObject({ opened: 1 })
+      if (place === "PgBouncer")
+        expect(yield* ask(yield* plainClient(url), "SELECT name FROM pg_prepared_statements")).toEqual([])
+    })
+  )
 
-    yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, idle: 1, pending: 0 }))
-    yield* blocked(1)
-    yield* advance(200)
-    yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-    expect(yield* Fiber.join(slow)).toEqual({ did: "block", shared: false })
-    yield* prove(act("nothing"))
-    const next = yield* together(
-      pool,
-      Array(4)
-        .fill([look, act("nothing")])
-        .flat()
-    )
-    expect([next[0].shared, next.filter(({ did, shared }) => did && shared)]).toEqual([true, []])
-  })
+  it.scoped("a late packet is broken up, and its slow statement then travels alone", () =>
+    Effect.gen(function* () {
+      const { pool, act, look } = yield* start({ maxSize: 2 })
+      const rival = yield* plainClient(server.url)
+      yield* ask(rival, "SELECT pg_advisory_lock(99)")
+      const blocked = (count) =>
+        until(async () => expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(count))
+      const [slow, ...others] = yield* queueUp(pool, [act("block"), ...Array(7).fill(look)])
+      yield* blocked(1)
+      yield* until(() => expect(Effect.runSync(pool.stats).active).toBe(1))
+      expect(succeeded(others.map(exitOf))).toBeLessThan(7)
+      yield* advance(30)
+      for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject(plain)
+
+      yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, idle: 1, pending: 0 }))
+      yield* blocked(1)
+      yield* advance(200)
+      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
+      expect(yield* Fiber.join(slow)).toEqual({ did: "block", shared: false })
+      yield* prove(act("nothing"))
+      const next = yield* together(
+        pool,
+        Array(4)
+          .fill([look, act("nothing")])
+          .flat()
+      )
+      expect([next[0].shared, next.filter(({ did, shared }) => did && shared)]).toEqual([true, []])
+    })
+  )
 })
 
 describe("a packet", () => {
@@ -191,255 +205,290 @@ describe("a packet", () => {
     expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(1)
   )
 
-  test("is one write, and plans each read for its own values", function* () {
-    yield* server.sql(`SET ROLE app; CREATE TABLE numbers AS SELECT generate_series(1, 100) AS n`)
-    const proxy = yield* proxyTo(server)
-    const { pool, row } = yield* open("PgPool.query", server.urlAt(proxy.port))
-    const read = (n) => row("SELECT n FROM numbers WHERE n = $1", [n])
-    yield* prove(read(1))
-    yield* together(pool, [read(1), read(2)])
-    proxy.sent = ""
-    const numbers = Array.from({ length: 11 }, (_, n) => n + 1)
-    expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
-    const [, packet] = proxy.sent.split("BEGIN READ ONLY")
-    const beforeSync = packet.slice(0, packet.indexOf("S\0\0\0\x04"))
-    expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
-      3, 10
-    ])
-  })
+  it.scoped("is one write, and plans each read for its own values", () =>
+    Effect.gen(function* () {
+      yield* server.sql(`SET ROLE app; CREATE TABLE numbers AS SELECT generate_series(1, 100) AS n`)
+      const proxy = yield* proxyTo(server)
+      const { pool, row } = yield* open("PgPool.query", server.urlAt(proxy.port))
+      const read = (n) => row("SELECT n FROM numbers WHERE n = $1", [n])
+      yield* prove(read(1))
+      yield* together(pool, [read(1), read(2)])
+      proxy.sent = ""
+      const numbers = Array.from({ length: 11 }, (_, n) => n + 1)
+      expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
+      const [, packet] = proxy.sent.split("BEGIN READ ONLY")
+      const beforeSync = packet.slice(0, packet.indexOf("S\0\0\0\x04"))
+      expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
+        3, 10
+      ])
+    })
+  )
 
-  test("is not made while a connection is idle", function* () {
-    const { act } = yield* start({ maxSize: 4 })
-    const all = yield* Effect.all(Array(4).fill(act("now")), { concurrency: 4 })
-    expect(all).toEqual(Array(4).fill({ did: "now", shared: false }))
-  })
+  it.scoped("is not made while a connection is idle", () =>
+    Effect.gen(function* () {
+      const { act } = yield* start({ maxSize: 4 })
+      const all = yield* Effect.all(Array(4).fill(act("now")), { concurrency: 4 })
+      expect(all).toEqual(Array(4).fill({ did: "now", shared: false }))
+    })
+  )
 
-  test("is not made with the option off, or where cleaning between reads would not be enough", function* () {
-    const onConnect = ({ query }) => query("CREATE TEMP TABLE scratch (n int)")
-    for (const options of [
-      { shareReads: false },
-      { reset: "never" },
-      { reset: "always" },
-      { onConnect: ({ query }) => query("LISTEN news") },
-      { onConnect },
-      { maxUses: 1 }
-    ]) {
-      const { pool, look } = yield* start(options)
-      expect(yield* together(pool, [look, look, look])).toEqual(
-        Array(3).fill(expect.objectContaining({ shared: false }))
-      )
-    }
-  })
+  it.scoped("is not made with the option off, or where cleaning between reads would not be enough", () =>
+    Effect.gen(function* () {
+      const onConnect = ({ query }) => query("CREATE TEMP TABLE scratch (n int)")
+      for (const options of [
+        { shareReads: false },
+        { reset: "never" },
+        { reset: "always" },
+        { onConnect: ({ query }) => query("LISTEN news") },
+        { onConnect },
+        { maxUses: 1 }
+      ]) {
+        const { pool, look } = yield* start(options)
+        expect(yield* together(pool, [look, look, look])).toEqual(
+          Array(3).fill(expect.objectContaining({ shared: false }))
+        )
+      }
+    })
+  )
 
-  test("takes no statement that could tell, or that has written unseen", function* () {
-    yield* server.sql(`SET ROLE app; CREATE TABLE visits (n int);
+  it.scoped("takes no statement that could tell, or that has written unseen", () =>
+    Effect.gen(function* () {
+      yield* server.sql(`SET ROLE app; CREATE TABLE visits (n int);
       CREATE FUNCTION visit() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
         INSERT INTO visits VALUES (1); RETURN 1; EXCEPTION WHEN OTHERS THEN RETURN 0; END $$;
       CREATE VIEW audited AS SELECT visit()`)
-    const { pool, row } = yield* start()
-    const reads = [
-      [row("SHOW transaction_read_only"), { transaction_read_only: "off" }],
-      [row("SELECT current_setting($1) AS it", ["transaction_read_only"]), { it: "off" }],
-      [row("SELECT 'now'::timestamptz = now() AS same"), { same: true }],
-      [row("SELECT * FROM audited"), { visit: 1 }]
-    ]
-    for (const [read, expected] of reads) {
-      yield* prove(read, read)
-      expect(yield* together(pool, [read, read])).toEqual([expected, expected])
-    }
-  })
-
-  test("commits each read by itself, so every notification arrives once", function* () {
-    const { pool, act } = yield* start()
-    const [listener, heard] = [yield* plainClient(server.url), []]
-    listener.on("notification", ({ payload }) => heard.push(payload))
-    yield* ask(listener, "LISTEN news")
-    yield* together(pool, ["notify", "notify", "fail", "notify"].map(act))
-    const rival = yield* holdLock
-    const [first, second, slow] = yield* queueUp(pool, ["notify", "notify", "block"].map(act))
-    yield* Effect.all([untilBlocked, advance(25), Fiber.join(first), Fiber.join(second)])
-    yield* Effect.all([ask(rival, "SELECT pg_advisory_unlock_all()"), Fiber.join(slow)])
-    yield* server.sql("NOTIFY news, 'end'")
-    yield* until(() => expect(heard).toEqual(["", "", "", "", "", "end"]))
-  })
-
-  test("passes on no seed, and no user that a superuser's read has become", function* () {
-    const url = server.url.replace(/app:.*@/, "postgres@")
-    const { pool, act, look } = yield* open("PgPool.query", url)
-    const draw = together(pool, [act("seed"), act("random"), act("login"), look])
-    const [[, one, , seen], [, two]] = [yield* draw, yield* draw]
-    expect([one.did === two.did, seen.who, seen.shared]).toEqual([false, "postgres", true])
-  })
-
-  test("whose cancel is not answered in time lets its callers go all the same", function* () {
-    const proxy = yield* proxyTo(server)
-    const { pool, look } = yield* open("PgPool.query", server.urlAt(proxy.port), { maxSize: 2 })
-    yield* pool.suspend
-    const fibers = yield* Effect.forEach(Array(8), () => Effect.forkScoped(look))
-    proxy.silent = true
-    proxy.stall(1)
-    yield* Effect.all([settle, pool.resume])
-    yield* until(() => expect(succeeded(fibers.map(exitOf))).toBe(4))
-    yield* Effect.all([advance(25), advance(25)])
-    expect(yield* Effect.forEach(fibers, Fiber.join)).toEqual(Array(8).fill(expect.objectContaining(plain)))
-    proxy.silent = false
-    proxy.cut()
-  })
-
-  test("on an only connection passes no write, and elsewhere keeps a transaction waiting for one packet", function* () {
-    yield* server.sql("TRUNCATE log")
-    const { pool, row } = yield* start()
-    const count = Effect.map(row("SELECT count(*)::int AS n FROM log"), ({ n }) => n)
-    yield* prove(count)
-    const insert = row("INSERT INTO log VALUES (1)")
-    expect(yield* together(pool, [count, count, insert, count, count])).toEqual([0, 0, undefined, 1, 1])
-
-    const wider = yield* start({ maxSize: 2 })
-    let served = 0
-    const read = Effect.map(wider.look, () => served++)
-    const [, servedBefore] = yield* together(wider.pool, [
-      read,
-      wider.pool.use(() => Effect.sync(() => served)),
-      ...Array(200).fill(read)
-    ])
-    expect(servedBefore).toBe(0)
-  })
-
-  test("goes on when one of its callers is interrupted, also the first", function* () {
-    const { pool, act, look } = yield* start()
-    const rival = yield* holdLock
-    const [first, slow, third, last] = yield* queueUp(pool, [look, act("block"), look, look])
-    yield* untilBlocked
-    yield* Effect.forEach([first, third], Fiber.interrupt)
-    yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-    expect([(yield* Fiber.join(slow)).shared, (yield* Fiber.join(last)).shared]).toEqual([true, true])
-    const { borrows, releases, opened } = yield* pool.stats
-    expect([borrows - releases, opened]).toEqual([0, 1])
-  })
-
-  test("whose connection dies costs only the read that killed it", function* () {
-    const { pool, act, look } = yield* start()
-    expect(yield* together(pool, [look, act("die"), look])).toEqual([
-      expect.objectContaining(plain),
-      "57P01",
-      expect.objectContaining(plain)
-    ])
-  })
-
-  test("leaves each caller its own queryTimeout", function* () {
-    const { pool, act, look } = yield* start({ queryTimeout: 20 })
-    yield* holdLock
-    const [quick, slow] = yield* queueUp(pool, [look, Effect.flip(pool.query(ACT, ["block"])), act("nothing")])
-    yield* untilBlocked
-    yield* advance(20)
-    expect(yield* Fiber.join(quick)).toMatchObject(plain)
-    yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, pending: 1 }))
-    yield* untilBlocked
-    expect(exitOf(slow)).toBeNull()
-    yield* advance(20)
-    expect(yield* Fiber.join(slow)).toMatchObject({ reason: "timeout" })
-  })
-
-  test("counts against maxWait, and shows as its callers' lines in the diagnosis", function* () {
-    const { pool, act } = yield* start({ maxWait: 2 })
-    const rival = yield* holdLock
-    const lines = [here(1), here(2)]
-    const blocked = Effect.withSpan(pool.query(ACT, ["block"]), "checkout")
-    const look = pool.query(LOOK)
-    const fibers = yield* queueUp(pool, [blocked, look, look])
-    yield* untilBlocked
-    expect((yield* Effect.flip(look))._tag).toBe("WaitQueueFullError")
-    const { holders } = yield* pool.diagnose
-    expect(holders.toSorted((a, b) => a.count - b.count)).toMatchObject([
-      { site: expect.stringContaining(lines[0]), count: 1, span: "checkout", statement: ACT, sharedBy: 3 },
-      { site: expect.stringContaining(lines[1]), count: 2, span: undefined, statement: LOOK, sharedBy: 3 }
-    ])
-    yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-    yield* Effect.forEach(fibers, Fiber.join)
-    expect((yield* act("after")).did).toBe("after")
-  })
-
-  test("leaves each caller its own spans", function* () {
-    const { pool, act } = yield* start({}, "PgSql")
-    const [native, spans] = [yield* Effect.tracer, []]
-    const tracer = Tracer.make({ context: (f) => f(), span: (...args) => spans[spans.push(native.span(...args)) - 1] })
-    const request = (name) => Effect.withTracer(Effect.withSpan(act(name), name), tracer)
-    expect((yield* together(pool, ["a", "b"].map(request)))[1].shared).toBe(true)
-    const rootOf = (span) => (span.parent._tag === "Some" ? rootOf(span.parent.value) : span.name)
-    expect(spans.filter(({ name }) => name === "pool.wait").map(rootOf)).toEqual(["a", "b"])
-    expect(spans.filter(({ attributes }) => attributes.get("db.query.text") === ACT).map(rootOf)).toEqual(["a", "b"])
-  })
-
-  test("from Promise code keeps each caller's async context, parsers and result, and end waits for it", function* () {
-    const { pool } = yield* start()
-    const [promised, storage] = [Pool.from(pool), new AsyncLocalStorage()]
-    const types = { getTypeParser: () => (text) => `<${text}>` }
-    const calls = {
-      plain: () => promised.query(ACT, ["plain"]),
-      config: () => promised.query({ text: ACT, name: undefined, rowMode: "array", types }, ["config"]),
-      callback: () =>
-        new Promise((resolve) =>
-          promised.query(ACT, ["callback"], (_, result) => resolve({ ...result, store: storage.getStore() }))
-        )
-    }
-    const alone = yield* Effect.promise(calls.plain)
-    const seen = []
-    const query = Reflect.get(pg.Client.prototype, "query")
-    const spy = vi.spyOn(pg.Client.prototype, "query").mockImplementation(function (...args) {
-      seen.push(storage.getStore())
-      return query.apply(this, args)
+      const { pool, row } = yield* start()
+      const reads = [
+        [row("SHOW transaction_read_only"), { transaction_read_only: "off" }],
+        [row("SELECT current_setting($1) AS it", ["transaction_read_only"]), { it: "off" }],
+        [row("SELECT 'now'::timestamptz = now() AS same"), { same: true }],
+        [row("SELECT * FROM audited"), { visit: 1 }]
+      ]
+      for (const [read, expected] of reads) {
+        yield* prove(read, read)
+        expect(yield* together(pool, [read, read])).toEqual([expected, expected])
+      }
     })
-    yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
-    yield* pool.suspend
-    const results = Object.entries(calls).map(([name, call]) => storage.run(name, call))
-    const ending = promised.end()
-    yield* Effect.zipRight(settle, pool.resume)
-    yield* Effect.promise(() => ending)
-    expect((yield* pool.stats).active).toBe(0)
-    const [first, second, third] = yield* Effect.promise(() => Promise.all(results))
-    expect(seen).toEqual(Object.keys(calls))
-    expect([second.rows, third.store]).toEqual([[["<config>", "<t>"]], "callback"])
-    expect([first.constructor, first.fields === third.fields]).toEqual([alone.constructor, false])
-    expect([third.fields, third.fields[0] === first.fields[0]]).toStrictEqual([alone.fields, false])
-    expect(first).toMatchObject({
-      command: "SELECT",
-      rowCount: 1,
-      fields: alone.fields,
-      rows: [{ did: "plain", shared: true }]
-    })
-  })
+  )
 
-  test("works under instrumentation that copies each query to add a comment", function* () {
-    const query = Reflect.get(pg.Client.prototype, "query")
-    const spy = vi.spyOn(pg.Client.prototype, "query").mockImplementation(function (first, ...rest) {
-      const commented =
-        typeof first === "string" ? `${first} /* traced */` : { ...first, text: `${first.text} /* traced */` }
-      return query.call(this, commented, ...rest)
+  it.scoped("commits each read by itself, so every notification arrives once", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* start()
+      const [listener, heard] = [yield* plainClient(server.url), []]
+      listener.on("notification", ({ payload }) => heard.push(payload))
+      yield* ask(listener, "LISTEN news")
+      yield* together(pool, ["notify", "notify", "fail", "notify"].map(act))
+      const rival = yield* holdLock
+      const [first, second, slow] = yield* queueUp(pool, ["notify", "notify", "block"].map(act))
+      yield* Effect.all([untilBlocked, advance(25), Fiber.join(first), Fiber.join(second)])
+      yield* Effect.all([ask(rival, "SELECT pg_advisory_unlock_all()"), Fiber.join(slow)])
+      yield* server.sql("NOTIFY news, 'end'")
+      yield* until(() => expect(heard).toEqual(["", "", "", "", "", "end"]))
     })
-    yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
-    const { pool, row } = yield* start({}, "Pool.query")
-    const read = row("SELECT current_query_text AS text, shared FROM travel, whoami")
-    yield* prove(read)
-    expect(yield* together(pool, [read, read])).toEqual(
-      Array(2).fill({ text: expect.stringMatching(/traced ..$/), shared: true })
-    )
-  })
+  )
 
-  test("is made again at once after a stall of the process, which is not the read's doing", function* () {
-    const { stallable, stall } = yield* stallableClock
-    const { pool, act } = yield* stallable(start())
-    const rival = yield* holdLock
-    const [slow] = yield* queueUp(pool, [act("block")])
-    yield* Effect.all([
-      untilBlocked,
-      stall(5_000),
-      advance(20),
-      ask(rival, "SELECT pg_advisory_unlock_all()"),
-      Fiber.join(slow)
-    ])
-    yield* advance(1_000)
-    expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ shared: true }, { shared: true }])
-  })
+  it.scoped("passes on no seed, and no user that a superuser's read has become", () =>
+    Effect.gen(function* () {
+      const url = server.url.replace(/app:.*@/, "postgres@")
+      const { pool, act, look } = yield* open("PgPool.query", url)
+      const draw = together(pool, [act("seed"), act("random"), act("login"), look])
+      const [[, one, , seen], [, two]] = [yield* draw, yield* draw]
+      expect([one.did === two.did, seen.who, seen.shared]).toEqual([false, "postgres", true])
+    })
+  )
+
+  it.scoped("whose cancel is not answered in time lets its callers go all the same", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const { pool, look } = yield* open("PgPool.query", server.urlAt(proxy.port), { maxSize: 2 })
+      yield* pool.suspend
+      const fibers = yield* Effect.forEach(Array(8), () => Effect.forkScoped(look))
+      proxy.silent = true
+      proxy.stall(1)
+      yield* Effect.all([settle, pool.resume])
+      yield* until(() => expect(succeeded(fibers.map(exitOf))).toBe(4))
+      yield* Effect.all([advance(25), advance(25)])
+      expect(yield* Effect.forEach(fibers, Fiber.join)).toEqual(Array(8).fill(expect.objectContaining(plain)))
+      proxy.silent = false
+      proxy.cut()
+    })
+  )
+
+  it.scoped("on an only connection passes no write, and elsewhere keeps a transaction waiting for one packet", () =>
+    Effect.gen(function* () {
+      yield* server.sql("TRUNCATE log")
+      const { pool, row } = yield* start()
+      const count = Effect.map(row("SELECT count(*)::int AS n FROM log"), ({ n }) => n)
+      yield* prove(count)
+      const insert = row("INSERT INTO log VALUES (1)")
+      expect(yield* together(pool, [count, count, insert, count, count])).toEqual([0, 0, undefined, 1, 1])
+
+      const wider = yield* start({ maxSize: 2 })
+      let served = 0
+      const read = Effect.map(wider.look, () => served++)
+      const [, servedBefore] = yield* together(wider.pool, [
+        read,
+        wider.pool.use(() => Effect.sync(() => served)),
+        ...Array(200).fill(read)
+      ])
+      expect(servedBefore).toBe(0)
+    })
+  )
+
+  it.scoped("goes on when one of its callers is interrupted, also the first", () =>
+    Effect.gen(function* () {
+      const { pool, act, look } = yield* start()
+      const rival = yield* holdLock
+      const [first, slow, third, last] = yield* queueUp(pool, [look, act("block"), look, look])
+      yield* untilBlocked
+      yield* Effect.forEach([first, third], Fiber.interrupt)
+      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
+      expect([(yield* Fiber.join(slow)).shared, (yield* Fiber.join(last)).shared]).toEqual([true, true])
+      const { borrows, releases, opened } = yield* pool.stats
+      expect([borrows - releases, opened]).toEqual([0, 1])
+    })
+  )
+
+  it.scoped("whose connection dies costs only the read that killed it", () =>
+    Effect.gen(function* () {
+      const { pool, act, look } = yield* start()
+      expect(yield* together(pool, [look, act("die"), look])).toEqual([
+        expect.objectContaining(plain),
+        "57P01",
+        expect.objectContaining(plain)
+      ])
+    })
+  )
+
+  it.scoped("leaves each caller its own queryTimeout", () =>
+    Effect.gen(function* () {
+      const { pool, act, look } = yield* start({ queryTimeout: 20 })
+      yield* holdLock
+      const [quick, slow] = yield* queueUp(pool, [look, Effect.flip(pool.query(ACT, ["block"])), act("nothing")])
+      yield* untilBlocked
+      yield* advance(20)
+      expect(yield* Fiber.join(quick)).toMatchObject(plain)
+      yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, pending: 1 }))
+      yield* untilBlocked
+      expect(exitOf(slow)).toBeNull()
+      yield* advance(20)
+      expect(yield* Fiber.join(slow)).toMatchObject({ reason: "timeout" })
+    })
+  )
+
+  it.scoped("counts against maxWait, and shows as its callers' lines in the diagnosis", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* start({ maxWait: 2 })
+      const rival = yield* holdLock
+      const lines = [here(1), here(2)]
+      const blocked = Effect.withSpan(pool.query(ACT, ["block"]), "checkout")
+      const look = pool.query(LOOK)
+      const fibers = yield* queueUp(pool, [blocked, look, look])
+      yield* untilBlocked
+      expect((yield* Effect.flip(look))._tag).toBe("WaitQueueFullError")
+      const { holders } = yield* pool.diagnose
+      expect(holders.toSorted((a, b) => a.count - b.count)).toMatchObject([
+        { site: expect.stringContaining(lines[0]), count: 1, span: "checkout", statement: ACT, sharedBy: 3 },
+        { site: expect.stringContaining(lines[1]), count: 2, span: undefined, statement: LOOK, sharedBy: 3 }
+      ])
+      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
+      yield* Effect.forEach(fibers, Fiber.join)
+      expect((yield* act("after")).did).toBe("after")
+    })
+  )
+
+  it.scoped("leaves each caller its own spans", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* start({}, "PgSql")
+      const [native, spans] = [yield* Effect.tracer, []]
+      const tracer = Tracer.make({
+        context: (f) => f(),
+        span: (...args) => spans[spans.push(native.span(...args)) - 1]
+      })
+      const request = (name) => Effect.withTracer(Effect.withSpan(act(name), name), tracer)
+      expect((yield* together(pool, ["a", "b"].map(request)))[1].shared).toBe(true)
+      const rootOf = (span) => (span.parent._tag === "Some" ? rootOf(span.parent.value) : span.name)
+      expect(spans.filter(({ name }) => name === "pool.wait").map(rootOf)).toEqual(["a", "b"])
+      expect(spans.filter(({ attributes }) => attributes.get("db.query.text") === ACT).map(rootOf)).toEqual(["a", "b"])
+    })
+  )
+
+  it.scoped("from Promise code keeps each caller's async context, parsers and result, and end waits for it", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* start()
+      const [promised, storage] = [Pool.from(pool), new AsyncLocalStorage()]
+      const types = { getTypeParser: () => (text) => `<${text}>` }
+      const calls = {
+        plain: () => promised.query(ACT, ["plain"]),
+        config: () => promised.query({ text: ACT, name: undefined, rowMode: "array", types }, ["config"]),
+        callback: () =>
+          new Promise((resolve) =>
+            promised.query(ACT, ["callback"], (_, result) => resolve({ ...result, store: storage.getStore() }))
+          )
+      }
+      const alone = yield* Effect.promise(calls.plain)
+      const seen = []
+      const query = Reflect.get(pg.Client.prototype, "query")
+      const spy = vi.spyOn(pg.Client.prototype, "query").mockImplementation(function (...args) {
+        seen.push(storage.getStore())
+        return query.apply(this, args)
+      })
+      yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
+      yield* pool.suspend
+      const results = Object.entries(calls).map(([name, call]) => storage.run(name, call))
+      const ending = promised.end()
+      yield* Effect.zipRight(settle, pool.resume)
+      yield* Effect.promise(() => ending)
+      expect((yield* pool.stats).active).toBe(0)
+      const [first, second, third] = yield* Effect.promise(() => Promise.all(results))
+      expect(seen).toEqual(Object.keys(calls))
+      expect([second.rows, third.store]).toEqual([[["<config>", "<t>"]], "callback"])
+      expect([first.constructor, first.fields === third.fields]).toEqual([alone.constructor, false])
+      expect([third.fields, third.fields[0] === first.fields[0]]).toStrictEqual([alone.fields, false])
+      expect(first).toMatchObject({
+        command: "SELECT",
+        rowCount: 1,
+        fields: alone.fields,
+        rows: [{ did: "plain", shared: true }]
+      })
+    })
+  )
+
+  it.scoped("works under instrumentation that copies each query to add a comment", () =>
+    Effect.gen(function* () {
+      const query = Reflect.get(pg.Client.prototype, "query")
+      const spy = vi.spyOn(pg.Client.prototype, "query").mockImplementation(function (first, ...rest) {
+        const commented =
+          typeof first === "string" ? `${first} /* traced */` : { ...first, text: `${first.text} /* traced */` }
+        return query.call(this, commented, ...rest)
+      })
+      yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
+      const { pool, row } = yield* start({}, "Pool.query")
+      const read = row("SELECT current_query_text AS text, shared FROM travel, whoami")
+      yield* prove(read)
+      expect(yield* together(pool, [read, read])).toEqual(
+        Array(2).fill({ text: expect.stringMatching(/traced ..$/), shared: true })
+      )
+    })
+  )
+
+  it.scoped("is made again at once after a stall of the process, which is not the read's doing", () =>
+    Effect.gen(function* () {
+      const { stallable, stall } = yield* stallableClock
+      const { pool, act } = yield* stallable(start())
+      const rival = yield* holdLock
+      const [slow] = yield* queueUp(pool, [act("block")])
+      yield* Effect.all([
+        untilBlocked,
+        stall(5_000),
+        advance(20),
+        ask(rival, "SELECT pg_advisory_unlock_all()"),
+        Fiber.join(slow)
+      ])
+      yield* advance(1_000)
+      expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ shared: true }, { shared: true }])
+    })
+  )
 
   live("does not keep Pool.end waiting past closeTimeout for a read that runs alone", function* () {
     const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
@@ -453,13 +502,15 @@ describe("a packet", () => {
     expect(yield* Effect.promise(() => blocked)).toMatch(/connection-lost|ended/)
   })
 
-  test("is not made for a Pool whose listeners expect a client for each call", function* () {
-    const { pool } = yield* start()
-    const promised = Pool.from(pool).on("acquire", (client) => void client.query("SET app.tenant = 'theirs'"))
-    const look = attempt(async () => (await promised.query(LOOK)).rows[0])
-    yield* prove(look)
-    expect(yield* together(pool, [look, look])).toEqual(Array(2).fill({ ...plain, tenant: "theirs", shared: false }))
-  })
+  it.scoped("is not made for a Pool whose listeners expect a client for each call", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* start()
+      const promised = Pool.from(pool).on("acquire", (client) => void client.query("SET app.tenant = 'theirs'"))
+      const look = attempt(async () => (await promised.query(LOOK)).rows[0])
+      yield* prove(look)
+      expect(yield* together(pool, [look, look])).toEqual(Array(2).fill({ ...plain, tenant: "theirs", shared: false }))
+    })
+  )
 })
 
 describe.each([postgres, mariadb])("pool.query on $name", (db) => {
@@ -482,20 +533,22 @@ describe.each([postgres, mariadb])("pool.query on $name", (db) => {
 describe("with a replica", () => {
   const replica = useServer(() => startPostgres({ primary: server }))
 
-  test("its reads share packets there, and still see this client's writes", function* () {
-    const proxy = yield* proxyTo(replica)
-    const { sql, provide } = yield* connect(PgSql, server.url, { maxSize: 1, replicas: [replica.urlAt(proxy.port)] })
-    const [pool] = yield* provide(PgSql.replicaPools)
-    const read = (options) => PgSql.readOnly(sql`SELECT count(*)::int AS n FROM log`, options)
-    yield* prove(read({ stale: true }), read({ stale: true }))
-    proxy.sent = ""
-    const [[before]] = yield* together(pool, Array(5).fill(read({ stale: true })))
-    expect(proxy.sent.split("BEGIN READ ONLY")).toHaveLength(2)
+  it.scoped("its reads share packets there, and still see this client's writes", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(replica)
+      const { sql, provide } = yield* connect(PgSql, server.url, { maxSize: 1, replicas: [replica.urlAt(proxy.port)] })
+      const [pool] = yield* provide(PgSql.replicaPools)
+      const read = (options) => PgSql.readOnly(sql`SELECT count(*)::int AS n FROM log`, options)
+      yield* prove(read({ stale: true }), read({ stale: true }))
+      proxy.sent = ""
+      const [[before]] = yield* together(pool, Array(5).fill(read({ stale: true })))
+      expect(proxy.sent.split("BEGIN READ ONLY")).toHaveLength(2)
 
-    yield* replica.during("SELECT pg_wal_replay_pause(), pg_sleep(0.1)", "SELECT pg_wal_replay_resume()")
-    yield* sql`INSERT INTO log VALUES (1)`
-    const [[{ n }]] = [yield* sql`SELECT count(*)::int AS n FROM log`]
-    const all = yield* together(pool, [read({ stale: true }), read({ stale: true }), read(), read()])
-    expect([before.n < n, all[0][0].n < n, all.slice(2)]).toEqual([true, true, [[{ n }], [{ n }]]])
-  })
+      yield* replica.during("SELECT pg_wal_replay_pause(), pg_sleep(0.1)", "SELECT pg_wal_replay_resume()")
+      yield* sql`INSERT INTO log VALUES (1)`
+      const [[{ n }]] = [yield* sql`SELECT count(*)::int AS n FROM log`]
+      const all = yield* together(pool, [read({ stale: true }), read({ stale: true }), read(), read()])
+      expect([before.n < n, all[0][0].n < n, all.slice(2)]).toEqual([true, true, [[{ n }], [{ n }]]])
+    })
+  )
 })

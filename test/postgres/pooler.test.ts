@@ -1,4 +1,4 @@
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Context, Effect, Fiber, Stream } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
@@ -6,7 +6,7 @@ import pg from "pg"
 import Cursor from "pg-cursor"
 import { embeddedPostgres } from "../../examples/showcase/database.js"
 import { postgres } from "../support/databases.js"
-import { ask, bouncerTo, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
+import { ask, bouncerTo, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -37,145 +37,159 @@ describe("behind a pooler", () => {
     )
   const loan = (pool, ...texts) => pool.use((c) => Effect.forEach(texts, (text) => Effect.either(valueOf(c, text))))
 
-  test("no other client sees what a loan leaves, however it ends", function* () {
-    const bouncer = yield* bouncerTo(server, 3)
-    const { sql, context } = yield* connect(PgSql, bouncer.url, { maxSize: 2 })
-    const pool = Context.get(context, PgPool.PgPool)
-    const look = yield* stranger(bouncer)
-    const [insert, failsAtCommit] = ["INSERT INTO items DEFAULT VALUES", "INSERT INTO items (n) VALUES (1)"]
-    const writers = [
-      loan(pool, "BEGIN", SET, "COMMIT"),
-      loan(pool, `BEGIN; ${SET}; COMMIT`),
-      loan(pool, "BEGIN", insert, "/* done */ COMMIT"),
-      loan(pool, `BEGIN; ${insert}; COMMIT`),
-      loan(pool, `${insert}; SELECT 1`),
-      loan(pool, insert, failsAtCommit, `${insert} RETURNING 1 / 0`),
-      loan(pool, "BEGIN", failsAtCommit, "COMMIT"),
-      loan(pool, "SET app.x = 'left'", "SELECT nonsense", "VACUUM items"),
-      pool
-        .use(({ client }) => Effect.promise(() => client.query(new Cursor(`${insert} RETURNING id`)).read(2)))
-        .pipe(Effect.zipRight(Effect.sleep(1))),
-      sql.unsafe(insert),
-      Effect.ignore(sql.unsafe(`BEGIN; ${insert}; COMMIT; SELECT 1 / 0`)),
-      loan(pool, `DO $$ BEGIN ${insert}; COMMIT; RAISE 'no'; END $$`),
-      Effect.ignore(sql.unsafe(`BEGIN; ${insert}; SELECT 1 / 0; COMMIT`)),
-      sql.withTransaction(sql.unsafe(SET)),
-      Effect.ignore(sql.withTransaction(Effect.zipRight(sql.unsafe(insert), Effect.fail("no")))),
-      Stream.runDrain(sql.unsafe(SET).stream)
-    ]
-    const seen = new Set()
-    const reader = Effect.forever(Effect.map(look(LOOK), (value) => seen.add(value)))
-    yield* Effect.race(Effect.all(Array(6).fill(reader), { concurrency: 6 }), Effect.repeatN(Effect.all(writers), 9))
-    expect(seen).toEqual(new Set([""]))
-    // A deferred trigger has run before the cleaning.
-    expect(yield* server.sql("SELECT DISTINCT seen FROM items WHERE id > 1")).toEqual([{ seen: "left" }])
-  })
+  it.scopedLive("no other client sees what a loan leaves, however it ends", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 3)
+      const { sql, context } = yield* connect(PgSql, bouncer.url, { maxSize: 2 })
+      const pool = Context.get(context, PgPool.PgPool)
+      const look = yield* stranger(bouncer)
+      const [insert, failsAtCommit] = ["INSERT INTO items DEFAULT VALUES", "INSERT INTO items (n) VALUES (1)"]
+      const writers = [
+        loan(pool, "BEGIN", SET, "COMMIT"),
+        loan(pool, `BEGIN; ${SET}; COMMIT`),
+        loan(pool, "BEGIN", insert, "/* done */ COMMIT"),
+        loan(pool, `BEGIN; ${insert}; COMMIT`),
+        loan(pool, `${insert}; SELECT 1`),
+        loan(pool, insert, failsAtCommit, `${insert} RETURNING 1 / 0`),
+        loan(pool, "BEGIN", failsAtCommit, "COMMIT"),
+        loan(pool, "SET app.x = 'left'", "SELECT nonsense", "VACUUM items"),
+        pool
+          .use(({ client }) => Effect.promise(() => client.query(new Cursor(`${insert} RETURNING id`)).read(2)))
+          .pipe(Effect.zipRight(Effect.sleep(1))),
+        sql.unsafe(insert),
+        Effect.ignore(sql.unsafe(`BEGIN; ${insert}; COMMIT; SELECT 1 / 0`)),
+        loan(pool, `DO $$ BEGIN ${insert}; COMMIT; RAISE 'no'; END $$`),
+        Effect.ignore(sql.unsafe(`BEGIN; ${insert}; SELECT 1 / 0; COMMIT`)),
+        sql.withTransaction(sql.unsafe(SET)),
+        Effect.ignore(sql.withTransaction(Effect.zipRight(sql.unsafe(insert), Effect.fail("no")))),
+        Stream.runDrain(sql.unsafe(SET).stream)
+      ]
+      const seen = new Set()
+      const reader = Effect.forever(Effect.map(look(LOOK), (value) => seen.add(value)))
+      yield* Effect.race(Effect.all(Array(6).fill(reader), { concurrency: 6 }), Effect.repeatN(Effect.all(writers), 9))
+      expect(seen).toEqual(new Set([""]))
+      // A deferred trigger has run before the cleaning.
+      expect(yield* server.sql("SELECT DISTINCT seen FROM items WHERE id > 1")).toEqual([{ seen: "left" }])
+    })
+  )
 
-  test("a loan keeps what it has set or locked, and onConnect's settings hold for every statement", function* () {
-    const bouncer = yield* bouncerTo(server, 3, "transaction", `connect_query='SET work_mem = "9MB"'`)
-    const onConnect = ({ query }) => query("SET app.x = 'mine'")
-    const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 2, onConnect, application_name: "shop" })
-    const look = yield* stranger(bouncer)
-    const given = "SELECT current_setting('work_mem') || current_setting('application_name') AS value"
-    yield* pool.use((connection) =>
-      Effect.gen(function* () {
-        expect([yield* valueOf(connection, LOOK), yield* look(LOOK)]).toEqual(["mine", ""])
-        yield* Effect.all([
-          connection.query("SELECT pg_advisory_lock(1)"),
-          Effect.ignore(connection.query("SELECT nonsense"))
-        ])
-        expect([yield* valueOf(connection, LOOK), yield* look("SELECT pg_try_advisory_xact_lock(1) AS value")]).toEqual(
-          ["minea lock", false]
-        )
-      })
-    )
-    expect([
-      yield* ask(pool, LOOK),
-      yield* ask(pool, given),
-      yield* look("SELECT current_setting('work_mem') AS value")
-    ]).toEqual(["mine", "9MBshop", "9MB"])
-  })
+  it.scopedLive("a loan keeps what it has set or locked, and onConnect's settings hold for every statement", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 3, "transaction", `connect_query='SET work_mem = "9MB"'`)
+      const onConnect = ({ query }) => query("SET app.x = 'mine'")
+      const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 2, onConnect, application_name: "shop" })
+      const look = yield* stranger(bouncer)
+      const given = "SELECT current_setting('work_mem') || current_setting('application_name') AS value"
+      yield* pool.use((connection) =>
+        Effect.gen(function* () {
+          expect([yield* valueOf(connection, LOOK), yield* look(LOOK)]).toEqual(["mine", ""])
+          yield* Effect.all([
+            connection.query("SELECT pg_advisory_lock(1)"),
+            Effect.ignore(connection.query("SELECT nonsense"))
+          ])
+          expect([
+            yield* valueOf(connection, LOOK),
+            yield* look("SELECT pg_try_advisory_xact_lock(1) AS value")
+          ]).toEqual(["minea lock", false])
+        })
+      )
+      expect([
+        yield* ask(pool, LOOK),
+        yield* ask(pool, given),
+        yield* look("SELECT current_setting('work_mem') AS value")
+      ]).toEqual(["mine", "9MBshop", "9MB"])
+    })
+  )
 
-  test("a statement is one packet with one Sync, and gives the pooler its session back", function* () {
-    const bouncer = yield* bouncerTo(server, 1)
-    const proxy = yield* proxyTo(bouncer)
-    const pool = yield* PgPool.make({ url: server.urlAt(proxy.port), maxSize: 1, validateAfter: Infinity })
-    const look = yield* stranger(bouncer)
-    Object.assign(proxy, { packets: 0, sent: "" })
-    yield* pool.use(({ query }) => Effect.all([query("SELECT 1"), look(LOOK), query("SELECT $1", [1]), look(LOOK)]))
-    yield* Effect.sleep(20)
-    expect([proxy.packets, proxy.sent.split("S\0\0\0\x04").length - 1]).toEqual([2, 2])
-  })
+  it.scopedLive("a statement is one packet with one Sync, and gives the pooler its session back", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 1)
+      const proxy = yield* proxyTo(bouncer)
+      const pool = yield* PgPool.make({ url: server.urlAt(proxy.port), maxSize: 1, validateAfter: Infinity })
+      const look = yield* stranger(bouncer)
+      Object.assign(proxy, { packets: 0, sent: "" })
+      yield* pool.use(({ query }) => Effect.all([query("SELECT 1"), look(LOOK), query("SELECT $1", [1]), look(LOOK)]))
+      yield* Effect.sleep(20)
+      expect([proxy.packets, proxy.sent.split("S\0\0\0\x04").length - 1]).toEqual([2, 2])
+    })
+  )
 
-  test("a statement that fails outside any transaction does not cost a loan its session", function* () {
-    const bouncer = yield* bouncerTo(server, 2)
-    const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
-    const look = yield* stranger(bouncer)
-    const failing = ["VACUUM nonsense", "SAVEPOINT s", "BEGIN; COMMIT; SELECT nonsense"]
-    const seen = yield* pool.use((c) =>
-      Effect.zipRight(
-        c.query("SET app.x = 'mine'"),
-        Effect.forEach(failing, (text) =>
-          Effect.zipRight(Effect.flip(c.query(text)), Effect.all([look(LOOK), valueOf(c, LOOK)]))
+  it.scopedLive("a statement that fails outside any transaction does not cost a loan its session", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 2)
+      const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
+      const look = yield* stranger(bouncer)
+      const failing = ["VACUUM nonsense", "SAVEPOINT s", "BEGIN; COMMIT; SELECT nonsense"]
+      const seen = yield* pool.use((c) =>
+        Effect.zipRight(
+          c.query("SET app.x = 'mine'"),
+          Effect.forEach(failing, (text) =>
+            Effect.zipRight(Effect.flip(c.query(text)), Effect.all([look(LOOK), valueOf(c, LOOK)]))
+          )
         )
       )
-    )
-    expect([...seen, yield* ask(pool, LOOK)]).toEqual([...Array(3).fill(["", "mine"]), ""])
-  })
-
-  test("in session mode, a loan has its session throughout, and the next a clean one", function* () {
-    const pool = yield* PgPool.make({
-      url: (yield* bouncerTo(server, 3, "session")).url,
-      maxSize: 1,
-      application_name: "shop"
+      expect([...seen, yield* ask(pool, LOOK)]).toEqual([...Array(3).fill(["", "mine"]), ""])
     })
-    const results = yield* loan(pool, "INSERT INTO items DEFAULT VALUES", LOOK, "SELECT lastval() > 0 AS value")
-    expect(results.map(({ right }) => right)).toEqual([undefined, "lefta lock", true])
-    expect([yield* ask(pool, LOOK), yield* ask(pool, "SELECT current_setting('application_name') AS value")]).toEqual([
-      "",
-      "shop"
-    ])
-  })
+  )
 
-  test("several instances query, transact, stream and cancel", function* () {
-    const bouncer = yield* bouncerTo(server, 3)
-    yield* server.sql("SET ROLE app; CREATE TABLE tally AS SELECT 0 AS n")
-    const instances = yield* Effect.forEach(Array(4), () =>
-      connect(PgSql, bouncer.url, { maxSize: 5, silenceCheckInterval: 100 })
-    )
-    const work = ({ sql }, n) =>
-      Effect.gen(function* () {
-        expect(yield* sql`SELECT ${n}::int AS n`).toEqual([{ n }])
-        yield* sql.withTransaction(
-          Effect.flatMap(sql`SELECT n FROM tally FOR UPDATE`, ([row]) => sql`UPDATE tally SET n = ${row.n + 1}`)
-        )
-        expect(yield* Stream.runCount(sql`SELECT generate_series(1, 200)`.stream)).toBe(200)
+  it.scopedLive("in session mode, a loan has its session throughout, and the next a clean one", () =>
+    Effect.gen(function* () {
+      const pool = yield* PgPool.make({
+        url: (yield* bouncerTo(server, 3, "session")).url,
+        maxSize: 1,
+        application_name: "shop"
       })
-    yield* Effect.forEach(Array(200), (_, n) => work(instances[n % 4], n), { concurrency: 20 })
-    expect(yield* server.sql("SELECT n FROM tally")).toEqual([{ n: 200 }])
+      const results = yield* loan(pool, "INSERT INTO items DEFAULT VALUES", LOOK, "SELECT lastval() > 0 AS value")
+      expect(results.map(({ right }) => right)).toEqual([undefined, "lefta lock", true])
+      expect([yield* ask(pool, LOOK), yield* ask(pool, "SELECT current_setting('application_name') AS value")]).toEqual(
+        ["", "shop"]
+      )
+    })
+  )
 
-    const [{ sql, context }] = instances
-    const active = Effect.map(server.sql(postgres.sessions), (rows) =>
-      rows.flatMap(({ running }) => running ?? []).sort()
-    )
-    // A packet of reads may have been late in the pooler's queue, and its cancel have cost a connection.
-    const stats = Context.get(context, PgPool.PgPool).stats
-    const { closed } = yield* eventually(stats, ({ checking }) => expect(checking).toBe(0))
-    const [victim, bystander] = yield* Effect.forEach([30, 2], (seconds) =>
-      Effect.fork(sql.unsafe(postgres.sleep(seconds)))
-    )
-    yield* eventually(active, (running) => expect(running).toHaveLength(2))
-    yield* Fiber.interrupt(victim)
-    yield* eventually(active, (running) => expect(running).not.toContain(postgres.sleep(30)))
-    expect(yield* Fiber.join(bystander)).toEqual([{ value: 0 }])
-    expect((yield* stats).closed).toBe(closed)
-  })
+  it.scopedLive("several instances query, transact, stream and cancel", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 3)
+      yield* server.sql("SET ROLE app; CREATE TABLE tally AS SELECT 0 AS n")
+      const instances = yield* Effect.forEach(Array(4), () =>
+        connect(PgSql, bouncer.url, { maxSize: 5, silenceCheckInterval: 100 })
+      )
+      const work = ({ sql }, n) =>
+        Effect.gen(function* () {
+          expect(yield* sql`SELECT ${n}::int AS n`).toEqual([{ n }])
+          yield* sql.withTransaction(
+            Effect.flatMap(sql`SELECT n FROM tally FOR UPDATE`, ([row]) => sql`UPDATE tally SET n = ${row.n + 1}`)
+          )
+          expect(yield* Stream.runCount(sql`SELECT generate_series(1, 200)`.stream)).toBe(200)
+        })
+      yield* Effect.forEach(Array(200), (_, n) => work(instances[n % 4], n), { concurrency: 20 })
+      expect(yield* server.sql("SELECT n FROM tally")).toEqual([{ n: 200 }])
 
-  test("on PGlite, whose connections share one session", function* () {
-    const { sql } = yield* connect(PgSql, yield* embeddedPostgres, { maxSize: 4 })
-    const work = (n) =>
-      Effect.zipRight(n % 25 === 0 ? sql`SET work_mem = '8MB'` : Effect.void, sql`SELECT ${n}::int AS n`)
-    const rows = yield* Effect.forEach(Array(200), (_, n) => work(n), { concurrency: 8 })
-    expect(rows).toEqual(Array.from({ length: 200 }, (_, n) => [{ n }]))
-  })
+      const [{ sql, context }] = instances
+      const active = Effect.map(server.sql(postgres.sessions), (rows) =>
+        rows.flatMap(({ running }) => running ?? []).sort()
+      )
+      // A packet of reads may have been late in the pooler's queue, and its cancel have cost a connection.
+      const stats = Context.get(context, PgPool.PgPool).stats
+      const { closed } = yield* eventually(stats, ({ checking }) => expect(checking).toBe(0))
+      const [victim, bystander] = yield* Effect.forEach([30, 2], (seconds) =>
+        Effect.fork(sql.unsafe(postgres.sleep(seconds)))
+      )
+      yield* eventually(active, (running) => expect(running).toHaveLength(2))
+      yield* Fiber.interrupt(victim)
+      yield* eventually(active, (running) => expect(running).not.toContain(postgres.sleep(30)))
+      expect(yield* Fiber.join(bystander)).toEqual([{ value: 0 }])
+      expect((yield* stats).closed).toBe(closed)
+    })
+  )
+
+  it.scopedLive("on PGlite, whose connections share one session", () =>
+    Effect.gen(function* () {
+      const { sql } = yield* connect(PgSql, yield* embeddedPostgres, { maxSize: 4 })
+      const work = (n) =>
+        Effect.zipRight(n % 25 === 0 ? sql`SET work_mem = '8MB'` : Effect.void, sql`SELECT ${n}::int AS n`)
+      const rows = yield* Effect.forEach(Array(200), (_, n) => work(n), { concurrency: 8 })
+      expect(rows).toEqual(Array.from({ length: 200 }, (_, n) => [{ n }]))
+    })
+  )
 })

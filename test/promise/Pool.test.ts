@@ -2,7 +2,7 @@ import { AsyncLocalStorage } from "node:async_hooks"
 import { execFileSync } from "node:child_process"
 import { EventEmitter, once } from "node:events"
 import { inspect } from "node:util"
-import { describe, expect, it, onTestFinished, vi } from "vitest"
+import { describe, expect, it, onTestFinished, vi } from "@effect/vitest"
 import { Effect, nodeFlags } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { Kysely, PostgresDialect, sql } from "kysely"
@@ -10,7 +10,6 @@ import pg from "pg"
 import Cursor from "pg-cursor"
 import { postgres } from "../support/databases.js"
 import { freePort } from "../support/daemon.js"
-import { test } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { PASSWORD, startPgBouncer } from "../support/postgres.js"
 import { pgPools, silent, until, usePgPools, value } from "../support/promisePools.js"
@@ -428,16 +427,18 @@ describe("where Pool goes further", () => {
     }
   )
 
-  test("Pool.from shares one limit with Effect code, and end leaves the pool open", function* () {
-    const shared = yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 200 })
-    const pool = Pool.from(shared)
-    const client = yield* Effect.promise(() => pool.connect())
-    expect((yield* Effect.flip(shared.get))._tag).toBe("WaitTimeoutError")
-    client.release()
-    yield* shared.use(() =>
-      Effect.promise(() => expect(pool.query("SELECT 1")).rejects.toMatchObject({ _tag: "WaitTimeoutError" }))
-    )
-    yield* Effect.promise(() => pool.end())
-    expect((yield* shared.use(({ query }) => query("SELECT 1"))).rowCount).toBe(1)
-  })
+  it.scopedLive("Pool.from shares one limit with Effect code, and end leaves the pool open", () =>
+    Effect.gen(function* () {
+      const shared = yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 200 })
+      const pool = Pool.from(shared)
+      const client = yield* Effect.promise(() => pool.connect())
+      expect((yield* Effect.flip(shared.get))._tag).toBe("WaitTimeoutError")
+      client.release()
+      yield* shared.use(() =>
+        Effect.promise(() => expect(pool.query("SELECT 1")).rejects.toMatchObject({ _tag: "WaitTimeoutError" }))
+      )
+      yield* Effect.promise(() => pool.end())
+      expect((yield* shared.use(({ query }) => query("SELECT 1"))).rowCount).toBe(1)
+    })
+  )
 })

@@ -1,11 +1,12 @@
 import dns from "node:dns"
 import { once } from "node:events"
 import { connect, createServer } from "node:net"
-import { describe, expect, vi } from "vitest"
+import { describe, expect, it, vi } from "@effect/vitest"
 import { Effect, Fiber } from "#support/effect"
 import mysql from "mysql2/promise"
 import { mariadb, postgres } from "../support/databases.js"
-import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
+import { ask, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
+import { withLogs } from "../support/logs.js"
 
 const CANCEL_REQUEST = 80877102
 
@@ -48,84 +49,96 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
       server.during(db.limitConnections(count), db.limitConnections(undefined))
     )
 
-  test("a cancel goes to the server that was reached, wherever its name leads by then", function* () {
-    const answers = ["127.0.0.1"]
-    const lookup = vi.spyOn(dns, "lookup").mockImplementation((_, { all }, callback) => {
-      const address = answers.shift() ?? "127.0.0.2"
-      process.nextTick(callback, null, all ? [{ address, family: 4 }] : address, 4)
+  it.scopedLive("a cancel goes to the server that was reached, wherever its name leads by then", () =>
+    Effect.gen(function* () {
+      const answers = ["127.0.0.1"]
+      const lookup = vi.spyOn(dns, "lookup").mockImplementation((_, { all }, callback) => {
+        const address = answers.shift() ?? "127.0.0.2"
+        process.nextTick(callback, null, all ? [{ address, family: 4 }] : address, 4)
+      })
+      yield* Effect.addFinalizer(() => Effect.sync(() => lookup.mockRestore()))
+      const url = `${server.url.replace("127.0.0.1", "localhost")}?sslmode=verify-full&sslrootcert=${server.caFile}`
+      const pool = yield* db.Pool.make({ url, maxSize: 1 })
+      yield* Effect.zipRight(interrupt(pool, db.sleep(31)), until(db.sleep(31), 0))
+      expect([yield* ask(pool, "SELECT 1 AS value"), lookup.mock.calls.length]).toEqual([1, 1])
     })
-    yield* Effect.addFinalizer(() => Effect.sync(() => lookup.mockRestore()))
-    const url = `${server.url.replace("127.0.0.1", "localhost")}?sslmode=verify-full&sslrootcert=${server.caFile}`
-    const pool = yield* db.Pool.make({ url, maxSize: 1 })
-    yield* Effect.zipRight(interrupt(pool, db.sleep(31)), until(db.sleep(31), 0))
-    expect([yield* ask(pool, "SELECT 1 AS value"), lookup.mock.calls.length]).toEqual([1, 1])
-  })
+  )
 
-  test("at the connection limit, an interrupted write is still stopped", function* (logs) {
-    yield* limitedTo(2)
-    const pool = yield* db.Pool.make({ url: server.url, maxSize: 2 })
-    yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(2))
-    const update = `UPDATE items SET n = 1 + (${db.sleep(32)})`
-    yield* Effect.zipRight(interrupt(pool, update), until(update, 0))
-    expect([yield* ask(pool, "SELECT n AS value FROM items"), (yield* pool.stats).opened, logs]).toEqual([0, 2, []])
-  })
+  it.live("at the connection limit, an interrupted write is still stopped", () =>
+    withLogs(function* (logs) {
+      yield* limitedTo(2)
+      const pool = yield* db.Pool.make({ url: server.url, maxSize: 2 })
+      yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(2))
+      const update = `UPDATE items SET n = 1 + (${db.sleep(32)})`
+      yield* Effect.zipRight(interrupt(pool, update), until(update, 0))
+      expect([yield* ask(pool, "SELECT n AS value FROM items"), (yield* pool.stats).opened, logs]).toEqual([0, 2, []])
+    })
+  )
 
-  test("many cancels share one extra connection", function* () {
-    const proxy = yield* proxyTo(server)
-    const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 5 })
-    yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(5))
-    const fibers = yield* Effect.replicateEffect(Effect.fork(ask(pool, db.sleep(33))), 5)
-    yield* Effect.all([until(db.sleep(33), 5), Fiber.interruptAll(fibers), until(db.sleep(33), 0)])
-    expect(proxy.accepted).toBe(6)
-    yield* eventually(Effect.void, () => expect(proxy.openSockets()).toBe(5))
-  })
+  it.scopedLive("many cancels share one extra connection", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 5 })
+      yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(5))
+      const fibers = yield* Effect.replicateEffect(Effect.fork(ask(pool, db.sleep(33))), 5)
+      yield* Effect.all([until(db.sleep(33), 5), Fiber.interruptAll(fibers), until(db.sleep(33), 0)])
+      expect(proxy.accepted).toBe(6)
+      yield* eventually(Effect.void, () => expect(proxy.openSockets()).toBe(5))
+    })
+  )
 
   if (db === postgres) {
-    test("a cancel that a proxy passes on late never hits the next borrower", function* () {
-      const proxy = yield* hastyProxy(server)
-      const overtaken = (pool) =>
-        Effect.gen(function* () {
-          yield* Effect.ignore(Effect.timeout(ask(pool, db.sleep(0.12)), 10))
-          expect(yield* ask(pool, db.sleep(0.5))).toBe(0)
-        })
-      const url = server.urlAt(proxy.address().port)
-      yield* Effect.scoped(Effect.flatMap(db.Pool.make({ url, maxSize: 1 }), overtaken))
-      // With no login to be had, the request is the only way.
-      yield* limitedTo(1)
-      yield* overtaken(yield* db.Pool.make({ url, maxSize: 1 }))
-      expect(proxy.cancels).toBeGreaterThan(0)
-    })
+    it.scopedLive("a cancel that a proxy passes on late never hits the next borrower", () =>
+      Effect.gen(function* () {
+        const proxy = yield* hastyProxy(server)
+        const overtaken = (pool) =>
+          Effect.gen(function* () {
+            yield* Effect.ignore(Effect.timeout(ask(pool, db.sleep(0.12)), 10))
+            expect(yield* ask(pool, db.sleep(0.5))).toBe(0)
+          })
+        const url = server.urlAt(proxy.address().port)
+        yield* Effect.scoped(Effect.flatMap(db.Pool.make({ url, maxSize: 1 }), overtaken))
+        // With no login to be had, the request is the only way.
+        yield* limitedTo(1)
+        yield* overtaken(yield* db.Pool.make({ url, maxSize: 1 }))
+        expect(proxy.cancels).toBeGreaterThan(0)
+      })
+    )
     return
   }
 
-  test("a cancel that fails is logged", function* (logs) {
-    yield* limitedTo(1)
-    const pool = yield* db.Pool.make({ url: server.url, maxSize: 1, waitTimeout: 100 })
-    yield* interrupt(pool, db.sleep(3))
-    yield* eventually(Effect.void, () =>
-      expect(logs).toContainEqual(expect.stringMatching(/^WARN.*could not be cancelled.*max_user_connections/))
-    )
-  })
-
-  test("after a restart, a stranger with our old id is left alone", function* () {
-    // Through the Unix socket, every client has the same address.
-    const proxy = yield* proxyTo({ port: server.socket })
-    const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 1, silenceCheckInterval: Infinity })
-    const connection = yield* pool.get
-    const id = yield* valueOf(connection, db.sessionId)
-    proxy.stall()
-    const stalled = yield* Effect.fork(connection.query("SELECT 1"))
-    yield* Effect.all([Effect.sleep(1_000), Effect.promise(server.stop), Effect.promise(server.start)])
-    const stranger = yield* Effect.promise(async () => {
-      for (let attempt = 0; attempt < id; attempt++) {
-        const other = await mysql.createConnection({ uri: server.url, socketPath: server.socket })
-        if (other.threadId === id) return other
-        await other.end()
-      }
+  it.live("a cancel that fails is logged", () =>
+    withLogs(function* (logs) {
+      yield* limitedTo(1)
+      const pool = yield* db.Pool.make({ url: server.url, maxSize: 1, waitTimeout: 100 })
+      yield* interrupt(pool, db.sleep(3))
+      yield* eventually(Effect.void, () =>
+        expect(logs).toContainEqual(expect.stringMatching(/^WARN.*could not be cancelled.*max_user_connections/))
+      )
     })
-    const sleeping = stranger.query(db.sleep(1.5))
-    yield* Fiber.interrupt(stalled)
-    expect((yield* Effect.promise(() => sleeping))[0]).toEqual([{ value: 0 }])
-    yield* Effect.promise(() => stranger.end())
-  })
+  )
+
+  it.scopedLive("after a restart, a stranger with our old id is left alone", () =>
+    Effect.gen(function* () {
+      // Through the Unix socket, every client has the same address.
+      const proxy = yield* proxyTo({ port: server.socket })
+      const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 1, silenceCheckInterval: Infinity })
+      const connection = yield* pool.get
+      const id = yield* valueOf(connection, db.sessionId)
+      proxy.stall()
+      const stalled = yield* Effect.fork(connection.query("SELECT 1"))
+      yield* Effect.all([Effect.sleep(1_000), Effect.promise(server.stop), Effect.promise(server.start)])
+      const stranger = yield* Effect.promise(async () => {
+        for (let attempt = 0; attempt < id; attempt++) {
+          const other = await mysql.createConnection({ uri: server.url, socketPath: server.socket })
+          if (other.threadId === id) return other
+          await other.end()
+        }
+      })
+      const sleeping = stranger.query(db.sleep(1.5))
+      yield* Fiber.interrupt(stalled)
+      expect((yield* Effect.promise(() => sleeping))[0]).toEqual([{ value: 0 }])
+      yield* Effect.promise(() => stranger.end())
+    })
+  )
 })

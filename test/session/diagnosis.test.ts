@@ -1,11 +1,11 @@
 import { setTimeout as sleep } from "node:timers/promises"
-import { describe, expect, it } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Context, Effect, Stream } from "#support/effect"
 import { createPool } from "effect-connection-pool/mysql2"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
-import { ask, eventually, proxyTo, test, useServer } from "../support/live.js"
-import { here } from "../support/logs.js"
+import { ask, eventually, proxyTo, useServer } from "../support/live.js"
+import { here, withLogs } from "../support/logs.js"
 import { startMariadb } from "../support/mariadb.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
@@ -27,178 +27,209 @@ describe("verdicts on a real PostgreSQL", () => {
       Effect.zipRight(pool.diagnose)
     )
 
-  test("healthy, even with a slow query, while nobody waits", function* () {
-    const pool = yield* poolOf()
-    yield* Effect.zipRight(start(2, ask(pool, "SELECT pg_sleep(30)")), Effect.sleep(200))
-    expect(yield* pool.diagnose).toMatchObject({ verdict: "healthy", holders: [{ count: 2 }] })
-  })
-
-  test("held-idle: a network call inside a transaction, beside an innocent line", function* () {
-    const pool = yield* poolOf()
-    yield* start(1, ask(pool, "SELECT pg_sleep(30)"))
-    const line = here(1)
-    const checkout = pool.use((connection) => Effect.zipRight(connection.query("BEGIN"), Effect.never))
-    yield* start(3, Effect.withSpan(checkout, "checkout"))
-    const { diagnosis, message } = yield* timeOut(pool)
-    const [worst, other] = diagnosis.holders
-    expect(diagnosis.verdict).toBe("held-idle")
-    expect(worst).toMatchObject({
-      site: expect.stringContaining(line),
-      count: 3,
-      span: "checkout",
-      inTransaction: true,
-      statement: undefined
+  it.scopedLive("healthy, even with a slow query, while nobody waits", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf()
+      yield* Effect.zipRight(start(2, ask(pool, "SELECT pg_sleep(30)")), Effect.sleep(200))
+      expect(yield* pool.diagnose).toMatchObject({ verdict: "healthy", holders: [{ count: 2 }] })
     })
-    expect(worst.queryMillis).toBeLessThan(worst.heldMillis / 2)
-    expect(other).toMatchObject({ count: 1, inTransaction: false })
-    expect(message).toMatch(new RegExp(`held-idle.*${line}.*holds 3 of 4.*out of that loan or transaction\\.$`))
-  })
+  )
 
-  test("a helper's row shows the loan that is to blame, and not its oldest", function* () {
-    const pool = yield* poolOf()
-    const helper = (name, f) => Effect.withSpan(pool.use(f), name)
-    yield* start(
-      1,
-      helper("report", ({ query }) => query("SELECT pg_sleep(30)"))
-    )
-    yield* Effect.delay(
-      start(
-        3,
-        helper("checkout", () => Effect.never)
-      ),
-      50
-    )
-    expect((yield* timeOut(pool)).diagnosis.holders).toMatchObject([{ span: "checkout", statement: undefined }])
-  })
-
-  test("a loan whose connection dies keeps the time of its statement", function* () {
-    const proxy = yield* proxyTo(server)
-    const pool = yield* poolOf({ url: server.urlAt(proxy.port) })
-    const held = []
-    yield* pool.use(({ query, session }) =>
-      Effect.all([Effect.exit(query("SELECT pg_sleep(30)")), Effect.delay(Effect.sync(proxy.cut), 200)], {
-        concurrency: 2
-      }).pipe(Effect.map(() => held.push(session.queryMillis(0))))
-    )
-    expect(held[0]).toBeGreaterThan(150)
-  })
-
-  test("held-idle: many short loans that mostly wait on something else", function* () {
-    const pool = yield* poolOf()
-    const diagnosis = yield* underLoad(
-      pool,
-      pool.use((connection) => Effect.zipRight(connection.query("SELECT 1"), Effect.sleep(40)))
-    )
-    expect(diagnosis.verdict).toBe("held-idle")
-    expect(diagnosis.sizing.neededForQueries).toBeLessThan(diagnosis.sizing.needed)
-  })
-
-  test("slow-queries, with the statement's literals and values removed", function* (logs) {
-    const pool = yield* poolOf()
-    yield* start(4, ask(pool, "SELECT 'secret', $1::text, pg_sleep(30) -- secret", ["secret"]))
-    const error = yield* timeOut(pool)
-    expect(error.diagnosis).toMatchObject({
-      verdict: "slow-queries",
-      holders: [{ statement: "SELECT ?, $1::text, pg_sleep(?)" }]
+  it.scopedLive("held-idle: a network call inside a transaction, beside an innocent line", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf()
+      yield* start(1, ask(pool, "SELECT pg_sleep(30)"))
+      const line = here(1)
+      const checkout = pool.use((connection) => Effect.zipRight(connection.query("BEGIN"), Effect.never))
+      yield* start(3, Effect.withSpan(checkout, "checkout"))
+      const { diagnosis, message } = yield* timeOut(pool)
+      const [worst, other] = diagnosis.holders
+      expect(diagnosis.verdict).toBe("held-idle")
+      expect(worst).toMatchObject({
+        site: expect.stringContaining(line),
+        count: 3,
+        span: "checkout",
+        inTransaction: true,
+        statement: undefined
+      })
+      expect(worst.queryMillis).toBeLessThan(worst.heldMillis / 2)
+      expect(other).toMatchObject({ count: 1, inTransaction: false })
+      expect(message).toMatch(new RegExp(`held-idle.*${line}.*holds 3 of 4.*out of that loan or transaction\\.$`))
     })
-    yield* eventually(Effect.void, () => expect(logs).toEqual([`WARN ${error.message} Incident 1 begins.`]))
-    expect(JSON.stringify(error)).not.toContain("secret")
-  })
+  )
 
-  test("leak", function* () {
-    const pool = yield* poolOf({ leakTimeout: 200 })
-    const line = here(1)
-    yield* Effect.zipRight(Effect.repeatN(pool.get, 3), Effect.sleep(250))
-    expect((yield* timeOut(pool)).diagnosis).toMatchObject({
-      verdict: "leak",
-      holders: [{ site: expect.stringContaining(line), count: 4 }]
-    })
-  })
-
-  test("no leak: a listener, a lock holder, a slow query, an export, and a leader that watches its session", function* (logs) {
-    const pool = yield* poolOf({ leakTimeout: 500, maxSize: 5, minSize: 4 })
-    const kept = (statement) => pool.use(({ query }) => Effect.zipRight(query(statement), Effect.never))
-    const busy = pool.use(({ query }) => Effect.forever(Effect.delay(query("SELECT 1"), 20)))
-    const all = [
-      kept("LISTEN jobs"),
-      kept("SELECT pg_advisory_lock(1)"),
-      ask(pool, "SELECT pg_sleep(30)"),
-      busy,
-      pool.use(({ lost }) => lost)
-    ]
-    yield* Effect.forEach(all, (loan) => start(1, loan))
-    yield* Effect.sleep(1_500)
-    expect([(yield* pool.diagnose).verdict, logs, (yield* pool.history).incidents]).toEqual(["healthy", [], []])
-  })
-
-  test("a lock that was refused or given back does not excuse a leak", function* (logs) {
-    const pool = yield* poolOf({ leakTimeout: 300 })
-    const kept = (...texts) =>
-      pool.use(({ query }) =>
-        Effect.zipRight(
-          Effect.forEach(texts, (it) => query(it)),
-          Effect.never
-        )
+  it.scopedLive("a helper's row shows the loan that is to blame, and not its oldest", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf()
+      const helper = (name, f) => Effect.withSpan(pool.use(f), name)
+      yield* start(
+        1,
+        helper("report", ({ query }) => query("SELECT pg_sleep(30)"))
       )
-    yield* start(1, kept("SELECT pg_advisory_lock(2), pg_advisory_lock(3)"))
-    yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 2"), (rows) => expect(rows).toHaveLength(1))
-    yield* start(1, kept("SELECT pg_try_advisory_lock(2)"))
-    yield* start(1, kept("SELECT pg_advisory_lock(4)", "SELECT pg_advisory_unlock(4)"))
-    yield* eventually(Effect.void, () => expect(logs.filter((log) => log.includes("Possible leak"))).toHaveLength(2))
-    expect((yield* Effect.delay(pool.stats, 1_000)).leaks).toBe(2)
-  })
-
-  test("a stream with a slow reader is no leak", function* () {
-    const { sql, context } = yield* connect(PgSql, server.url, { leakTimeout: 200 })
-    yield* start(
-      1,
-      Stream.runForEach(sql`SELECT generate_series(1, 1000)`.stream, () => Effect.sleep(50))
-    )
-    expect(yield* Effect.delay(Context.get(context, PgPool.PgPool).stats, 1_000)).toMatchObject({ active: 1, leaks: 0 })
-  })
-
-  test("statements that wait for a lock point to the idle transaction", function* () {
-    const pool = yield* poolOf({ waitTimeout: "1 minute" })
-    const locking = (query) => Effect.forEach(["BEGIN", "SELECT pg_advisory_xact_lock(5)"], (text) => query(text))
-    const line = here(1)
-    const idler = pool.use(({ query }) => Effect.zipRight(locking(query), Effect.never))
-    yield* start(1, idler)
-    yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 5"), (rows) => expect(rows).toHaveLength(1))
-    yield* start(6, ask(pool, "SELECT pg_advisory_xact_lock(5)"))
-    const pointed = new RegExp(`goes to the database.*The lock may be that of \\S*${line}`)
-    yield* eventually(pool.diagnose, ({ message }) => expect(message).toMatch(pointed))
-  })
-
-  test("Promise code that borrows twice is shown both lines", function* () {
-    const pool = Pool.from(yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 500 }))
-    const [outer, inner] = [here(2), here(3)]
-    const { message } = yield* Effect.promise(async () => {
-      const client = await pool.connect()
-      const error = await pool.query("SELECT 1").catch((error) => error)
-      return (client.release(), error)
+      yield* Effect.delay(
+        start(
+          3,
+          helper("checkout", () => Effect.never)
+        ),
+        50
+      )
+      expect((yield* timeOut(pool)).diagnosis.holders).toMatchObject([{ span: "checkout", statement: undefined }])
     })
-    expect(message).toMatch(new RegExp(`${outer}.*Callers wait at \\S*${inner}.*use its client there`))
-  })
+  )
 
-  test("a line that is busy is not blamed for another's idling, once that has ended", function* () {
-    const pool = yield* poolOf({ waitTimeout: "1 minute" })
-    yield* Effect.replicateEffect(
-      pool.use(() => Effect.sleep(1_500)),
-      4,
-      { concurrency: 4 }
-    )
-    const { verdict, message } = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.02)"))
-    expect([verdict, message]).toEqual([
-      expect.stringMatching(/undersized|full/),
-      expect.not.stringContaining("Move network")
-    ])
-  })
+  it.scopedLive("a loan whose connection dies keeps the time of its statement", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const pool = yield* poolOf({ url: server.urlAt(proxy.port) })
+      const held = []
+      yield* pool.use(({ query, session }) =>
+        Effect.all([Effect.exit(query("SELECT pg_sleep(30)")), Effect.delay(Effect.sync(proxy.cut), 200)], {
+          concurrency: 2
+        }).pipe(Effect.map(() => held.push(session.queryMillis(0))))
+      )
+      expect(held[0]).toBeGreaterThan(150)
+    })
+  )
 
-  test("a server that is out of slots", function* () {
-    yield* server.during("ALTER USER app CONNECTION LIMIT 0", "ALTER USER app CONNECTION LIMIT -1")
-    const { message } = yield* Effect.flip(PgPool.make({ url: server.url }))
-    expect(message).toMatch(/too many connections.*out of connection slots. Lower maxSize[^.]*\.$/)
-  })
+  it.scopedLive("held-idle: many short loans that mostly wait on something else", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf()
+      const diagnosis = yield* underLoad(
+        pool,
+        pool.use((connection) => Effect.zipRight(connection.query("SELECT 1"), Effect.sleep(40)))
+      )
+      expect(diagnosis.verdict).toBe("held-idle")
+      expect(diagnosis.sizing.neededForQueries).toBeLessThan(diagnosis.sizing.needed)
+    })
+  )
+
+  it.live("slow-queries, with the statement's literals and values removed", () =>
+    withLogs(function* (logs) {
+      const pool = yield* poolOf()
+      yield* start(4, ask(pool, "SELECT 'secret', $1::text, pg_sleep(30) -- secret", ["secret"]))
+      const error = yield* timeOut(pool)
+      expect(error.diagnosis).toMatchObject({
+        verdict: "slow-queries",
+        holders: [{ statement: "SELECT ?, $1::text, pg_sleep(?)" }]
+      })
+      yield* eventually(Effect.void, () => expect(logs).toEqual([`WARN ${error.message} Incident 1 begins.`]))
+      expect(JSON.stringify(error)).not.toContain("secret")
+    })
+  )
+
+  it.scopedLive("leak", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf({ leakTimeout: 200 })
+      const line = here(1)
+      yield* Effect.zipRight(Effect.repeatN(pool.get, 3), Effect.sleep(250))
+      expect((yield* timeOut(pool)).diagnosis).toMatchObject({
+        verdict: "leak",
+        holders: [{ site: expect.stringContaining(line), count: 4 }]
+      })
+    })
+  )
+
+  it.live("no leak: a listener, a lock holder, a slow query, an export, and a leader that watches its session", () =>
+    withLogs(function* (logs) {
+      const pool = yield* poolOf({ leakTimeout: 500, maxSize: 5, minSize: 4 })
+      const kept = (statement) => pool.use(({ query }) => Effect.zipRight(query(statement), Effect.never))
+      const busy = pool.use(({ query }) => Effect.forever(Effect.delay(query("SELECT 1"), 20)))
+      const all = [
+        kept("LISTEN jobs"),
+        kept("SELECT pg_advisory_lock(1)"),
+        ask(pool, "SELECT pg_sleep(30)"),
+        busy,
+        pool.use(({ lost }) => lost)
+      ]
+      yield* Effect.forEach(all, (loan) => start(1, loan))
+      yield* Effect.sleep(1_500)
+      expect([(yield* pool.diagnose).verdict, logs, (yield* pool.history).incidents]).toEqual(["healthy", [], []])
+    })
+  )
+
+  it.live("a lock that was refused or given back does not excuse a leak", () =>
+    withLogs(function* (logs) {
+      const pool = yield* poolOf({ leakTimeout: 300 })
+      const kept = (...texts) =>
+        pool.use(({ query }) =>
+          Effect.zipRight(
+            Effect.forEach(texts, (it) => query(it)),
+            Effect.never
+          )
+        )
+      yield* start(1, kept("SELECT pg_advisory_lock(2), pg_advisory_lock(3)"))
+      yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 2"), (rows) => expect(rows).toHaveLength(1))
+      yield* start(1, kept("SELECT pg_try_advisory_lock(2)"))
+      yield* start(1, kept("SELECT pg_advisory_lock(4)", "SELECT pg_advisory_unlock(4)"))
+      yield* eventually(Effect.void, () => expect(logs.filter((log) => log.includes("Possible leak"))).toHaveLength(2))
+      expect((yield* Effect.delay(pool.stats, 1_000)).leaks).toBe(2)
+    })
+  )
+
+  it.scopedLive("a stream with a slow reader is no leak", () =>
+    Effect.gen(function* () {
+      const { sql, context } = yield* connect(PgSql, server.url, { leakTimeout: 200 })
+      yield* start(
+        1,
+        Stream.runForEach(sql`SELECT generate_series(1, 1000)`.stream, () => Effect.sleep(50))
+      )
+      expect(yield* Effect.delay(Context.get(context, PgPool.PgPool).stats, 1_000)).toMatchObject({
+        active: 1,
+        leaks: 0
+      })
+    })
+  )
+
+  it.scopedLive("statements that wait for a lock point to the idle transaction", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf({ waitTimeout: "1 minute" })
+      const locking = (query) => Effect.forEach(["BEGIN", "SELECT pg_advisory_xact_lock(5)"], (text) => query(text))
+      const line = here(1)
+      const idler = pool.use(({ query }) => Effect.zipRight(locking(query), Effect.never))
+      yield* start(1, idler)
+      yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 5"), (rows) => expect(rows).toHaveLength(1))
+      yield* start(6, ask(pool, "SELECT pg_advisory_xact_lock(5)"))
+      const pointed = new RegExp(`goes to the database.*The lock may be that of \\S*${line}`)
+      yield* eventually(pool.diagnose, ({ message }) => expect(message).toMatch(pointed))
+    })
+  )
+
+  it.scopedLive("Promise code that borrows twice is shown both lines", () =>
+    Effect.gen(function* () {
+      const pool = Pool.from(yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 500 }))
+      const [outer, inner] = [here(2), here(3)]
+      const { message } = yield* Effect.promise(async () => {
+        const client = await pool.connect()
+        const error = await pool.query("SELECT 1").catch((error) => error)
+        return (client.release(), error)
+      })
+      expect(message).toMatch(new RegExp(`${outer}.*Callers wait at \\S*${inner}.*use its client there`))
+    })
+  )
+
+  it.scopedLive("a line that is busy is not blamed for another's idling, once that has ended", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf({ waitTimeout: "1 minute" })
+      yield* Effect.replicateEffect(
+        pool.use(() => Effect.sleep(1_500)),
+        4,
+        { concurrency: 4 }
+      )
+      const { verdict, message } = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.02)"))
+      expect([verdict, message]).toEqual([
+        expect.stringMatching(/undersized|full/),
+        expect.not.stringContaining("Move network")
+      ])
+    })
+  )
+
+  it.scopedLive("a server that is out of slots", () =>
+    Effect.gen(function* () {
+      yield* server.during("ALTER USER app CONNECTION LIMIT 0", "ALTER USER app CONNECTION LIMIT -1")
+      const { message } = yield* Effect.flip(PgPool.make({ url: server.url }))
+      expect(message).toMatch(/too many connections.*out of connection slots. Lower maxSize[^.]*\.$/)
+    })
+  )
 
   const nestings = {
     "its own fiber": (pool) => Effect.scoped(Effect.zipRight(pool.get, Effect.delay(ask(pool, "SELECT 1"), 20))),
@@ -212,37 +243,43 @@ describe("verdicts on a real PostgreSQL", () => {
       )
   }
   for (const [name, nest] of Object.entries(nestings)) {
-    test(`nested-acquire by ${name}`, function* () {
-      const pool = yield* poolOf()
-      const error = yield* Effect.flip(Effect.all(Array(4).fill(nest(pool)), { concurrency: 4 }))
-      expect(error.diagnosis).toMatchObject({
-        verdict: "nested-acquire",
-        holders: [{ count: 4, waitsForAnother: true }]
+    it.scopedLive(`nested-acquire by ${name}`, () =>
+      Effect.gen(function* () {
+        const pool = yield* poolOf()
+        const error = yield* Effect.flip(Effect.all(Array(4).fill(nest(pool)), { concurrency: 4 }))
+        expect(error.diagnosis).toMatchObject({
+          verdict: "nested-acquire",
+          holders: [{ count: 4, waitsForAnother: true }]
+        })
       })
-    })
+    )
   }
 
-  test("unreachable, with the cause", function* () {
-    const proxy = yield* proxyTo(server)
-    const pool = yield* poolOf({ url: server.urlAt(proxy.port) })
-    proxy.close()
-    yield* eventually(pool.stats, ({ total }) => expect(total).toBe(0))
-    const error = yield* Effect.flip(ask(pool, "SELECT 1"))
-    expect(error).toMatchObject({
-      cause: { code: "ECONNREFUSED" },
-      message: expect.stringMatching(/unreachable.*ECONNREFUSED/)
+  it.scopedLive("unreachable, with the cause", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const pool = yield* poolOf({ url: server.urlAt(proxy.port) })
+      proxy.close()
+      yield* eventually(pool.stats, ({ total }) => expect(total).toBe(0))
+      const error = yield* Effect.flip(ask(pool, "SELECT 1"))
+      expect(error).toMatchObject({
+        cause: { code: "ECONNREFUSED" },
+        message: expect.stringMatching(/unreachable.*ECONNREFUSED/)
+      })
     })
-  })
+  )
 
-  test("undersized", function* () {
-    const pool = yield* poolOf({ databaseCores: 2 })
-    const diagnosis = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.005)"))
-    expect(diagnosis).toMatchObject({
-      verdict: "undersized",
-      sizing: { ceiling: 5 },
-      message: expect.stringContaining("at most 5")
+  it.scopedLive("undersized", () =>
+    Effect.gen(function* () {
+      const pool = yield* poolOf({ databaseCores: 2 })
+      const diagnosis = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.005)"))
+      expect(diagnosis).toMatchObject({
+        verdict: "undersized",
+        sizing: { ceiling: 5 },
+        message: expect.stringContaining("at most 5")
+      })
     })
-  })
+  )
 })
 
 describe("on MariaDB", () => {

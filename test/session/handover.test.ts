@@ -1,9 +1,9 @@
 import { inspect } from "node:util"
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Cause, Config, Effect, Fiber, onLiveClock, onTestClock, withEnv } from "#support/effect"
 import { mariadb, postgres } from "../support/databases.js"
-import { ask, eventually, proxyTo, test, useServer, valueOf } from "../support/live.js"
-import { here } from "../support/logs.js"
+import { ask, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
+import { here, withLogs } from "../support/logs.js"
 import { PASSWORD } from "../support/postgres.js"
 
 const items = "CREATE TABLE items (id int PRIMARY KEY, label varchar(200) UNIQUE)"
@@ -63,172 +63,194 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
   const stored = (...ids) =>
     Effect.map(server.sql(`SELECT id FROM items WHERE id IN (${ids.join()})`), (rows) => rows.map(({ id }) => id))
 
-  test("layerConfig gives a working pool", function* () {
-    const layer = db.Pool.layerConfig({ url: Config.redacted("URL"), maxSize: Config.string("SIZE") })
-    const program = Effect.flatMap(db.tag, (pool) =>
-      Effect.all([ask(pool, `SELECT ${db.parameter(1)} AS value`, ["é'✓"]), pool.stats])
-    )
-    const inEnv = withEnv({ URL: ` ${server.url}\n`, SIZE: "2" })
-    const [value, stats] = yield* inEnv(Effect.provide(program, layer))
-    expect([value, stats.maxSize]).toEqual(["é'✓", 2])
-  })
-
-  test("it works on TestClock, where no timer ever fires", function* () {
-    const program = Effect.gen(function* () {
-      const pool = yield* single()
-      yield* ask(pool, db.setVariable("left"))
-      const slow = yield* Effect.fork(ask(pool, db.sleep(30)))
-      yield* onLiveClock(
-        eventually(server.sql(db.sessions), (rows) => expect(rows.map((row) => row.running)).toContain(db.sleep(30)))
+  it.scopedLive("layerConfig gives a working pool", () =>
+    Effect.gen(function* () {
+      const layer = db.Pool.layerConfig({ url: Config.redacted("URL"), maxSize: Config.string("SIZE") })
+      const program = Effect.flatMap(db.tag, (pool) =>
+        Effect.all([ask(pool, `SELECT ${db.parameter(1)} AS value`, ["é'✓"]), pool.stats])
       )
-      yield* Fiber.interrupt(slow)
-      return yield* ask(pool, db.getVariable)
+      const inEnv = withEnv({ URL: ` ${server.url}\n`, SIZE: "2" })
+      const [value, stats] = yield* inEnv(Effect.provide(program, layer))
+      expect([value, stats.maxSize]).toEqual(["é'✓", 2])
     })
-    expect(yield* onTestClock(Effect.scoped(program))).toBeNull()
-  })
+  )
 
-  test("a use that succeeds with its transaction open dies naming its line, and is rolled back", function* () {
-    const pool = yield* single()
-    const line = here(1)
-    const careless = pool.use((connection) => Effect.zipRight(connection.query("BEGIN"), insert(connection, 1)))
-    const cause = yield* Effect.flip(Effect.sandbox(careless))
-    expect(Cause.isDie(cause) && Cause.squash(cause).message).toContain(line)
-    yield* pool.use((connection) => insert(connection, 2))
-    expect(yield* stored(1, 2)).toEqual([2])
-    expect((yield* pool.stats).opened).toBe(1)
-  })
+  it.scopedLive("it works on TestClock, where no timer ever fires", () =>
+    Effect.gen(function* () {
+      const program = Effect.gen(function* () {
+        const pool = yield* single()
+        yield* ask(pool, db.setVariable("left"))
+        const slow = yield* Effect.fork(ask(pool, db.sleep(30)))
+        yield* onLiveClock(
+          eventually(server.sql(db.sessions), (rows) => expect(rows.map((row) => row.running)).toContain(db.sleep(30)))
+        )
+        yield* Fiber.interrupt(slow)
+        return yield* ask(pool, db.getVariable)
+      })
+      expect(yield* onTestClock(Effect.scoped(program))).toBeNull()
+    })
+  )
 
-  test("an aborted transaction, and one left by get or by the raw client, is rolled back", function* (logs) {
-    const pool = yield* single()
-    yield* Effect.flip(pool.use((c) => Effect.all([c.query("BEGIN"), insert(c, 3), c.query("SELECT nonsense")])))
-    yield* Effect.scoped(Effect.flatMap(pool.get, (c) => Effect.all([c.query("BEGIN"), insert(c, 4)])))
-    const raw = async ({ client }) => {
-      for (const sql of ["BEGIN", "INSERT INTO items (id) VALUES (5)", "SELECT nonsense"])
-        await db.rawQuery(client, sql)
-    }
-    yield* Effect.flip(pool.use((connection) => Effect.tryPromise(() => raw(connection))))
-    yield* pool.use((connection) => insert(connection, 6))
-    expect(yield* stored(3, 4, 5, 6)).toEqual([6])
-    expect((yield* pool.stats).opened).toBe(1)
-    expect(logs).toEqual([expect.stringContaining("transaction still open")])
-  })
+  it.scopedLive("a use that succeeds with its transaction open dies naming its line, and is rolled back", () =>
+    Effect.gen(function* () {
+      const pool = yield* single()
+      const line = here(1)
+      const careless = pool.use((connection) => Effect.zipRight(connection.query("BEGIN"), insert(connection, 1)))
+      const cause = yield* Effect.flip(Effect.sandbox(careless))
+      expect(Cause.isDie(cause) && Cause.squash(cause).message).toContain(line)
+      yield* pool.use((connection) => insert(connection, 2))
+      expect(yield* stored(1, 2)).toEqual([2])
+      expect((yield* pool.stats).opened).toBe(1)
+    })
+  )
 
-  test("a borrower interrupted during BEGIN leaves no transaction", function* () {
-    const proxy = Object.assign(yield* proxyTo(server), { delay: 30 })
-    const pool = yield* single({ url: server.urlAt(proxy.port) })
-    proxy.sent = ""
-    const fiber = yield* Effect.fork(pool.use((connection) => connection.query("BEGIN")))
-    yield* eventually(Effect.void, () => expect(proxy.sent).toContain("BEGIN"))
-    yield* Fiber.interrupt(fiber)
-    yield* pool.use((connection) => insert(connection, 7))
-    expect(yield* stored(7)).toEqual([7])
-  })
+  it.live("an aborted transaction, and one left by get or by the raw client, is rolled back", () =>
+    withLogs(function* (logs) {
+      const pool = yield* single()
+      yield* Effect.flip(pool.use((c) => Effect.all([c.query("BEGIN"), insert(c, 3), c.query("SELECT nonsense")])))
+      yield* Effect.scoped(Effect.flatMap(pool.get, (c) => Effect.all([c.query("BEGIN"), insert(c, 4)])))
+      const raw = async ({ client }) => {
+        for (const sql of ["BEGIN", "INSERT INTO items (id) VALUES (5)", "SELECT nonsense"])
+          await db.rawQuery(client, sql)
+      }
+      yield* Effect.flip(pool.use((connection) => Effect.tryPromise(() => raw(connection))))
+      yield* pool.use((connection) => insert(connection, 6))
+      expect(yield* stored(3, 4, 5, 6)).toEqual([6])
+      expect((yield* pool.stats).opened).toBe(1)
+      expect(logs).toEqual([expect.stringContaining("transaction still open")])
+    })
+  )
+
+  it.scopedLive("a borrower interrupted during BEGIN leaves no transaction", () =>
+    Effect.gen(function* () {
+      const proxy = Object.assign(yield* proxyTo(server), { delay: 30 })
+      const pool = yield* single({ url: server.urlAt(proxy.port) })
+      proxy.sent = ""
+      const fiber = yield* Effect.fork(pool.use((connection) => connection.query("BEGIN")))
+      yield* eventually(Effect.void, () => expect(proxy.sent).toContain("BEGIN"))
+      yield* Fiber.interrupt(fiber)
+      yield* pool.use((connection) => insert(connection, 7))
+      expect(yield* stored(7)).toEqual([7])
+    })
+  )
 
   for (const [leave, look] of leftovers[db.name]) {
-    test(`the next borrower sees nothing of: ${leave}`, function* () {
-      const pool = yield* single()
-      const see = (connection) => Effect.orElseSucceed(valueOf(connection, look), () => "an error")
-      const before = yield* pool.use(see)
-      expect(yield* pool.use((connection) => Effect.zipRight(connection.query(leave), see(connection)))).not.toEqual(
-        before
-      )
-      // Without the look, which might itself call for a reset; and through the raw client too.
-      for (const run of [(c) => c.query(leave), (c) => Effect.promise(() => db.rawQuery(c.client, leave))]) {
-        yield* pool.use(run)
-        expect(yield* pool.use(see)).toEqual(before)
-      }
-    })
-  }
-
-  test("onConnect runs once, and what it set survives resets", function* () {
-    let runs = 0
-    const pool = yield* single({ onConnect: (connection) => (runs++, connection.query(db.setVariable("mine"))) })
-    expect(yield* ask(pool, db.getVariable)).toBe("mine")
-    yield* ask(pool, db.setVariable("theirs"))
-    expect(yield* ask(pool, db.getVariable)).toBe("mine")
-    expect(runs).toBe(1)
-  })
-
-  test("an SQL error keeps its connection, its code and its cause, and shows no value", function* () {
-    const pool = yield* single()
-    const secret = `top'secret-${"x".repeat(100)}`
-    yield* pool.use((connection) => insert(connection, 9, secret))
-    const errors = yield* Effect.forEach(
-      [
-        (connection) => insert(connection, 10, secret),
-        (connection) => insert(connection, secret),
-        (connection) => connection.query("INSERT INTO items (id) VALUES ('top-secret')"),
-        (connection) => connection.query("SELECT * FROM 'top-secret'"),
-        (connection) => connection.query(`SELECT FROM WHERE ${db.parameter(1)}`, [secret])
-      ],
-      (statement) => Effect.flip(pool.use(statement))
-    )
-    expect(errors[0]).toMatchObject({ _tag: "QueryError", reason: "rejected", code: db.codes.duplicate })
-    expect(errors[0].cause.code).toBe(db.codes.duplicate)
-    expect(errors[0].message).toMatch(/label.*Statement: INSERT INTO items/)
-    for (const error of errors) {
-      const shown = [
-        inspect(error.cause),
-        JSON.stringify(error),
-        Cause.pretty(Cause.fail(error), { renderErrorCause: true })
-      ]
-      expect(shown.join()).not.toMatch(/secret|xxxx/)
-    }
-    expect((yield* pool.stats).opened).toBe(1)
-  })
-
-  test("a value that the driver cannot send is a typed error", function* () {
-    const pool = yield* single()
-    const refuse = () => {
-      throw new Error("cannot be sent")
-    }
-    const error = yield* Effect.flip(
-      ask(pool, `SELECT ${db.parameter(1)}`, [{ toPostgres: refuse, toSqlString: refuse }])
-    )
-    expect(error.reason).toBe("rejected")
-    expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
-  })
-
-  test("after release, nothing reaches the server or the next borrower", function* () {
-    const proxy = yield* proxyTo(server)
-    const pool = yield* single({ url: server.urlAt(proxy.port), validateAfter: Infinity })
-    const listener = () => {}
-    const kept = yield* pool.use((connection) => {
-      connection.client.on("notice", listener).removeAllListeners("error")
-      connection.client.mark = "mine"
-      return Effect.succeed({ connection, early: connection.query("SELECT 1"), query: connection.client.query })
-    })
-    const untouched = yield* pool.use(Effect.succeed)
-    // An idle connection may be sent a cleaning, but never a borrower's text.
-    proxy.sent = ""
-    yield* pool.use((next) =>
+    it.scopedLive(`the next borrower sees nothing of: ${leave}`, () =>
       Effect.gen(function* () {
-        for (const late of [kept.early, kept.connection.query("SELECT 1")])
-          expect((yield* Effect.flip(late)).reason).toBe("released")
-        for (const client of [kept.connection.client, untouched.client, { query: kept.query }]) {
-          yield* Effect.promise(() =>
-            expect(db.rawQuery(client, "SELECT 1")).rejects.toMatchObject({ reason: "released" })
-          )
+        const pool = yield* single()
+        const see = (connection) => Effect.orElseSucceed(valueOf(connection, look), () => "an error")
+        const before = yield* pool.use(see)
+        expect(yield* pool.use((connection) => Effect.zipRight(connection.query(leave), see(connection)))).not.toEqual(
+          before
+        )
+        // Without the look, which might itself call for a reset; and through the raw client too.
+        for (const run of [(c) => c.query(leave), (c) => Effect.promise(() => db.rawQuery(c.client, leave))]) {
+          yield* pool.use(run)
+          expect(yield* pool.use(see)).toEqual(before)
         }
-        yield* pool.invalidate(kept.connection)
-        expect([next.client.mark, next.client.listenerCount("notice")]).toEqual([undefined, 0])
-        expect(next.session.wire.client.listenerCount("error")).toBeGreaterThan(0)
-        expect(inspect([pool, next, next.client], { depth: 9, showHidden: true })).not.toContain(PASSWORD)
       })
     )
-    expect(proxy.sent).not.toContain("SELECT 1")
-    expect(yield* pool.stats).toMatchObject({ idle: 1, opened: 1 })
-  })
+  }
 
-  test("a fiber that outlives its loan is failed, and its statement cancelled", function* () {
-    const pool = yield* single()
-    const fibers = yield* pool.use((connection) =>
-      Effect.tap(
-        Effect.forEach([30, 31], (seconds) => Effect.forkScoped(connection.query(db.sleep(seconds)))),
-        Effect.sleep(50)
+  it.scopedLive("onConnect runs once, and what it set survives resets", () =>
+    Effect.gen(function* () {
+      let runs = 0
+      const pool = yield* single({ onConnect: (connection) => (runs++, connection.query(db.setVariable("mine"))) })
+      expect(yield* ask(pool, db.getVariable)).toBe("mine")
+      yield* ask(pool, db.setVariable("theirs"))
+      expect(yield* ask(pool, db.getVariable)).toBe("mine")
+      expect(runs).toBe(1)
+    })
+  )
+
+  it.scopedLive("an SQL error keeps its connection, its code and its cause, and shows no value", () =>
+    Effect.gen(function* () {
+      const pool = yield* single()
+      const secret = `top'secret-${"x".repeat(100)}`
+      yield* pool.use((connection) => insert(connection, 9, secret))
+      const errors = yield* Effect.forEach(
+        [
+          (connection) => insert(connection, 10, secret),
+          (connection) => insert(connection, secret),
+          (connection) => connection.query("INSERT INTO items (id) VALUES ('top-secret')"),
+          (connection) => connection.query("SELECT * FROM 'top-secret'"),
+          (connection) => connection.query(`SELECT FROM WHERE ${db.parameter(1)}`, [secret])
+        ],
+        (statement) => Effect.flip(pool.use(statement))
       )
-    )
-    for (const fiber of fibers) expect((yield* Effect.flip(Fiber.join(fiber))).reason).toBe("released")
-    expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
-  })
+      expect(errors[0]).toMatchObject({ _tag: "QueryError", reason: "rejected", code: db.codes.duplicate })
+      expect(errors[0].cause.code).toBe(db.codes.duplicate)
+      expect(errors[0].message).toMatch(/label.*Statement: INSERT INTO items/)
+      for (const error of errors) {
+        const shown = [
+          inspect(error.cause),
+          JSON.stringify(error),
+          Cause.pretty(Cause.fail(error), { renderErrorCause: true })
+        ]
+        expect(shown.join()).not.toMatch(/secret|xxxx/)
+      }
+      expect((yield* pool.stats).opened).toBe(1)
+    })
+  )
+
+  it.scopedLive("a value that the driver cannot send is a typed error", () =>
+    Effect.gen(function* () {
+      const pool = yield* single()
+      const refuse = () => {
+        throw new Error("cannot be sent")
+      }
+      const error = yield* Effect.flip(
+        ask(pool, `SELECT ${db.parameter(1)}`, [{ toPostgres: refuse, toSqlString: refuse }])
+      )
+      expect(error.reason).toBe("rejected")
+      expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
+    })
+  )
+
+  it.scopedLive("after release, nothing reaches the server or the next borrower", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const pool = yield* single({ url: server.urlAt(proxy.port), validateAfter: Infinity })
+      const listener = () => {}
+      const kept = yield* pool.use((connection) => {
+        connection.client.on("notice", listener).removeAllListeners("error")
+        connection.client.mark = "mine"
+        return Effect.succeed({ connection, early: connection.query("SELECT 1"), query: connection.client.query })
+      })
+      const untouched = yield* pool.use(Effect.succeed)
+      // An idle connection may be sent a cleaning, but never a borrower's text.
+      proxy.sent = ""
+      yield* pool.use((next) =>
+        Effect.gen(function* () {
+          for (const late of [kept.early, kept.connection.query("SELECT 1")])
+            expect((yield* Effect.flip(late)).reason).toBe("released")
+          for (const client of [kept.connection.client, untouched.client, { query: kept.query }]) {
+            yield* Effect.promise(() =>
+              expect(db.rawQuery(client, "SELECT 1")).rejects.toMatchObject({ reason: "released" })
+            )
+          }
+          yield* pool.invalidate(kept.connection)
+          expect([next.client.mark, next.client.listenerCount("notice")]).toEqual([undefined, 0])
+          expect(next.session.wire.client.listenerCount("error")).toBeGreaterThan(0)
+          expect(inspect([pool, next, next.client], { depth: 9, showHidden: true })).not.toContain(PASSWORD)
+        })
+      )
+      expect(proxy.sent).not.toContain("SELECT 1")
+      expect(yield* pool.stats).toMatchObject({ idle: 1, opened: 1 })
+    })
+  )
+
+  it.scopedLive("a fiber that outlives its loan is failed, and its statement cancelled", () =>
+    Effect.gen(function* () {
+      const pool = yield* single()
+      const fibers = yield* pool.use((connection) =>
+        Effect.tap(
+          Effect.forEach([30, 31], (seconds) => Effect.forkScoped(connection.query(db.sleep(seconds)))),
+          Effect.sleep(50)
+        )
+      )
+      for (const fiber of fibers) expect((yield* Effect.flip(Fiber.join(fiber))).reason).toBe("released")
+      expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
+    })
+  )
 })

@@ -1,8 +1,9 @@
-import { describe, expect } from "vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Effect, Fiber, Stream } from "#support/effect"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { causeOf, payloadsOf } from "#support/sql"
-import { eventually, proxyTo, test, useServer } from "../support/live.js"
+import { eventually, proxyTo, useServer } from "../support/live.js"
+import { withLogs } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -18,56 +19,64 @@ describe("listen and notify", () => {
     })
   const sessions = Effect.map(server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'app'"), (rows) => rows.length)
 
-  test("channels share one connection outside the pool, which closes with the last listener", function* () {
-    const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1 })
-    const listen = (channel) => record(Stream.provideContext(PgSql.notifications(channel), context))
-    const [a, twin, b] = [yield* listen("a"), yield* listen("a"), yield* listen('b"; --')]
-    yield* Effect.forEach([a, twin, b], (listener) => listener.until("Listening"))
-    yield* Fiber.interrupt(twin.fiber)
-    yield* Effect.ignore(sql.withTransaction(Effect.zipRight(sql.notify("a", "undone"), Effect.fail("no"))))
-    yield* Effect.all([
-      sql.notify("a", "it's"),
-      sql.notify('b"; --', ""),
-      a.until("Listening", "it's"),
-      b.until("Listening", "")
-    ])
-    expect(yield* sessions).toBe(2)
-    yield* Fiber.interruptAll([a.fiber, b.fiber])
-    yield* eventually(sessions, (count) => expect(count).toBe(1))
-  })
+  it.scopedLive("channels share one connection outside the pool, which closes with the last listener", () =>
+    Effect.gen(function* () {
+      const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1 })
+      const listen = (channel) => record(Stream.provideContext(PgSql.notifications(channel), context))
+      const [a, twin, b] = [yield* listen("a"), yield* listen("a"), yield* listen('b"; --')]
+      yield* Effect.forEach([a, twin, b], (listener) => listener.until("Listening"))
+      yield* Fiber.interrupt(twin.fiber)
+      yield* Effect.ignore(sql.withTransaction(Effect.zipRight(sql.notify("a", "undone"), Effect.fail("no"))))
+      yield* Effect.all([
+        sql.notify("a", "it's"),
+        sql.notify('b"; --', ""),
+        a.until("Listening", "it's"),
+        b.until("Listening", "")
+      ])
+      expect(yield* sessions).toBe(2)
+      yield* Fiber.interruptAll([a.fiber, b.fiber])
+      yield* eventually(sessions, (count) => expect(count).toBe(1))
+    })
+  )
 
-  test("it reconnects after a restart, and tells of the gap", function* (logs) {
-    const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 200 })
-    const plain = yield* record(payloadsOf(sql, "news"))
-    const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
-    yield* events.until("Listening")
-    yield* Effect.all([
-      Effect.promise(server.stop),
-      Effect.sleep(500),
-      Effect.promise(server.start),
-      events.until("Listening", "Gap")
-    ])
-    yield* Effect.all([
-      server.sql("NOTIFY news, 'back'"),
-      events.until("Listening", "Gap", "back"),
-      plain.until("back")
-    ])
-    expect(logs).toContainEqual(expect.stringContaining("may have been missed"))
-  })
+  it.live("it reconnects after a restart, and tells of the gap", () =>
+    withLogs(function* (logs) {
+      const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 200 })
+      const plain = yield* record(payloadsOf(sql, "news"))
+      const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
+      yield* events.until("Listening")
+      yield* Effect.all([
+        Effect.promise(server.stop),
+        Effect.sleep(500),
+        Effect.promise(server.start),
+        events.until("Listening", "Gap")
+      ])
+      yield* Effect.all([
+        server.sql("NOTIFY news, 'back'"),
+        events.until("Listening", "Gap", "back"),
+        plain.until("back")
+      ])
+      expect(logs).toContainEqual(expect.stringContaining("may have been missed"))
+    })
+  )
 
-  test("it notices a silent socket", function* () {
-    const proxy = yield* proxyTo(server)
-    const { context } = yield* connect(PgSql, server.urlAt(proxy.port), { maxSize: 1, heartbeatInterval: 200 })
-    const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
-    yield* events.until("Listening")
-    proxy.stall()
-    yield* events.until("Listening", "Gap")
-  })
+  it.scopedLive("it notices a silent socket", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const { context } = yield* connect(PgSql, server.urlAt(proxy.port), { maxSize: 1, heartbeatInterval: 200 })
+      const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
+      yield* events.until("Listening")
+      proxy.stall()
+      yield* events.until("Listening", "Gap")
+    })
+  )
 
-  test("a listen that cannot start fails", function* () {
-    const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })
-    expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(sql, "")))).code).toBe("42601")
-    const lazy = yield* connect(PgSql, server.url, { minSize: 0, password: "wrong" })
-    expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(lazy.sql, "news"))))._tag).toBe("ConnectError")
-  })
+  it.scopedLive("a listen that cannot start fails", () =>
+    Effect.gen(function* () {
+      const { sql } = yield* connect(PgSql, server.url, { maxSize: 1 })
+      expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(sql, "")))).code).toBe("42601")
+      const lazy = yield* connect(PgSql, server.url, { minSize: 0, password: "wrong" })
+      expect(causeOf(yield* Effect.flip(Stream.runDrain(payloadsOf(lazy.sql, "news"))))._tag).toBe("ConnectError")
+    })
+  )
 })

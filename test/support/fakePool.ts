@@ -1,12 +1,6 @@
-import { it } from "vitest"
-import { Deferred, Effect, Fiber, onTestClock, settle, TestClock } from "#support/effect"
+import { Deferred, Effect, Fiber, settle, TestClock } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
-import { withLogs } from "./logs.js"
-
-/** A test on `TestClock`, written as a generator that is given the log. */
-export const test = (name, body, options = {}) =>
-  it(name, options, () => Effect.runPromise(onTestClock(withLogs((logs) => Effect.gen(() => body(logs))))))
 
 export { settle }
 

@@ -1,14 +1,7 @@
-import { afterAll, beforeAll, it } from "vitest"
+import { afterAll, beforeAll } from "vitest"
 import { Effect, Schedule } from "#support/effect"
-import { withLogs } from "./logs.js"
 import { startPgBouncer } from "./postgres.js"
 import { startProxy } from "./proxy.js"
-
-const run = (body) => () => Effect.runPromise(withLogs((logs) => Effect.gen(() => body(logs))))
-
-/** A test on the real clock, written as a generator that is given the log. */
-export const test = (name, body, timeout) => it(name, run(body), timeout)
-test.concurrent = (name, body) => it.concurrent(name, run(body))
 
 /** A server that lasts for the enclosing suite. `sql` runs statements as its administrator. */
 export const useServer = (start, ...schema) => {

@@ -1,10 +1,10 @@
 import { Cause, Effect, withLogger } from "#support/effect"
 
-/** Gives `test` the lines that are logged while it runs, in place of printing them. */
-export const withLogs = (test) =>
+/** Runs a generator in a scope, and gives it the lines that are logged meanwhile. */
+export const withLogs = (body) =>
   Effect.suspend(() => {
     const logs = []
-    return withLogger(Effect.scoped(test(logs)), (level, message, cause) => {
+    return withLogger(Effect.scoped(Effect.gen(() => body(logs))), (level, message, cause) => {
       logs.push(`${level} ${[message].flat().join(" ")}${cause ? Cause.pretty(cause) : ""}`)
     })
   })
