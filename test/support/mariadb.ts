@@ -1,26 +1,112 @@
+// The MySQL server of a suite. By default it is a throwaway MariaDB, and the environment can choose another:
+//   TEST_MYSQL_BINLOG=1  MariaDB with a binary log, and a client that commits about 300 times a second
+//   TEST_MYSQLD=path     Oracle's mysqld
+//   TEST_MYSQL_URL=url   a running server, as its administrator. Suites must then run one at a time.
+import { type ChildProcess, execFile, spawn } from "node:child_process"
+import { once } from "node:events"
 import { join } from "node:path"
+import { setTimeout as sleep } from "node:timers/promises"
+import { promisify } from "node:util"
 import mysql from "mysql2/promise"
-import { freePort, makeCertificate, makeWorkshop } from "./daemon.js"
+import { freePort, makeCertificate, makeWorkshop, type Workshop } from "./daemon.js"
 import { PASSWORD } from "./postgres.js"
+import { isRoot } from "./programs.js"
 
-/** A throwaway server with the user and database `app`. */
-export const startMariadb = async () => {
-  const workshop = makeWorkshop()
-  const port = await freePort()
-  const socket = join(workshop.dir, "mariadb.sock")
-  const tls = await makeCertificate(workshop, "server")
-  const common = ["--no-defaults", `--datadir=${join(workshop.dir, "data")}`, "--innodb-log-file-size=8M"]
-  await workshop.run("mariadb-install-db", [...common, "--auth-root-authentication-method=normal", "--skip-test-db"])
-  const asAdmin = async (sql: string) => {
-    const connection = await mysql.createConnection({ socketPath: socket, user: "root", multipleStatements: true })
+const { TEST_MYSQL_BINLOG, TEST_MYSQLD, TEST_MYSQL_URL } = process.env
+
+type AsAdmin = (sql: string) => Promise<Array<any>>
+
+const adminAt =
+  (address: mysql.ConnectionOptions): AsAdmin =>
+  async (sql) => {
+    const connection = await mysql.createConnection({ ...address, multipleStatements: true })
     try {
       return (await connection.query(sql))[0] as Array<any>
     } finally {
       await connection.end()
     }
   }
+
+/** Oracle's MySQL takes a password without TLS or its public key only once it has cached that password. */
+const logInOnce = (host: string, port: number) =>
+  adminAt({ host, port, user: "app", password: PASSWORD, allowPublicKeyRetrieval: true })("DO 0")
+
+/** Makes the user and database `app`, and gives what is the same for every kind of server. */
+const prepare = async (asAdmin: AsAdmin, host: string, port: number) => {
+  const [{ version }] = await asAdmin("SELECT VERSION() AS version")
+  const isMariadb = version.includes("MariaDB")
+  await asAdmin(`CREATE DATABASE app; CREATE USER app IDENTIFIED BY '${PASSWORD}'; GRANT ALL ON app.* TO app;
+    SET GLOBAL log_bin_trust_function_creators = 1`)
+  await logInOnce(host, port)
+  return {
+    port,
+    version: version as string,
+    isMariadb,
+    url: `mysql://app:${PASSWORD}@${host}:${port}/app`,
+    admin: async (sql: string) => (await asAdmin(`USE app; ${sql}`)).at(-1) as Array<any>
+  }
+}
+
+/** Commits until it is stopped, and outlasts restarts. */
+const startWriter = (socketPath: string) => {
+  const pool = mysql.createPool({ socketPath, user: "root", connectionLimit: 1, waitForConnections: false })
+  const timer = setInterval(() => void pool.query("UPDATE writer.counter SET n = n + 1").catch(() => {}), 3).unref()
+  return () => (clearInterval(timer), pool.end().catch(() => {}))
+}
+
+const mariadbIn = (workshop: Workshop) => {
+  const common = ["--no-defaults", `--datadir=${join(workshop.dir, "data")}`, "--innodb-log-file-size=8M"]
+  const binlog = TEST_MYSQL_BINLOG ? ["--log-bin=binlog", "--server-id=1"] : []
+  return {
+    install: () =>
+      workshop.run("mariadb-install-db", [...common, "--auth-root-authentication-method=normal", "--skip-test-db"]),
+    serve: (args: Array<string>, probe: () => Promise<unknown>) =>
+      workshop.serve("mariadbd", [...common, ...binlog, ...args], probe),
+    stop: workshop.stop
+  }
+}
+
+const mysqldIn = (workshop: Workshop, program: string) => {
+  const common = [
+    "--no-defaults",
+    `--datadir=${join(workshop.dir, "data")}`,
+    "--innodb-redo-log-capacity=8M",
+    "--innodb-doublewrite=OFF",
+    ...(isRoot ? ["--user=nobody"] : [])
+  ]
+  let child: ChildProcess | undefined
+  const isRunning = () => child?.exitCode === null && child.signalCode === null
+  process.once("exit", () => child?.kill("SIGKILL"))
+  return {
+    install: () => promisify(execFile)(program, [...common, "--initialize-insecure"]),
+    serve: async (args: Array<string>, probe: () => Promise<unknown>) => {
+      let log = ""
+      const own = ["--mysqlx=OFF", "--secure-file-priv=NULL", "--sync-binlog=0"]
+      child = spawn(program, [...common, ...own, ...args], { stdio: ["ignore", "ignore", "pipe"] })
+      child.stderr!.on("data", (data) => (log = (log + data).slice(-4_000)))
+      for (let attempt = 0; ; attempt++) {
+        try {
+          return await probe()
+        } catch (cause) {
+          if (!isRunning() || attempt > 1_200) throw new Error(`${program} did not start:\n${log}`, { cause })
+          await sleep(50)
+        }
+      }
+    },
+    stop: async (signal: NodeJS.Signals) => {
+      if (isRunning() && child!.kill(signal)) await once(child!, "exit")
+    }
+  }
+}
+
+const startOwn = async () => {
+  const workshop = makeWorkshop()
+  const port = await freePort()
+  const socket = join(workshop.dir, "mysql.sock")
+  const tls = await makeCertificate(workshop, "server")
+  const daemon = TEST_MYSQLD ? mysqldIn(workshop, TEST_MYSQLD) : mariadbIn(workshop)
+  const asAdmin = adminAt({ socketPath: socket, user: "root" })
   const args = [
-    ...common,
     `--port=${port}`,
     `--socket=${socket}`,
     `--ssl-cert=${tls.cert}`,
@@ -31,18 +117,42 @@ export const startMariadb = async () => {
     "--max-connect-errors=1000000",
     "--innodb-flush-log-at-trx-commit=2"
   ]
-  const start = () => workshop.serve("mariadbd", args, () => asAdmin("SELECT 1"))
+  const start = () => daemon.serve(args, () => asAdmin("SELECT 1"))
+  await daemon.install()
   await start()
-  await asAdmin(`CREATE DATABASE app; CREATE USER app IDENTIFIED BY '${PASSWORD}'; GRANT ALL ON app.* TO app`)
+  if (TEST_MYSQL_BINLOG) await asAdmin("CREATE DATABASE writer; CREATE TABLE writer.counter SELECT 0 AS n")
+  const stopWriter = TEST_MYSQL_BINLOG ? startWriter(socket) : undefined
   return {
-    port,
+    ...(await prepare(asAdmin, "127.0.0.1", port)),
+    external: false,
     workshop,
     socket,
     caFile: tls.cert,
-    url: `mysql://app:${PASSWORD}@127.0.0.1:${port}/app`,
-    admin: async (sql: string) => ((await asAdmin(`USE app; ${sql}`)) as Array<any>).at(-1) as Array<any>,
-    start,
-    stop: () => workshop.stop("SIGTERM"),
-    remove: () => workshop.remove("SIGKILL")
+    start: () => start().then(() => logInOnce("127.0.0.1", port)),
+    stop: () => daemon.stop("SIGTERM"),
+    remove: async () => {
+      await stopWriter?.()
+      await daemon.stop("SIGKILL")
+      await workshop.remove("SIGKILL")
+    }
   }
 }
+
+type Server = Awaited<ReturnType<typeof startOwn>>
+
+/** It has no `workshop`, `socket`, `caFile`, `start` or `stop`. A test that needs them looks at `external` first. */
+const useRunning = async (uri: string) => {
+  const { hostname, port } = new URL(uri)
+  const asAdmin = adminAt({ uri })
+  const remove = async () => {
+    // A session that was left behind could hold a lock on the database.
+    for (const { id } of await asAdmin("SELECT ID AS id FROM information_schema.PROCESSLIST WHERE USER = 'app'"))
+      await asAdmin(`KILL ${id}`).catch(() => {})
+    await asAdmin("DROP DATABASE IF EXISTS app; DROP USER IF EXISTS app")
+  }
+  await remove()
+  return { ...(await prepare(asAdmin, hostname, Number(port || 3306))), external: true, remove } as Server
+}
+
+/** A server with the user and database `app`. */
+export const startMariadb = () => (TEST_MYSQL_URL ? useRunning(TEST_MYSQL_URL) : startOwn())
