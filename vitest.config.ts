@@ -40,6 +40,7 @@ const project = (version: 3 | 4, kind: "unit" | "servers") => ({
     include: [kind === "unit" ? "test/**/*.test.ts" : needServers],
     exclude: [...(kind === "unit" ? [needServers] : []), ...(version === 4 ? runOnce : ["**/effect4.test.ts"])],
     globalSetup: kind === "unit" ? [] : "test/support/install.ts",
+    setupFiles: "test/support/skipNotRun.ts",
     testTimeout: 60_000,
     maxConcurrency: 16,
     hookTimeout: 120_000
@@ -49,6 +50,8 @@ const project = (version: 3 | 4, kind: "unit" | "servers") => ({
 export default defineConfig({
   test: {
     silent: "passed-only",
+    // Every file makes the database `app` anew, so files take turns on a server that the environment points at.
+    fileParallelism: !process.env.TEST_POSTGRES_URL && !process.env.TEST_MYSQL_URL,
     projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]
   }
 })

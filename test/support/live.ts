@@ -1,5 +1,6 @@
 import { afterAll, beforeAll } from "vitest"
 import { Effect, Schedule } from "#support/effect"
+import { NotRun, notRun } from "./external.js"
 import { startPgBouncer } from "./postgres.js"
 import { startProxy } from "./proxy.js"
 
@@ -17,7 +18,15 @@ export const useServer = (start, ...schema) => {
     urlAt: (...ports) => server.url.replace(/127\.0\.0\.1:\d+/, ports.map((port) => `127.0.0.1:${port}`).join(","))
   }
   beforeAll(async () => {
-    Object.assign(server, await start())
+    try {
+      // This copies getters without calling them.
+      Object.defineProperties(server, Object.getOwnPropertyDescriptors(await start()))
+    } catch (error) {
+      if (!(error instanceof NotRun)) throw error
+      for (const name of ["url", "port", "admin", "socket", "caFile", "workshop", "start", "stop"])
+        Object.defineProperty(server, name, { get: () => notRun(error.reason) })
+      return
+    }
     for (const statement of schema) await server.admin(statement)
   })
   afterAll(() => server.remove?.())
