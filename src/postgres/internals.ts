@@ -36,8 +36,6 @@ export interface Submittable extends QueryLike {
   handleError(error: unknown, protocol: Protocol): void
 }
 
-type Queue = Pick<Array<Submittable>, "length" | "push">
-
 interface ClientInternals {
   readonly connection: Protocol
   readonly processID: number
@@ -47,9 +45,11 @@ interface ClientInternals {
   readonly pipeline?: boolean
   readonly constructor: { readonly Query: new (config: object, values: unknown, callback: unknown) => Submittable }
   readyForQuery: boolean
-  /** The second is its older name. */
-  _queryQueue?: Queue
-  queryQueue: Queue
+  /** Those with no underscore are the older names. */
+  _queryQueue?: Array<Submittable>
+  queryQueue: Array<Submittable>
+  _activeQuery: Submittable | undefined
+  activeQuery: Submittable | undefined
   _pulseQueryQueue(): void
 }
 
@@ -58,19 +58,26 @@ export const internalsOf = (client: pg.Client): ClientInternals => client as unk
 const queueOf = (internals: ClientInternals): "_queryQueue" | "queryQueue" =>
   internals._queryQueue ? "_queryQueue" : "queryQueue"
 
-/** Gives the queries that `ask` hands to the client, which then neither runs them nor knows of them. */
+/**
+ * Gives the queries that `ask` hands to the client, which then neither runs them nor knows of them. Meanwhile each
+ * looks as on an idle client, active with none queued, since that is where a tracer finds it to watch for its end.
+ */
 export const takeQueries = (client: pg.Client, ask: () => void): Array<Submittable> => {
   const internals = internalsOf(client)
   const name = queueOf(internals)
-  const { readyForQuery, [name]: queue } = internals
+  const activeName = name === "_queryQueue" ? "_activeQuery" : "activeQuery"
+  const { readyForQuery, [name]: queue, [activeName]: active } = internals
   const taken: Array<Submittable> = []
+  const empty: Array<Submittable> = []
+  empty.push = (query: Submittable) => taken.push((internals[activeName] = query))
   internals.readyForQuery = false
-  internals[name] = { length: 0, push: (query) => taken.push(query) }
+  internals[name] = empty
   try {
     ask()
   } finally {
     internals.readyForQuery = readyForQuery
     internals[name] = queue!
+    internals[activeName] = active
   }
   return taken
 }
