@@ -18,7 +18,8 @@ import { Handover } from "./Handover.js"
 import { giveQuery, internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
 import { endCursor, READ_TIMEOUT, type Submittable, takeQueries } from "./internals.js"
 import { Packets } from "./Packets.js"
-import { holdQuery, type RawQuery } from "./rawQuery.js"
+import { holdQuery, queryMade, type RawQuery } from "./rawQuery.js"
+import { Unanswered } from "./Unanswered.js"
 
 /** A text with several statements has several results. */
 export type PgResult = pg.QueryResult | Array<pg.QueryResult>
@@ -51,6 +52,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly conductor: Conductor
   private readonly handover: Handover
   private readonly carriage: Carriage
+  private readonly unanswered: Unanswered
   private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
   private cleaner: Cleaner | undefined = undefined
   private channels: ReadonlyArray<string> = []
@@ -73,8 +75,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (!this.protocol) throw new Error("option Client must extend pg's own Client; pg-native's cannot be cleaned")
     this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
     this.handover = new Handover(client, this.packets)
+    this.unanswered = new Unanswered(client)
     this.carriage = new Carriage(client, this.handover, catalog, (statement, callback) =>
-      this.query(statement, callback)
+      this.unanswered.add((answer) => this.query(statement, answer), callback)
     )
     this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
@@ -83,6 +86,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     client.on("end", () => {
       const error = new Error("the connection has ended")
       events.died(error)
+      this.unanswered.end()
       for (const query of this.held.splice(0)) query.handleError(this.lastError ?? error, this.protocol)
       if (this.cursor) endCursor(this.cursor, this.lastError ?? error, this.packets.deliver)
     })
@@ -200,8 +204,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   private carry(seats: ReadonlyArray<Seat>, traits: Traits, done: Done<PgResult>): void {
     const reads = this.carriage.load(seats, this.cleaner!.settings!, this.link === "direct")
-    if (reads) this.conductor.sendReads(reads, traits, done)
-    else process.nextTick(done)
+    const arrive = (error?: Error): void => (this.unanswered.end(), done(error))
+    if (reads) this.conductor.sendReads(reads, traits, arrive)
+    else process.nextTick(arrive)
   }
 
   beginLater(terms: Terms): void {
@@ -281,7 +286,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const { text } = statement
     const config = statement.rowsAsArrays ? { text, rowMode: "array" } : text
     // No pg.Query: instrumentation that adds a comment copies its fields, and not all of them say what they were given.
-    if (statement.makeQuery) this.client.query(statement.makeQuery(statement, callback) as pg.Query)
+    if (statement.makeQuery) queryMade(this.client, statement, callback)
     else this.client.query(config as string, statement.values as Array<unknown>, callback)
   }
 

@@ -58,6 +58,12 @@ export const internalsOf = (client: pg.Client): ClientInternals => client as unk
 const queueOf = (internals: ClientInternals): "_queryQueue" | "queryQueue" =>
   internals._queryQueue ? "_queryQueue" : "queryQueue"
 
+const activeOf = (internals: ClientInternals): "_activeQuery" | "activeQuery" =>
+  internals._queryQueue ? "_activeQuery" : "activeQuery"
+
+export const activeQueryOf = (client: pg.Client): Submittable | undefined =>
+  internalsOf(client)[activeOf(internalsOf(client))]
+
 /**
  * Gives the queries that `ask` hands to the client, which then neither runs them nor knows of them. Meanwhile each
  * looks as on an idle client, active with none queued, since that is where a tracer finds it to watch for its end.
@@ -65,13 +71,14 @@ const queueOf = (internals: ClientInternals): "_queryQueue" | "queryQueue" =>
 export const takeQueries = (client: pg.Client, ask: () => void): Array<Submittable> => {
   const internals = internalsOf(client)
   const name = queueOf(internals)
-  const activeName = name === "_queryQueue" ? "_activeQuery" : "activeQuery"
+  const activeName = activeOf(internals)
   const { readyForQuery, [name]: queue, [activeName]: active } = internals
   const taken: Array<Submittable> = []
   const empty: Array<Submittable> = []
   empty.push = (query: Submittable) => taken.push((internals[activeName] = query))
   internals.readyForQuery = false
   internals[name] = empty
+  internals[activeName] = undefined
   try {
     ask()
   } finally {

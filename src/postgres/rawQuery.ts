@@ -1,7 +1,7 @@
 import { AsyncResource } from "node:async_hooks"
 import { EventEmitter } from "node:events"
 import type pg from "pg"
-import type { Statement } from "../session/Wire.js"
+import type { Done, Statement } from "../session/Wire.js"
 import { cursorOf, internalsOf, isCursor, type QueryLike, rememberClose } from "./internals.js"
 
 export interface RawQuery extends Statement {
@@ -19,7 +19,18 @@ export const statementOf = ([first, given]: ReadonlyArray<unknown>): Statement |
   for (const field in config) if (config[field] !== undefined && !plainFields.has(field)) return undefined
   if (config.submit !== undefined) return undefined
   const { rowMode, types } = config
-  return { text, values, makeQuery: (_, callback) => ({ text, values, rowMode, types, callback }) }
+  return { text, values, makeQuery: () => ({ text, values, rowMode, types }) }
+}
+
+/** Runs what the statement's `makeQuery` makes, with the text and the callback where a tracer looks for them. */
+export const queryMade = (client: pg.Client, statement: Statement, callback: Done<any>): void => {
+  // pg puts the callback there, and by then a tracer may have wrapped it.
+  const query: QueryLike = statement.makeQuery!(statement, (error, result) =>
+    (query.callback as Done<unknown>)(error, result)
+  )
+  // With no name at all, OpenTelemetry adds its comment to a copy, which would have none of the query's methods.
+  if (query.submit) Object.assign(query, { text: statement.text, name: "" })
+  client.query(query as pg.QueryConfig, callback)
 }
 
 const inContext = (callback: (...args: Array<unknown>) => void): typeof callback => {
