@@ -23,7 +23,7 @@ const fromWorkspace: Plugin = {
   }
 }
 
-const project = (version: 3 | 4, kind: "unit" | "servers") => ({
+export const project = (version: 3 | 4, kind: "unit" | "servers") => ({
   plugins: version === 4 ? [fromWorkspace] : [],
   resolve: {
     alias: [
