@@ -1,5 +1,5 @@
-import { Data, Predicate } from "effect"
-import { thrownBy } from "#effect"
+import { Cause, Data, Predicate } from "effect"
+import { errorsOf, thrownBy } from "#effect"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { BadOption } from "../options/rules.js"
 
@@ -58,16 +58,16 @@ export const isConnectionPoolError = (error: unknown): error is ConnectionPoolEr
 
 const MOST_WRAPPERS = 100
 
-/** Searches the errors that SQL clients and query builders wrap round one another, in whichever field. */
+/** Searches the errors that SQL clients and query builders wrap round one another, in whichever field or `Cause`. */
 export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => {
   const found = new Set([error])
   for (const wrapper of found) {
     if (test(wrapper)) return wrapper
     if (!Predicate.isObject(wrapper) || found.size > MOST_WRAPPERS) continue
     const fields = Object.values(Object.getOwnPropertyDescriptors(wrapper)).flatMap(({ value }): unknown => value)
-    for (const inner of fields) if (inner instanceof Error) found.add(inner)
+    for (const inner of fields) if (inner instanceof Error || Cause.isCause(inner)) found.add(inner)
     if ("cause" in wrapper) found.add(wrapper.cause)
-    for (const inner of thrownBy(wrapper)) found.add(inner)
+    for (const inner of Cause.isCause(wrapper) ? errorsOf(wrapper) : thrownBy(wrapper)) found.add(inner)
   }
   return undefined
 }
