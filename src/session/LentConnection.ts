@@ -4,6 +4,7 @@ import { callback, runningFiber, withFiber } from "#effect"
 import { refuse } from "../pool/fibers.js"
 import { Guard } from "./guardClient.js"
 import { awaitLoss } from "./loss.js"
+import { judgeOutcome } from "./outcome.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import { RequestSettings } from "./requestSettings.js"
 import { Savepoints } from "./Savepoints.js"
@@ -108,8 +109,14 @@ export class LentConnection<W extends Wire = Wire> {
         if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
         const loss = session.savepoints?.note(session.context.classify(statement.text), fiber)
         if (loss) return resume(refuse(loss))
+        // One that has to queue runs in the state that those before it leave.
+        const wasOpen = session.busy ? undefined : session.inTransaction()
         const answer: Answer = (error, result) =>
-          resume(error ? Exit.fail(error) : Exit.succeed(present ? present(result) : (result as A)))
+          resume(
+            error
+              ? Exit.fail(judgeOutcome(error, job!.statement, session, wasOpen ?? session.wire.transaction === "open"))
+              : Exit.succeed(present ? present(result) : (result as A))
+          )
         job = new Job(this.#shape(statement, currentSettings.get(fiber)), answer, new AsyncResource("pool.statement"))
         session.submit(job)
       })

@@ -16,6 +16,8 @@ export class QueryError extends Data.TaggedError("QueryError")<{
   readonly message: string
   /** The server's code: an SQLSTATE such as `23505` on PostgreSQL, a name such as `ER_DUP_ENTRY` on MySQL. */
   readonly code?: string | undefined
+  /** The statement was sent, and what it wrote or committed may last. To repeat it could store that twice. */
+  readonly mayBeStored?: boolean | undefined
   /** The driver's error. */
   readonly cause?: unknown
 }> {}
@@ -61,6 +63,7 @@ export const rejected = (cause: unknown, statement: Sent, syntax: Syntax): Query
 export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
   new QueryError({
     reason: "connection-lost",
+    mayBeStored: sent,
     code: codeOf(cause),
     cause,
     message:
@@ -81,6 +84,7 @@ export const sessionLost = (cause: unknown): QueryError =>
 export const timedOut = (millis: number, statement: Sent, syntax: Syntax): QueryError =>
   new QueryError({
     reason: "timeout",
+    mayBeStored: true,
     message: `The statement took longer than queryTimeout (${formatMillis(millis)}) and is being cancelled: ${redact(statement.text, syntax)}`
   })
 

@@ -38,7 +38,12 @@ export const sqlErrors =
     const unanswered =
       !rejected && property(error, "reason") !== "released" && property(wrapped, "severity") === undefined
     const tag = tagOf(reasons, error, wrapped) ?? (unanswered ? ifUnanswered : undefined) ?? "UnknownError"
-    if (tag !== "UniqueViolation") return new Sql.SqlError({ reason: new classes[tag](fields) })
+    if (tag !== "UniqueViolation") {
+      const reason = new classes[tag](fields)
+      // The class decides `isRetryable`, also once the error has been encoded and sent to another process.
+      const isUnsafe = reason.isRetryable && error instanceof QueryError && error.mayBeStored
+      return new Sql.SqlError({ reason: isUnsafe ? new Sql.UnknownError(fields) : reason })
+    }
     const constraint = reasons.constraintOf(wrapped) ?? "unknown"
     return new Sql.SqlError({ reason: new Sql.UniqueViolation({ ...fields, constraint }) })
   }

@@ -29,7 +29,8 @@ const reasons: Reasons = {
   // A login that fails before the server can refuse it has no code.
   codeOf: (error) => (String(property(error, "message")).startsWith("SASL:") ? "28" : String(property(error, "code"))),
   patterns: {
-    ConnectionError: /^08/,
+    // 08007 says that nobody knows whether the transaction has committed.
+    ConnectionError: /^08(?!007)/,
     AuthenticationError: /^28/,
     AuthorizationError: /^42501/,
     SqlSyntaxError: /^42/,

@@ -2,9 +2,10 @@
 import { Context, Effect, Exit } from "effect"
 import { Reactivity } from "effect/reactivity/Reactivity"
 import * as SqlClient from "effect/sql/SqlClient"
-import type { SqlError } from "effect/sql/SqlError"
+import { isSqlError, type SqlError } from "effect/sql/SqlError"
 import type { Site } from "../../diagnostics/site.js"
 import type { LentConnection } from "../../session/LentConnection.js"
+import { afterRollback } from "../../session/outcome.js"
 import { connectionLost } from "../../session/QueryError.js"
 import type { Terms } from "../../session/Wire.js"
 import type { Route } from "../../sql/Backend.js"
@@ -54,6 +55,19 @@ export const transactions = (backend: Backend4): Transactions => {
   const finished = (work: Effect.Effect<unknown, unknown>): Effect.Effect<void, SqlError> =>
     Effect.mapBoth(work, { onFailure: toSqlError, onSuccess: () => undefined })
 
+  /** A statement that timed out may have run, so it can be repeated only along with its whole transaction. */
+  const rollingBack = <A, R>(
+    body: Effect.Effect<A, unknown, R>,
+    lent: LentConnection
+  ): Effect.Effect<A, unknown, R> => {
+    const undone = (error: unknown): unknown => isSqlError(error) && afterRollback(error.reason.cause, lent.session)
+    return Effect.catchIf(
+      body,
+      (error) => Boolean(undone(error)),
+      (error) => Effect.fail(toSqlError(undone(error)))
+    )
+  }
+
   const hooks: Transactions["hooks"] = {
     transactionAcquirer: Effect.withFiber((fiber) => {
       const [route, { site, terms }] = [backend.routeFor(fiber), fiber.getRef(CurrentCall)]
@@ -102,7 +116,9 @@ export const transactions = (backend: Backend4): Transactions => {
       // The stock client drops the context in which the loan was made, and the fibers forked inside must know of it.
       const body = Effect.withFiber((fiber) => {
         const loan = enclosingLoan(fiber)
-        return Effect.andThen((loan && enterLoan(fiber, loan)) ?? Exit.void, effect)
+        const [connection, depth] = Context.getUnsafe(fiber.context, stock.transactionService)
+        const work = depth === 0 ? rollingBack(effect, open.get(connection)!.lent) : effect
+        return Effect.andThen((loan && enterLoan(fiber, loan)) ?? Exit.void, work)
       })
       const whole = Effect.provideService(stock.withTransaction(body), CurrentCall, call)
       return Effect.withFiber((fiber) => {
