@@ -1,11 +1,12 @@
 import { PgClient } from "@effect/sql-pg/PgClient"
 import { Context, Effect, Function, type Layer, type Scope, Stream } from "effect"
-import { type ConfigError, layerUnwrap } from "#effect"
+import { type ConfigError, isStream, layerUnwrap } from "#effect"
 import type * as Client from "#effect/sql/postgres"
 import { PgPool } from "./PgPool.js"
 import { lazily } from "./pool/fibers.js"
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
+import { inRegion } from "./session/regions.js"
 import type { PgBackend } from "./sql/postgres/backend.js"
 import type { ChannelEvent } from "./sql/postgres/notifications.js"
 import { currentReadOptions, type ReadOptions } from "./sql/postgres/readOnly.js"
@@ -66,21 +67,28 @@ export const layerConfig = <R = never>(
 ): Layer.Layer<Services, Client.SqlError | ConfigError, Exclude<R, Scope.Scope>> => layerFromConfig(options, layer<R>)
 
 /**
- * Runs the statements and transactions inside `effect` on the least busy replica that has this client's writes, or
- * else on the primary. A write inside it fails with SQLSTATE 25006 wherever it lands.
+ * Runs the statements and transactions inside an effect or stream on the least busy replica that has this client's
+ * writes, or else on the primary. A write inside it fails with SQLSTATE 25006 wherever it lands.
  * @example const orders = yield* PgSql.readOnly(sql`SELECT * FROM orders`, { stale: true })
  */
 export const readOnly: {
   <A, E, R>(effect: Effect.Effect<A, E, R>, options?: ReadOptions): Effect.Effect<A, E, R>
-  (options?: ReadOptions): <A, E, R>(effect: Effect.Effect<A, E, R>) => Effect.Effect<A, E, R>
+  <A, E, R>(stream: Stream.Stream<A, E, R>, options?: ReadOptions): Stream.Stream<A, E, R>
+  (
+    options?: ReadOptions
+  ): <Self extends Effect.Effect<any, any, any> | Stream.Stream<any, any, any>>(
+    self: Self
+  ) => Self extends Effect.Effect<infer A, infer E, infer R> ? Effect.Effect<A, E, R> : Self
 } = Function.dual(
-  (args) => Effect.isEffect(args[0]),
-  <A, E, R>(effect: Effect.Effect<A, E, R>, options?: ReadOptions) =>
-    currentReadOptions.update(effect, (outer) => ({
-      ...options,
-      after: options?.after ?? outer?.after,
-      maxLag: options?.maxLag ?? outer?.maxLag
-    }))
+  (args) => Effect.isEffect(args[0]) || isStream(args[0]),
+  (self: Stream.Stream<unknown>, options?: ReadOptions) =>
+    inRegion(self, (effect) =>
+      currentReadOptions.update(effect, (outer) => ({
+        ...options,
+        after: options?.after ?? outer?.after,
+        maxLag: options?.maxLag ?? outer?.maxLag
+      }))
+    )
 )
 
 /**

@@ -6,6 +6,7 @@ import { beginBody } from "./http/streamedBody.js"
 import type { Observable } from "./pool/api.js"
 import { type ConnectionPoolError, findConnectionPoolError } from "./pool/errors.js"
 import { lazily } from "./pool/fibers.js"
+import { keepingRegions } from "./session/regions.js"
 
 type Pools = Observable | ReadonlyArray<Observable>
 
@@ -26,7 +27,7 @@ const onPoolError = <A, E, R, B, E2, R2>(
   recover: Effect.Effect<B, E2, R2>
 ): Effect.Effect<A | B, Exclude<E, ConnectionPoolError> | E2, R | R2> =>
   catchCause(
-    Effect.flatMap(platform, (http) => Effect.flatMap(self, (value) => beginBody(http, value))),
+    Effect.flatMap(platform, (http) => Effect.flatMap(keepingRegions(self), (value) => beginBody(http, value))),
     (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2, R2> =>
       errorsOf(cause).some((error) => findConnectionPoolError(error))
         ? recover

@@ -1,6 +1,6 @@
 // A named import that Effect 4 lacks would fail before the check below could say why.
 import * as E from "effect"
-import { Cause, Context, type Duration, Effect, Layer, Option, Scope } from "effect"
+import { Cause, Context, type Duration, Effect, Layer, Option, Predicate, Scope, type Stream } from "effect"
 import { wrongVersion } from "../diagnostics/words.js"
 
 if (!("async" in Effect)) throw wrongVersion(3)
@@ -23,6 +23,10 @@ export const isTimeoutError = Cause.isTimeoutException
 export const hasFails = Cause.isFailure
 export const hasInterrupts = Cause.isInterrupted
 export const hasDies = Cause.isDie
+
+/** Every `Effect` has the mark of a `Stream` too. */
+export const isStream = (value: unknown): value is Stream.Stream<unknown, unknown> =>
+  Predicate.hasProperty(value, E.Stream.StreamTypeId) && !Effect.isEffect(value)
 
 export const makeTag = <Service>(name: string): Tag<Service, Service> => Context.GenericTag(name)
 

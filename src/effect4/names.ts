@@ -1,6 +1,6 @@
 // A named import that Effect 3 lacks would fail before the check below could say why.
 import * as E from "effect"
-import { Cause, Context, type Duration, Effect, Layer, Scope } from "effect"
+import { Cause, Context, type Duration, Effect, Layer, Scope, type Stream } from "effect"
 import { wrongVersion } from "../diagnostics/words.js"
 
 if (!("callback" in Effect)) throw wrongVersion(4)
@@ -25,6 +25,8 @@ export const hasFails = Cause.hasFails
 export const hasInterrupts = Cause.hasInterrupts
 export const hasDies = Cause.hasDies
 export const errorOf = Cause.squash
+
+export const isStream = (value: unknown): value is Stream.Stream<unknown, unknown> => E.Stream.isStream(value)
 
 export const makeTag = <Service>(name: string): Tag<Service, Service> => Context.Service(name)
 

@@ -1,8 +1,9 @@
 import { AsyncLocalStorage } from "node:async_hooks"
-import { Effect, Function, Stream } from "effect"
-import { type Fiber, keepRequestsApart, makeLocal, pullOf, streamOf, withFiber } from "#effect"
+import { Effect, Function, type Stream } from "effect"
+import { type Fiber, keepRequestsApart, makeLocal, withFiber } from "#effect"
 import type { Local } from "../effect/shapes.js"
 import { handlesAround } from "../pool/lineage.js"
+import { inRegion } from "./regions.js"
 import { type GivenSettings, RequestSettings } from "./requestSettings.js"
 
 export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")
@@ -52,8 +53,5 @@ export interface WithSettings {
  */
 export const withSettings: WithSettings = Function.dual(2, (self: Stream.Stream<unknown>, given: GivenSettings) => {
   const settings = RequestSettings.of(given)
-  if (Effect.isEffect(self)) return inside(self, settings)
-  // Only its pulls are inside, and so not what its reader does between them.
-  const open = Effect.map(inside(pullOf(self), settings), (pull) => inside(pull, settings))
-  return streamOf(open)
+  return inRegion(self, (effect) => inside(effect, settings))
 })

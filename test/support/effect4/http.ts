@@ -3,7 +3,7 @@ import { createServer } from "node:http"
 import { pipeline } from "node:stream/promises"
 import { Effect, Layer, Schema } from "effect"
 import { HttpEffect, HttpRouter, HttpServer } from "effect/http"
-import { HttpApi, HttpApiBuilder, HttpApiEndpoint, HttpApiError, HttpApiGroup } from "effect/http-api"
+import { HttpApi, HttpApiBuilder, HttpApiEndpoint, HttpApiError, HttpApiGroup, HttpApiSchema } from "effect/http-api"
 
 export { HttpServerResponse } from "effect/http"
 export const { toWebHandler } = HttpEffect
@@ -27,12 +27,14 @@ export const serve = (routes, wrap = (app) => app) => {
   return listen(Layer.merge(all, HttpRouter.middleware(wrap, { global: true })))
 }
 
-export const serveApi = (handler) => {
+export const serveApi = (handler, success = Schema.Unknown) => {
   const list = HttpApiEndpoint.get("list", "/users", {
-    success: Schema.Unknown,
+    success,
     error: HttpApiError.ServiceUnavailableNoContent
   })
   const api = HttpApi.make("api").add(HttpApiGroup.make("users").add(list))
   const handlers = HttpApiBuilder.group(api, "users", (all) => all.handle("list", handler))
   return listen(Layer.provide(HttpApiBuilder.layer(api), [handlers, HttpServer.layerServices]))
 }
+
+export const serveStreamingApi = (handler) => serveApi(handler, HttpApiSchema.StreamUint8Array())
