@@ -17,7 +17,8 @@ import { startOwnPool } from "./promise/ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
-import type { GivenSettings } from "./session/requestSettings.js"
+import { endView, makeView, termsOf } from "./promise/view.js"
+import { type GivenSettings, RequestSettings } from "./session/requestSettings.js"
 import type { Remedies } from "./session/standalone.js"
 
 const shared = Symbol("shared")
@@ -38,6 +39,12 @@ const remedies: Remedies = {
   transaction: "a client from pool.connect() for the whole transaction",
   session: "a client from pool.connect(), kept for as long as it is needed"
 }
+
+const TAKES_NO_FUNCTION =
+  "withSettings takes no function any more: ORMs and queues that batch calls would run them as another tenant. " +
+  "It gives a view of the pool. Run the queries on that, as in drizzle(pool.withSettings(settings))."
+
+const viewMethods = ["query", "connect", "end", "withSettings", "newClient", "_pulseQueue"]
 
 const nothing = (): void => {}
 
@@ -175,8 +182,16 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     }
   }
 
-  withSettings(settings: GivenSettings, f: () => unknown): Promise<unknown> {
-    return this[own].lending.withSettings(settings, f)
+  withSettings(given: GivenSettings, f?: unknown): unknown {
+    if (f !== undefined) throw new TypeError(TAKES_NO_FUNCTION)
+    const settings = RequestSettings.merge(termsOf(this)?.settings, RequestSettings.of(given))
+    return makeView(this, { settings }, viewMethods)
+  }
+
+  override end(callback?: unknown): unknown {
+    // A view has its parent's `ending` until it has one of its own, and pg would take that for a second call.
+    if (!Object.hasOwn(this, "ending")) this.ending = false
+    return super.end(callback)
   }
 
   override _isFull(): boolean {
@@ -186,12 +201,13 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   override newClient({ callback }: PendingItem): void {
     const request = this[own].request ?? new Request(undefined)
     if (callback !== this[own].callback) request.statement = undefined
+    request.settings = termsOf(this)?.settings
     this[own].lending.borrow(request, callback)
   }
 
   /** Only `end` comes here. */
   override _pulseQueue(): void {
-    void this[own].lending.end().then(() => {
+    void (termsOf(this) ? Promise.resolve(endView(this)) : this[own].lending.end()).then(() => {
       this.ended = true
       process.nextTick(this._endCallback)
     })
@@ -201,10 +217,11 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 /** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
 export interface Pool extends pg.Pool, PoolTools {
   /**
-   * Every statement and loan that `f` makes on this pool runs with these settings, and no other does.
-   * @example const mine = new Pool().withSettings({ "app.tenant": 7 }, async () => "a query builder's call")
+   * A view of this pool, whose every statement and loan runs with these settings. It shares the pool's connections, is
+   * cheap enough to make for each request, and need not be ended.
+   * @example const rows = new Pool().withSettings({ role: "shop", "app.tenant": 7 }).query("SELECT * FROM orders")
    */
-  withSettings<A, S extends GivenSettings<S>>(settings: S & object, f: () => A): Promise<Awaited<A>>
+  withSettings<S extends GivenSettings<S>>(settings: S & object): this
 }
 
 export const Pool = DropIn as unknown as Omit<typeof pg.Pool, "prototype"> & {

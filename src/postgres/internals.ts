@@ -181,12 +181,13 @@ export interface PendingItem {
 /** pg's pool, as a subclass sees it. */
 export interface PoolInternals extends EventEmitter {
   readonly options: object
-  readonly ending: boolean
+  ending: boolean
   ended: boolean
   readonly _endCallback: () => void
   log(message: string): void
   query(first: unknown, values?: unknown, callback?: unknown): unknown
   connect(callback?: PendingItem["callback"]): unknown
+  end(callback?: unknown): unknown
   _isFull(): boolean
   newClient(item: PendingItem): void
   _pulseQueue(): void

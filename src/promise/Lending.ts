@@ -8,12 +8,10 @@ import { refuseSoon } from "../pool/fibers.js"
 import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
-import { type GivenSettings, RequestSettings } from "../session/requestSettings.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, type Remedies, warnOfLostEffect } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
-import { ambientSettings } from "../session/withSettings.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
@@ -50,6 +48,7 @@ interface Known<W extends Wire> {
   first: W["client"]
   last: W["client"]
   holder: Borrow<W> | undefined
+  stopWatching?: () => void
 }
 
 const LEFT_OPEN = "A cursor or stream was left open at its release, so its connection is replaced."
@@ -68,8 +67,8 @@ export class Lending<W extends Wire> {
   borrow(request: Request, callback: Callback): void {
     const { take, readOf, context, settings } = this.backing.running
     const { site, text } = request
-    const ambient = (request.settings = this.currentSettings())
-    const statement = request.statement && ambient ? { ...request.statement, settings: ambient } : request.statement
+    const statement =
+      request.statement && request.settings ? { ...request.statement, settings: request.settings } : request.statement
     const borrow = new Borrow(this, request, callback)
     this.calls.begun()
     const refusal = text && checkStandalone(context, text, site, this.face.remedies)
@@ -77,20 +76,11 @@ export class Lending<W extends Wire> {
     else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayCarry), borrow)
   }
 
-  readonly currentSettings = (): RequestSettings | undefined => ambientSettings.getStore()?.get(this)
-
-  /** It awaits inside, since a query builder's statement starts only when it is awaited. */
-  withSettings<A>(given: GivenSettings, f: () => A): Promise<Awaited<A>> {
-    const settings = RequestSettings.merge(this.currentSettings(), RequestSettings.of(given))!
-    return ambientSettings.run(
-      new Map(ambientSettings.getStore()).set(this, settings),
-      async (): Promise<Awaited<A>> => await f()
-    )
-  }
-
   /** Calls that were made before this still get their turn. */
-  end(): Promise<void> {
-    return this.calls.close(() => Effect.runPromise(this.backing.close))
+  async end(): Promise<void> {
+    await this.calls.close(() => Effect.runPromise(this.backing.close))
+    // The sessions of a shared pool live on, and would keep this one from being collected.
+    for (const session of this.backing.running.connections()) this.known.get(session)?.stopWatching?.()
   }
 }
 
@@ -125,6 +115,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   lent(connection: LentConnection<W>, end: (outcome: Outcome) => void, leave: () => void): void {
     this.connection = connection
     this.leave = leave
+    connection.fixSettings(this.request.settings)
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
     else this.introduce(end)
@@ -137,7 +128,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const { session, client } = connection
     const known: Known<W> = { first: client, last: client, holder: this }
     lending.known.set(session, known)
-    mourn(session, known, face)
+    known.stopWatching = mourn(session, known, face)
     backing.reached?.()
     const hooks = face.connectHooks()
     if (hooks.length === 0) return this.hand(known, end)
@@ -160,7 +151,6 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     known.last = client
     known.holder = this
     this.request.session = session
-    this.connection.callersSettings = () => RequestSettings.merge(this.request.settings, this.lending.currentSettings())
     if (this.request.text !== undefined) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
@@ -206,7 +196,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
 }
 
 /** A holder may never release a connection that has died. */
-const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): unknown =>
+const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): (() => void) =>
   session.whenDead(() => {
     const diedIdle = known.holder || session.failure!.retired ? undefined : session.failure
     // The session is in the middle of dying, and its borrower has yet to hear of that.

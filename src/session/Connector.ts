@@ -9,7 +9,6 @@ import { type Inquirer, requestCancel } from "./Inquirer.js"
 import { Links } from "./Links.js"
 import { Session, type SessionContext } from "./Session.js"
 import { type Ask, IDENTITY_LENGTH, isRejected, type ServerState, type TextRow, type Wire } from "./Wire.js"
-import { withoutAmbient } from "./withSettings.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
@@ -106,13 +105,13 @@ export class Connector<W extends Wire> {
     return Effect.suspend(() => {
       let connected = false
       const make = Effect.try({
-        try: () => withoutAmbient(() => new Session(this.context, endpoint, password)),
+        try: () => new Session(this.context, endpoint, password),
         catch: (error) => error
       })
       const connect = async (session: Session): Promise<void> => {
         this.dialled.add(session)
         onSocket?.(session.wire.socket)
-        await withoutAmbient(() => session.wire.connect()).catch(explainTls)
+        await session.wire.connect().catch(explainTls)
         connected = true
         this.inquirer.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
       }

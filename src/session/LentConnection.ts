@@ -27,13 +27,13 @@ const unsure = RequestSettings.refusing(
 export class LentConnection<W extends Wire = Wire> {
   /** How many `withSettings` are under way inside the loan. */
   innerSettings = 0
-  /** For Promise code: the settings of whoever is calling the client. */
-  callersSettings: (() => RequestSettings | undefined) | undefined = undefined
   /** Set once it has a transaction that nested ones are to join. */
   terms: Terms | undefined = undefined
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
   #readOnly = false
+  /** It is lent to Promise code, whose calls have nothing to do with the fiber that happens to be running. */
+  #ignoresFibers = false
   /** Where a `withSettings` that concerns its client would be counted. */
   #enclosing: { readonly innerSettings: number } = this
   #guard: Guard<W> | undefined = undefined
@@ -55,12 +55,18 @@ export class LentConnection<W extends Wire = Wire> {
 
   /** Read inside a `withSettings`, it has those settings. */
   get client(): W["client"] {
-    const fiber = this.#enclosing === this ? runningFiber() : undefined
+    const fiber = this.#enclosing === this && !this.#ignoresFibers ? runningFiber() : undefined
     const settings = fiber && currentSettings.get(fiber)
     if (settings && settings !== this.#settings && !this.#session.settingUp) return this.view(settings, false).client
     this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
+  }
+
+  /** For Promise code: every statement has these settings, whoever sends it. */
+  fixSettings(settings: RequestSettings | undefined): void {
+    this.#settings = settings
+    this.#ignoresFibers = true
   }
 
   /** After a set-up, so that `client` has the methods which that has left. */
@@ -134,7 +140,7 @@ export class LentConnection<W extends Wire = Wire> {
   }
 
   #shapeRaw(statement: Statement): Statement {
-    if (this.callersSettings) return this.#shape(statement, this.callersSettings())
+    if (this.#ignoresFibers) return this.#shape(statement, undefined)
     // Once Promise code has awaited, there is no fiber to ask.
     const fiber = runningFiber()
     return this.#shape(

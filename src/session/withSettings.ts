@@ -1,4 +1,3 @@
-import { AsyncLocalStorage } from "node:async_hooks"
 import { Effect, Function, type Stream } from "effect"
 import { type Fiber, keepRequestsApart, makeLocal, withFiber } from "#effect"
 import type { Local } from "../effect/shapes.js"
@@ -7,13 +6,6 @@ import { inRegion } from "./regions.js"
 import { type GivenSettings, RequestSettings } from "./requestSettings.js"
 
 export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")
-
-/** For Promise code, by pool. */
-export const ambientSettings = new AsyncLocalStorage<ReadonlyMap<object, RequestSettings> | undefined>()
-
-/** A socket keeps the async context in which it was opened, and would pass one request's settings to the next. */
-export const withoutAmbient = <A>(f: () => A): A =>
-  ambientSettings.getStore() ? ambientSettings.run(undefined, f) : f()
 
 /** A loan, or the settings of a view of one, which has to know when a part of it has others. */
 interface Enclosing {

@@ -1,11 +1,9 @@
 import { text } from "node:stream/consumers"
 import { inspect } from "node:util"
 import { causeOf, lookupOf } from "#support/sql"
-import { describe, expect, it, onTestFinished } from "@effect/vitest"
-import { sql as drizzleSql } from "drizzle-orm"
-import { drizzle } from "drizzle-orm/node-postgres"
+import { describe, expect, it } from "@effect/vitest"
 import { Context, Effect, Schema, Stream } from "#support/effect"
-import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
 import copy from "pg-copy-streams"
@@ -389,33 +387,4 @@ describe("PgSql", () => {
       expect(yield* me(Context.get(context, PgPool.PgPool))).toBe("app:")
     })
   )
-})
-
-it("Pool has them in queries, clients, callbacks and Drizzle, for each request", async () => {
-  const [pool, other] = [2, 1].map((max) => new Pool({ connectionString: server.url, max }))
-  onTestFinished(() => Promise.all([pool.end(), other.end()]))
-  const db = drizzle(pool)
-  const value = async (result) => (await result).rows[0].value
-  const ways = [
-    () => pool.query(ME),
-    () => db.execute(drizzleSql.raw(ME)),
-    () => db.transaction((tx) => tx.execute(drizzleSql.raw(ME))),
-    async () => {
-      const client = await pool.connect()
-      return new Promise((resolve) => client.query("SELECT 1", () => (client.release(), resolve(pool.query(ME)))))
-    }
-  ]
-  const request = async (n) => [await value(pool.withSettings(tenant(n), ways[n % 4])), await value(ways[n % 4]())]
-  const ids = Array.from({ length: 200 }, (_, n) => n)
-  expect(await Promise.all(ids.map(request))).toEqual(ids.map((n) => [`shop:${n}`, "app:"]))
-  const nestedIn = (f) => pool.withSettings(tenant(1), () => pool.withSettings({ "app.tenant": 2 }, f))
-  expect([await value(nestedIn(ways[0])), await value(nestedIn(() => other.query(ME)))]).toEqual(["shop:2", "app:"])
-
-  // The sockets were opened for tenants, and their events must not speak for those.
-  const client = await pool.connect()
-  const fromEvent = new Promise((resolve) =>
-    client.query(new pg.Query("SELECT 1")).on("end", () => resolve(pool.query(ME)))
-  )
-  expect([await value(fromEvent), await value(nestedIn(() => client.query(ME)))]).toEqual(["app:", "shop:2"])
-  client.release()
 })

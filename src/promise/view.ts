@@ -1,0 +1,61 @@
+// A view is a pool that shares its parent's connections, and carries a request's terms itself.
+import type { EventEmitter } from "node:events"
+import type { RequestSettings } from "../session/requestSettings.js"
+
+export interface ViewTerms {
+  readonly settings: RequestSettings | undefined
+}
+
+type Listener = (...args: Array<any>) => void
+
+interface ViewState {
+  readonly terms: ViewTerms
+  /** The pool that is no view. It has all the listeners, since its events are about connections that all views share. */
+  readonly root: EventEmitter
+  /** Those that were added through this view, and go when it ends. */
+  readonly listeners: Array<readonly [string | symbol, Listener]>
+}
+
+const state = Symbol("view")
+type View = EventEmitter & { readonly [state]?: ViewState }
+
+const adding = (method: "on" | "prependListener") =>
+  function (this: View, event: string | symbol, listener: Listener): View {
+    const { root, listeners } = this[state]!
+    listeners.push([event, listener])
+    // A listener for each tenant, as Prisma adds, is no leak.
+    if (root.getMaxListeners() > 0)
+      root.setMaxListeners(Math.max(root.getMaxListeners(), root.listenerCount(event) + 2))
+    root[method](event, listener)
+    return this
+  }
+
+function removeListener(this: View, event: string | symbol, listener: Listener): View {
+  this[state]!.root.removeListener(event, listener)
+  return this
+}
+
+const emitterMethods = {
+  on: adding("on"),
+  addListener: adding("on"),
+  prependListener: adding("prependListener"),
+  removeListener,
+  off: removeListener,
+  removeAllListeners(this: View, only?: string | symbol): View {
+    for (const [event, listener] of this[state]!.listeners) if ((only ?? event) === event) this.off(event, listener)
+    return this
+  }
+} satisfies Partial<Record<keyof EventEmitter, unknown>>
+
+export const termsOf = (pool: View): ViewTerms | undefined => pool[state]?.terms
+
+/** `methods` are those that must see the view as their `this`. */
+export const makeView = <Pool extends View>(parent: Pool, terms: ViewTerms, methods: ReadonlyArray<string>): Pool => {
+  const own: ViewState = { terms, root: parent[state]?.root ?? parent, listeners: [] }
+  const view = Object.defineProperty(Object.create(parent) as Pool, state, { value: own })
+  // A wrapper that was assigned to the parent is often bound to it, and would run the view's calls without its terms.
+  const ofClass = Object.getPrototypeOf(own.root) as Record<string, unknown>
+  return Object.assign(view, emitterMethods, Object.fromEntries(methods.map((name) => [name, ofClass[name]])))
+}
+
+export const endView = (view: View): void => void view.removeAllListeners()
