@@ -2,74 +2,56 @@ import type pg from "pg"
 import { inOrder } from "../session/requestSettings.js"
 import type { Seat, Statement } from "../session/Wire.js"
 import { assigningSql } from "./Applier.js"
-import type { Catalog } from "./Catalog.js"
 import { newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
-import { BEGIN_READ_ONLY, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
+import { BEGIN_READ_ONLY, COMMIT, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
 import type { Handover } from "./Handover.js"
 import { encode, internalsOf, type Submittable, takeQueries } from "./internals.js"
-import type { Step } from "./Packets.js"
+import { type Step, step } from "./Packets.js"
 
-/** The server plans a statement for its values five times. After that it may choose one plan for all values. */
-const USES_OF_A_PARSE = 5
 const [EXECUTE] = Buffer.from("E")
 
-// They have names, so that a read's unnamed statement is still there for the next read.
 const texts = {
+  cursors: "CLOSE ALL",
+  // It takes effect at the commit.
+  channels: "UNLISTEN *",
   // Each read commits by itself, which ends its locks and local settings, and no neighbour's error can undo it.
   chain: "COMMIT AND CHAIN",
   settings: "RESET ALL",
   // A null is the login's own user, with no role.
   rest: `SELECT pg_catalog.set_config('session_authorization', NULL, false),
     pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)`,
-  cursors: "CLOSE ALL",
-  channels: "UNLISTEN *",
-  restore: RESTORE_SETTINGS,
-  commit: "COMMIT"
+  restore: RESTORE_SETTINGS
 }
 type Part = keyof typeof texts
-const parts = Object.keys(texts) as Array<Part>
-const nameOf = (part: Part): string => `effect_connection_pool_packet_${part}`
+const nameOf = (part: string): string => `effect_connection_pool_packet_${part}`
 
-const execute = (statement: string, values: Array<unknown>): Buffer =>
+const run = (named: boolean, part: Part, ...values: Array<unknown>): Buffer =>
   encode((protocol) => {
-    protocol.bind({ statement, values })
+    if (!named) protocol.parse({ text: texts[part] })
+    protocol.bind({ statement: named ? nameOf(part) : undefined, values })
     protocol.execute({})
   })
-const run = (part: Part, ...values: Array<unknown>): Buffer => execute(nameOf(part), values)
 
-const assigners: Array<{ readonly name: string; readonly parse: Buffer; readonly close: Buffer }> = []
-
-/** The statement that applies this many settings until the end of a read. It lasts for one packet. */
-const assigner = (count: number): (typeof assigners)[number] => {
-  const name = `effect_connection_pool_settings_${count}`
-  if (assigners[count]) return assigners[count]
-  const close = encode((protocol) => protocol.close({ type: "S", name }))
-  const parse = Buffer.concat([close, encode((protocol) => protocol.parse({ name, text: assigningSql(count) }))])
-  return (assigners[count] = { name, parse, close })
-}
-
-const FORGET = encode((protocol) => parts.forEach((part) => protocol.close({ type: "S", name: nameOf(part) })))
-const PARSE = encode((protocol) => parts.forEach((part) => protocol.parse({ name: nameOf(part), text: texts[part] })))
-const PREPARE = Buffer.concat([FORGET, PARSE, run("chain")])
-const BETWEEN = Buffer.concat([run("chain"), run("settings"), run("rest", SEED)])
-const SEED_AT = BETWEEN.indexOf(SEED)
-/** UNLISTEN takes effect at a commit. */
-const AFTER_ROUTINES = [run("cursors"), run("channels"), run("chain")]
-const COMMIT = run("commit")
+const PREPARE = encode((protocol) => {
+  for (const [part, text] of Object.entries(texts)) {
+    protocol.close({ type: "S", name: nameOf(part) })
+    protocol.parse({ name: nameOf(part), text })
+  }
+})
+const BETWEEN = ["cursors", "channels", "chain", "settings", "rest"] as const
+const between = (named: boolean): Buffer =>
+  Buffer.concat(BETWEEN.map((part) => (part === "rest" ? run(named, part, SEED) : run(named, part))))
+const [NAMED, UNNAMED] = [between(true), between(false)]
+const SEED_FROM_END = NAMED.length - NAMED.indexOf(SEED)
+/** How many statements after a read its commit comes. */
+const COMMITS_AT = BETWEEN.indexOf("chain") + 1
 
 interface Written {
   readonly query: Submittable
   /** Parse, Bind, Describe and Execute. */
   readonly messages: ReadonlyArray<Buffer>
-  /** The statement that applies its settings, if it has any, and how many those are. */
+  /** The statement that applies its settings, if it has any. */
   readonly assigning: Buffer | undefined
-  readonly count: number
-  readonly parsing: string
-}
-
-/** A step that runs several reads. `undo` must be sent if it fails. */
-export interface Reads extends Step {
-  readonly undo: Buffer | undefined
 }
 
 /** Writes the reads of several callers as one step, and hands each reply to the query that it is for. */
@@ -80,7 +62,6 @@ export class Carriage {
   constructor(
     private readonly client: pg.Client,
     private readonly handover: Handover,
-    private readonly catalog: Catalog,
     private readonly query: (statement: Statement, callback: (error: unknown, result: unknown) => void) => void
   ) {}
 
@@ -93,46 +74,30 @@ export class Carriage {
     this.prepared = false
   }
 
-  /** `settings` are restored after each read. Without `keepsNames`, nothing is left prepared in the session. */
-  load(seats: ReadonlyArray<Seat>, settings: ReadonlyArray<string>, keepsNames: boolean): Reads | undefined {
+  /** `settings` are restored after each read. Unless `named`, nothing is prepared in the session. */
+  load(seats: ReadonlyArray<Seat>, settings: ReadonlyArray<string>, named: boolean): Step | undefined {
     const reads = this.write(seats)
     if (reads.length === 0) return undefined
-    const further = [
-      ...(this.catalog.mayListenOrHold ? AFTER_ROUTINES : []),
-      ...settings.map((json) => run("restore", json))
-    ]
-    const prepares = !this.prepared
-    this.prepared = keepsNames
-    const bytes = prepares ? [BEGIN_READ_ONLY.bytes, PREPARE] : [BEGIN_READ_ONLY.bytes]
-    const counts = [...new Set(reads.flatMap(({ count }) => count || []))]
-    for (const count of counts) bytes.push(assigner(count).parse)
-    let [parsed, parsedUnder, uses] = [undefined as Buffer | undefined, "", 0]
-    for (const { messages, assigning, parsing } of reads) {
-      if (parsed) bytes.push(newSeed(Buffer.from(BETWEEN), SEED_AT), ...further)
+    const cleaning = named ? NAMED : UNNAMED
+    const restores = settings.map((json) => run(named, "restore", json))
+    const isFirst = !this.prepared
+    this.prepared = true
+    const bytes = [BEGIN_READ_ONLY.bytes]
+    if (isFirst && named) bytes.push(PREPARE)
+    // An old server refuses this, which must not be taken for the failure of a read.
+    if (isFirst) bytes.push(run(named, "chain"))
+    reads.forEach(({ messages, assigning }, index) => {
+      if (index > 0) bytes.push(newSeed(Buffer.from(cleaning), cleaning.length - SEED_FROM_END), ...restores)
       if (assigning) bytes.push(assigning)
-      if (
-        !parsed ||
-        uses === USES_OF_A_PARSE ||
-        parsing !== parsedUnder ||
-        Buffer.compare(parsed, messages[0]!) !== 0
-      ) {
-        parsedUnder = parsing
-        bytes.push((parsed = messages[0]!))
-        uses = 0
-      }
-      uses++
-      bytes.push(messages[1]!, messages[2]!, messages[3]!)
-    }
-    // The statement that commits has to be there until it has run.
-    bytes.push(COMMIT)
-    const forgetting = [...counts.map((count) => assigner(count).close), ...(keepsNames ? [] : [FORGET])]
-    bytes.push(...forgetting)
-    const [head, stride] = [prepares ? 2 : 1, 4 + further.length]
+      // Each has a Parse of its own: a plan can have an IMMUTABLE function's result built in, which may be one tenant's.
+      bytes.push(messages[0]!, messages[1]!, messages[2]!, messages[3]!)
+    })
+    bytes.push(COMMIT.bytes)
+    const [head, stride] = [isFirst ? 2 : 1, 1 + BETWEEN.length + restores.length]
     return {
       bytes: Buffer.concat(bytes),
       count: head + stride * (reads.length - 1) + 2 + reads.filter(({ assigning }) => assigning).length,
-      onReply: this.router(reads, head, stride),
-      undo: forgetting.length > 0 ? Buffer.concat(forgetting) : undefined
+      onReply: this.router(reads, head, stride)
     }
   }
 
@@ -156,14 +121,14 @@ export class Carriage {
         const [query, more] = takeQueries(this.client, () =>
           seat.context.runInAsyncScope(() => this.query(statement, answer))
         )
-        this.#refused ||= more !== undefined
+        this.#refused ||= !query || more !== undefined
         if (!query || more) throw new Error("instrumentation has made it into something else")
         const written = this.handover.collect(() => seat.context.runInAsyncScope(() => query.submit(connection)))
         const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(textOf(written[0])) : written
         if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")
         const count = settings?.values.size ?? 0
-        const assigning = count > 0 ? execute(assigner(count).name, inOrder(settings!.values).flat()) : undefined
-        reads.push({ query, messages, assigning, count, parsing: settings?.parsing ?? "" })
+        const assigning = count > 0 ? step(assigningSql(count), inOrder(settings!.values).flat()).bytes : undefined
+        reads.push({ query, messages, assigning })
       } catch {
         // Its caller gets the error when it runs alone.
         seat.outcome = "failed"
@@ -173,8 +138,8 @@ export class Carriage {
   }
 
   /**
-   * After `head` statements of ours, each read is the first of `stride` statements, and its commit the second.
-   * Its settings come just before it.
+   * After `head` statements of ours, each read is the first of `stride` statements. Its settings come just before it.
+   * It has its rows once its commit has been answered, in the place where that is due.
    */
   private router(reads: ReadonlyArray<Written>, head: number, stride: number): NonNullable<Step["onReply"]> {
     const { connection } = internalsOf(this.client)
@@ -182,13 +147,14 @@ export class Carriage {
     let [index, place] = [0, -head - lead(0)]
     return (event, message) => {
       const { query } = reads[index]!
+      const commitsAt = index === reads.length - 1 ? 1 : COMMITS_AT
       if (event === "commandComplete") {
         if (place === 0) query.handleCommandComplete(message, connection)
-        else if (place === 1) query.handleReadyForQuery(connection)
+        else if (place === commitsAt && message.text === "COMMIT") query.handleReadyForQuery(connection)
         if (++place === stride) [index, place] = [index + 1, -lead(index + 1)]
       } else if (event === "errorMessage") {
         this.prepared = false
-        if (place >= -lead(index) && place <= 1) query.handleError(message, connection)
+        if (place >= -lead(index) && place <= commitsAt) query.handleError(message, connection)
         else this.#refused ||= !passingErrors.has(message.code)
       } else if (place === 0) {
         if (event === "dataRow") query.handleDataRow(message)

@@ -1,8 +1,10 @@
 import type { Link, WireContext } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import type { Catalog } from "./Catalog.js"
 import { encode } from "./internals.js"
 import { type Step, step } from "./Packets.js"
+import { CHECK_SEQUENCES, FOUND_CACHE, Sequences } from "./Sequences.js"
+
+const FOUND_PREPARED = "effect-connection-pool: harmless; it drops what a routine has prepared"
 
 const texts = {
   // A transaction of its own, so that the failure of a later statement cannot undo it.
@@ -13,8 +15,11 @@ const texts = {
   cursors: "CLOSE ALL",
   channels: "UNLISTEN *",
   tables: "DISCARD TEMP",
+  caches: CHECK_SEQUENCES,
   sequences: "DISCARD SEQUENCES",
-  locks: "SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)",
+  // It fails if SQL's PREPARE has left a statement. To drop those is slow, and so is done only where that happens.
+  locks: `SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1),
+    (SELECT ('${FOUND_PREPARED}: ' || from_sql)::int FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1)`,
   commit: "COMMIT"
 }
 type Part = keyof typeof texts
@@ -39,10 +44,11 @@ const run = (named: boolean, ...parts: Array<Part>): Step => ({
   })
 })
 
-const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "sequences" | "commit", Step> => ({
+const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "caches" | "sequences" | "commit", Step> => ({
   begin: run(named, "begin", "settings"),
   login: run(named, "login"),
   rest: run(named, "role", "cursors", "channels", "tables", "locks"),
+  caches: run(named, "caches"),
   sequences: run(named, "sequences"),
   commit: run(named, "commit")
 })
@@ -50,29 +56,27 @@ const [named, unnamed] = [makeSteps(true), makeSteps(false)]
 const SEED_FROM_END = named.rest.bytes.length - named.rest.bytes.indexOf(SEED)
 
 const parseAll = encode((protocol) => {
-  for (const [part, text] of Object.entries(texts)) protocol.parse({ name: nameOf(part), text })
+  for (const [part, text] of Object.entries(texts)) {
+    protocol.close({ type: "S", name: nameOf(part) })
+    protocol.parse({ name: nameOf(part), text })
+  }
 })
 const WHICH_PROCESS = own("SELECT pg_catalog.pg_backend_pid()")
 const BEGIN = own("BEGIN")
 const DISCARD_ALL = own("DISCARD ALL")
-const FORGET_SEQUENCES = step(texts.sequences)
-/** Some statements, such as VACUUM, must be the first of their transaction. */
-const FORGET_SEQUENCES_APART: Step = {
-  count: 3,
-  bytes: Buffer.concat([BEGIN.bytes, FORGET_SEQUENCES.bytes, unnamed.commit.bytes])
-}
+const DEALLOCATE_ALL = own("DEALLOCATE ALL")
 /** Those of SQL's PREPARE. The statements that a driver has named stay, since it goes on using them. */
 const DEALLOCATE = own(`DO $$ DECLARE it text; BEGIN
   FOR it IN SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
   LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP; END $$`)
 
+const NO_SUCH_STATEMENT = "26000"
 /** Our statements were dropped, a timeout or a cancel struck, or an earlier cleaning had failed. */
-export const passingErrors = new Set<unknown>(["26000", "57014", "25P02"])
+export const passingErrors = new Set<unknown>([NO_SUCH_STATEMENT, "57014", "25P02"])
 export const RESTORE_SETTINGS = "SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)"
 const restoring = (settings: string | undefined): Array<Step> =>
   settings ? [cleaning(step(RESTORE_SETTINGS, [settings]))] : []
 const MOST_FAILURES = 4
-const changesCatalog = /^((CREATE|ALTER) (SEQUENCE|FUNCTION|PROCEDURE|EXTENSION)|DO$)/
 
 /** What a cleaning does for the sake of the connection's set-up, before and after its own steps. */
 export interface SetUpSteps {
@@ -92,29 +96,29 @@ export interface CleanerEvents {
 
 /** Knows whether a session needs cleaning, and makes the steps that do it. */
 export class Cleaner {
+  readonly sequences = new Sequences()
   #owed = false
   private used = false
-  private prepared = false
+  /** Whether the server has the cleaning's own statements. When they are lost, so are those that pg has named. */
+  private statements: "unprepared" | "prepared" | "lost" = "unprepared"
   private failures = 0
   private mayHavePrepared = false
-  private catalogChanged = false
-  private created = false
+  private routinesPrepare = false
+  private changedSchema = false
   private loginChanged = false
-  /** The session still knows the last values that earlier loans drew from sequences. */
-  private knowsSequences = false
-  private mayHaveDrawn = false
   private given: ReadonlyArray<Step> = []
   private givenSettings: string | undefined = undefined
   #settings: ReadonlyArray<string> | undefined = []
   private setUp: SetUpSteps = { before: [], after: [], prepares: false }
+  #onlyDiscards: boolean
 
   constructor(
     private readonly context: WireContext,
-    private readonly catalog: Catalog,
     private readonly events: CleanerEvents,
-    /** `DISCARD ALL` serves in place of the usual steps: the server refuses one, or they would not reach every server. */
-    private onlyDiscards: boolean
-  ) {}
+    onlyDiscards: boolean
+  ) {
+    this.#onlyDiscards = onlyDiscards
+  }
 
   get owed(): boolean {
     return this.#owed
@@ -124,52 +128,56 @@ export class Cleaner {
     return this.#owed || this.used
   }
 
-  /** It may have temporary objects to drop, which takes time and locks. */
+  /** `DISCARD ALL` serves in place of the usual steps: the server refuses one, or they would not reach every server. */
+  get onlyDiscards(): boolean {
+    return this.#onlyDiscards
+  }
+
+  /** The cleaning that is owed needs a round trip of its own, or may have temporary objects to drop, which takes locks. */
   get mayBeSlow(): boolean {
-    return this.#owed && this.created
+    return this.#owed && (this.changedSchema || this.#onlyDiscards)
   }
 
   /** The next cleaning drops the borrowers' named statements too. */
-  get discardsAll(): boolean {
-    return this.onlyDiscards || this.failures > 0
+  get dropsNames(): boolean {
+    return this.#onlyDiscards || this.statements === "lost"
   }
 
   /** What to restore after a reset of settings, in turn. `undefined` when that is not all there is to it. */
   get settings(): ReadonlyArray<string> | undefined {
-    return this.discardsAll ? undefined : this.#settings
+    return this.dropsNames || this.failures > 0 ? undefined : this.#settings
   }
 
   /** The settings that the session had before any set-up, as JSON. */
   keepGiven(settings: string | undefined): void {
     this.givenSettings = settings
     this.given = restoring(settings)
-    this.#settings = settings ? [settings] : []
+    this.collectSettings()
   }
 
   keepSetUp({ before, after, prepares, settings }: SetUpSteps): void {
-    this.setUp = { before: before.map(cleaning), after: [...after.map(cleaning), ...restoring(settings)], prepares }
-    this.#settings = after.length > 0 ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
+    const steps = [...after.map(cleaning), ...restoring(settings)]
+    this.setUp = { before: before.map(cleaning), after: steps, prepares, settings }
+    this.collectSettings()
   }
 
-  /** Notes a borrower's statement. Gives a step that must come before it, if there is one. */
-  note(traits: Traits, transaction: "none" | "open" | "failed"): Step | undefined {
+  private collectSettings(): void {
+    const { after, settings } = this.setUp
+    const hasOtherSteps = after.length > (settings ? 1 : 0)
+    this.#settings = hasOtherSteps ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
+  }
+
+  /** Notes a borrower's statement. */
+  note(traits: Traits): void {
     this.used = true
+    this.sequences.note(traits)
     this.mayHavePrepared ||= traits.prepares
-    this.created ||= traits.verb === "create"
-    if (traits.readsSequences) this.catalog.sequencesAreRead()
-    if (!this.knowsSequences || this.mayHaveDrawn || transaction === "failed") return undefined
-    if (this.catalog.sparesSequences) {
-      this.mayHaveDrawn = !traits.onlyReads
-      return undefined
-    }
-    this.knowsSequences = false
-    return transaction === "none" ? FORGET_SEQUENCES_APART : FORGET_SEQUENCES
+    this.changedSchema ||= traits.verb === "create"
   }
 
   noteTag(tag: string): void {
-    this.created ||= tag.startsWith("CREATE")
+    this.changedSchema ||= tag.startsWith("CREATE") || tag.startsWith("ALTER")
     if (tag === "DISCARD ALL" || tag === "DEALLOCATE ALL") this.deallocated()
-    else if (!tag.startsWith("SELECT")) this.catalogChanged ||= changesCatalog.test(tag)
   }
 
   /** The server has reported a change of the session's user. */
@@ -180,6 +188,7 @@ export class Cleaner {
   endLoan(leftSomething: boolean = this.used): void {
     this.#owed ||= leftSomething
     this.used = false
+    this.sequences.endLoan()
   }
 
   owe(): void {
@@ -187,43 +196,55 @@ export class Cleaner {
   }
 
   /** Returns false when cleaning is not worth trying again. */
-  failed(code: unknown): boolean {
-    const lasting = !passingErrors.has(code)
-    const hopeless = (lasting && this.discardsAll) || ++this.failures >= MOST_FAILURES
-    this.#owed = true
-    this.onlyDiscards ||= lasting
-    return !hopeless
+  failed({ code, message }: { readonly code?: string | undefined; readonly message: string }): boolean {
+    this.#owed = this.loginChanged = true
+    this.statements = code === NO_SUCH_STATEMENT || this.statements === "lost" ? "lost" : "unprepared"
+    if (message.includes(FOUND_CACHE)) this.sequences.foundCache()
+    else if (message.includes(FOUND_PREPARED)) this.routinesPrepare = true
+    else if (!passingErrors.has(code)) {
+      if (this.#onlyDiscards || this.sequences.haveCache) return false
+      this.#onlyDiscards = true
+    }
+    return ++this.failures < MOST_FAILURES
   }
 
   /** Without `withSetUp`, it leaves the session fit for a stranger. */
   steps(link: Link, withSetUp: boolean): Array<Step> {
-    const { catalog, context } = this
     const restores = withSetUp && this.setUp.after.length > 0 ? [...this.given, ...this.setUp.after] : this.given
-    const thorough = context.reset === "always"
-    const deallocates = thorough || this.mayHavePrepared || this.setUp.prepares || catalog.mayPrepare
-    this.knowsSequences = catalog.sparesSequences && !thorough && !this.discardsAll
-    this.mayHavePrepared = this.mayHaveDrawn = this.created = false
-    if (this.discardsAll) {
-      return [{ ...DISCARD_ALL, onDone: this.deallocated }, BEGIN, ...restores, this.ending(unnamed.commit.bytes)]
-    }
+    const steps = this.#onlyDiscards ? this.discarding(link, restores) : this.resetting(link, restores)
+    this.mayHavePrepared = this.changedSchema = this.loginChanged = false
+    if (link === "shared") this.sequences.endLoan()
+    return steps
+  }
 
-    const { begin, login, rest, sequences, commit } = this.prepared ? named : unnamed
+  /** Some servers take `DISCARD ALL` only by itself. A transaction pooler would then send it to any session. */
+  private discarding(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
+    const discard = { ...DISCARD_ALL, alone: link !== "shared", onDone: this.deallocated }
+    if (restores.length > 0) return [discard, BEGIN, ...restores, this.ending(unnamed.commit.bytes)]
+    return [{ ...discard, onDone: () => (this.deallocated(), this.cleaned()) }]
+  }
+
+  private resetting(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
+    const isPrepared = this.statements === "prepared"
+    const { begin, login, rest, caches, sequences, commit } = isPrepared ? named : unnamed
+    const steps = this.loginChanged || link !== "direct" ? [begin, login] : [begin]
+    const mayHavePrepared = this.mayHavePrepared || this.routinesPrepare || this.setUp.prepares
+    if (this.statements === "lost") steps.push({ ...DEALLOCATE_ALL, onDone: this.deallocated })
+    else if (mayHavePrepared || this.context.reset === "always") steps.push(DEALLOCATE)
+    for (const step of this.setUp.before) steps.push(step)
     // The packet is copied before anything else can run, so all sessions can share these bytes.
     newSeed(rest.bytes, rest.bytes.length - SEED_FROM_END)
-    const steps = this.loginChanged || link !== "direct" ? [begin, login] : [begin]
-    for (const step of this.setUp.before) steps.push(step)
     steps.push(rest)
-    this.loginChanged = false
     if (link === "proxied") steps.push({ ...WHICH_PROCESS, onRow: this.ranIn })
-    const survey = catalog.survey(context.now(), this.catalogChanged)
-    this.catalogChanged = false
-    if (survey) steps.push(survey)
-    if (!this.knowsSequences) steps.push(sequences)
-    if (deallocates) steps.push(DEALLOCATE)
+    if (!this.sequences.haveCache) {
+      if (this.sequences.isCheckDue(this.changedSchema)) steps.push(caches)
+      steps.push(sequences)
+    }
     for (const step of restores) steps.push(step)
-    const prepares = link === "direct" && !this.prepared
+    // Behind a proxy, a named statement may be looked for in another session.
+    const prepares = link === "direct" && this.statements === "unprepared"
     steps.push(this.ending(prepares ? Buffer.concat([parseAll, commit.bytes]) : commit.bytes))
-    this.prepared ||= prepares
+    if (prepares) this.statements = "prepared"
     return steps
   }
 
@@ -239,7 +260,7 @@ export class Cleaner {
   private readonly ranIn = ([pid]: ReadonlyArray<string | null>): void => this.events.ranIn(pid!)
 
   private readonly deallocated = (): void => {
-    this.prepared = false
+    this.statements = "unprepared"
     this.events.deallocated()
   }
 }

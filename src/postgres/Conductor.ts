@@ -1,3 +1,4 @@
+import { clearInterval, setInterval } from "node:timers"
 import {
   cleaningFailed,
   type Link,
@@ -9,19 +10,25 @@ import {
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
 import { Applier, explainFailure } from "./Applier.js"
-import type { Reads } from "./Carriage.js"
 import type { Cleaner } from "./Cleaner.js"
-import { asPassenger, BEGIN, CHECK_CONSTRAINTS, type Frame, frame, opening, ROLLBACK } from "./frame.js"
+import { afterCommit, asPassenger, BEGIN, CHECK_CONSTRAINTS, fitsExtended } from "./frame.js"
+import { type Frame, frame, opening, ROLLBACK } from "./frame.js"
 import { type Failure, type Packet, type Packets, type Passenger, type Step, step } from "./Packets.js"
+import type { Findings } from "./tryCleaning.js"
 
 /** An empty transaction, which keeps a pooler from giving the session to somebody else. */
-const PIN = [BEGIN, step("SET LOCAL idle_in_transaction_session_timeout = 0")].map((step): Step => ({
-  ...step,
-  cleans: true
-}))
+const PIN = [
+  BEGIN,
+  step(`SELECT pg_catalog.set_config(name, '0', true)
+    FROM (VALUES ('idle_in_transaction_session_timeout'), ('transaction_timeout')) timeouts (name)
+    WHERE pg_catalog.current_setting(name, true) IS NOT NULL`)
+].map((step): Step => ({ ...step, cleans: true }))
+/** A pooler may close a connection whose transaction is idle, so the pin is replaced this often, in real time. */
+const PIN_LIFETIME = 400
 const END_OURS: Step = { ...ROLLBACK, cleans: true }
 const WRITES_ITSELF: Passenger = { messages: [], endsPacket: true }
-const HAS_WRITTEN = step("SELECT pg_catalog.txid_current_if_assigned()")
+export const HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned()"
+const ASK_IF_WRITTEN = step(HAS_WRITTEN)
 const neverWrites = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
 )
@@ -32,6 +39,8 @@ export interface Trip {
   readonly traits: Traits
   /** What pg wrote for it. `discarded` is true when the server will have dropped all named statements by then. */
   readonly messages?: (discarded: boolean) => ReadonlyArray<Buffer>
+  /** Those messages are one simple query. */
+  readonly isSimple?: boolean
   /** A cursor or COPY has this instead, which lets it write for itself. */
   readonly start?: () => void
   /** `told` is false for an error that pg has not had. */
@@ -62,11 +71,14 @@ export class Conductor {
   /** A pin has carried the session past the end of a transaction, so the borrower may rely on what is in it. */
   private carried = false
   private lostSession = false
+  private pinTimer: NodeJS.Timeout | undefined = undefined
+  private isRenewingPin = false
 
   constructor(
     private readonly packets: Packets,
     private readonly context: WireContext,
     private readonly events: WireEvents,
+    private readonly findings: Findings,
     private readonly kill: (error: Error) => void
   ) {}
 
@@ -78,6 +90,11 @@ export class Conductor {
     const { status } = this.packets
     if (status === "I" || this.oursIsOpen || this.cleaner?.owed) return this.opener ? "open" : "none"
     return status === "E" ? "failed" : "open"
+  }
+
+  /** No packet is in flight that could change the status. */
+  private get isSettled(): boolean {
+    return this.packets.idle || this.isRenewingPin
   }
 
   use(link: Link, cleaner: Cleaner | undefined): void {
@@ -95,14 +112,14 @@ export class Conductor {
 
   /** Returns false when a transaction is open or the cleaning may be slow, which must not be left to the next borrower. */
   endLoan(): boolean {
-    // With no packet in flight, the status is the loan's own.
-    const leftOpen = this.packets.idle && this.packets.status !== "I"
+    const leftOpen = this.isSettled && this.packets.status !== "I"
     // Behind a pooler, a session that is no longer ours was cleaned as it went.
     this.cleaner?.endLoan(this.#link === "shared" ? leftOpen : undefined)
     this.applier.endLoan()
     this.opener = undefined
     this.oursIsOpen ||= leftOpen
     this.pinned = this.carried = this.lostSession = false
+    this.stopRenewingPin()
     return !leftOpen && !this.cleaner?.mayBeSlow
   }
 
@@ -113,11 +130,23 @@ export class Conductor {
     const finish = (failure: Failure | undefined): void => {
       this.oursIsOpen = true
       if (!failure) return done()
-      if (!this.cleaner?.failed(failure.error.code)) return done(cleaningFailed(failure.error))
+      if (!this.cleaner?.failed(failure.error)) return done(cleaningFailed(failure.error))
       // A statement that is already on its way has a cleaning of its own.
       if (this.packets.idle) this.clean(done)
     }
-    this.packets.send({ before, done: finish })
+    this.packets.sendSteps(before, finish)
+  }
+
+  stopRenewingPin(): void {
+    clearInterval(this.pinTimer)
+    this.pinTimer = undefined
+  }
+
+  private renewPin(): void {
+    const { packets } = this
+    if (!this.carried || !this.oursIsOpen || !packets.idle || packets.status !== "T") return
+    this.isRenewingPin = true
+    packets.send({ before: [END_OURS, ...PIN], done: () => (this.isRenewingPin = false) })
   }
 
   send(trip: Trip): void {
@@ -127,24 +156,26 @@ export class Conductor {
     const { transaction, cleaner, packets } = this
     const shared = this.#link === "shared" && cleaner !== undefined && this.needsSession(statement, traits)
     const isFresh = transaction === "none" || this.opener !== undefined
+    const joins = this.mayJoin(trip)
     const place = {
       transaction,
       shared,
+      joins,
       whole: trip.messages !== undefined,
       hasSettings: this.applier.isInSession,
       isFresh,
       link: this.#link,
       cleans: !!cleaner
     }
-    const applying = this.applier.before(statement, traits, place)
+    const stale = statement.internal ? undefined : cleaner?.sequences.refusal(traits)
+    const applying = stale ?? this.applier.before(statement, traits, place)
     if (applying instanceof Error) return process.nextTick(trip.done, applying, false)
     const framed = frame(statement, traits, place, applying?.needsTransaction)
     const leg: Leg = { trip, framed, shared, transaction, carried: this.carried }
 
-    const discarded = cleaner !== undefined && cleaner.discardsAll && (cleaner.owed || shared)
+    const discarded = cleaner !== undefined && cleaner.dropsNames && (cleaner.owed || shared)
     const before = this.clearing(shared && packets.status === "I", true)
-    const forgetting = statement.internal ? undefined : cleaner?.note(traits, isFresh ? "none" : transaction)
-    if (forgetting) before.push(forgetting)
+    if (!statement.internal) cleaner?.note(traits)
     if (this.opener) before.push(this.opener)
     if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
@@ -152,31 +183,38 @@ export class Conductor {
 
     const check = this.writeCheck(statement, traits)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    // A router picks one server for all that shares a packet, and loses its place at a simple query.
-    const alone = this.#link === "routed"
-    const passenger = trip.messages && asPassenger(trip.messages(discarded), traits, hasFollowers && !alone)
-    const joined = passenger !== undefined && !passenger.endsPacket && !alone
-    if (check && !joined) check.onRow!(["it may have"])
-    if (!passenger || alone) return this.sendApart(leg, before, passenger)
-    const after = joined && hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
+    const passenger =
+      trip.messages && asPassenger(trip.messages(discarded), joins && (before.length > 0 || hasFollowers))
+    if (check && !joins) check.onRow!(["it may have"])
+    if (!passenger || !joins) return this.sendApart(leg, before, passenger)
+    const after = hasFollowers ? [...(check ? [check] : []), ...this.closing(framed)] : undefined
     if (framed.partsBehind) this.sendWithParting(leg, { before, passenger, after })
-    else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, joined) })
+    else packets.send({ before, passenger, after, done: (failure) => this.arrive(leg, failure, true) })
+  }
+
+  /** Whether the pool's steps may share the statement's packet. */
+  private mayJoin({ messages, isSimple, statement, traits }: Trip): boolean {
+    const { cleaner } = this
+    // A router picks one server for all that shares a packet.
+    if (!messages || (isSimple && !fitsExtended(traits)) || this.#link === "routed") return false
+    // `reset: "never"` is for servers and proxies that may take only what the plain driver sends.
+    if (!cleaner) return statement.settings !== undefined
+    return this.#link === "shared" || !(cleaner.owed && cleaner.onlyDiscards)
   }
 
   /** The reads of a packet have transactions of their own, and the loan ends with them. */
-  sendReads(reads: Reads, traits: Traits, done: (error: Error | undefined) => void): void {
+  sendReads(reads: Step, traits: Traits, done: (error: Error | undefined) => void): void {
     const cleaner = this.cleaner!
     const shared = this.#link === "shared"
     const before = this.clearing(shared && this.packets.status === "I", true)
-    const forgetting = cleaner.note(traits, "none")
-    if (forgetting) before.push(forgetting)
+    cleaner.note(traits)
     before.push(reads, ...(shared ? this.parting() : []))
     const arrive = (failure: Failure | undefined): void => {
       this.oursIsOpen = true
       if (!failure) return done(undefined)
       const { step, error } = failure
-      if (step?.cleans && !cleaner.failed(error.code)) this.kill(cleaningFailed(error))
-      else this.recover(shared, () => done(error), reads.undo)
+      if (step?.cleans && !cleaner.failed(error)) this.kill(cleaningFailed(error))
+      else this.recover(shared, () => done(error))
     }
     this.packets.send({ before, done: arrive })
   }
@@ -195,7 +233,7 @@ export class Conductor {
     }
     const inOurs = failed !== undefined && (transaction === "none" || failed === CHECK_CONSTRAINTS || !!failed.cleans)
     this.oursIsOpen = framed.wraps === true || inOurs || (!failure && framed.releases === true)
-    if (failed?.cleans) this.cleaner?.failed(failure!.error.code)
+    if (failed?.cleans) this.cleaner?.failed(failure!.error)
     const finish = (): void => trip.done(failed?.cleans ? undefined : failure?.error, failed === undefined)
     const slipped = shared && this.packets.status === "I" && !(!failure && framed.releases)
     this.pinned &&= !slipped
@@ -211,52 +249,55 @@ export class Conductor {
     const first = (result: Failure | undefined): void => {
       failure = result
       if (result?.step?.assigns) explainFailure(result.error, result.step.assigns)
-      this.oursIsOpen = packets.status === "I" || result?.step?.assigns !== undefined
+      this.oursIsOpen = packets.status === "I" || result?.step !== undefined
     }
     const second = (late: Failure | undefined): void => {
       if (failure?.step?.cleans) {
         this.carried = carried
         return this.retry(trip, failure)
       }
-      if (failure?.step?.assigns) return this.recover(true, () => trip.done(failure!.error, false))
+      if (failure?.step) return this.recover(true, () => trip.done(failure!.error, false))
       // In a transaction of the borrower's that has failed, the parting fails too, and is not yet needed.
-      if (late && this.oursIsOpen) this.cleaner!.failed(late.error.code)
+      if (late && this.oursIsOpen) this.cleaner!.failed(late.error)
       trip.done(failure?.error, failure?.step === undefined)
     }
     packets.sendBoth({ ...packet, done: first }, { before: this.parting(), done: second })
   }
 
-  /** Starts when no reply of ours is on its way, as a COPY stream needs, which reads the socket itself. */
+  /** Sends the statement by itself, once the steps before it have succeeded. A COPY stream then has the socket to itself. */
   private sendApart(leg: Leg, before: ReadonlyArray<Step>, passenger: Passenger = WRITES_ITSELF): void {
-    const { trip } = leg
+    const { trip, framed } = leg
+    // Between the two packets a pooler would give the session away, unless a transaction is open.
+    const holds = leg.shared && leg.transaction === "none" && !framed.wraps && passenger !== WRITES_ITSELF
     const start = (failure?: Failure): void => {
       if (failure?.step?.cleans) return this.retry(trip, failure)
-      if (failure?.step?.assigns) return this.arrive(leg, failure, true)
-      if (failure) return this.kill(failure.error)
+      if (failure) return this.arrive(leg, failure, true)
       this.oursIsOpen = false
-      this.packets.send({ before: [], passenger, done: (failure) => this.arrive(leg, failure, false) })
+      const packet = holds ? afterCommit(passenger) : { before: [], passenger }
+      if (framed.partsBehind) return this.sendWithParting(leg, packet)
+      this.packets.send({ ...packet, done: (failure) => this.arrive(leg, failure, false) })
       trip.start?.()
     }
-    if (before.length === 0 && this.packets.idle) start()
-    else this.packets.send({ before, done: start })
+    if (holds) this.packets.sendSteps([...before, BEGIN], start)
+    else if (before.length === 0 && this.packets.idle) start()
+    else this.packets.sendSteps(before, start)
   }
 
   /** The cleaning failed, so the statement was skipped. */
   private retry(trip: Trip, { error }: Failure): void {
     this.oursIsOpen = true
-    if (this.carried || !this.cleaner?.failed(error.code)) this.kill(cleaningFailed(error))
+    if (this.carried || !this.cleaner?.failed(error)) this.kill(cleaningFailed(error))
     else if (this.events.cancelling && trip.messages) trip.done(error, false)
     else this.send(trip)
   }
 
   /** After a failure: ends our own transaction, and does what the skipped steps would have done for a pooler. */
-  private recover(shared: boolean, done: () => void, undo?: Buffer): void {
-    const end = undo ? { ...END_OURS, bytes: Buffer.concat([undo, END_OURS.bytes]) } : END_OURS
-    const before = [...(this.packets.status === "I" ? [] : [end]), ...(shared ? this.parting() : [])]
+  private recover(shared: boolean, done: () => void): void {
+    const before = [...(this.packets.status === "I" ? [] : [END_OURS]), ...(shared ? this.parting() : [])]
     if (before.length === 0) return done()
     const finish = (failure: Failure | undefined): void => {
       this.oursIsOpen = true
-      if (failure) this.cleaner?.failed(failure.error.code)
+      if (failure) this.cleaner?.failed(failure.error)
       done()
     }
     this.packets.send({ before, done: finish })
@@ -266,7 +307,7 @@ export class Conductor {
   private clearing(isStrangers: boolean, withSetUp: boolean): Array<Step> {
     const { cleaner } = this
     const steps = cleaner && (cleaner.owed || isStrangers) ? cleaner.steps(this.#link, withSetUp) : []
-    if (this.oursIsOpen && this.packets.status !== "I" && this.packets.idle) steps.unshift(END_OURS)
+    if (this.oursIsOpen && this.packets.status !== "I" && this.isSettled) steps.unshift(END_OURS)
     return steps
   }
 
@@ -277,6 +318,7 @@ export class Conductor {
   /** What follows a transaction behind a pooler. */
   private parting(): ReadonlyArray<Step> {
     this.carried = this.pinned
+    if (this.pinned) this.pinTimer ??= setInterval(() => this.renewPin(), PIN_LIFETIME).unref()
     return this.pinned ? PIN : this.cleaner!.steps("shared", false)
   }
 
@@ -305,8 +347,8 @@ export class Conductor {
       this.events.wrote()
       onWrite?.()
     }
-    if (traits.isQuery || traits.verb === "fetch")
-      return { bytes: HAS_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
+    if (this.findings.tellsWrites && (traits.isQuery || traits.verb === "fetch"))
+      return { bytes: ASK_IF_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
     if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
     return undefined
   }

@@ -20,6 +20,7 @@ export class Handover {
   private readonly outdated = new Set<string>()
   private pending: Pending | undefined = undefined
   private collected: Array<Buffer> | undefined = undefined
+  private owesSync = false
 
   constructor(
     client: pg.Client,
@@ -28,7 +29,16 @@ export class Handover {
     this.protocol = internalsOf(client).connection
     interceptMessages(this.protocol, (message) => this.take(message))
     // A statement that pg refuses ends without a message.
-    client.on("drain", () => this.giveUp(undefined))
+    client.on("drain", () => (this.giveUp(undefined), this.syncIfOwed()))
+  }
+
+  /** A query with `rows` writes for itself. After an error pg sends no Sync for it, and the server would wait for ever. */
+  expectSync(): void {
+    this.owesSync = true
+  }
+
+  readonly syncIfOwed = (): void => {
+    if (this.owesSync) this.protocol.sync()
   }
 
   /** Runs `submit`, and calls `written` with what pg writes, or `refused` on a later tick if that is nothing. */
@@ -56,6 +66,7 @@ export class Handover {
 
   /** `error` is one that pg has not had. */
   end(error: Error | undefined): void {
+    this.owesSync = false
     if (error) this.packets.deliver("errorMessage", error)
     this.packets.deliver("readyForQuery", { status: this.packets.status })
   }
@@ -75,6 +86,7 @@ export class Handover {
   private take(message: Buffer): boolean {
     const { pending, collected } = this
     if (collected) return collected.push(message) > 0
+    if (message[0] === SYNC) this.owesSync = false
     if (!pending) return false
     const { messages } = pending
     messages.push(message)

@@ -10,6 +10,8 @@ export interface Step {
   readonly count: number
   /** It is part of a cleaning, so its errors and notices are not the borrower's. */
   readonly cleans?: boolean
+  /** It needs a packet to itself. */
+  readonly alone?: boolean
   /** The settings of a request that it applies. */
   readonly assigns?: ReadonlyArray<Assignment>
   readonly onRow?: (row: TextRow) => void
@@ -31,8 +33,13 @@ export const step = (text: string, values?: ReadonlyArray<unknown>): Step => ({
 export interface Passenger {
   /** Its messages, without a Sync. None for a cursor or COPY, which writes its own. */
   readonly messages: ReadonlyArray<Buffer>
-  /** The server answers it with ReadyForQuery unasked, so nothing may follow it in the packet. */
+  /**
+   * The server answers it with ReadyForQuery unasked, as it does a simple query. No message may share its packet:
+   * servers and proxies differ on what the two protocols mean when they are mixed before a Sync.
+   */
   readonly endsPacket: boolean
+  /** How many characters the pool has put in front of its text. */
+  readonly offset?: number
 }
 
 export interface Failure {
@@ -52,6 +59,16 @@ export interface Packet {
 
 const SYNC = encode((protocol) => protocol.sync())
 
+/** Nobody can tell any more which statement a reply is for. */
+export class UnexpectedReply extends Error {
+  constructor() {
+    super("the replies from the server, or from a proxy in front of it, do not match the statements that were sent")
+  }
+}
+
+const partsOf = ({ before, passenger, after }: Packet): number =>
+  before.length + (passenger ? 1 : 0) + (after?.length ?? 0)
+
 /**
  * Writes several statements as one packet with one Sync, and hands each reply to its owner. After an error the server
  * skips all up to the Sync, so no statement runs unless those before it have succeeded.
@@ -66,13 +83,17 @@ export class Packets {
   private part = 0
   private completed = 0
   private failure: Failure | undefined = undefined
+  /** Until the first packet, pg is logging in and all replies are its own. */
+  private phase: "login" | "open" | "broken" = "login"
 
   constructor(
     private readonly protocol: Protocol,
     /** Sees every message first, and returns true to keep it from everybody else. */
-    watch: (event: string, message: any, forPassenger: boolean) => boolean
+    watch: (event: string, message: any, forPassenger: boolean) => boolean,
+    private readonly close: (error: UnexpectedReply) => void
   ) {
     this.deliver = interceptReplies(protocol, (event, message) => {
+      if (this.phase === "broken") return event !== "error" && event !== "end"
       const step = this.currentStep()
       return watch(event, message, step === undefined) || this.route(event, message, step)
     })
@@ -82,6 +103,10 @@ export class Packets {
     return this.inFlight.length === 0
   }
 
+  get isLoggingIn(): boolean {
+    return this.phase === "login"
+  }
+
   send(packet: Packet): void {
     const { before, passenger, after = [] } = packet
     const bytes: Array<Buffer> = []
@@ -89,8 +114,18 @@ export class Packets {
     for (const message of passenger?.messages ?? []) bytes.push(message)
     for (const step of after) bytes.push(step.bytes)
     if (!passenger?.endsPacket) bytes.push(SYNC)
+    if (this.phase === "login") this.phase = "open"
     this.inFlight.push(packet)
     if (bytes.length > 0) this.write(Buffer.concat(bytes))
+  }
+
+  /** Sends the pool's own steps, in as many round trips as they need. */
+  sendSteps(steps: ReadonlyArray<Step>, done: Packet["done"]): void {
+    const alone = steps.findIndex((step) => step.alone)
+    const count = alone < 0 ? steps.length : Math.max(alone, 1)
+    const next: Packet["done"] = (failure) =>
+      failure || count === steps.length ? done(failure) : this.sendSteps(steps.slice(count), done)
+    this.send({ before: steps.slice(0, count), done: next })
   }
 
   sendBoth(first: Packet, second: Packet): void {
@@ -116,8 +151,11 @@ export class Packets {
 
   private route(event: string, message: any, step: Step | undefined): boolean {
     const packet = this.inFlight[0]
-    if (event === "readyForQuery") return this.finish(packet, message)
-    if (!packet) return false
+    if (!packet) return event === "readyForQuery" && this.phase === "open" && this.giveUp()
+    const isAnswered = this.failure !== undefined || this.part === partsOf(packet)
+    if (event === "readyForQuery")
+      return isAnswered || this.mayEnd(packet) ? this.finish(packet, message) : this.giveUp()
+    if (isAnswered && (event === "commandComplete" || event === "dataRow")) return this.giveUp()
     step?.onReply?.(event, message)
     switch (event) {
       case "commandComplete":
@@ -139,6 +177,18 @@ export class Packets {
     }
   }
 
+  /** Only the server knows how many results a script has. A cursor or COPY may have read its own. */
+  private mayEnd({ before, passenger }: Packet): boolean {
+    if (!passenger?.endsPacket || this.part < before.length) return false
+    return this.completed > 0 || passenger.messages.length === 0
+  }
+
+  private giveUp(): true {
+    this.phase = "broken"
+    this.close(new UnexpectedReply())
+    return true
+  }
+
   private completeIn(step: Step): true {
     if (++this.completed < step.count) return true
     this.completed = 0
@@ -149,27 +199,25 @@ export class Packets {
 
   private completePassenger({ passenger }: Packet): false {
     // A batch has four messages for each of its statements.
-    if (passenger!.endsPacket || 4 * ++this.completed < passenger!.messages.length) return false
+    if (4 * ++this.completed < passenger!.messages.length || passenger!.endsPacket) return false
     this.completed = 0
     this.part++
     return false
   }
 
   private fail({ before, passenger }: Packet, error: pg.DatabaseError, step: Step | undefined): boolean {
-    const reached = this.part >= before.length
-    // The passenger that would have ended the packet is being skipped.
-    if (!reached && passenger?.endsPacket && !this.failure) this.write(SYNC)
-    this.failure ??= { error, step, reached }
+    if (passenger?.offset && error.position) error.position = String(Number(error.position) - passenger.offset)
+    this.failure ??= { error, step, reached: this.part >= before.length }
     return step !== undefined
   }
 
-  private finish(packet: Packet | undefined, { status }: { status: Packets["status"] }): boolean {
+  private finish(packet: Packet, { status }: { status: Packets["status"] }): true {
     const { failure } = this
     this.status = status
     this.part = this.completed = 0
     this.failure = undefined
     this.inFlight.shift()
-    packet?.done(failure)
-    return packet !== undefined
+    packet.done(failure)
+    return true
   }
 }

@@ -2,23 +2,24 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import pg from "pg"
 import type { Endpoint } from "../options/target.js"
-import type { Ask, Done, Link, Run, Seat, ServerState, Statement, Terms, TextRow } from "../session/Wire.js"
+import type { Ask, Done, Link, RawCall, Run, Seat, ServerState, Statement, Terms, TextRow } from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { keepGiven, keepSetUp } from "./baseline.js"
+import { describeUnexplained, type Given, keepSetUp, readGiven, unlessRejected } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
 import { Carriage } from "./Carriage.js"
-import type { Catalog } from "./Catalog.js"
 import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
 import { Cleaner, type CleanerEvents } from "./Cleaner.js"
-import { Conductor } from "./Conductor.js"
+import { Conductor, HAS_WRITTEN } from "./Conductor.js"
 import { configFor } from "./dial.js"
 import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { Handover } from "./Handover.js"
-import { giveQuery, internalsOf, isCursor, isReading, type Protocol, type QueryLike } from "./internals.js"
-import { endCursor, READ_TIMEOUT, type Submittable, takeQueries } from "./internals.js"
+import { internalsOf, layerTypeParsers, type Protocol, READ_TIMEOUT } from "./internals.js"
 import { Packets } from "./Packets.js"
-import { holdQuery, queryMade, type RawQuery } from "./rawQuery.js"
+import { holdQuery } from "./rawQuery.js"
+import { COUNT_SEQUENCES } from "./Sequences.js"
+import { Submitter } from "./Submitter.js"
+import { type Findings, tryCleaning } from "./tryCleaning.js"
 import { Unanswered } from "./Unanswered.js"
 
 /** A text with several statements has several results. */
@@ -33,14 +34,7 @@ export interface PgConfig extends pg.ClientConfig {
   readonly latestPassword?: (() => pg.ClientConfig["password"]) | undefined
 }
 
-const asText = { getTypeParser: () => String } as pg.CustomTypesConfig
-
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
-
-const rolledBack = (): Error =>
-  Object.assign(new Error("COMMIT became a rollback, because a statement in the transaction had failed"), {
-    code: "25P02"
-  })
 
 /** A pg client, with the pool's packets slipped in between it and its socket. */
 export class PgWire implements Wire<pg.Client, PgResult> {
@@ -51,14 +45,16 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly packets: Packets
   private readonly conductor: Conductor
   private readonly handover: Handover
+  private readonly submitter: Submitter
   private readonly carriage: Carriage
   private readonly unanswered: Unanswered
   private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
   private cleaner: Cleaner | undefined = undefined
   private channels: ReadonlyArray<string> = []
-  private cursor: QueryLike | undefined = undefined
-  /** The queries that pg has made of the running statement, and has yet to be given. */
-  private held: Array<Submittable> = []
+  /** The settings that the server, or a pooler, reported at login. */
+  private readonly reported: Record<string, string> = {}
+  private given: Given | undefined = undefined
+  private dropTypeParsers: (() => void) | undefined = undefined
   private lastError: unknown = undefined
   private standby = false
   private pid: string | undefined = undefined
@@ -68,27 +64,38 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     endpoint: Endpoint,
     private readonly events: WireEvents,
     private readonly context: WireContext,
-    private readonly catalog: Catalog
+    private readonly findings: Findings
   ) {
     const client = (this.client = new (config.Client ?? pg.Client)(configFor(config, endpoint)))
     this.protocol = internalsOf(client).connection
     if (!this.protocol) throw new Error("option Client must extend pg's own Client; pg-native's cannot be cleaned")
-    this.packets = new Packets(this.protocol, (event, message, isPgs) => this.watch(event, message, isPgs))
-    this.handover = new Handover(client, this.packets)
-    this.unanswered = new Unanswered(client)
-    this.carriage = new Carriage(client, this.handover, catalog, (statement, callback) =>
-      this.unanswered.add((answer) => this.query(statement, answer), callback)
+    this.packets = new Packets(
+      this.protocol,
+      (event, message, isPgs) => this.watch(event, message, isPgs),
+      (error) => {
+        findings.garblesCleaning ||= this.cleaner?.owed === true && !events.lent
+        this.lastError = error
+        events.died(error)
+        this.destroy(error)
+      }
     )
-    this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
+    this.handover = new Handover(client, this.packets)
+    this.conductor = new Conductor(this.packets, context, events, findings, (error) => this.fail(error))
+    const submitter = new Submitter(client, this.handover, this.conductor, context.classify)
+    this.submitter = submitter
+    this.unanswered = new Unanswered(client)
+    this.carriage = new Carriage(client, this.handover, (statement, callback) =>
+      this.unanswered.add((answer) => submitter.query(statement, answer), callback)
+    )
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
     // A server that ends a session says why first, which is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => events.died(this.lastError ?? error))
     client.on("end", () => {
       const error = new Error("the connection has ended")
       events.died(error)
+      this.conductor.stopRenewingPin()
       this.unanswered.end()
-      for (const query of this.held.splice(0)) query.handleError(this.lastError ?? error, this.protocol)
-      if (this.cursor) endCursor(this.cursor, this.lastError ?? error, this.packets.deliver)
+      submitter.failAll(this.lastError ?? error, this.packets.deliver)
     })
   }
 
@@ -109,7 +116,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get paused(): boolean {
-    return this.cursor !== undefined && !isReading(this.cursor)
+    return this.submitter.paused
   }
 
   get progress(): number {
@@ -125,7 +132,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get canCarry(): boolean {
-    return this.cleaner?.settings !== undefined && !this.carriage.refused && !internalsOf(this.client).pipeline
+    const { cleaner, carriage, submitter, client } = this
+    return (
+      cleaner?.settings !== undefined && !carriage.refused && !submitter.hasOwnQuery && !internalsOf(client).pipeline
+    )
   }
 
   connect(): Promise<unknown> {
@@ -140,66 +150,13 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    const { client } = this
-    const { raw, seats, internal, text, values } = statement
-    if (seats) return this.carry(seats, traits, done)
-    let outcome: { readonly error: unknown; readonly result: PgResult } | undefined
-    const answer = (error: unknown, result: PgResult): void => void (outcome ??= { error, result })
-    const refuse = (thrown: unknown): void => {
-      const error = thrown ?? outcome?.error ?? new Error("pg did not send the statement")
-      raw?.refuse(error)
-      done(error)
-    }
-    try {
-      this.held = internal
-        ? [new (internalsOf(client).constructor.Query)({ text, rowMode: "array", types: asText }, values, answer)]
-        : takeQueries(client, () => (raw ? raw.start() : this.query(statement, answer)))
-    } catch (thrown) {
-      return process.nextTick(refuse, thrown)
-    }
-    // Instrumentation may have put statements of its own ahead, such as one that names the trace.
-    const next = (): void => {
-      if (this.held.length <= 1)
-        return this.submit(statement, traits, (error) => done(outcome?.error ?? error, outcome?.result), refuse)
-      const ahead = { text: String(this.held[0]!.text), pins: true }
-      this.submit(ahead, this.context.classify(ahead.text), next, next)
-    }
-    next()
+    if (statement.seats) this.carry(statement.seats, traits, done)
+    else this.submitter.send(statement, traits, done)
   }
 
-  /** Has pg write the first query that is held, and read its replies. */
-  private submit(statement: Statement, traits: Traits, done: Done<never>, refuse: (thrown: unknown) => void): void {
-    const { conductor, handover } = this
-    const doomed = traits.commits && conductor.transaction === "failed"
-    const start = (): void => {
-      const query = this.held.shift()
-      if (query) giveQuery(this.client, query)
-    }
-    const finish = (error: Error | undefined, told: boolean): void => {
-      const failure = error ?? (doomed ? rolledBack() : undefined)
-      this.cursor = undefined
-      if (error) handover.failed(statement)
-      try {
-        // A stream that the server never came to is still held, and pg knows nothing of it.
-        if (statement.raw?.streams && this.held[0]) this.held.shift()!.handleError(failure, this.protocol)
-        else handover.end(error && told ? undefined : failure)
-      } finally {
-        done(failure)
-      }
-    }
-    if (statement.raw?.streams) {
-      const { query } = statement as RawQuery
-      if (isCursor(query)) this.cursor = query
-      return conductor.send({ statement, traits, start, done: finish })
-    }
-    const written = (messages: ReadonlyArray<Buffer>): void =>
-      conductor.send({
-        statement,
-        traits,
-        messages: (discarded) => handover.complete(messages, statement, discarded),
-        done: finish
-      })
-    handover.begin(start, written, refuse)
+  timeOut(raw: RawCall, isRunning: boolean): void {
+    if (isRunning) this.submitter.answerEarly(new Error(READ_TIMEOUT))
+    else raw.refuse(new Error(READ_TIMEOUT))
   }
 
   private carry(seats: ReadonlyArray<Seat>, traits: Traits, done: Done<PgResult>): void {
@@ -221,7 +178,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const { client, events } = this
     if (method === "query") return holdQuery(client, args, (statement) => events.enqueueRaw(statement))
     // What a set-up does to the client is meant to last.
-    if (method === "setTypeParser" && !events.settingUp) events.spoil()
+    if (method === "setTypeParser" && !events.settingUp) this.dropTypeParsers ??= layerTypeParsers(client)
     const result: unknown = Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
     if (method === "end") events.died(new Error("the borrower ended the connection"))
     return result
@@ -230,11 +187,15 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   async readState(ask: Ask): Promise<ServerState> {
     if (this.isConsole) return ask("SHOW VERSION").then(() => ({ readOnly: false, standby: false }))
     const sql = "SELECT current_setting('transaction_read_only'), pg_is_in_recovery(), inet_client_port()"
-    const [readOnly, standby, port] = await ask(sql)
+    // A server that merely speaks the protocol may lack these functions, and is taken for a primary.
+    const [readOnly, standby, port] = await ask(sql).catch((error: { readonly code?: string }) =>
+      /^(42|0A)/.test(error.code ?? "") ? ask("SELECT 'off', 'f'") : Promise.reject(error)
+    )
     return { readOnly: readOnly === "on", standby: standby === "t", relayed: port !== String(this.socket.localPort) }
   }
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
+    this.submitter.takeOver()
     if (this.context.reset === "never" || this.isConsole) return this.conductor.use(link, undefined)
     if (this.cleaner) {
       this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
@@ -250,14 +211,27 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       },
       ranIn: (pid) => this.ranIn(pid)
     }
-    const cleaner = new Cleaner(this.context, this.catalog, events, link === "routed")
-    await keepGiven(run, cleaner)
-    this.conductor.use(link, (this.cleaner = cleaner))
-    // The first statement takes one along, and with it the look at the catalog that the next one needs.
-    cleaner.owe()
+    const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
+    this.given = await readGiven(run, this.reported)
+    const [sequences] = (await unlessRejected(run({ text: COUNT_SEQUENCES }))) ?? []
+    if (sequences) cleaner.sequences.counted(sequences)
+    this.findings.tellsWrites ??= (await unlessRejected(run({ text: HAS_WRITTEN }))) !== undefined
+    this.use(link, (this.cleaner = cleaner))
+    const loss = (): unknown => this.socket.destroyed && (this.lastError ?? true)
+    await tryCleaning({ cleaner, link, run, clean: () => this.clean(), loss })
+  }
+
+  private use(link: Link, cleaner: Cleaner): void {
+    const { ofOwnSession, ofSharedSession, unexplained } = this.given!
+    cleaner.keepGiven(link === "shared" ? ofSharedSession : ofOwnSession)
+    if (link === "shared" && unexplained.length > 0)
+      this.context.warnOnce("given", () => describeUnexplained(unexplained))
+    this.conductor.use(link, cleaner)
   }
 
   endLoan(): boolean {
+    this.dropTypeParsers?.()
+    this.dropTypeParsers = undefined
     return this.conductor.endLoan()
   }
 
@@ -282,14 +256,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.socket.on("error", () => {}).destroy(error)
   }
 
-  private query(statement: Statement, callback: (error: unknown, result: PgResult) => void): void {
-    const { text } = statement
-    const config = statement.rowsAsArrays ? { text, rowMode: "array" } : text
-    // No pg.Query: instrumentation that adds a comment copies its fields, and not all of them say what they were given.
-    if (statement.makeQuery) queryMade(this.client, statement, callback)
-    else this.client.query(config as string, statement.values as Array<unknown>, callback)
-  }
-
   /** Ends the connection before the running statement has reached the server's session. */
   private fail(error: Error): void {
     this.events.died(error, false)
@@ -298,7 +264,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   /** A proxy that moves us to another session is a transaction pooler, whatever it seemed at first. */
   private ranIn(pid: string): void {
-    if (pid !== (this.pid ??= pid) && this.link === "proxied") this.conductor.use("shared", this.cleaner)
+    if (pid !== (this.pid ??= pid) && this.link === "proxied") this.use("shared", this.cleaner!)
   }
 
   private watch(event: string, message: any, isPgs: boolean): boolean {
@@ -312,6 +278,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         return false
       case "errorMessage":
         this.lastError = message
+        process.nextTick(this.handover.syncIfOwed)
         if (this.events.rawIsOverdue && message.code === "57014") message.message = READ_TIMEOUT
         if (message.code === READ_ONLY_TRANSACTION) this.events.server.refusedWrite()
         return false
@@ -319,6 +286,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.lastError = undefined
         return false
       case "parameterStatus":
+        if (this.packets.isLoggingIn) this.reported[message.parameterName] = message.parameterValue
         if (message.parameterName === "server_version") this.isConsole = message.parameterValue.endsWith("/bouncer")
         if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
         if (message.parameterName !== "in_hot_standby") return false

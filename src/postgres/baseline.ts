@@ -1,10 +1,11 @@
 import pg from "pg"
 import { chooseRepeats } from "../session/repeats.js"
 import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
-import { USERS_OWN } from "./Catalog.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { step } from "./Packets.js"
 
+/** Objects that users have made, as opposed to those that come with the server. */
+const USERS_OWN = "oid > 16383"
 const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
 
 /** Code that sets a setting whose name is only known when it runs. Both regex engines read this. */
@@ -73,13 +74,38 @@ const toRestore = (wanted: Snapshot["settings"], present: Snapshot["settings"]):
   return changes.length > 0 ? JSON.stringify(Object.fromEntries(changes)) : undefined
 }
 
-/** Keeps what a new session came with and a reset would undo: a pooler's settings, or a login trigger's. */
-export const keepGiven = (run: Run, cleaner: Cleaner): Promise<void> =>
-  takeSnapshot(run, []).then(
-    ({ settings }) => cleaner.keepGiven(toRestore(settings, { role: "none" })),
-    // A server that merely speaks the protocol may lack these catalogs.
-    (error) => (isRejected(error) ? undefined : Promise.reject(error))
-  )
+/** A server that merely speaks the protocol may lack the catalogs. */
+export const unlessRejected = <A>(asking: Promise<A>): Promise<A | undefined> =>
+  asking.catch((error) => (isRejected(error) ? undefined : Promise.reject(error)))
+
+/** What a new session came with and a reset would undo, as JSON for `Cleaner.keepGiven`. */
+export interface Given {
+  /** All of it, such as the settings of a login trigger. */
+  readonly ofOwnSession: string | undefined
+  /** Behind a transaction pooler the rest may be any client's. This is what the pooler reported to us at login. */
+  readonly ofSharedSession: string | undefined
+  /** The names of that rest. */
+  readonly unexplained: ReadonlyArray<string>
+}
+
+export const readGiven = async (run: Run, reported: Snapshot["settings"]): Promise<Given> => {
+  const { role = "none", ...settings } = (await unlessRejected(takeSnapshot(run, [])))?.settings ?? {}
+  // The role that a reset returns to can come from the user's defaults or from start-up options.
+  const [[usualRole] = []] = role === "none" ? [[role]] : await run({ text: "SELECT set_config('role', NULL, true)" })
+  const all = role === usualRole ? settings : { ...settings, role }
+  const names = Object.keys(all)
+  const ours = Object.fromEntries(Object.entries(reported).filter(([name]) => names.includes(name)))
+  return {
+    ofOwnSession: toRestore(all, {}),
+    ofSharedSession: toRestore(ours, {}),
+    unexplained: names.filter((name) => !(name in ours))
+  }
+}
+
+export const describeUnexplained = (names: ReadonlyArray<string>): string =>
+  `A session of the transaction pooler came with settings that this pool did not make (${names.join(", ")}). ` +
+  "Any client may have left them, so they are reset. If they come from the pooler's connect_query or from a login " +
+  "trigger, move them to onConnect or to ALTER ROLE … SET."
 
 /** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
 const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {

@@ -2,7 +2,7 @@ import type { Statement, Terms } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { words } from "../sqltext/tokens.js"
 import { encode } from "./internals.js"
-import { type Passenger, type Step, step } from "./Packets.js"
+import { type Packet, type Passenger, type Step, step } from "./Packets.js"
 
 export const READ_ONLY_TRANSACTION = "25006"
 
@@ -45,7 +45,10 @@ const mayNeedTopLevel = /\b(concurrently|database|tablespace|system|subscription
 /** Whether it means the same between BEGIN and COMMIT. A script is one transaction anyway. */
 export const fitsTransaction = ({ text }: Statement, traits: Traits): boolean =>
   !traits.controlsTransaction &&
-  (!traits.single || traits.isQuery || !(needsTopLevel.has(traits.verb) || mayNeedTopLevel.test(text)))
+  (!traits.single ||
+    traits.isQuery ||
+    traits.verb === "copy" ||
+    !(needsTopLevel.has(traits.verb) || mayNeedTopLevel.test(text)))
 
 export interface Footing {
   /** The borrower's transaction. */
@@ -54,6 +57,8 @@ export interface Footing {
   readonly shared: boolean
   /** pg writes it whole, so that more can be sent behind it. */
   readonly whole: boolean
+  /** It shares its packet with the steps round it, and so also their implicit transaction. */
+  readonly joins: boolean
   /** The session has a request's settings, which no failure of a COMMIT may leave to a stranger. */
   readonly hasSettings: boolean
 }
@@ -69,8 +74,7 @@ export const frame = (statement: Statement, traits: Traits, footing: Footing, ne
   const commit = shared ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
   if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: shared }
 
-  // A query that pg writes whole is in one with all else in its packet.
-  if (needsTransaction && !(traits.isQuery && whole))
+  if (needsTransaction && !(traits.isQuery && footing.joins))
     return { before: [BEGIN], after: commit, wraps: true, releases: shared }
 
   const releases = shared && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
@@ -95,15 +99,28 @@ const RUN_UNNAMED = [
   encode((protocol) => protocol.execute({}))
 ]
 
-/** Fits what pg wrote into a packet. Where steps must follow, a simple query is sent in the form that allows that. */
-export const asPassenger = (messages: ReadonlyArray<Buffer>, traits: Traits, hasFollowers: boolean): Passenger => {
+/**
+ * Whether a simple query means the same in the extended protocol. COPY reads what follows it as data, and a `$1`
+ * would need a value.
+ */
+export const fitsExtended = (traits: Traits): boolean =>
+  traits.single && traits.verb !== "copy" && !traits.hasPlaceholder
+
+/** Fits what pg wrote into a packet. A simple query that `sharesPacket` is sent in the extended protocol. */
+export const asPassenger = (messages: ReadonlyArray<Buffer>, sharesPacket: boolean): Passenger => {
   const first = messages[0]!
   if (first[0] !== SIMPLE_QUERY) return { messages: messages.slice(0, -1), endsPacket: false }
-  if (!hasFollowers) return { messages, endsPacket: true }
-  const text = textOf(first)
-  // COPY reads what follows it as data, and a $1 without a value is another error in the other form.
-  if (!traits.single || traits.verb === "copy" || (traits.isQuery && /\$\d/.test(text))) {
-    return { messages, endsPacket: true }
-  }
-  return { messages: toExtended(text), endsPacket: false }
+  return sharesPacket ? { messages: toExtended(textOf(first)), endsPacket: false } : { messages, endsPacket: true }
 }
+
+const COMMIT_FIRST = "COMMIT;"
+
+/** Has a script begin by ending the empty transaction that has kept a pooler's session for it. */
+export const afterCommit = ({ messages }: Passenger): Pick<Packet, "before"> & { readonly passenger: Passenger } => ({
+  before: [{ bytes: Buffer.alloc(0), count: 1 }],
+  passenger: {
+    messages: [encode((protocol) => protocol.query(COMMIT_FIRST + textOf(messages[0]!)))],
+    endsPacket: true,
+    offset: COMMIT_FIRST.length
+  }
+})

@@ -45,6 +45,8 @@ interface ClientInternals {
   readonly pipeline?: boolean
   readonly constructor: { readonly Query: new (config: object, values: unknown, callback: unknown) => Submittable }
   readyForQuery: boolean
+  /** Where `setTypeParser` puts its parsers. */
+  _types: pg.CustomTypesConfig
   /** Those with no underscore are the older names. */
   _queryQueue?: Array<Submittable>
   queryQueue: Array<Submittable>
@@ -89,11 +91,47 @@ export const takeQueries = (client: pg.Client, ask: () => void): Array<Submittab
   return taken
 }
 
+let isGiving = false
+
 /** Has the client run a query, unseen by whatever has patched its `query` method. */
 export const giveQuery = (client: pg.Client, query: Submittable): void => {
   const internals = internalsOf(client)
-  internals[queueOf(internals)]!.push(query)
-  internals._pulseQueryQueue()
+  internals[queueOf(internals)]!.unshift(query)
+  isGiving = true
+  try {
+    internals._pulseQueryQueue()
+  } finally {
+    isGiving = false
+  }
+}
+
+/** From now on the client runs only what `giveQuery` gives it. Any other query goes to `take`, on the next tick. */
+export const divertQueries = (client: pg.Client, take: (queries: Array<Submittable>) => void): void => {
+  const internals = internalsOf(client)
+  const pulse = internals._pulseQueryQueue.bind(internals)
+  const queue = internals[queueOf(internals)]!
+  internals._pulseQueryQueue = () => {
+    const isGiven = isGiving
+    isGiving = false
+    if (isGiven || queue.length === 0) pulse()
+    else process.nextTick(() => take(queue.splice(0)))
+  }
+}
+
+/** Lets a loan set type parsers that go with it. Gives the way back. */
+export const layerTypeParsers = (client: pg.Client): (() => void) => {
+  const internals = internalsOf(client)
+  const { _types: lasting } = internals
+  internals._types = new pg.TypeOverrides(lasting)
+  return () => (internals._types = lasting)
+}
+
+/** Answers a query's caller now, and not again when the query ends. A stream has no callback, and hears of its end. */
+export const answerEarly = (query: QueryLike, error: Error): void => {
+  const { callback } = query
+  if (typeof callback !== "function") return
+  Object.assign(query, { callback: () => {} })
+  process.nextTick(callback, error)
 }
 
 export const prepareValue: (value: unknown) => unknown = utils.prepareValue

@@ -33,9 +33,10 @@ export const queryMade = (client: pg.Client, statement: Statement, callback: Don
   client.query(query as pg.QueryConfig, callback)
 }
 
-const inContext = (callback: (...args: Array<unknown>) => void): typeof callback => {
+const inContext = (callback: (...args: Array<unknown>) => void, onCall: () => void): typeof callback => {
   const context = new AsyncResource("pool.statement")
   return function (this: unknown, ...args) {
+    onCall()
     context.runInAsyncScope(callback, this, ...args)
   }
 }
@@ -45,8 +46,10 @@ const inContext = (callback: (...args: Array<unknown>) => void): typeof callback
  * submittable, nothing if there is a callback, or else a promise.
  */
 export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (statement: RawQuery) => void): unknown => {
-  // A callback may make further calls, which must have the settings of its caller.
-  const bound = args.map((arg) => (typeof arg === "function" ? inContext(arg as () => void) : arg))
+  let [isCalledBack, onAnswer] = [false, (): void => {}]
+  const calledBack = (): void => ((isCalledBack = true), onAnswer())
+  // A callback goes on in its caller's async context, and so in its trace.
+  const bound = args.map((arg) => (typeof arg === "function" ? inContext(arg as () => void, calledBack) : arg))
   const call = (): unknown => Reflect.apply(Reflect.get(client, "query") as () => unknown, client, bound)
   const query = (typeof args[0] === "string" ? { text: args[0] } : args[0]) as QueryLike | null | undefined
   const callback = bound.findLast((arg) => typeof arg === "function") ?? query?.callback
@@ -68,6 +71,11 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
     else if (callback) process.nextTick(callback as () => void, error)
     settle?.(outcome.returned)
   }
+  const whenAnswered = (listener: () => void): void => {
+    if (!callback) Promise.resolve(outcome!.returned).then(listener, listener)
+    else if (isCalledBack) listener()
+    else onAnswer = listener
+  }
   const stream = query instanceof EventEmitter ? query : undefined
   if (isCursor(query)) rememberClose(query)
   enqueue({
@@ -77,6 +85,7 @@ export const holdQuery = (client: pg.Client, args: Array<unknown>, enqueue: (sta
     raw: {
       start,
       refuse,
+      whenAnswered: query.submit || query.callback ? undefined : whenAnswered,
       stream,
       streams: isCursor(query) || !!query.rows,
       name: query.name,

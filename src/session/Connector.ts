@@ -8,7 +8,15 @@ import { firstHost, fitsRole } from "./failover.js"
 import { type Inquirer, requestCancel } from "./Inquirer.js"
 import { Links } from "./Links.js"
 import { Session, type SessionContext } from "./Session.js"
-import { type Ask, IDENTITY_LENGTH, isRejected, type ServerState, type TextRow, type Wire } from "./Wire.js"
+import {
+  type Ask,
+  ConnectAgain,
+  IDENTITY_LENGTH,
+  isRejected,
+  type ServerState,
+  type TextRow,
+  type Wire
+} from "./Wire.js"
 
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
@@ -48,6 +56,15 @@ export class Connector<W extends Wire> {
 
   /** A session on a host that has the wanted role. */
   open(password: string | undefined): Opening<W> {
+    const attempt = closeOnError(Effect.suspend(() => this.openOnce(password)))
+    return Effect.catchIf(
+      attempt,
+      (error) => error instanceof ConnectAgain,
+      () => attempt
+    )
+  }
+
+  private openOnce(password: string | undefined): Opening<W> {
     const { role } = this.target
     const chosen =
       role === "prefer-standby"

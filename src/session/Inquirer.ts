@@ -139,7 +139,7 @@ export class Inquirer {
       return running ? (requests++, requestCancel(session)) : Effect.void
     })
     const giveUp = (why: string): Effect.Effect<void> => {
-      session.kill(`an interrupted statement ${why}`)
+      session.kill(`an interrupted statement ${why}`, true)
       return Effect.logWarning(`An interrupted statement ${why}, so it may commit. Its connection is replaced.`)
     }
     const persist = Effect.gen(function* () {

@@ -2,6 +2,7 @@
 import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
+import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
 import { redact } from "../sqltext/redact.js"
 import { Holdings } from "./Holdings.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
@@ -9,6 +10,12 @@ import type { Savepoints } from "./Savepoints.js"
 import { Server } from "./Server.js"
 import { type Answer, Job, StatementQueue } from "./StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
+
+/**
+ * Behind a proxy a cancel cannot be confirmed, and so may cost the connection. A late packet of reads is often only
+ * waiting for one of the proxy's sessions, so it is left to run for this long.
+ */
+const PROXY_PATIENCE = 500
 
 /** Told when the statement has ended. False when a request may still be on its way, and could hit another. */
 export type Cancellation = (endedByCancel: boolean) => boolean
@@ -60,6 +67,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private traffic: { readonly progress: number; readonly at: number } | undefined = undefined
   private writtenBefore = 0
   #begun = 0
+  #settingsUse: SettingsUse = "none"
   #latestText: string | undefined = undefined
 
   constructor(
@@ -76,7 +84,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   submit(job: Job): void {
     if (this.#failure) return this.turnAway(job)
     this.queue.add(job)
-    if (job !== this.queue.current) this.setPaused(false)
+    if (job === this.queue.current) return
+    this.setPaused(false)
+    if (this.overdue) this.limitWait(job)
   }
 
   /** 2. The wire sends it, with any cleaning that is owed. */
@@ -89,15 +99,30 @@ export class Session<W extends Wire = Wire> implements WireEvents {
         if (job !== this.queue.current) return
         this.overdue = job
         this.cancelRunning()
+        for (const waiting of this.queue.waiters) this.limitWait(waiting)
+        if (statement.raw) this.wire.timeOut?.(statement.raw, true)
         job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
       })
     }
-    if (!statement.internal) this.#begun++
-    if (!statement.internal) this.#latestText = (statement.serves ?? statement).text
     this.writtenBefore = this.wire.socket.bytesWritten
     const traits = classify(statement.text)
-    if (!statement.last && !statement.internal) this.holdings.note(traits)
+    if (!statement.internal && !this.settingUp) {
+      this.#begun++
+      this.#latestText = (statement.serves ?? statement).text
+      this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
+      if (!statement.last) this.holdings.note(traits)
+    }
     this.wire.send(statement, traits, (error, result) => this.finish(job, error, result))
+  }
+
+  /** Behind a statement that is out of time, as on a stalled socket, a raw call's own time runs while it waits. */
+  private limitWait(job: Job): void {
+    const { raw } = job.statement
+    const millis = raw?.timeout ?? this.context.queryTimeout
+    if (!raw || !this.wire.timeOut || millis === Infinity) return
+    this.context.startTimer(millis, () => {
+      if (this.queue.remove((waiting) => waiting === job).length > 0) this.wire.timeOut!(raw, false)
+    })
   }
 
   /** 3. The server has answered. The next statement starts, and the caller is told. */
@@ -110,7 +135,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (!error && !statement.internal) this.#record?.push(statement)
     if (!isSafe) this.queue.hold()
     this.queue.next()
-    if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way")
+    if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way", true)
     if (!error || statement.raw) job.answer(undefined, result)
     else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
   }
@@ -170,6 +195,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
   interruptRunning(): void {
+    const { current } = this.queue
+    if (current?.statement.seats && !this.server.met.identity)
+      return void this.context.startTimer(PROXY_PATIENCE, () => current === this.queue.current && this.cancelRunning())
     const traits = this.running && this.context.classify(this.running.text)
     if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
   }
@@ -187,6 +215,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.#lent = true
     this.lastIsNext = false
     this.#begun = 0
+    this.#settingsUse = "none"
     this.holdings.clear()
     this.savepoints = undefined
     this.#latestText = undefined
@@ -238,9 +267,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   // The end of the connection.
 
-  kill(why: string): void {
+  /** `retired` when the connection has no fault, so that an idle one's end is no error. */
+  kill(why: string, retired = false): void {
     const error = new Error(why)
-    this.died(error)
+    this.died(error, true, retired)
     this.wire.destroy(error)
   }
 
@@ -303,6 +333,11 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   get latestText(): string | undefined {
     return this.#latestText
+  }
+
+  /** Whether a statement of this loan has run under what the loan has set. */
+  get settingsUse(): SettingsUse {
+    return this.#settingsUse
   }
 
   get spoiled(): boolean {
@@ -379,6 +414,11 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   get isKept(): boolean {
     return this.holdings.any || this.watchers > 0
+  }
+
+  /** Its borrower waits on a channel or under a lock. On MySQL a question would change what `ROW_COUNT()` gives. */
+  get isListening(): boolean {
+    return this.holdings.any && this.context.dialect.holdingsSql !== undefined && this.wire.transaction === "none"
   }
 
   /** Only at rest, where the question cannot disturb the borrower. */

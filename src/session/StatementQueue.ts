@@ -55,6 +55,10 @@ export class StatementQueue {
     return this.#lastEndedAt
   }
 
+  get waiters(): ReadonlyArray<Job> {
+    return this.waiting
+  }
+
   get hasWaiting(): boolean {
     return this.waiting.some((job) => job.wanted)
   }

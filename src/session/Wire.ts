@@ -13,11 +13,13 @@ export interface RawCall {
   start(): void
   /** Tells the borrower that it will never start. */
   refuse(error: unknown): void
+  /** Calls back once the borrower has its answer, where the call has a callback or a promise that shows that. */
+  readonly whenAnswered?: ((listener: () => void) => void) | undefined
   /** A cursor or COPY, which talks to the server by itself and ends only when its user sees to it. */
   readonly streams?: boolean
   /** The object through which its user reads or writes, where the wire can see that. */
   readonly stream?: EventEmitter | undefined
-  /** Takes the place of `queryTimeout`. The driver tells the borrower when it has passed. */
+  /** Takes the place of `queryTimeout`. */
   readonly timeout?: number | undefined
   /** The name that the borrower gave to its prepared statement. */
   readonly name?: string | undefined
@@ -165,6 +167,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   textRows(result: Result): ReadonlyArray<TextRow>
   /** The driver's result as `query` gives it. */
   present(this: void, result: Result): unknown
+  /** Tells the borrower, in the driver's words, that this raw call is out of time. It may be running or waiting. */
+  timeOut?(raw: RawCall, isRunning: boolean): void
   setPaused?(paused: boolean): void
   /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds. */
   call(method: string, args: Array<unknown>, guard: Client): unknown
@@ -233,6 +237,9 @@ export interface Plan<W extends Wire> {
 
 /** Whether the server, rather than the connection, is why one of the pool's own statements failed. */
 export const isRejected = (error: unknown): boolean => (error as { reason?: string } | undefined)?.reason === "rejected"
+
+/** A connect has failed, and has learnt from that how the next can succeed. */
+export class ConnectAgain extends Error {}
 
 export const cleaningFailed = (cause: Error): Error =>
   new Error(`the session could not be cleaned of its last loan: ${cause.message}`, { cause })

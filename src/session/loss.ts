@@ -7,17 +7,17 @@ import type { Session } from "./Session.js"
 /** Calls the listener when the loan ends, unless what it returns is called first. */
 type WhenReleased = (listener: () => void) => () => void
 
-/** A holder that only waits sends nothing, so a socket that has gone silent would never show. */
-const keepAsking = (session: Session): Effect.Effect<never> =>
-  Effect.gen(function* () {
+/** A holder that only waits sends nothing, so a socket that has gone silent would never show. This asks for it. */
+export const checkAlive = (session: Session): Effect.Effect<unknown> =>
+  Effect.suspend(() => {
     const interval = session.context.silenceCheckInterval
-    while (true) {
-      yield* sleepAwake(interval)
-      if (session.busy || session.silentMillis < interval / 2) continue
-      const silence = Effect.map(sleepAwake(interval), () => session.kill("the server has stopped answering"))
-      yield* Effect.raceFirst(Effect.exit(awaiting(() => session.ask("SELECT 1"))), silence)
-    }
+    if (session.busy || session.silentMillis < interval / 2) return Effect.void
+    const silence = Effect.map(sleepAwake(interval), () => session.kill("the server has stopped answering"))
+    return Effect.raceFirst(Effect.exit(awaiting(() => session.ask("SELECT 1"))), silence)
   })
+
+const keepAsking = (session: Session): Effect.Effect<never> =>
+  Effect.forever(Effect.andThen(sleepAwake(session.context.silenceCheckInterval), checkAlive(session)))
 
 /** Fails when the session dies or its loan ends. Either way, what it held on the server is gone. */
 export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.Effect<never, QueryError> => {

@@ -57,11 +57,4 @@ export class RequestSettings {
     if (!outer || !inner || outer === inner) return inner ?? outer
     return new RequestSettings(new Map([...outer.values, ...inner.values]), outer.problem ?? inner.problem)
   }
-
-  /** Equal for two under which a text is parsed alike. The server reads no custom setting while it parses. */
-  get parsing(): string {
-    let key = ""
-    for (const [name, value] of this.values) if (!name.includes(".")) key += `${name}\0${value}\0`
-    return key
-  }
 }

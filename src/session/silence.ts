@@ -3,6 +3,7 @@ import { Array as Arr, Effect } from "effect"
 import { awaiting, sleepAwake } from "../pool/fibers.js"
 import type { RunningPool } from "../pool/startPool.js"
 import { addressOf, type Inquirer, statusOf } from "./Inquirer.js"
+import { checkAlive } from "./loss.js"
 import { Quiet, TRUSTED_BYTES_PER_MILLI } from "./Quiet.js"
 import type { Session } from "./Session.js"
 
@@ -77,7 +78,11 @@ export const watchSilence = (
     const stuck = pool.connections().filter(isStuck)
     for (const session of stuck) quiet.get(session)!.add(interval)
     const byServer = Object.values(Arr.groupBy(stuck, serverOf))
-    yield* Effect.forEach(byServer, probe, { concurrency: "unbounded", discard: true })
+    const listening = pool.connections().filter((session) => session.lent && session.isListening)
+    yield* Effect.all([...byServer.map(probe), ...listening.map(checkAlive)], {
+      concurrency: "unbounded",
+      discard: true
+    })
     if (pool.stats().borrows === borrows && stuck.length === 0) yield* pool.timers.stirring
   })
 }

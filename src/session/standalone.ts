@@ -10,11 +10,15 @@ export interface Remedies {
   readonly session: string
 }
 
-const inVain = (traits: Traits): string => (traits.setsSession ? "has no lasting effect" : "sees no earlier statement")
+/** A listener or a leader rests for longer than this before it lets its connection go. */
+const BRIEF_HOLD = 1_000
+
+const lostAlone = (traits: Traits): string | undefined =>
+  traits.readsSession ? "sees no earlier statement" : traits.leadsWithSetConfig ? "has no lasting effect" : undefined
 
 /**
  * A standalone statement has a loan to itself, so what it leaves in the session is gone before its caller can use it.
- * Gives the error for one whose caller would then go on under a lock or in a transaction that does not exist.
+ * Gives the error for one whose caller would then count on a lock, a transaction or a setting that does not exist.
  */
 export const checkStandalone = (
   { classify, dialect, reset, warnOnce }: SessionContext,
@@ -31,24 +35,37 @@ export const checkStandalone = (
   if (traits.takesLock) {
     return refused(`${alone}, so its lock would be released at once. Take the lock with ${remedies.session}.`)
   }
-  if (traits.setsSession || traits.readsSession) {
+  const advice = `Use onConnect for every connection, or ${remedies.session}.`
+  if (traits.settingsUse === "unused") {
+    return refused(`${alone}, so what it sets for the session would have no effect, and it did not run. ${advice}`)
+  }
+  const lost = lostAlone(traits)
+  if (lost) {
     const statement = redact(text, dialect.syntax)
     const line = describeSite(site)
-    const advice = `${alone}. Use onConnect for every connection, or ${remedies.session}.`
-    warnOnce(site ? line : statement, () => `${JSON.stringify(statement)} at ${line} ${inVain(traits)}. ${advice}`)
+    const message = `${JSON.stringify(statement)} at ${line} ${lost}. ${alone}. ${advice}`
+    warnOnce(site ? line : statement, () => message)
   }
   return undefined
 }
 
 /** Query builders borrow for each statement, and nothing shows that until the loan ends. */
-export const warnOfLostEffect = ({ context, latestText, begun }: Session, site: Site | undefined): void => {
-  if (latestText === undefined) return
-  const traits = context.classify(latestText)
-  const isAlone = begun === 1 && (traits.setsSession || traits.readsSession)
-  if (context.reset === "never" || !(isAlone || traits.takesLock)) return
+export const warnOfLostEffect = (session: Session, site: Site | undefined): void => {
+  const { context, latestText } = session
+  if (latestText === undefined || context.reset === "never") return
+  const lost = lostEffect(session, latestText)
+  if (!lost) return
   const statement = redact(latestText, context.dialect.syntax)
   const line = describeSite(site)
-  const lost = isAlone ? `has a loan to itself, and ${inVain(traits)}` : "ends its loan, so its lock excludes nobody"
-  const advice = "Keep the connection for as long as it is needed, as Kysely's db.connection() does."
+  const advice = "Use onConnect, or keep the connection for as long as it is needed, as Kysely's db.connection() does."
   context.warnOnce(line + statement, () => `${JSON.stringify(statement)} at ${line} ${lost}. ${advice}`)
+}
+
+const lostEffect = (session: Session, latestText: string): string | undefined => {
+  const traits = session.context.classify(latestText)
+  if (traits.holdings > 0 && session.silentMillis > BRIEF_HOLD) return undefined
+  if (traits.takesLock) return "ends its loan, so its lock excludes nobody"
+  if (session.settingsUse === "unused") return "ends its loan, and so has no lasting effect"
+  const lost = session.begun === 1 ? lostAlone(traits) : undefined
+  return lost && `has a loan to itself, and ${lost}`
 }

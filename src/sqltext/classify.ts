@@ -1,4 +1,5 @@
 import { type Contents, lockFunction, readContents } from "./contents.js"
+import { nextSettingsUse, setsSession, type SettingsUse } from "./settingsUse.js"
 import { firstWord, split } from "./split.js"
 import { type Syntax, words } from "./tokens.js"
 
@@ -7,6 +8,7 @@ const readVerbs = words("select with values table")
 const leavesData = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare fetch move close"
 )
+const runsUnseenCode = words("call do execute copy")
 const defines = words("create alter drop grant revoke comment explain prepare")
 
 const opens = /^(begin(?! not atomic)|start transaction|xa (start|begin))\b|^(commit|end|rollback|abort).* and chain/
@@ -21,9 +23,6 @@ const ordinaryHeads: Record<Syntax, RegExp> = {
   mysql:
     /^(\(|(select|with|values|table|insert|update|delete|replace|show|start transaction|commit|rollback|savepoint|release)\b|begin( work)?$)/
 }
-const setsSession =
-  /^(set (?!global|persist|password|default role|statement|@@ global)|listen |use |create (\w+ )?temp(orary)? |select (pg_catalog \. )?set_config )/
-
 const readsSession =
   /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors)|select\s+@\w+\s*(,|;|$|as\b))/i
 
@@ -51,8 +50,10 @@ export class Traits {
   readonly commits: boolean
   /** It has nothing but queries, data changes and transaction control. */
   readonly ordinary: boolean
-  /** It is one statement whose purpose is to change the session. */
-  readonly setsSession: boolean
+  /** Whether it sets something for the session, and then goes on to use that. */
+  readonly settingsUse: SettingsUse = "none"
+  /** It has nothing but statements whose purpose is to change the session. */
+  readonly onlySets: boolean
   /** It may ask for the last value that the session drew from a sequence. */
   readonly readsSequences: boolean
   readonly prepares: boolean
@@ -80,7 +81,10 @@ export class Traits {
     this.controlsTransaction = this.transaction === "unknown" || heads.some((head) => controls.test(head))
     this.commits = commits.test(heads[0] ?? this.verb)
     this.ordinary = parts !== undefined && heads.every((head) => ordinaryHeads[syntax].test(head))
-    this.setsSession = this.single && setsSession.test(heads[0]!)
+    const sets = parts?.map((part) => setsSession(part, syntax)) ?? [false]
+    this.onlySets = sets.every(Boolean)
+    for (const onlySets of sets)
+      this.settingsUse = nextSettingsUse(this.settingsUse, { onlySets, settingsUse: onlySets ? "unused" : "none" })
     this.maySet = heads.some((head) => head.startsWith("set ")) || /set_config/i.test(sql)
     this.locksTables = syntax === "mysql" && !!heads.findLast((head) => /^(un)?lock /.test(head))?.startsWith("lock")
     const mentions = /currval|lastval|previous|prepare/i.test(sql)
@@ -117,6 +121,11 @@ export class Traits {
     return this.single && readVerbs.has(this.verb) && !noticesPackets.test(this.sql) && this.onlyReads
   }
 
+  /** It is one query that begins with a lasting `set_config`, and may do more. */
+  get leadsWithSetConfig(): boolean {
+    return this.maySet && this.single && /^\s*select\s+(pg_catalog\.)?set_config\b[^]*,\s*false\s*\)/i.test(this.sql)
+  }
+
   /** It is one statement that asks MySQL about an earlier one. */
   get readsSession(): boolean {
     return this.syntax === "mysql" && this.single && readsSession.test(this.sql)
@@ -125,6 +134,21 @@ export class Traits {
   /** It may run a stored routine, as opposed to taking or releasing a lock, or setting a setting. */
   get callsRoutine(): boolean {
     return this.verb === "call" || (this.verb === "do" && this.syntax === "postgres") || this.contents.callsRoutine
+  }
+
+  /** It runs `currval` or `lastval`, as opposed to defining something that will. */
+  get callsCurrval(): boolean {
+    return /currval|lastval/i.test(this.sql) && !defines.has(this.verb) && this.contents.callsCurrval
+  }
+
+  /** It shows a sign of drawing a value from a sequence. */
+  get drawsFromSequence(): boolean {
+    return runsUnseenCode.has(this.verb) || this.contents.draws
+  }
+
+  /** It has a `$1`, outside its strings and comments. */
+  get hasPlaceholder(): boolean {
+    return /\$\d/.test(this.sql) && this.contents.hasPlaceholder
   }
 
   /** It takes a lock that lasts as long as the session. */

@@ -9,6 +9,12 @@ export interface Contents {
   readonly writes: boolean
   /** It takes a lock that belongs to the session, and gives none back. */
   readonly takesLock: boolean
+  /** It calls `currval` or `lastval`. */
+  readonly callsCurrval: boolean
+  /** It inserts, or calls a function that may draw from a sequence. */
+  readonly draws: boolean
+  /** It has a `$1`. */
+  readonly hasPlaceholder: boolean
 }
 
 const writeWords = words("insert update delete merge replace share lock")
@@ -16,6 +22,20 @@ const beforeInto = words("insert merge replace ignore")
 const sessionWords = words("pg_temp pg_settings")
 export const lockFunction = /\b(pg_(try_)?advisory_lock(_shared)?|get_lock)\b/i
 const unlockFunction = /^(pg_advisory_unlock|release_(all_)?lock)/
+
+const drawWords = words("insert merge")
+const lastValueFunctions = words("currval lastval")
+
+/** Of a text that cannot be read to its end. */
+const unsure: Contents = {
+  mayChangeSession: true,
+  callsRoutine: true,
+  writes: true,
+  takesLock: false,
+  callsCurrval: false,
+  draws: true,
+  hasPlaceholder: true
+}
 
 /** Keywords that a bracket may follow, and built-in functions that touch no session state. */
 const harmless = words(`
@@ -37,13 +57,14 @@ const harmless = words(`
 
 export const readContents = (sql: string, syntax: Syntax, alsoHarmless: ReadonlySet<string>): Contents => {
   let [mayChangeSession, callsRoutine, writes, locks, unlocks] = [false, false, false, false, false]
+  let [callsCurrval, draws, hasPlaceholder] = [false, false, false]
   let [last, beforeLast] = ["", ""]
   let lastIsName = false
   /** Inside the table name after INTO, where a bracket opens a list of columns. */
   let inTarget = false
 
   for (const token = new Scanner(sql, syntax); token.nextSignificant();) {
-    if (token.kind === "unsure") return { mayChangeSession: true, callsRoutine: true, writes: true, takesLock: false }
+    if (token.kind === "unsure") return unsure
     const text = token.kind === "literal" ? "?" : token.folded
     const isName = token.kind === "word" || token.kind === "quotedName"
     if (text === "(" && lastIsName && !inTarget && beforeLast !== "as" && beforeLast !== "::") {
@@ -53,16 +74,21 @@ export const readContents = (sql: string, syntax: Syntax, alsoHarmless: Readonly
       mayChangeSession ||= isUnknown
       callsRoutine ||= isUnknown && !isLock && !isUnlock && name !== "set_config"
       writes ||= alsoHarmless.has(name)
+      callsCurrval ||= lastValueFunctions.has(name)
+      draws ||=
+        (isUnknown || alsoHarmless.has(name)) && !lastValueFunctions.has(name) && name !== "pg_get_serial_sequence"
       locks ||= isLock
       unlocks ||= isUnlock
     }
     mayChangeSession ||= (text === "into" && !beforeInto.has(last)) || sessionWords.has(text)
     mayChangeSession ||= text === "@" && syntax === "mysql"
     writes ||= writeWords.has(text)
+    draws ||= drawWords.has(text)
+    hasPlaceholder ||= token.kind === "symbol" && text[0] === "$"
     inTarget = (isName && last === "into") || (inTarget && (text === "." || last === "."))
     beforeLast = last
     last = text
     lastIsName = isName
   }
-  return { mayChangeSession, callsRoutine, writes, takesLock: locks && !unlocks }
+  return { mayChangeSession, callsRoutine, writes, takesLock: locks && !unlocks, callsCurrval, draws, hasPlaceholder }
 }

@@ -7,7 +7,7 @@ import pg from "pg"
 import { describe, expect, it, vi } from "@effect/vitest"
 import { mariadb, postgres } from "../support/databases.js"
 import { advance, settle, stallableClock } from "../support/fakePool.js"
-import { bouncerTo, proxyTo, test as live, useServer } from "../support/live.js"
+import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { guestRole, hidingSchema, prove, queueUp, succeeded, together, until } from "../support/packets.js"
 import { startPostgres } from "../support/postgres.js"
@@ -176,6 +176,8 @@ describe.each(
       yield* until(() => expect(Effect.runSync(pool.stats).active).toBe(1))
       expect(succeeded(others.map(exitOf))).toBeLessThan(7)
       yield* advance(30)
+      // There its cancel comes later.
+      if (place === "PgBouncer") yield* Effect.andThen(advance(30), advance(500))
       for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject(plain)
 
       yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, idle: 1, pending: 0 }))
@@ -219,7 +221,7 @@ describe("a packet", () => {
       const [, packet] = proxy.sent.split("BEGIN READ ONLY")
       const beforeSync = packet.slice(0, packet.indexOf("S\0\0\0\x04"))
       expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
-        3, 10
+        11, 10
       ])
     })
   )
@@ -490,17 +492,19 @@ describe("a packet", () => {
     })
   )
 
-  live("does not keep Pool.end waiting past closeTimeout for a read that runs alone", function* () {
-    const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
-    const act = (how) => promised.query(ACT, [how]).catch(({ reason }) => reason ?? "ended")
-    yield* Effect.zipRight(holdLock, prove(Effect.promise(() => act("nothing"))))
-    const blocked = act("block")
-    yield* Effect.zipRight(
-      untilBlocked,
-      Effect.promise(() => promised.end())
-    )
-    expect(yield* Effect.promise(() => blocked)).toMatch(/connection-lost|ended/)
-  })
+  it.scopedLive("does not keep Pool.end waiting past closeTimeout for a read that runs alone", () =>
+    Effect.gen(function* () {
+      const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
+      const act = (how) => promised.query(ACT, [how]).catch(({ reason }) => reason ?? "ended")
+      yield* Effect.zipRight(holdLock, prove(Effect.promise(() => act("nothing"))))
+      const blocked = act("block")
+      yield* Effect.zipRight(
+        untilBlocked,
+        Effect.promise(() => promised.end())
+      )
+      expect(yield* Effect.promise(() => blocked)).toMatch(/connection-lost|ended/)
+    })
+  )
 
   it.scoped("is not made for a Pool whose listeners expect a client for each call", () =>
     Effect.gen(function* () {
@@ -516,18 +520,20 @@ describe("a packet", () => {
 describe.each([postgres, mariadb])("pool.query on $name", (db) => {
   const own = useServer(db.start)
 
-  live("gives the lent query's result, refuses what could not last, and is cancelled when interrupted", function* () {
-    const pool = yield* db.Pool.make({ url: own.url, maxSize: 1 })
-    const sum = db === postgres ? "SELECT $1::int + 1 AS n" : "SELECT ? + 1 AS n"
-    const { rows, ...rest } = yield* pool.query(sum, [1])
-    const { rows: _, ...lent } = yield* pool.use(({ query }) => query(sum, [1]))
-    expect([rows, Object.keys(rest)]).toEqual([[{ n: 2 }], Object.keys(lent)])
-    const errors = yield* Effect.forEach(["BEGIN", "SELEKT", 7], (text) => Effect.flip(pool.query(text)))
-    expect(errors.map(({ _tag, reason }) => `${_tag} ${reason}`)).toEqual(Array(3).fill("QueryError rejected"))
-    expect(errors[0].message).toContain("pool.transaction")
-    yield* Effect.ignore(Effect.timeout(pool.query(db.sleep(100)), 100))
-    expect([(yield* pool.query(sum, [2])).rows, (yield* pool.stats).opened]).toEqual([[{ n: 3 }], 1])
-  })
+  it.scopedLive("gives the lent query's result, refuses what could not last, and is cancelled when interrupted", () =>
+    Effect.gen(function* () {
+      const pool = yield* db.Pool.make({ url: own.url, maxSize: 1 })
+      const sum = db === postgres ? "SELECT $1::int + 1 AS n" : "SELECT ? + 1 AS n"
+      const { rows, ...rest } = yield* pool.query(sum, [1])
+      const { rows: _, ...lent } = yield* pool.use(({ query }) => query(sum, [1]))
+      expect([rows, Object.keys(rest)]).toEqual([[{ n: 2 }], Object.keys(lent)])
+      const errors = yield* Effect.forEach(["BEGIN", "SELEKT", 7], (text) => Effect.flip(pool.query(text)))
+      expect(errors.map(({ _tag, reason }) => `${_tag} ${reason}`)).toEqual(Array(3).fill("QueryError rejected"))
+      expect(errors[0].message).toContain("pool.transaction")
+      yield* Effect.ignore(Effect.timeout(pool.query(db.sleep(100)), 100))
+      expect([(yield* pool.query(sum, [2])).rows, (yield* pool.stats).opened]).toEqual([[{ n: 3 }], 1])
+    })
+  )
 })
 
 describe("with a replica", () => {

@@ -1,12 +1,13 @@
 import { describe, expect, it } from "@effect/vitest"
 import { Context, Effect, Fiber, Stream } from "#support/effect"
-import { PgPool } from "effect-connection-pool/pg"
+import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
 import Cursor from "pg-cursor"
 import { embeddedPostgres } from "../../examples/showcase/database.js"
 import { postgres } from "../support/databases.js"
 import { ask, bouncerTo, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
+import { withLogs } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -62,7 +63,7 @@ describe("behind a pooler", () => {
         Effect.ignore(sql.unsafe(`BEGIN; ${insert}; SELECT 1 / 0; COMMIT`)),
         sql.withTransaction(sql.unsafe(SET)),
         Effect.ignore(sql.withTransaction(Effect.zipRight(sql.unsafe(insert), Effect.fail("no")))),
-        Stream.runDrain(sql.unsafe(SET).stream)
+        Stream.runDrain(sql.unsafe(`${SET} FROM items LIMIT 1`).stream)
       ]
       const seen = new Set()
       const reader = Effect.forever(Effect.map(look(LOOK), (value) => seen.add(value)))
@@ -75,11 +76,11 @@ describe("behind a pooler", () => {
 
   it.scopedLive("a loan keeps what it has set or locked, and onConnect's settings hold for every statement", () =>
     Effect.gen(function* () {
-      const bouncer = yield* bouncerTo(server, 3, "transaction", `connect_query='SET work_mem = "9MB"'`)
+      const bouncer = yield* bouncerTo(server, 3)
       const onConnect = ({ query }) => query("SET app.x = 'mine'")
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 2, onConnect, application_name: "shop" })
       const look = yield* stranger(bouncer)
-      const given = "SELECT current_setting('work_mem') || current_setting('application_name') AS value"
+      const given = "SELECT current_setting('application_name') AS value"
       yield* pool.use((connection) =>
         Effect.gen(function* () {
           expect([yield* valueOf(connection, LOOK), yield* look(LOOK)]).toEqual(["mine", ""])
@@ -93,11 +94,77 @@ describe("behind a pooler", () => {
           ]).toEqual(["minea lock", false])
         })
       )
-      expect([
-        yield* ask(pool, LOOK),
-        yield* ask(pool, given),
-        yield* look("SELECT current_setting('work_mem') AS value")
-      ]).toEqual(["mine", "9MBshop", "9MB"])
+      expect([yield* ask(pool, LOOK), yield* ask(pool, given)]).toEqual(["mine", "shop"])
+    })
+  )
+
+  it.live("what another client has left on a session is neither adopted nor spread, and is named", () =>
+    withLogs(function* (logs) {
+      yield* server.during("CREATE ROLE guest; GRANT guest TO app", "DROP ROLE guest")
+      const bouncer = yield* bouncerTo(server, 3)
+      const look = yield* stranger(bouncer)
+      const WHO = "SELECT current_user || ' ' || current_setting('search_path') AS value FROM pg_sleep(0.1)"
+      yield* look("SELECT set_config('role', 'guest', false), set_config('search_path', 'theirs', false)")
+      const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 3 })
+      for (const who of [valueOf(pool, WHO), look(WHO)])
+        expect(yield* Effect.replicateEffect(who, 3, { concurrency: 3 })).toEqual(Array(3).fill('app "$user", public'))
+      expect(logs).toEqual([expect.stringMatching(/search_path, role.*connect_query.*onConnect/)])
+    })
+  )
+
+  it.scopedLive("a script has its settings, and its errors their place in its text", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 2)
+      const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
+      const look = yield* stranger(bouncer)
+      const run = (text) => PgPool.withSettings(valueOf(pool, text), { "app.x": "tenant" })
+      expect(yield* run(`BEGIN; COMMIT; ${LOOK}`)).toBe("tenant")
+      for (const text of ["BEGIN; COMMIT; SELECT nonsense", "BEGIN; COMMIT; nonsense"]) {
+        expect((yield* Effect.flip(run(text))).cause.position).toBe(String(text.indexOf("nonsense") + 1))
+        expect([yield* look(LOOK), yield* ask(pool, LOOK)]).toEqual(["", ""])
+      }
+    })
+  )
+
+  it.scopedLive("a loan that keeps its session may pause for longer than a transaction may", () =>
+    Effect.gen(function* () {
+      const [{ found }] = yield* server.sql("SELECT current_setting('transaction_timeout', true) AS found")
+      const limits = ["idle_in_transaction_session_timeout", ...(found ? ["transaction_timeout"] : [])]
+      yield* server.during(
+        limits.map((name) => `ALTER ROLE app SET ${name} = '300ms'`),
+        "ALTER ROLE app RESET ALL"
+      )
+      const bouncer = yield* bouncerTo(server, 2, "transaction\nidle_transaction_timeout = 1")
+      const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
+      const pausing = (c) => Effect.andThen(c.query(SET), Effect.delay(valueOf(c, LOOK), 2_000))
+      expect([yield* pool.use(pausing), yield* ask(pool, LOOK), (yield* pool.stats).opened]).toEqual(["left", "", 1])
+    })
+  )
+
+  it.scopedLive("waiting reads go on after a routine has dropped every prepared statement", () =>
+    Effect.gen(function* () {
+      const pool = yield* PgPool.make({ url: (yield* bouncerTo(server, 1)).url, maxSize: 1 })
+      const numbers = Array.from({ length: 40 }, (_, n) => n)
+      const reads = Effect.forEach(numbers, (n) => valueOf(pool, "SELECT $1::int AS value", [n]), { concurrency: 20 })
+      for (let round = 0; round < 3; round++) {
+        expect(yield* reads).toEqual(numbers)
+        yield* pool.query("DO $$ BEGIN EXECUTE 'DEALLOCATE ALL'; END $$")
+      }
+      expect((yield* pool.stats).opened).toBe(1)
+    })
+  )
+
+  it.scopedLive("reads that wait for the pooler cost no connection, and cause no error event", () =>
+    Effect.gen(function* () {
+      const bouncer = yield* bouncerTo(server, 1)
+      const look = yield* stranger(bouncer)
+      const errors = []
+      const pool = new Pool({ connectionString: bouncer.url, max: 2 }).on("error", (error) => errors.push(error))
+      yield* Effect.addFinalizer(() => Effect.promise(() => pool.end()))
+      const read = Effect.promise(() => pool.query("SELECT $1::int", [1]))
+      const busy = Effect.replicateEffect(Effect.delay(look("SELECT pg_sleep(0.06)"), 100), 12)
+      yield* Effect.race(Effect.replicateEffect(Effect.forever(read), 20, { concurrency: 20 }), busy)
+      expect([errors, (yield* Effect.promise(() => pool.stats())).closed]).toEqual([[], 0])
     })
   )
 
@@ -187,7 +254,10 @@ describe("behind a pooler", () => {
     Effect.gen(function* () {
       const { sql } = yield* connect(PgSql, yield* embeddedPostgres, { maxSize: 4 })
       const work = (n) =>
-        Effect.zipRight(n % 25 === 0 ? sql`SET work_mem = '8MB'` : Effect.void, sql`SELECT ${n}::int AS n`)
+        Effect.zipRight(
+          n % 25 === 0 ? sql.withTransaction(sql`SET work_mem = '8MB'`) : Effect.void,
+          sql`SELECT ${n}::int AS n`
+        )
       const rows = yield* Effect.forEach(Array(200), (_, n) => work(n), { concurrency: 8 })
       expect(rows).toEqual(Array.from({ length: 200 }, (_, n) => [{ n }]))
     })

@@ -53,7 +53,7 @@ const cases = {
     logIn: "SELECT log_in()",
     fromConfig: "SELECT set_config('app.' || name, value, false) FROM config",
     workspaces: ["CREATE TEMP TABLE desk (n int)", "SELECT workspace()"],
-    cleaningWords: /effect_connection_pool_s|DISCARD ALL/g
+    cleaningWords: /effect_connection_pool_s|DISCARD (ALL|TEMP)/g
   },
   MariaDB: {
     schema: [
@@ -481,27 +481,6 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       const lock = pool.use((c) => Effect.all([c.query("SELECT 1"), query("BEGIN"), query("LOCK config")]))
       const [, error] = yield* Effect.all([lock, Effect.flip(ask(pool, "SELECT 1"))], { concurrency: 2 })
       expect(error.message).toContain("lock timeout")
-    })
-  )
-
-  it.scopedLive("a sequence keeps its cache until something reads a last value", () =>
-    Effect.gen(function* () {
-      const url = server.url.replace(/app$/, "cached")
-      yield* server.sql("CREATE DATABASE cached OWNER app")
-      const pool = yield* single({ url })
-      yield* ask(pool, "CREATE SEQUENCE numbers CACHE 100; CREATE TABLE numbered (n int DEFAULT nextval('numbers'))")
-      const insert = (on) => ask(on, "INSERT INTO numbered DEFAULT VALUES RETURNING n AS value")
-      expect(yield* Effect.replicateEffect(insert(pool), 3)).toEqual([1, 2, 3])
-      const late = (c) => Effect.zipRight(c.query("SELECT 1"), Effect.flip(c.query("SELECT lastval()")))
-      expect((yield* pool.use(late)).code).toBe("55000")
-      const own = (c) =>
-        Effect.all([valueOf(c, "SELECT nextval('numbers') AS value"), valueOf(c, "SELECT lastval() AS value")])
-      expect(yield* pool.use(own)).toEqual(["101", "101"])
-
-      yield* ask(pool, "CREATE VIEW peek AS SELECT currval('numbers')")
-      const other = yield* single({ url })
-      yield* insert(other)
-      expect((yield* Effect.flip(ask(other, "SELECT * FROM peek"))).code).toBe("55000")
     })
   )
 

@@ -1,0 +1,64 @@
+// Before a connection is lent, it finds out how its session can be cleaned.
+import { describeError } from "../diagnostics/words.js"
+import { ConnectAgain, isRejected, type Link, type Run } from "../session/Wire.js"
+import type { Cleaner } from "./Cleaner.js"
+import { UnexpectedReply } from "./Packets.js"
+
+/** What the connections of one pool have found out about their server, or the proxy in front of it. */
+export interface Findings {
+  /** Its replies to the usual cleaning do not match the statements, so only `DISCARD ALL` is sent. */
+  garblesCleaning: boolean
+  /** It says whether a transaction has written. Unknown until the first connection has asked. */
+  tellsWrites: boolean | undefined
+}
+
+/** Waiting will not cure it. */
+export class CannotClean extends Error {}
+
+export interface Trial {
+  readonly cleaner: Cleaner
+  readonly link: Link
+  readonly run: Run
+  readonly clean: () => Promise<unknown>
+  /** Why the connection has ended, if it has. */
+  readonly loss: () => unknown
+}
+
+const NEVER = 'reset: "never", with which each borrower inherits the session of the last'
+const MARK = "effect_connection_pool.mark"
+
+/** A cleaning falls back on `DISCARD ALL` by itself. Some proxies answer that without passing it on, so it is checked. */
+const cleanAndCheck = async ({ cleaner, link, run, clean }: Trial): Promise<void> => {
+  cleaner.owe()
+  await clean()
+  if (!cleaner.onlyDiscards || link === "shared") return
+  await run({ text: `SET ${MARK} = 'left'` })
+  cleaner.owe()
+  await clean()
+  const shown = await run({ text: `SHOW ${MARK}` }).catch((error) => (isRejected(error) ? [] : Promise.reject(error)))
+  if (shown[0]?.[0] === "left") throw new Error("DISCARD ALL has no effect")
+}
+
+/** Throws if no cleaning will do. */
+export const tryCleaning = async (trial: Trial): Promise<void> => {
+  const { cleaner } = trial
+  const failure = await cleanAndCheck(trial).catch((error: Error) => error)
+  const loss = trial.loss()
+  if (loss instanceof UnexpectedReply && !cleaner.onlyDiscards) throw new ConnectAgain(loss.message)
+  if (failure && loss && !(loss instanceof UnexpectedReply)) {
+    failure.message += ` (while its session was being cleaned; if that always happens here, set ${NEVER})`
+    throw failure
+  }
+  if (cleaner.sequences.haveCache && (failure || cleaner.onlyDiscards)) {
+    throw new CannotClean(
+      "sessions here could be cleaned only by DISCARD ALL, which after every loan would throw away the values " +
+        `that a sequence with CACHE has set aside. Give those sequences CACHE 1, or set ${NEVER}`
+    )
+  }
+  if (!failure) return
+  const cause = failure.cause ?? failure
+  throw new CannotClean(
+    `the server, or a proxy in front of it, does not let a session be cleaned (${describeError(cause)}). Set ${NEVER}`,
+    { cause }
+  )
+}

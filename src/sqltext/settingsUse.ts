@@ -1,0 +1,41 @@
+// Finds settings that are made in vain: at the end of a loan, just before its session is cleaned.
+import { readContents } from "./contents.js"
+import type { Part } from "./split.js"
+import type { Syntax } from "./tokens.js"
+
+/** Once something has run under a setting, a later `SET` is taken to be putting it back. */
+export type SettingsUse = "none" | "unused" | "used"
+
+const heads: Record<Syntax, RegExp> = {
+  postgres: /^(set (?!(local|transaction|constraints) (?!\.))|listen |create (\w+ )?temp(orary)? )/,
+  mysql: /^(set (?!global|persist|password|default role|statement|@@ (global|persist))|use |create temporary )/
+}
+
+const NONE = new Set<string>()
+const argument = String.raw`\s*(?:'[^']*'|\$\d+)(?:::\w+)?\s*`
+const call = String.raw`\s*(?:pg_catalog\.)?set_config\s*\(${argument},${argument},\s*false\s*\)(?:\s+as\s+\w+)?\s*`
+const selectsSetConfig = new RegExp(String.raw`\bselect${call}(?:,${call})*;?\s*$`, "i")
+
+/** It does only what the cleaning would do anyway, or does more than set: it changes data, or a global too. */
+const isMore: Record<Syntax, RegExp> = {
+  postgres: /^\s*(set\b.*\b(default|none)\s*$|create\b.*\b(insert|update|delete)\b)/is,
+  mysql: /^\s*set\b.*(\bdefault\s*$|\b(global|persist)\b)/is
+}
+
+/** Whether all that this statement does is to change the session. */
+export const setsSession = ({ head, text }: Part, syntax: Syntax): boolean => {
+  if (head.startsWith("select ")) return /^select (pg_catalog \. )?set_config/.test(head) && selectsSetConfig.test(text)
+  return (
+    heads[syntax].test(head) &&
+    !isMore[syntax].test(text) &&
+    !(head.startsWith("set ") && readContents(text, syntax, NONE).callsRoutine)
+  )
+}
+
+export const nextSettingsUse = (
+  before: SettingsUse,
+  next: { readonly settingsUse: SettingsUse; readonly onlySets: boolean }
+): SettingsUse => {
+  if (before === "none") return next.settingsUse
+  return before === "unused" && next.onlySets ? "unused" : "used"
+}
