@@ -1,12 +1,22 @@
 import { Effect } from "effect"
-import { captureRunner, type Fiber } from "#effect"
+import { captureRunner, type Fiber, withFiber } from "#effect"
 import type { Runner } from "../effect/shapes.js"
 
 /** The clock and the context of whoever made the pool. Background work runs there, never in a borrower's. */
 export type Background = Runner<Fiber>
 
+/**
+ * After each test file, Jest 30 wrecks every object that has been a global, unless it has this mark. Effect makes each
+ * fiber a global while it runs, so a pool that was still closing would fail the suite with a stack overflow.
+ */
+const protectFibersFromJest: Effect.Effect<void> = withFiber((fiber) => {
+  const mark = Symbol.for("$$jest-protect-from-deletion")
+  if (process.env.JEST_WORKER_ID) Reflect.defineProperty(Object.getPrototypeOf(fiber) as object, mark, { value: [] })
+  return Effect.void
+})
+
 export const makeBackground = (poolName: string): Effect.Effect<Background> =>
-  Effect.map(captureRunner, ({ now, wallTime, fork }) => ({
+  Effect.map(Effect.andThen(protectFibersFromJest, captureRunner), ({ now, wallTime, fork }) => ({
     wallTime,
     now,
     fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName))
