@@ -34,11 +34,13 @@ export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answe
     all.every(({ ready }) => ready) ? plain(200, "ready") : unavailable
   )
 
-/** Containers share their host's name and their process's number often enough. */
-const instance = `${hostname()} (${randomBytes(2).toString("hex")})`
+/** Named on first use, since a Cloudflare Worker may draw no random number while it loads. */
+let instance: string | undefined
 
 const report = (pool: Observable): Effect.Effect<PoolReport> =>
   Effect.map(Effect.all({ stats: pool.stats, diagnosis: pool.diagnose, history: pool.history }), (parts) => {
+    // Containers share their host's name and their process's number often enough.
+    instance ??= `${hostname()} (${randomBytes(2).toString("hex")})`
     const latest = parts.history.samples.at(-1)!
     return { ...parts, instance, now: latest.at + latest.millis }
   })

@@ -1,15 +1,17 @@
 import { clearInterval, setInterval } from "node:timers"
+import { isWorker } from "../options/workers.js"
 
 /** The calls that a Promise pool has under way. They hold the process open, which the pool's own timers do not. */
 export class Calls {
-  private readonly keepAlive = setInterval(() => {}, 2 ** 30).unref()
+  /** A Worker has no process to hold open, and may set no timer outside a request. */
+  private readonly keepAlive = isWorker ? undefined : setInterval(() => {}, 2 ** 30).unref()
   private open = 0
   private waiting = 0
   private whenServed: (() => void) | undefined = undefined
 
   begun(): void {
     this.waiting++
-    if (this.open++ === 0) this.keepAlive.ref()
+    if (this.open++ === 0) this.keepAlive?.ref()
   }
 
   /** One has its connection, its rows or its refusal. */
@@ -18,7 +20,7 @@ export class Calls {
   }
 
   ended(): void {
-    if (--this.open === 0) this.keepAlive.unref()
+    if (--this.open === 0) this.keepAlive?.unref()
   }
 
   /** Runs `close` once no call is waiting any more. */

@@ -6,12 +6,14 @@ import { openTelemetrySeries } from "../diagnostics/openTelemetry.js"
 import { property } from "../diagnostics/words.js"
 import { BadOption } from "../options/rules.js"
 import { readSizes } from "../options/settings.js"
+import { isWorker } from "../options/workers.js"
 import { readOptions } from "../pool/readOptions.js"
 import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { Session } from "../session/Session.js"
 import type { DatabasePool, Tuning } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import type { Backing } from "./Lending.js"
+import { forwardTo, perRequest } from "./perRequest.js"
 
 /** `console` is one, and so is a pino logger. */
 export interface Logger {
@@ -71,11 +73,13 @@ const finishWork = ({ connections }: Pick<DatabasePool, "connections">): Effect.
     while (connections().some(isAtWork)) yield* sleepInBackground(Duration.millis(5))
   })
 
+type OwnPool<W extends Wire, P> = Backing<W> & { readonly running: DatabasePool<W, P> }
+
 /** Connects on first use, and keeps `minSize` from then on. Throws `PoolConfigError`. */
 export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
   translate: () => Options,
   start: (options: Omit<Options, "logger">, tuning: Tuning) => Effect.Effect<DatabasePool<W, P>, unknown, Scope.Scope>
-): Backing<W> & { readonly running: DatabasePool<W, P> } => {
+): OwnPool<W, P> => {
   const { logger: given, ...options } = readOptions({}, translate)
   const [logger, { minSize }] = readOptions(options, (plain) => [readLogger(given), readSizes(plain, 10)] as const)
   const log = (level: keyof Logger, message: string): void => {
@@ -85,19 +89,27 @@ export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
       toStderr(message)
     }
   }
-  const scope = Effect.runSync(Scope.make())
-  const starting = start({ ...options, minSize: 0 }, { provesOnDemand: true, moreSeries: openTelemetrySeries })
-  const started = Effect.runSyncExit(withLog(withSleep(inScope(starting, scope), sleepInBackground), log))
-  if (Exit.isFailure(started)) throw errorOf(started.cause)
-  const running = started.value
-  let owesMinimum = Boolean(minSize)
-  const reached = (): void => {
-    if (owesMinimum) running.background.fork(Effect.ignore(running.pool.resize({ minSize })))
-    owesMinimum = false
+  const open = (sizes?: { maxSize: number }): OwnPool<W, P> => {
+    const scope = Effect.runSync(Scope.make())
+    const starting = start(
+      { ...options, ...sizes, minSize: 0 },
+      { provesOnDemand: true, moreSeries: openTelemetrySeries }
+    )
+    const started = Effect.runSyncExit(withLog(withSleep(inScope(starting, scope), sleepInBackground), log))
+    if (Exit.isFailure(started)) throw errorOf(started.cause)
+    const running = started.value
+    let owesMinimum = Boolean(minSize)
+    const reached = (): void => {
+      if (owesMinimum) running.background.fork(Effect.ignore(running.pool.resize({ minSize })))
+      owesMinimum = false
+    }
+    const close = Effect.andThen(
+      options.closeTimeout === undefined ? finishWork(running) : Exit.void,
+      Scope.close(scope, Exit.void)
+    )
+    return { running, reached, close: withLog(close, log) }
   }
-  const close = Effect.andThen(
-    options.closeTimeout === undefined ? finishWork(running) : Exit.void,
-    Scope.close(scope, Exit.void)
-  )
-  return { running, reached, close: withLog(close, log) }
+  if (!isWorker) return open()
+  const current = perRequest<OwnPool<W, P>>((latest) => open(latest && { maxSize: latest.running.stats().maxSize }))
+  return forwardTo(current, ["running", "pool"])
 }

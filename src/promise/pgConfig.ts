@@ -2,6 +2,7 @@ import { Socket } from "node:net"
 import type pg from "pg"
 import { BadOption } from "../options/rules.js"
 import { sizeOf } from "../options/url.js"
+import { isWorker } from "../options/workers.js"
 import { configError } from "../pool/errors.js"
 import { parsePgUrl, type PgExtras } from "../postgres/plan.js"
 import type { PgOptions } from "../postgres/start.js"
@@ -25,9 +26,11 @@ export const translatePg = (config: PoolConfig, current: PoolConfig): OwnOptions
     config.url ? undefined : parsePgUrl(current.connectionString || undefined)?.password
   return {
     ...rest,
-    ...(config.allowExitOnIdle && {
-      stream: (...args) => ((config.stream?.(...args) ?? new Socket()) as Socket).unref()
-    }),
+    // A Worker has no process to let go, and pg has a socket of its own there.
+    ...(config.allowExitOnIdle &&
+      !isWorker && {
+        stream: (...args) => ((config.stream?.(...args) ?? new Socket()) as Socket).unref()
+      }),
     Client: config.Client as typeof pg.Client | undefined,
     url: config.url ?? (connectionString || undefined),
     latestPassword: () => inUrl() || current.password,

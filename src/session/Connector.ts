@@ -4,6 +4,7 @@ import { callback, catchAll } from "#effect"
 import { property } from "../diagnostics/words.js"
 import type { Endpoint, ServerRole, Target } from "../options/target.js"
 import { awaiting, closeOnError, within } from "../pool/fibers.js"
+import { completeSocket } from "./completeSocket.js"
 import { firstHost, fitsRole } from "./failover.js"
 import { type Inquirer, requestCancel } from "./Inquirer.js"
 import { Links } from "./Links.js"
@@ -126,6 +127,7 @@ export class Connector<W extends Wire> {
         catch: (error) => error
       })
       const connect = async (session: Session): Promise<void> => {
+        completeSocket(session.wire.socket)
         this.dialled.add(session)
         onSocket?.(session.wire.socket)
         await session.wire.connect().catch(explainTls)
