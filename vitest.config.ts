@@ -50,6 +50,7 @@ export const project = (version: 3 | 4, kind: "unit" | "servers") => ({
 export default defineConfig({
   test: {
     silent: "passed-only",
+    reporters: ["default", "./test/support/NotRunReporter.ts"],
     // Every file makes the database `app` anew, so files take turns on a server that the environment points at.
     fileParallelism: !process.env.TEST_POSTGRES_URL && !process.env.TEST_MYSQL_URL,
     projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]

@@ -13,6 +13,7 @@ export default defineConfig({
     name: "matrix",
     include: ["matrix/*/*.test.ts"],
     silent: "passed-only",
+    reporters: ["default", "./test/support/NotRunReporter.ts"],
     testTimeout: 240_000,
     hookTimeout: 600_000
   }

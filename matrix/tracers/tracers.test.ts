@@ -54,7 +54,7 @@ describe.each([postgres, mariadb])("$name", (db) => {
       const { answers, spans } = await run("effect", effect)
       // On PostgreSQL, the SQL client's BEGIN is part of the message of the transaction's first statement.
       const seen = statements(spans).filter(({ text }) => !text.endsWith("BEGIN"))
-      const verbs = [...Array(6).fill("SELECT"), "UPDATE", "UPDATE", "COMMIT", "missing"].sort()
+      const verbs = ["COMMIT", ...Array(6).fill("SELECT"), "UPDATE", "UPDATE", "missing"]
       const verbOf = ({ text, failed }) => (failed ? /missing/ : /SELECT(?= \S+ AS read)|UPDATE|COMMIT/).exec(text)?.[0]
 
       expect(answers[0]).toEqual([0, 1, 2, 3, 4, 5].map((read_a) => [{ read_a }]))

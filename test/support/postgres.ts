@@ -1,24 +1,20 @@
 import { join } from "node:path"
-import pg from "pg"
 import { freePort, makeCertificate, makeWorkshop } from "./daemon.js"
+import { notRun } from "./external.js"
+import { queryOnce, useRunningPgBouncer, useRunningPostgres } from "./runningPostgres.js"
 
 export const PASSWORD = "s3cret-pass-w0rd"
-
-const queryOnce = async (config: pg.ClientConfig, sql: string) => {
-  const client = new pg.Client({ ssl: false, ...config }).on("error", () => {})
-  await client.connect()
-  try {
-    return [await client.query(sql)].flat().at(-1)!.rows
-  } finally {
-    await client.end()
-  }
-}
 
 /** A throwaway server with the user and database `app`; with `primary`, a streaming replica of that one. */
 export const startPostgres = async ({
   primary,
   settings = []
 }: { primary?: { port: number }; settings?: Array<string> } = {}) => {
+  if (process.env.TEST_POSTGRES_URL) {
+    if (primary) notRun("needs a replica")
+    if (settings.length > 0) notRun("needs a server with settings of its own")
+    return useRunningPostgres(PASSWORD)
+  }
   const workshop = makeWorkshop()
   const { dir } = workshop
   const port = await freePort()
@@ -72,6 +68,10 @@ export const startPostgres = async ({
 
 /** PgBouncer with `size` server connections, in transaction mode unless `mode` says otherwise. */
 export const startPgBouncer = async (server: { port: number }, size: number, mode = "transaction", database = "") => {
+  if (process.env.TEST_PGBOUNCER_URL) {
+    if (size === 1 || mode !== "transaction" || database) notRun("needs a PgBouncer with settings of its own")
+    return useRunningPgBouncer(server, PASSWORD)
+  }
   const workshop = makeWorkshop()
   const port = await freePort()
   const config = `[databases]
