@@ -1,4 +1,3 @@
-import { Backlog } from "./Backlog.js"
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
 import { type Budget, DOUBT, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
 import { Chores } from "./Chores.js"
@@ -43,7 +42,8 @@ export class PoolState<T extends Loan> {
   /** The last time that the process did not run when something was due. */
   stall: { readonly millis: number; readonly endedAt: number } | undefined = undefined
   private readonly chores: Chores<T>
-  private readonly backlog = new Backlog()
+  /** When a waiter was last served, less any stall of the process. */
+  private grantedAt = -Infinity
   private infantDeaths = 0
   /** When the latest connect that succeeded began. */
   private provedAt = -Infinity
@@ -93,7 +93,6 @@ export class PoolState<T extends Loan> {
     } else {
       const shed = this.sheds(loan, now)
       waiters.add(loan)
-      this.backlog.arrived()
       if (this.closed || shed) this.reject(loan, this.closed ? "closed" : "shed")
       else this.approach(waiters.deadline(loan), waiters.timeoutOf(loan), now)
       if (loan.outer) blockOuterLoans(loan, this.slots)
@@ -113,10 +112,7 @@ export class PoolState<T extends Loan> {
   board(packet: T, riders: ReadonlyArray<T>): void {
     const slot = riders[0]!.slot!
     for (const loan of riders) {
-      if (loan.phase === "waiting") {
-        this.waiters.remove(loan)
-        this.backlog.granted()
-      }
+      if (loan.phase === "waiting") this.waiters.remove(loan)
       loan.phase = "riding"
       loan.slot = undefined
     }
@@ -136,7 +132,6 @@ export class PoolState<T extends Loan> {
       loan.phase = "waiting"
       loan.since += aboard
       waiters.putBack(loan)
-      this.backlog.arrived()
       this.approach(Math.max(now, waiters.deadline(loan)), waiters.timeoutOf(loan), now)
     }
     if (this.closed) this.rejectAll("closed")
@@ -153,6 +148,7 @@ export class PoolState<T extends Loan> {
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
+    if (gaveUp && this.waiters.size === 0) this.shedding.drained()
     slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
     this.share?.released(slot, now)
@@ -193,6 +189,9 @@ export class PoolState<T extends Loan> {
   checked(slot: Slot<T>, check: Check, passed: boolean, now: number): void {
     if (slot.phase !== "checking") return
     this.excuseStall(now)
+    // Those who were kept only by this check are overdue now.
+    if (this.waiters.size > 0 && this.waiters.mostUrgent.some((loan) => this.waiters.timeoutOf(loan) === 0))
+      this.wakeBy(now)
     if (!passed) return this.lose(slot, "failed-check", now)
     if (check === "ping") {
       slot.suspect = false
@@ -253,6 +252,7 @@ export class PoolState<T extends Loan> {
   tick(now: number): void {
     const { waiters, chores } = this
     for (let loan = this.expired(now); loan; loan = this.expired(now)) {
+      this.shedding.timedOut(now)
       this.leave(loan, now)
       this.answer(loan, "timeout")
     }
@@ -267,10 +267,10 @@ export class PoolState<T extends Loan> {
     }
 
     this.due = Infinity
-    this.backlog.sample(now)
     for (const loan of waiters.mostUrgent) {
-      const deadline = waiters.deadline(loan)
-      this.approach(deadline > now ? deadline : now + REPRIEVE, waiters.timeoutOf(loan), now)
+      const [deadline, timeout] = [waiters.deadline(loan), waiters.timeoutOf(loan)]
+      this.approach(deadline > now ? deadline : now + REPRIEVE, timeout, now)
+      if (deadline <= now && this.grantedAt + timeout > now) this.wakeBy(this.grantedAt + timeout)
     }
     for (const slot of this.idle) this.wakeBy(this.idleDeadline(slot))
     this.watchChores(now)
@@ -282,7 +282,6 @@ export class PoolState<T extends Loan> {
   rest(): boolean {
     if (this.slots.size + this.waiters.size + this.limits.minSize > 0) return false
     this.due = Infinity
-    this.backlog.forget()
     return true
   }
 
@@ -304,6 +303,7 @@ export class PoolState<T extends Loan> {
     this.stall = { millis: stall + LATENESS, endedAt: now }
     for (const loan of this.waiters) loan.since += stall
     for (const slot of this.chores.slots) slot.choreSince += stall
+    this.grantedAt += stall
     this.due = now
   }
 
@@ -317,9 +317,21 @@ export class PoolState<T extends Loan> {
   }
 
   private isReprieved(loan: T, now: number): boolean {
+    if (this.waiters.timeoutOf(loan) === 0) return this.awaitsCheck(loan, now)
     if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENCE) return false
-    if (this.backlog.isShrinking(now)) return true
+    // Nothing tells a run of bursts from an overload until it is over, so only a queue that stands still is given up.
+    if (now - this.grantedAt < this.limits.waitTimeout) return true
     return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
+  }
+
+  /** A caller that will not wait for other borrowers is still owed a free connection, once that has been checked. */
+  private awaitsCheck(loan: T, now: number): boolean {
+    const { chores } = this
+    if (this.suspended || this.checking === 0) return false
+    let checks = 0
+    for (const slot of chores.slots) if (slot.chore !== "connect" && now - loan.since < chores.allowance(slot)) checks++
+    this.waiters.visit((waiter) => waiter !== loan && --checks > 0)
+    return checks > 0
   }
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
@@ -464,6 +476,7 @@ export class PoolState<T extends Loan> {
   private shelve(slot: Slot<T>): void {
     const { idle } = this
     slot.phase = "idle"
+    if (this.waiters.size === 0) this.shedding.drained()
     this.share?.budget.stir()
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
@@ -489,7 +502,7 @@ export class PoolState<T extends Loan> {
 
   private grant(slot: Slot<T>, loan: T, now: number): void {
     this.waiters.remove(loan)
-    this.backlog.granted()
+    this.grantedAt = now
     this.lend(slot, loan, now)
     loan.phase = "granted"
     this.actions.push({ type: "grant", loan, waited: slot.waited })
@@ -499,6 +512,7 @@ export class PoolState<T extends Loan> {
   private leave(loan: T, now: number): void {
     this.shedding.leftQueue(now - loan.since, this.waiters.longestWait(now), now)
     this.waiters.remove(loan)
+    if (this.waiters.size === 0) this.shedding.drained()
   }
 
   private reject(loan: T, why: Rejection): void {

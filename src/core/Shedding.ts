@@ -2,6 +2,8 @@
 const SHORTEST_WINDOW = 250
 const FEWEST_CALLERS = 10
 const LONGEST_WINDOW = 5_000
+/** A caller that leaves sooner has lost a race, or was called off. It says nothing of how long callers will wait. */
+const SHORTEST_PATIENCE = 200
 const LOST_SHARE = 0.2
 /** By how many standard deviations losses must pass that share, to be more than chance. */
 const CERTAINTY = 3
@@ -25,7 +27,7 @@ interface Trial {
 
 /**
  * Keeps an overloaded queue short enough to be worth joining. Left alone it grows until each caller reaches its head
- * just as it gives up. Nobody is refused until that is happening.
+ * just as it gives up. Nobody is refused until that keeps happening, and all is forgotten when the queue has gone.
  */
 export class Shedding {
   /** How long callers last, waiting and borrowing together. */
@@ -41,6 +43,8 @@ export class Shedding {
   /** A wait that trials have shown to lose nobody. */
   private safeWait = 0
   private nextTrialAt = 0
+  /** The end of the last window that lost too many, or the last timeout. */
+  private alarmedAt = -Infinity
   private windowStart = 0
   private served = 0
   private lost = 0
@@ -68,10 +72,21 @@ export class Shedding {
     if (waited >= HEADROOM * longestWait && this.isFlowing(now)) this.lose(waited, now)
   }
 
+  /** Unlike an interruption, this is never on purpose, so one window of such losses is enough. */
+  timedOut(now: number): void {
+    this.alarmedAt = now
+  }
+
   /** A borrower was interrupted. */
   leftLoan(waited: number, held: number, now: number): void {
     this.returnedAt = now
     if (waited > held) this.lose(waited + held, now)
+  }
+
+  /** A connection has nobody to serve, or the last waiter has left. So a limit cannot outlive the load that it was for. */
+  drained(): void {
+    this.neededAt = this.alarmedAt = -Infinity
+    this.lost = this.lostPatience = 0
   }
 
   expectedWait(waiters: number, connections: number): number {
@@ -79,14 +94,25 @@ export class Shedding {
   }
 
   refuses(waiters: number, connections: number, now: number): boolean {
-    const memory = Math.max(SHORTEST_MEMORY, this.patience, FEWEST_CALLERS * this.cycle)
-    if (now - this.neededAt > memory || waiters < connections || !this.isFlowing(now)) return false
+    if (!this.isLimiting(now) || waiters < connections || !this.isFlowing(now)) return false
     const wait = this.expectedWait(waiters, connections)
     if (wait <= Math.max(this.safeWait, HEADROOM * (this.patience - this.cycle))) return false
     this.neededAt = now
     if (now >= this.nextTrialAt) this.beginTrial(now)
     if (this.trial && wait > TRIAL_WAIT * this.patience) this.trial.until = -Infinity
     return !this.trial || now > this.trial.until
+  }
+
+  private isLimiting(now: number): boolean {
+    return now - this.neededAt <= Math.max(SHORTEST_MEMORY, this.patience, FEWEST_CALLERS * this.cycle)
+  }
+
+  private limit(patience: number, now: number): void {
+    this.patience = patience
+    this.neededAt = now
+    this.trial = undefined
+    this.safeWait = 0
+    this.nextTrialAt = now + Math.max(TRIAL_AFTER, 2 * patience)
   }
 
   /** Had the last trial lost many callers, `review` would have dropped it. */
@@ -105,6 +131,7 @@ export class Shedding {
   }
 
   private lose(lasted: number, now: number): void {
+    if (lasted < SHORTEST_PATIENCE) return
     // A window begins with its first loss, so that a calm before it does not hide it.
     if (this.lost++ === 0) [this.windowStart, this.served] = [now, 0]
     this.lostPatience += lasted
@@ -122,11 +149,9 @@ export class Shedding {
     const excess = lost - LOST_SHARE * callers
     if (excess > 0 && age < LONGEST_WINDOW + FEWEST_CALLERS * cycle) {
       if (excess <= CERTAINTY * Math.sqrt(callers * LOST_SHARE * (1 - LOST_SHARE))) return
-      this.patience = patience
-      this.neededAt = now
-      this.trial = undefined
-      this.safeWait = 0
-      this.nextTrialAt = now + Math.max(TRIAL_AFTER, 2 * patience)
+      // A batch that is called off leaves all at once, and an overload goes on losing callers.
+      if (this.isLimiting(now) || this.windowStart - this.alarmedAt <= patience) this.limit(patience, now)
+      this.alarmedAt = now
     }
     this.lost = this.lostPatience = 0
   }

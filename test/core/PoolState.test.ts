@@ -153,7 +153,7 @@ describe("a granted connection that dies before it is claimed", () => {
 
 describe("a patient caller", () => {
   /** `count` callers come at once, and then `rate` a second. One is served every 10 ms until `stuckAt`. */
-  const burst = ({ count, timeout = "patient", rate = 0, stuckAt = Infinity, secondAt = Infinity }) => {
+  const burst = ({ count, timeout = "patient", rate = 0, stuckAt = Infinity, moreAt = [] }) => {
     const { state, taken, ask, until } = start()
     let holder = ask()
     const loans = new Set(Array.from({ length: count }, () => ask(timeout)))
@@ -161,7 +161,7 @@ describe("a patient caller", () => {
     for (let now = 10; loans.size > 0; now += 10) {
       until(now)
       for (let n = 0; n < rate / 100; n++) ask(timeout)
-      if (now === secondAt) for (let n = 0; n < count; n++) loans.add(ask(timeout))
+      if (moreAt.includes(now)) for (let n = 0; n < count; n++) loans.add(ask(timeout))
       if (now < stuckAt) state.release(holder, "keep", false, now)
       for (const { type, loan } of taken()) {
         if (type === "grant") state.claim((holder = loan))
@@ -176,16 +176,28 @@ describe("a patient caller", () => {
   it("waits while each job that is served comes back for more, and when a second burst joins the first", () => {
     expect(burst({ count: 1_000, rate: 100 })).toEqual({ served: 1_000, firstTimeout: undefined })
     for (const secondAt of [500, 2_500, 2_990, 5_000])
-      expect(burst({ count: 1_000, secondAt })).toEqual({ served: 2_000, firstTimeout: undefined })
+      expect(burst({ count: 1_000, moreAt: [secondAt] })).toEqual({ served: 2_000, firstTimeout: undefined })
   })
 
-  it("waits while the backlog shrinks, up to a minute", () => {
+  it("waits through a run of bursts that come faster than they are served", () => {
+    for (const [count, period, more] of [
+      [250, 1_000, 3],
+      [150, 500, 9],
+      [60, 200, 30],
+      [400, 2_500, 5]
+    ]) {
+      const moreAt = Array.from({ length: more }, (_, n) => (n + 1) * period)
+      expect(burst({ count, moreAt })).toEqual({ served: count * (more + 1), firstTimeout: undefined })
+    }
+  })
+
+  it("waits while the queue moves, up to a minute", () => {
     expect(burst({ count: 5_000 })).toEqual({ served: 5_000, firstTimeout: undefined })
     expect(burst({ count: 7_000 })).toEqual({ served: 5_999, firstTimeout: 60_000 })
   })
 
-  it("does not when the pool is stuck or overloaded, or the user has set the timeout", () => {
-    for (const variant of [{ stuckAt: 0 }, { rate: 200 }, { timeout: "usual" }, { timeout: 3_000 }])
+  it("does not when the pool is stuck, or the user has set the timeout", () => {
+    for (const variant of [{ stuckAt: 0 }, { timeout: "usual" }, { timeout: 3_000 }])
       expect(burst({ count: 5_000, ...variant }).firstTimeout).toBe(3_000)
     expect(burst({ count: 5_000, stuckAt: 10_000 }).firstTimeout).toBeLessThanOrEqual(13_000)
   })

@@ -35,6 +35,7 @@ const makeLoad = Effect.gen(function* () {
         if (kind === "served") next?.()
         else if (next) later(STEP, next)
       })
+      return fiber
     },
     workers: (count, caller) => {
       const loop = () => load.call({ ...caller, next: () => load.done || loop() })
@@ -163,6 +164,88 @@ describe("overload, under default options", () => {
       slow
     )
   }
+})
+
+describe("interruptions on purpose", () => {
+  /** Like `Effect.forEach`: a refusal, or the bad item at `failsAt`, interrupts all the others. */
+  const batch = (load, size, failsAt) => {
+    const calls = []
+    const callOff = () => calls.forEach((fiber) => interruptNow(fiber))
+    for (let n = 0; n < size; n++) calls.push(load.call({ hold: STEP }))
+    for (const [n, fiber] of calls.entries())
+      fiber.addObserver((exit) => (n === failsAt || (Exit.isFailure(exit) && !Exit.isInterrupted(exit))) && callOff())
+  }
+  const count = (load, kind, from = 0) => load.between(from, Infinity, kind).length
+
+  for (const [size, failsAt, period] of [
+    [200, 30, 300],
+    [60, 20, 100],
+    [600, 300, 700],
+    [1_200, 600, 1_300]
+  ]) {
+    it.scoped(
+      `a batch of ${size} that fails twice at item ${failsAt} is then served every ${period} ms`,
+      () =>
+        Effect.gen(function* () {
+          const load = yield* makeLoad
+          for (let round = 0; round < 5; round++) {
+            batch(load, size, round < 2 ? failsAt : undefined)
+            yield* load.run(period, () => load.now % 100 || load.call({ hold: STEP }))
+          }
+          expect(count(load, "gave up")).toBeGreaterThan(size / 2)
+          expect([count(load, "WaitQueueFullError"), count(load, "gave up", 2 * period)]).toEqual([0, 0])
+        }),
+      slow
+    )
+  }
+
+  it.scoped(
+    "a batch that fails in front of another gets nobody refused",
+    () =>
+      Effect.gen(function* () {
+        const load = yield* makeLoad
+        batch(load, 1_500, 400)
+        batch(load, 1_000)
+        yield* load.run(1_600, () => load.call({ hold: STEP }))
+        expect([count(load, "gave up") > 1_000, count(load, "WaitQueueFullError")]).toEqual([true, 0])
+      }),
+    slow
+  )
+
+  for (const [size, cache, period] of [
+    [200, 20, 100],
+    [30, 20, 10],
+    [40, 100, 20],
+    [600, 300, 400],
+    [1_000, 600, 650]
+  ]) {
+    it.scoped(
+      `${size} reads every ${period} ms that race a cache of ${cache} ms get nobody refused`,
+      () =>
+        Effect.gen(function* () {
+          const load = yield* makeLoad
+          yield* load.run(2_000, () => {
+            if (load.now % period === 0) for (let n = 0; n < size; n++) load.call({ hold: STEP, patience: cache })
+            if (load.now % 50 === 0) load.call({ hold: STEP })
+          })
+          expect([count(load, "gave up") > size, count(load, "WaitQueueFullError")]).toEqual([true, 0])
+        }),
+      slow
+    )
+  }
+
+  it.scoped(
+    "refusals end with the overload, though each would call off a batch that comes again",
+    () =>
+      Effect.gen(function* () {
+        const load = yield* makeLoad
+        yield* load.run(2_000, () => Array.from({ length: 20 }, () => load.call({ hold: STEP, patience: 300 })))
+        expect(count(load, "WaitQueueFullError")).toBeGreaterThan(0)
+        yield* load.run(2_400, () => load.now % 600 === 200 && batch(load, 500))
+        expect(count(load, "WaitQueueFullError", 2_600)).toBe(0)
+      }),
+    slow
+  )
 })
 
 it.scoped(

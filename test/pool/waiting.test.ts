@@ -60,6 +60,35 @@ describe("waiting", () => {
     })
   )
 
+  it.scoped("with a waitTimeout of 0, callers wait for the checks of free connections and for nothing else", () =>
+    Effect.gen(function* () {
+      const slowly = TestDriver.delay(150)
+      const { pool, driver } = yield* fakePool(
+        { maxSize: 2, waitTimeout: 0, resets: true },
+        { ping: slowly, reset: slowly }
+      )
+      yield* advance("1 second")
+      const [first, second, third] = [yield* hold(pool), yield* hold(pool), yield* hold(pool)]
+      yield* advance(150)
+      expect([first.connection, second.connection]).toEqual([expect.anything(), expect.anything()])
+      expect((yield* failureOf(third.fiber))._tag).toBe("WaitTimeoutError")
+      yield* first.release
+      const next = yield* hold(pool)
+      yield* advance(150)
+      expect(next.connection).toBe(first.connection)
+
+      yield* Effect.all([
+        next.release,
+        driver.always("ping", TestDriver.hang),
+        driver.always("connect", TestDriver.hang)
+      ])
+      yield* advance("1 second")
+      const unlucky = yield* hold(pool)
+      yield* advance(1_500)
+      expect((yield* failureOf(unlucky.fiber))._tag).toBe("WaitTimeoutError")
+    })
+  )
+
   for (const releaseFirst of [true, false]) {
     it.scoped(
       `a release in the instant of a timeout serves somebody (release ${releaseFirst ? "first" : "last"})`,
