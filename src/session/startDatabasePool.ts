@@ -17,6 +17,7 @@ import { CANCEL_WAIT, Inquirer } from "./Inquirer.js"
 import { LentConnection } from "./LentConnection.js"
 import type { QueryError } from "./QueryError.js"
 import { Paces, packetsOf } from "./reads.js"
+import { RefusedWrites } from "./RefusedWrites.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./setUp.js"
 import { watchSilence } from "./silence.js"
@@ -107,6 +108,17 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
     const connector = new Connector(context, plan.target, inquirer, budget === undefined)
+    const open = Effect.flatMap(secret, (password) => connector.open(password))
+    const refusals = new RefusedWrites(background, settings.name, {
+      pingIdle: Effect.suspend(() => running?.timers.pingIdle ?? Effect.void),
+      connect: Effect.timeout(
+        Effect.flatMap(budget?.place(CANCEL_WAIT) ?? Effect.succeed(true), (hasPlace) =>
+          hasPlace ? open : Effect.void
+        ),
+        settings.connectTimeout
+      )
+    })
+    yield* Effect.addFinalizer(() => refusals.close)
     let uncheckedInstances = own.instances
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
@@ -115,8 +127,9 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
 
     const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {
-        const session = yield* connector.open(yield* secret)
+        const session = yield* open
         if (onConnect) yield* setUpSession(session, onConnect)
+        session.server.watchWrites(refusals, () => Boolean(session.running?.readOnly ?? session.running?.seats))
         const { identity } = session.server.met
         if (uncheckedInstances && identity) yield* warnIfCrowded(uncheckedInstances, settings.maxSize, identity)
         uncheckedInstances = undefined

@@ -19,8 +19,8 @@ export const takeBack = (session: Session, outcome: Outcome): Disposition => {
 }
 
 /** Also fails when the server has been demoted, or the session is not as it was when first lent. */
-export const ping = async ({ wire, server, ask, context }: Session): Promise<void> => {
-  const problem = server.review(await wire.readState(ask), context.now())
+export const ping = async ({ wire, server, ask }: Session): Promise<void> => {
+  const problem = await server.review(await wire.readState(ask))
   if (problem) throw new Error(problem)
 }
 
