@@ -7,7 +7,7 @@ import { awaitLoss } from "./loss.js"
 import { judgeOutcome } from "./outcome.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import { RequestSettings } from "./requestSettings.js"
-import { Savepoints } from "./Savepoints.js"
+import { currentSavepoint, type Savepoint, Savepoints } from "./Savepoints.js"
 import type { Session } from "./Session.js"
 import { type Answer, Job } from "./StatementQueue.js"
 import type { ResultOf, Statement, Terms, Wire } from "./Wire.js"
@@ -37,6 +37,7 @@ export class LentConnection<W extends Wire = Wire> {
   /** Where a `withSettings` that concerns its client would be counted. */
   #enclosing: { readonly innerSettings: number } = this
   #guard: Guard<W> | undefined = undefined
+  #nestedGuards: WeakMap<Savepoint, Guard<W>> | undefined = undefined
   #revoked = false
   #whenRevoked: Set<() => void> | undefined = undefined
 
@@ -58,9 +59,22 @@ export class LentConnection<W extends Wire = Wire> {
     const fiber = this.#enclosing === this && !this.#ignoresFibers ? runningFiber() : undefined
     const settings = fiber && currentSettings.get(fiber)
     if (settings && settings !== this.#settings && !this.#session.settingUp) return this.view(settings, false).client
+    const reader = this.#session.savepoints && runningFiber()
+    const savepoint = reader && currentSavepoint.get(reader)
+    if (savepoint) return this.#guardUnder(savepoint).client
     this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
+  }
+
+  /** Calls that come from no fiber belong to the nested transaction in which their client was taken. */
+  #guardUnder(savepoint: Savepoint): Guard<W> {
+    const known = (this.#nestedGuards ??= new WeakMap()).get(savepoint)
+    if (known) return known
+    const guard = new Guard(this.#session, (statement) => this.#shapeRaw(statement, savepoint))
+    this.#nestedGuards.set(savepoint, guard)
+    this.#onRevoke(() => guard.revoke())
+    return guard
   }
 
   /** For Promise code: every statement has these settings, whoever sends it. */
@@ -113,7 +127,7 @@ export class LentConnection<W extends Wire = Wire> {
       const answered = callback<A, QueryError>((resume) => {
         if (this.#revoked) return resume(refuse(released()))
         if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
-        const loss = session.savepoints?.note(session.context.classify(statement.text), fiber)
+        const loss = session.savepoints?.note(session.context.classify((statement.serves ?? statement).text), fiber)
         if (loss) return resume(refuse(loss))
         // One that has to queue runs in the state that those before it leave.
         const wasOpen = session.busy ? undefined : session.inTransaction()
@@ -139,10 +153,12 @@ export class LentConnection<W extends Wire = Wire> {
     return { ...statement, settings, ...(this.#readOnly && { readOnly: true }) }
   }
 
-  #shapeRaw(statement: Statement): Statement {
+  #shapeRaw(statement: Statement, savepoint?: Savepoint): Statement {
     if (this.#ignoresFibers) return this.#shape(statement, undefined)
     // Once Promise code has awaited, there is no fiber to ask.
     const fiber = runningFiber()
+    const { savepoints, context } = this.#session
+    savepoints?.noteWrite(context.classify(statement.text), fiber ? currentSavepoint.get(fiber) : savepoint)
     return this.#shape(
       statement,
       fiber ? currentSettings.get(fiber) : this.#enclosing.innerSettings > 0 ? unsure : undefined

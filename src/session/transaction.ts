@@ -10,6 +10,7 @@ import { awaiting } from "../pool/fibers.js"
 import { handlesAround } from "../pool/lineage.js"
 import { readOptions } from "../pool/readOptions.js"
 import { LentConnection } from "./LentConnection.js"
+import { Names } from "./Names.js"
 import { type QueryError, refused } from "./QueryError.js"
 import type { SessionContext } from "./Session.js"
 import type { Isolation, Terms, Wire } from "./Wire.js"
@@ -78,17 +79,19 @@ const enclose = <A, E, R>(
 interface Level {
   readonly lent: LentConnection
   readonly turns: Semaphore
+  /** Shared by all the levels of a loan. */
+  readonly names: Names
   readonly outer: Level | undefined
 }
 
 const currentLevel: Local<Level, Fiber> = makeLocal("effect-connection-pool/Savepoint")
 const outermost = new WeakMap<LentConnection, Level>()
-let savepoints = 0
 
 const levelOf = (lent: LentConnection, fiber: Fiber): Level => {
   let level = currentLevel.get(fiber)
   while (level && level.lent !== lent) level = level.outer
-  if (!level && !outermost.has(lent)) outermost.set(lent, { lent, turns: makeSemaphore(1), outer: undefined })
+  if (!level && !outermost.has(lent))
+    outermost.set(lent, { lent, turns: makeSemaphore(1), names: new Names("effect_connection_pool"), outer: undefined })
   return level ?? outermost.get(lent)!
 }
 
@@ -107,6 +110,28 @@ const checkNested = (lent: LentConnection, { isolation, readOnly }: Terms): Effe
     yield* Effect.fail(refused(`A nested transaction cannot be ${isolation} inside one that is ${given}. ${advice}`))
   })
 
+const underSavepoint = <A, E, R>(
+  lent: LentConnection,
+  terms: Terms,
+  body: Effect.Effect<A, E, R>,
+  names: Names,
+  name: string
+): Effect.Effect<A, E | QueryError, R> => {
+  const narrows = terms.readOnly && lent.session.context.dialect.syntax === "postgres"
+  const narrow = narrows ? lent.run({ text: "SET TRANSACTION READ ONLY" }) : Exit.void
+  const release = { text: `RELEASE ${name}` }
+  const undoing = [{ text: `ROLLBACK TO ${name}` }, release]
+  // These must not be dropped, or the outer transaction would commit its work. An interrupted caller does not wait.
+  const rollBack = (interrupted: boolean): Effect.Effect<unknown, QueryError> =>
+    interrupted
+      ? Effect.sync(() => lent.revoked || undoing.forEach((statement) => lent.session.post(statement)))
+      : Effect.forEach(undoing, (statement) => lent.run(statement))
+  const begin = Effect.andThen(checkNested(lent, terms), lent.run({ text: name }))
+  const inside = currentLevel.update(body, (outer) => ({ lent, turns: makeSemaphore(1), names, outer }))
+  const commit = Effect.uninterruptible(lent.run(release))
+  return lent.nest(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
+}
+
 /** Runs `body` under a savepoint. */
 export const nested = <A, E, R>(
   lent: LentConnection,
@@ -114,21 +139,13 @@ export const nested = <A, E, R>(
   body: Effect.Effect<A, E, R>
 ): Effect.Effect<A, E | QueryError, R> =>
   withFiber((fiber) => {
-    const name = `SAVEPOINT effect_connection_pool_${savepoints++}`
-    const narrows = terms.readOnly && lent.session.context.dialect.syntax === "postgres"
-    const narrow = narrows ? lent.run({ text: "SET TRANSACTION READ ONLY" }) : Exit.void
-    const release = { text: `RELEASE ${name}` }
-    const undoing = [{ text: `ROLLBACK TO ${name}` }, release]
-    // These must not be dropped, or the outer transaction would commit its work. An interrupted caller does not wait.
-    const rollBack = (interrupted: boolean): Effect.Effect<unknown, QueryError> =>
-      interrupted
-        ? Effect.sync(() => lent.revoked || undoing.forEach((statement) => lent.session.post(statement)))
-        : Effect.forEach(undoing, (statement) => lent.run(statement))
-    const begin = Effect.andThen(checkNested(lent, terms), lent.run({ text: name }))
-    const inside = currentLevel.update(body, (outer) => ({ lent, turns: makeSemaphore(1), outer }))
-    const commit = Effect.uninterruptible(lent.run(release))
-    const whole = lent.nest(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
-    return levelOf(lent, fiber).turns.withPermits(1)(whole)
+    const { turns, names } = levelOf(lent, fiber)
+    const whole = Effect.acquireUseRelease(
+      Effect.sync(() => names.take()),
+      (name) => underSavepoint(lent, terms, body, names, `SAVEPOINT ${name}`),
+      (name) => Effect.sync(() => names.giveBack(name))
+    )
+    return turns.withPermits(1)(whole)
   })
 
 type Use<W extends Wire, X> = <A, E, R>(
