@@ -1,4 +1,4 @@
-// npm run soak [-- seconds [postgres|mariadb]]: moves money between accounts while everything that can break does.
+// npm run soak [-- seconds [postgres|mysql]]: moves money between accounts while everything that can break does.
 import { SqlClient } from "@effect/sql"
 import { Array as Arr, Cause, Context, Effect, Exit, Fiber, Layer, Logger, LogLevel, Random } from "effect"
 import { MysqlSql } from "effect-connection-pool/sql-mysql2"
@@ -22,9 +22,10 @@ const HEAP_GROWTH_ALLOWED = 5 * 2 ** 20
 
 const [length = "60", which = "postgres"] = process.argv.slice(2)
 const seconds = Number(length)
-if (!(seconds >= 10 && seconds <= 3_600) || !["postgres", "mariadb"].includes(which)) {
-  throw new Error("Usage: npm run soak -- [seconds, from 10 to 3600] [postgres|mariadb]")
+if (!(seconds >= 10 && seconds <= 3_600) || !["postgres", "mysql", "mariadb"].includes(which)) {
+  throw new Error("Usage: npm run soak -- [seconds, from 10 to 3600] [postgres|mysql]")
 }
+// Either name means MariaDB, unless TEST_MYSQLD names Oracle's server.
 const db = which === "postgres" ? postgres : mariadb
 
 // Source maps are parsed when a stack is first printed, which would look like growth.
@@ -38,7 +39,9 @@ const soak = Effect.gen(function* () {
     (proxy) => Effect.sync(proxy.close)
   )
   const admin = (sql: string) => Effect.tryPromise(() => server.admin(sql))
-  const url = server.url.replace(`:${server.port}/`, `:${proxy.port}/`)
+  // After a restart, Oracle's MySQL takes a password only over TLS or encrypted with its key.
+  const query = db === postgres ? "" : "?allowPublicKeyRetrieval=true"
+  const url = server.url.replace(`:${server.port}/`, `:${proxy.port}/`) + query
   const layer: Layer.Layer<SqlClient.SqlClient, unknown> =
     db === postgres ? PgSql.layer({ url, minSize: 10 }) : MysqlSql.layer({ url, minSize: 10 })
   const context = yield* Layer.build(layer)
@@ -179,9 +182,14 @@ const soak = Effect.gen(function* () {
     ].every(Boolean)
   }
 
+  const [{ version }] = yield* admin("SELECT version() AS version")
   const megabytes = (bytes: number): string => `${(bytes / 2 ** 20).toFixed(1)} MB`
   console.log(
-    `${db.name}, ${seconds} s: ${Object.entries({ ...counts, ...reads, ...injected })
+    `${db === postgres ? db.name : `MySQL ${version}`}, ${seconds} s: ${Object.entries({
+      ...counts,
+      ...reads,
+      ...injected
+    })
       .map(([name, count]) => `${count} ${name}`)
       .join(", ")}`
   )

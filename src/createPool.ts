@@ -1,8 +1,7 @@
-import { tracingChannel } from "node:diagnostics_channel"
 import mysql from "mysql2"
 import type * as promised from "mysql2/promise"
 import { Site } from "./diagnostics/site.js"
-import { configOf, type PoolInternals, promiseFor } from "./mysql/internals.js"
+import { configOf, markAsPooled, type PoolInternals, promiseFor, tracedBorrow } from "./mysql/internals.js"
 import type { MysqlWire } from "./mysql/MysqlWire.js"
 import { type RunningMysql, startMysql } from "./mysql/start.js"
 import { WaitQueueFullError } from "./pool/errors.js"
@@ -21,7 +20,8 @@ const own = Symbol("own")
 interface Own {
   readonly running: RunningMysql
   readonly lending: Lending<MysqlWire>
-  /** The call that is on its way from `query` or `execute` to `getConnection`. */
+  readonly getConnection: (callback: Callback) => void
+  /** The call that is on its way through mysql2's own code. */
   request?: Request | undefined
   ending?: Promise<void>
 }
@@ -30,8 +30,6 @@ const remedies: Remedies = {
   transaction: "a connection from pool.getConnection() for the whole transaction",
   session: "a connection from pool.getConnection(), kept for as long as it is needed"
 }
-
-const borrows = tracingChannel("mysql2:pool:connect")
 
 /** Programs know a full pool by mysql2's codes. */
 const inMysqlsWords = (error: unknown, queues: boolean): unknown => {
@@ -56,7 +54,9 @@ const runAlone = (
   }
 }
 
-const borrow = (pool: PoolInternals, { running, lending, ending }: Own, request: Request, callback: Callback): void => {
+const borrow = (pool: PoolInternals, state: Own, callback: Callback): void => {
+  const { running, lending, ending, request = new Request(undefined) } = state
+  state.request = undefined
   if (ending) return refuseSoon(callback, new Error("Pool is closed."))
   if (pool.listenerCount("enqueue") === 0) return lending.borrow(request, callback)
   const before = running.stats()
@@ -67,7 +67,7 @@ const borrow = (pool: PoolInternals, { running, lending, ending }: Own, request:
 
 /** Gives a connection what mysql2's pooled ones have. */
 const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): void => {
-  const connection = lent as mysql.PoolConnection
+  const connection = markAsPooled(lent)
   let isOut = true
   const release = (): void => {
     if (!isOut) return
@@ -80,7 +80,15 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): 
   }
   connection.release = connection[Symbol.dispose] = release
   connection.destroy = () => ((isOut = false), borrowed.release(true))
-  connection.end = (callback?: Callback) => (release(), callback?.())
+  connection.end = (callback?: Callback) => {
+    if (!isOut || !pool.config.connectionConfig.gracefulEnd) return (release(), callback?.())
+    // The statements that it has been given still run, and then it is closed.
+    const session = borrowed.request.session!
+    isOut = false
+    session.spoil()
+    if (callback) session.whenDead(() => process.nextTick(callback))
+    borrowed.release(false)
+  }
   connection.promise = (kind) => promiseFor(connection, kind) as promised.PoolConnection
   pool.emit("acquire", connection)
   borrowed.callback(null, connection)
@@ -117,9 +125,10 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
       remedies,
       lent: (borrowed, connection) => lend(this, borrowed, connection),
       refused: (callback, error) => callback(inMysqlsWords(error, settings.maxWait > 0)),
-      connectHooks: () => listenersOf(this, "connection")
+      connectHooks: () => listenersOf(this, "connection").map((hook) => (client) => hook(markAsPooled(client)))
     })
-    Object.defineProperty(this, own, { value: { running: backing.running, lending } })
+    const getConnection = tracedBorrow(this, (callback: Callback) => borrow(this, this[own], callback))
+    Object.defineProperty(this, own, { value: { running: backing.running, lending, getConnection } })
   }
 
   override query(...args: Array<unknown>): unknown {
@@ -133,19 +142,8 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
   }
 
   override getConnection(callback: Callback): void {
-    const request =
-      this[own].request ?? new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
-    this[own].request = undefined
-    if (!borrows.start.hasSubscribers) return borrow(this, this[own], request, callback)
-    const { database = "", socketPath, host, port } = this.config.connectionConfig
-    const server = { database, serverAddress: socketPath ?? host, serverPort: socketPath ? undefined : port }
-    borrows.traceCallback(
-      (traced: Callback) => borrow(this, this[own], request, traced),
-      0,
-      server,
-      undefined,
-      callback
-    )
+    this[own].request ??= new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
+    this[own].getConnection(callback)
   }
 
   override releaseConnection(connection: { release(): void }): void {

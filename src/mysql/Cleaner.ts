@@ -1,53 +1,68 @@
 import type mysql from "mysql2"
-import { chooseRepeats, succeeds } from "../session/repeats.js"
-import type { Run, Statement, WireContext } from "../session/Wire.js"
+import { property } from "../diagnostics/words.js"
+import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { readAssignments, readExtras, readVariables, TRACKER } from "./baseline.js"
-import { type ClientInternals, internalsOf } from "./internals.js"
-import { type Line, type Listener, RESET } from "./Line.js"
+import { readAssignments, readStoppedClock, readVariables, ROLE, TRACKER, type Variables } from "./baseline.js"
+import { CannotClean } from "./CannotClean.js"
+import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
+import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
+import { chooseRepeats, readHoldings, type Step, stepsOf } from "./repeats.js"
+import { type Describe, readUserVariables } from "./userVariables.js"
 
-/**
- * Clears the locks, the insert id, the row counts and the warnings, none of which the server reports as a change.
- * Nor does it report `@x := 1`, so this overflows, and fails, if there is a user variable.
- */
-const WIPE =
-  "SET last_insert_id = (RELEASE_ALL_LOCKS() + (SELECT EXP(1000 * COUNT(*)) FROM information_schema.USER_VARIABLES) < 0)"
-/** A reset leaves `FOUND_ROWS()` as it was, and a subquery does not. */
-const FORGET_ROWS = "last_insert_id = (SELECT MAX(0))"
-/** Fails unless a reset has just turned the tracker off. */
-const TRACK = `@@session.${TRACKER} = IF(@@session.${TRACKER} = @@global.${TRACKER}, 1, NULL)`
+const MARK = "@effect_connection_pool"
+/** A reset leaves `FOUND_ROWS()` as it was. This overwrites it, and the reset then drops the variable. */
+const FORGET_ROWS = `SELECT 1 INTO ${MARK}`
+/** The server is going down, or somebody has killed the statement or the session. */
+const interruptions = new Set<unknown>([1053, 1317, 1927])
 
-/** One pool's knowledge: whether any statement has asked for a sequence's last value, which only a reset forgets. */
-export interface Habits {
-  readsSequences: boolean
+/** The server, or a proxy, has said no to one of our commands. */
+const isRefusal = (error: unknown): boolean => {
+  const errno = property(isRejected(error) ? property(error, "cause") : error, "errno")
+  return typeof errno === "number" && errno > 0 && !interruptions.has(errno)
 }
 
-/**
- * Knows what a session needs after a loan. A wipe keeps its prepared statements, and serves when the server reports
- * no change. A reset undoes the rest.
- */
+const isTaken = (work: Promise<unknown>): Promise<boolean> =>
+  work.then(
+    () => true,
+    (error) => (isRefusal(error) ? false : Promise.reject(error))
+  )
+
+/** What surrounds the reset in one way of cleaning. */
+interface Recipe {
+  /** It has only what proxies understand, and relies on a look at the session afterwards. */
+  readonly isPlain: boolean
+  /** These follow the reset. The last is the SET that restores the variables. */
+  readonly restore: ReadonlyArray<Buffer>
+  /** The same as a script that fails unless a reset came just before it, so that a borrower's text can follow. */
+  readonly gate?: ReadonlyArray<string> | undefined
+}
+
+/** Cleans a session after a loan: a reset, since the server reports too few changes for anything less, and a restore. */
 export class Cleaner {
   #owed = false
   private used = false
-  private changed = false
-  /** A statement of a kind that can change the database, the role or the character set has run. */
+  /** A statement of a kind that can change the database or the character set has run. */
   private unusual = false
-  private wiped = false
-  private canWipe = false
-  private tracks = false
-  private restoreSql = ""
-  private repeats: ReadonlyArray<Statement> = []
-  private readonly bytes = { wipe: RESET, restore: RESET, again: RESET }
+  private recipe: Recipe = { isPlain: true, restore: [] }
+  private repeats: ReadonlyArray<string> = []
   private charset = 0
+  /** The running statement, if its text shows no change to the session. */
+  private innocent: Statement | undefined = undefined
+  /** Such statements of the set-up that changed it all the same. */
+  private readonly changers = new WeakSet<Statement>()
+  private readonly forgetRows: Buffer
   private readonly internals: ClientInternals
 
   constructor(
     private readonly client: mysql.Connection,
     private readonly line: Line,
     private readonly context: WireContext,
-    private readonly habits: Habits
+    private readonly link: Link,
+    /** Commands may be written ahead of the replies to earlier ones. */
+    private readonly pipelines: boolean
   ) {
     this.internals = internalsOf(client)
+    this.forgetRows = line.statement(FORGET_ROWS)
   }
 
   get owed(): boolean {
@@ -60,31 +75,22 @@ export class Cleaner {
 
   /** Whether the cleaning can do without a reply between its parts, and without a check afterwards. */
   get isQuick(): boolean {
-    return !this.unusual && this.repeats.length === 0
+    return this.pipelines && !this.recipe.isPlain && !this.unusual && this.repeats.length === 0
   }
 
-  get needsReset(): boolean {
-    return this.changed || this.unusual || !this.canWipe || this.habits.readsSequences
+  get gate(): ReadonlyArray<string> | undefined {
+    return this.isQuick ? this.recipe.gate : undefined
   }
 
-  /** A statement that fails if the session is not clean after it, for a borrower's text to follow. */
-  get gate(): string | undefined {
-    return !this.needsReset ? WIPE : this.tracks ? this.restoreSql : undefined
-  }
-
-  /** Call it before looking at `owed`: the loan's first statement may need more than the last cleaning gave. */
-  expect(traits: Traits): void {
-    this.habits.readsSequences ||= traits.readsSequences
-    this.#owed ||= !this.used && this.wiped && this.habits.readsSequences
-  }
-
-  note(traits: Traits): void {
+  note(statement: Statement, traits: Traits, settingUp: boolean): void {
     this.used = true
     this.unusual ||= !traits.ordinary
+    this.innocent = settingUp && traits.ordinary && !/(:=|\binto\s*@)/i.test(statement.text) ? statement : undefined
   }
 
+  /** The server says that the running statement has changed the session. */
   noteChange(): void {
-    this.changed = this.used = true
+    if (this.innocent) this.changers.add(this.innocent)
   }
 
   endLoan(): void {
@@ -92,8 +98,9 @@ export class Cleaner {
     this.used = false
   }
 
-  /** Writes the reset that `gate` follows, if one is needed. */
+  /** Writes the reset that `gate` follows. */
   sendReset(listener: Listener): void {
+    if (this.pipelines && !this.recipe.isPlain) this.line.send(this.forgetRows, () => {})
     this.line.send(RESET, (error) => {
       this.internals._statements.clear()
       this.internals.config.charsetNumber = this.charset
@@ -102,118 +109,173 @@ export class Cleaner {
   }
 
   /** Notes how a cleaning has ended. */
-  cleaned(wasReset: boolean, error: Error | undefined): void {
+  cleaned(error: Error | undefined): void {
     this.#owed = error !== undefined
-    this.wiped = !wasReset
-    if (error) this.changed = true
-    else if (wasReset) this.changed = this.unusual = false
+    this.unusual &&= this.#owed
   }
 
-  /** Writes one cleaning. With `together` its two commands go in one packet. */
-  send(together: boolean, done: Listener): void {
-    const resets = this.needsReset
+  /** Writes one cleaning, in one packet where it may. */
+  send(done: Listener): void {
+    const { line, pipelines } = this
+    const { restore } = this.recipe
     let failure: Error | undefined
-    const finish: Listener = (error) => {
-      this.cleaned(resets, failure ?? error)
-      done(failure ?? error)
+    let answered = 0
+    const hear: Listener = (error) => {
+      const next = restore[answered++]
+      failure ??= error
+      if (!next) {
+        this.cleaned(failure)
+        done(failure)
+      } else if (!pipelines) line.whenFree(() => line.send(next, hear))
     }
-    if (!resets) return this.line.send(this.bytes.wipe, finish)
-    const restore = (): void => this.line.send(this.bytes.restore, finish)
-    this.sendReset((error) => {
-      failure = error
-      if (!together) this.line.whenFree(restore)
-    })
-    if (together) restore()
+    this.internals.stream.cork()
+    this.sendReset(hear)
+    if (pipelines) for (const bytes of restore) line.send(bytes, hear)
+    this.internals.stream.uncork()
   }
 
-  /** Writes the cleaning behind a loan's last statement, whose reply may yet show that a wipe was not enough. */
+  /** Writes the cleaning behind a loan's last statement. */
   sendAfterLast(done: () => void): void {
-    this.send(true, () => {
-      this.used = this.changed || this.#owed
+    this.send((error) => {
+      this.used = error !== undefined
       this.#owed = false
       done()
     })
   }
 
-  /** Cleans, with a reset if a wipe does not do. */
-  private sendUntilClean(together: boolean, done: Listener): void {
-    const wipes = !this.needsReset
-    this.send(together, (error) => (error && wipes ? this.send(together, done) : done(error)))
-  }
-
-  /** Gives true if the loan may have changed what no cleaning restores. */
-  async clean(run: Run, together: boolean): Promise<boolean> {
-    const { unusual } = this
-    await this.command((done) => this.sendUntilClean(together, done))
-    for (const statement of this.repeats) {
-      const [row] = await run(statement)
-      const missed = this.context.classify(statement.text).takesLock && row?.length === 1 && row[0] === "0"
+  /** Gives true if the loan may have changed what the cleaning does not restore. */
+  async clean(run: Run): Promise<boolean> {
+    const { unusual, recipe, pipelines } = this
+    await this.reset()
+    for (const text of this.repeats) {
+      const [row] = await run({ text })
+      const missed = this.context.classify(text).takesLock && row?.length === 1 && row[0] === "0"
       if (missed) throw new Error("a lock that its set-up took is somebody else's now")
     }
     // Running again, they may have set a variable to another value than the first time.
-    if (this.repeats.length > 0) await this.restoreAgain()
-    this.used = this.changed = false
-    return unusual
+    if (this.repeats.length > 0) await this.command(recipe.restore.at(-1)!)
+    this.used = false
+    // That look at the session also overwrites FOUND_ROWS().
+    return unusual || recipe.isPlain || !pipelines
   }
 
-  /** It resets only if it must: MariaDB no longer counts a connection that was reset against its user's limit. */
-  async adopt(run: Run, setUp: ReadonlyArray<Statement>, together: boolean): Promise<void> {
-    const texts = setUp.map(({ text, values }) => this.client.format(text, values as Array<never>))
+  /** Learns what the session is like now, and proves that a cleaning brings that back. */
+  async adopt(run: Run, setUp: ReadonlyArray<Statement>): Promise<void> {
+    this.innocent = undefined
     this.charset = this.internals.config.charsetNumber
-    const variables = await readVariables(run)
-    const sources = [...texts, variables.session.get("init_connect") ?? ""]
-    const extras = await readExtras(run, variables.session, sources)
-    const list = [...(await readAssignments(run, variables, sources)), ...extras, FORGET_ROWS]
-    // The trials make the server report a character set that `init_connect` chose, which mysql2 would take up.
-    this.internals.config.charsetNumber = this.charset
-    this.tracks = variables.session.has(TRACKER)
-    this.restoreSql = `SET ${[...list, ...(this.tracks ? [TRACK] : [])].join(", ")}`
-    this.bytes.wipe = this.line.statement(WIPE)
-    this.bytes.restore = this.line.statement(this.restoreSql)
-    this.bytes.again = this.line.statement(`SET ${[...list, ...(this.tracks ? [`${TRACKER} = 1`] : [])].join(", ")}`)
+    try {
+      await this.learn(run, setUp)
+    } catch (error) {
+      if (!isRefusal(error)) throw error
+      throw new CannotClean(`the server refuses a part of the cleaning (${(error as Error).message})`, undefined, error)
+    }
+  }
 
-    this.canWipe = false
-    const fromServer = /\b(temporary|get_lock|prepare)\b/i.test(sources.at(-1)!) ? [sources.at(-1)!] : []
-    const repeats = (this.repeats = await this.chooseRepeats(run, [...fromServer, ...texts], together))
-    await this.restoreAgain()
-    const mayWipe = this.tracks && repeats.length === 0 && this.context.reset === "auto"
-    this.canWipe = mayWipe && (await succeeds(this.command((done) => this.line.send(this.bytes.wipe, done))))
-    this.used = this.changed = this.unusual = false
-    if (!this.canWipe) await this.clean(run, together)
+  private async learn(run: Run, setUp: ReadonlyArray<Statement>): Promise<void> {
+    const variables = await readVariables(run)
+    const steps: Array<Step> = [
+      ...stepsOf(variables.get("init_connect")!, false),
+      ...setUp.flatMap((statement) =>
+        stepsOf(this.client.format(statement.text, statement.values as Array<never>), this.changers.has(statement))
+      )
+    ]
+    const texts = steps.map(({ text }) => text)
+    const left = steps.length > 0 && {
+      clock: await readStoppedClock(run, variables),
+      variables: await readUserVariables(run, this.describe, variables, texts),
+      holdings: await readHoldings(run, texts)
+    }
+
+    this.recipe = { isPlain: true, restore: [] }
+    this.repeats = []
+    if (left) await this.reset()
+    const { chosen, all } = await readAssignments(run, variables, left ? await readVariables(run) : variables, texts)
+    const extras = left ? [...left.variables.assignments, ...left.clock] : []
+    const tryFull = async (): Promise<void> =>
+      this.tryRecipe(run, await this.fullRecipe(variables, [...all, ...extras]))
+    if (this.link !== "direct" || !(await isTaken(tryFull()))) {
+      const restore = [this.line.statement(`SET ${[...chosen, ...extras].join(", ")}`)]
+      await this.tryRecipe(run, { isPlain: true, restore })
+    }
+    if (!left) return
+
+    const clean = async (): Promise<void> => {
+      await this.reset()
+      await run({ text: "SET sql_select_limit = DEFAULT, sql_big_selects = 1" })
+    }
+    const { classify } = this.context
+    const knowsVariables = left.variables.areAll
+    this.repeats = await chooseRepeats(steps, { run, classify, clean, wanted: left.holdings, knowsVariables })
+    await this.clean(run)
+  }
+
+  /** A reset keeps the role and the resource group, and a stored function can change either. */
+  private async fullRecipe(variables: Variables, assignments: ReadonlyArray<string>): Promise<Recipe> {
+    const { line } = this
+    const isMariadb = variables.has("in_transaction")
+    const role = variables.get(ROLE)
+    const group = "SET RESOURCE GROUP USR_default"
+    const tracks = variables.has(TRACKER)
+    const set = (tracker: string): string =>
+      `SET ${[...assignments, ...(tracks ? [`@@session.${TRACKER} = ${tracker}`] : [])].join(", ")}`
+    // A reset turns the tracker off, and so this can tell that there has been one.
+    const gatedSet = set(`IF(@@session.${TRACKER}, NULL, 1)`)
+    const takes = async (...commands: Array<Buffer>): Promise<boolean> =>
+      (await Promise.all(commands.map((bytes) => isTaken(this.command(bytes))))).every(Boolean)
+    const toggles = this.internals.config.multipleStatements ? [] : [ALLOW_SCRIPTS, FORBID_SCRIPTS]
+    const [hasGroups, hasGate] = await Promise.all([
+      !isMariadb && takes(line.statement(group)),
+      this.pipelines && tracks && takes(line.statement(gatedSet), ...toggles)
+    ])
+    const first = [
+      ...(role === undefined ? [] : [`SET ROLE ${role && isMariadb ? this.client.escapeId(role) : role || "NONE"}`]),
+      ...(hasGroups ? [group] : [])
+    ]
+    const restore = [...first, set("1")].map((sql) => line.statement(sql))
+    return { isPlain: false, restore, gate: hasGate ? [...first, gatedSet] : undefined }
+  }
+
+  /**
+   * Some proxies answer a reset without passing it on. Others take a SET that they do not understand, and then refuse
+   * the next query.
+   */
+  private async tryRecipe(run: Run, recipe: Recipe): Promise<void> {
+    this.recipe = recipe
+    const together = this.pipelines && !recipe.isPlain
+    const marked = this.command(together ? this.forgetRows : this.line.statement(`SET ${MARK} = 1`))
+    if (!together) await marked
+    const cleaned = this.reset()
+    if (!together) await cleaned
+    const looked = run({ text: `SELECT ${MARK} LIMIT 1` })
+    // No reply may be left on its way when another recipe is tried.
+    await Promise.allSettled([marked, cleaned, looked])
+    const [, , [row]] = await Promise.all([marked, cleaned, looked])
+    if (row?.[0] !== null) throw new CannotClean("the server answers COM_RESET_CONNECTION, but keeps the session")
+    this.used = false
+  }
+
+  private reset(): Promise<void> {
+    return this.whenAnswered((done) => this.send(done))
   }
 
   /** Past mysql2, which would change its own encoding to a character set that `init_connect` chose. */
-  private restoreAgain(): Promise<void> {
-    return this.command((done) => this.line.send(this.bytes.again, done))
+  private command(bytes: Buffer): Promise<void> {
+    return this.whenAnswered((done) => this.line.send(bytes, done))
   }
 
-  /** What SET does is restored by value, so only other statements may need to run again. */
-  private async chooseRepeats(run: Run, texts: ReadonlyArray<string>, together: boolean): Promise<Array<Statement>> {
-    const { classify } = this.context
-    const temporaryTables = async (): Promise<string> =>
-      String(await run({ text: "SHOW SESSION STATUS LIKE 'Com_create_temporary_table'" }))
-    const reset = (): Promise<void> => this.command((done) => this.send(together, done))
-    const keepsLocks = !texts.some((text) => /\brelease_(all_)?lock/i.test(text))
-    if (texts.every((text) => classify(text).single && classify(text).verb === "set")) return []
-    const made = await temporaryTables()
-    const setUp = texts.map((text) => ({ text }))
-    const repeats = await chooseRepeats(setUp, {
-      syntax: "mysql",
-      classify,
-      clean: reset,
-      mayBeNeeded: (text) => (keepsLocks && classify(text).takesLock) || classify(text).callsRoutine,
-      attempt: async (statement, readOnly) => {
-        if (classify(statement.text).verb === "set") throw new Error("not needed")
-        await run({ text: `SET SESSION TRANSACTION READ ${readOnly ? "ONLY" : "WRITE"}` })
-        await run(statement)
-      },
-      isRestored: async () => (await temporaryTables()) === made
+  private readonly describe: Describe = async (sql) => {
+    let columns: unknown
+    await this.whenAnswered((done) => {
+      const query = makeQuery({ sql }, (error, _, fields) => {
+        columns = fields
+        done((error as Error | null) ?? undefined)
+      })
+      startUntraced(this.client, query)
     })
-    await reset()
-    return repeats
+    return columns as Array<mysql.FieldPacket>
   }
 
-  private command(send: (done: Listener) => void): Promise<void> {
+  private whenAnswered(send: (done: Listener) => void): Promise<void> {
     return new Promise((resolve, reject) => {
       const { stream } = this.internals
       const closed = (): void => reject(new Error("the server closed the connection"))

@@ -1,8 +1,9 @@
+import { AsyncResource } from "node:async_hooks"
 import type mysql from "mysql2"
 import { cleaningFailed, type Statement } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import type { Cleaner } from "./Cleaner.js"
-import { type ClientInternals, type Command, internalsOf } from "./internals.js"
+import { type ClientInternals, type Command, internalsOf, startUntraced } from "./internals.js"
 import { ALLOW_SCRIPTS, AUTOCOMMIT, FORBID_SCRIPTS, IN_TRANSACTION, type Line } from "./Line.js"
 
 /** With these the client may have to send a file, which nothing must come ahead of. */
@@ -12,6 +13,8 @@ const mayLoad = /\b(load|execute)\b/i
 export interface Trip {
   readonly statement: Statement
   readonly traits: Traits
+  /** It belongs to the connection's set-up. */
+  readonly settingUp: boolean
   /** What mysql2 made of it: one command, or two for a statement that may need preparing. */
   readonly commands: ReadonlyArray<Command>
   /** The server has answered it, and all that went with it. */
@@ -31,14 +34,12 @@ export class Conductor {
   private afterCleaning: (() => void) | undefined = undefined
 
   constructor(
-    client: mysql.Connection,
+    private readonly connection: mysql.Connection,
     private readonly line: Line,
     private readonly cleaner: Cleaner,
-    /** Commands may be written ahead of the replies to earlier ones. Not every proxy allows that. */
-    readonly pipelines: boolean,
     private readonly kill: (error: Error) => void
   ) {
-    this.client = internalsOf(client)
+    this.client = internalsOf(connection)
   }
 
   cleanUnwatched(): void {
@@ -49,28 +50,29 @@ export class Conductor {
 
   send(trip: Trip): void {
     const { cleaner, line } = this
+    // Tracers take the async context in which mysql2 is given a statement for that of its caller.
+    const later = (next: () => void): (() => void) => AsyncResource.bind(next, "pool.statement")
     if (this.scriptsAllowed && mayBeScript(textOf(trip))) {
+      const again = later(() => this.send(trip))
       return line.send(FORBID_SCRIPTS, (error) => {
         this.scriptsAllowed = false
         if (error) this.kill(error)
-        else line.whenFree(() => this.send(trip))
+        else line.whenFree(again)
       })
     }
-    if (!trip.statement.internal) cleaner.expect(trip.traits)
     if (!cleaner.owed) return this.start(trip)
     const gate = this.canFollow(trip) ? cleaner.gate : undefined
     if (gate) this.startBehind(gate, trip)
-    else if (line.idle) this.cleanThen(() => this.start(trip))
-    else this.afterCleaning = () => this.send(trip)
+    else if (line.idle) this.cleanThen(later(() => this.start(trip)))
+    else this.afterCleaning = later(() => this.send(trip))
   }
 
-  private cleanThen(next: () => void): void {
+  private cleanThen(next: () => void, mayRetry = true): void {
     const { cleaner, line } = this
-    const wipes = !cleaner.needsReset
-    cleaner.send(this.pipelines, (error) => {
+    cleaner.send((error) => {
       // A statement that is already on its way has a cleaning of its own.
       if (error && !line.idle) return
-      if (error) return wipes ? this.cleanThen(next) : this.kill(cleaningFailed(error))
+      if (error) return mayRetry ? this.cleanThen(next, false) : this.kill(cleaningFailed(error))
       const { afterCleaning } = this
       this.afterCleaning = undefined
       next()
@@ -81,7 +83,6 @@ export class Conductor {
   /** A script stops at its first error, so a text can safely follow the cleaning in one. */
   private canFollow(trip: Trip): boolean {
     const sql = textOf(trip)
-    if (!this.pipelines || !this.cleaner.isQuick || trip.commands[0]!.timeout) return false
     // Allowing scripts must not let a second statement of the borrower's in.
     return (
       /^\s*[\w(]|\*\/\s*\w/.test(sql) &&
@@ -90,41 +91,54 @@ export class Conductor {
     )
   }
 
-  private startBehind(gate: string, trip: Trip): void {
+  private startBehind(gate: ReadonlyArray<string>, trip: Trip): void {
     const { client, line, cleaner } = this
     const command = trip.commands[0]!
-    const sql = command.sql!
-    const resets = cleaner.needsReset
+    const write = command.start.bind(command)
     const writeAgain = (): void =>
-      cleaner.send(true, (error) => {
+      cleaner.send((error) => {
         if (error) return this.kill(cleaningFailed(error))
         this.note(trip)
         client._resetSequenceId()
-        command.start(undefined, client)
+        write(undefined, client)
       })
+    let unanswered = gate.length
+    const hear = (error: Error | undefined): void => {
+      if (!error) client._bumpSequenceId(1)
+      if (!error && --unanswered > 0) return line.expect(hear)
+      cleaner.cleaned(error)
+      if (error) writeAgain()
+      else this.note(trip)
+    }
 
     client.stream.cork()
-    if (resets) cleaner.sendReset((error) => error && this.kill(cleaningFailed(error)))
+    cleaner.sendReset((error) => error && this.kill(cleaningFailed(error)))
     if (!client.config.multipleStatements && !this.scriptsAllowed) {
       this.scriptsAllowed = true
       line.send(ALLOW_SCRIPTS, () => {})
     }
-    line.expect((error) => {
-      cleaner.cleaned(resets, error)
-      if (error) return writeAgain()
-      this.note(trip)
-      client._bumpSequenceId(1)
-    })
+    line.expect(hear)
     command.on("end", trip.done)
-    command.sql = `${gate};${sql}`
-    client.addCommand(command)
-    command.sql = sql
+    // The gate is added at the last moment, after tracers have read the text and put their comments in it.
+    command.start = (packet, connection) => {
+      const sql = command.sql!
+      command.sql = `${gate.join(";")};${sql}`
+      const next = write(packet, connection)
+      command.sql = sql
+      return next
+    }
+    this.add(command, trip)
     if (client._command !== command) this.kill(new Error("mysql2 could not send a statement"))
     client.stream.uncork()
   }
 
-  private note({ statement, traits }: Trip): void {
-    if (!statement.internal) this.cleaner.note(traits)
+  private note({ statement, traits, settingUp }: Trip): void {
+    if (!statement.internal) this.cleaner.note(statement, traits, settingUp)
+  }
+
+  private add(command: Command, { statement }: Trip): void {
+    if (statement.internal) startUntraced(this.connection, command)
+    else this.client.addCommand(command)
   }
 
   private start(trip: Trip): void {
@@ -138,7 +152,7 @@ export class Conductor {
     this.note(trip)
     const endsIdle =
       traits.transaction === "ended" || (traits.transaction === "same" && !(line.status & IN_TRANSACTION))
-    if (statement.last && endsIdle && line.status & AUTOCOMMIT && this.pipelines && cleaner.isQuick) {
+    if (statement.last && endsIdle && line.status & AUTOCOMMIT && cleaner.isQuick) {
       const write = last.start.bind(last)
       last.start = (packet, connection) => {
         client.stream.cork()
@@ -154,6 +168,6 @@ export class Conductor {
     }
     // A statement that could not be prepared ends twice.
     last.on("end", () => (line.takeBack(last), partDone()))
-    for (const command of commands) client.addCommand(command)
+    for (const command of commands) this.add(command, trip)
   }
 }

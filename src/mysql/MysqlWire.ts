@@ -5,10 +5,12 @@ import type { Endpoint } from "../options/target.js"
 import type { Ask, Done, Link, Run, ServerState } from "../session/Wire.js"
 import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { Cleaner, type Habits } from "./Cleaner.js"
+import { ROLE_COLUMN } from "./baseline.js"
+import { Cleaner } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
 import { collectCommands, type Command, divertPrepared, internalsOf, makeQuery, nameHostForTls } from "./internals.js"
+import { startTimeout, startUntraced } from "./internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
 import { type MysqlResult, present } from "./results.js"
 
@@ -31,12 +33,13 @@ const controlTexts: Record<string, string> = {
 }
 /** These hand out a way round the guard, or undo the connection's set-up. */
 const spoilers = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])
+/** A reset keeps the texts that the profiler has recorded, and behind a proxy nothing restores the resource group. */
+const outlastsReset = /profiling|resource\s+group/i
 const enders = new Set(["end", "destroy", "close"])
 /** Client and server both keep the text of a prepared statement, so a longer one is closed after use. */
 const LONGEST_KEPT = 10_000
 
-const stateSql =
-  "SELECT @@global.read_only, @@innodb_read_only, DATABASE() /*!80000 , CURRENT_ROLE() */ /*M! , CURRENT_ROLE() */"
+const stateSql = `SELECT @@global.read_only, @@innodb_read_only, DATABASE() ${ROLE_COLUMN}`
 
 /** As mysql2 would say it a moment later. Programs retry on these fields. */
 const closedByServer = (): Error =>
@@ -77,13 +80,14 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   private running: Command | undefined = undefined
   /** The open transaction has had a statement other than a read. */
   private hasWritten = false
+  /** Set when the server has closed the connection. */
+  private cause: Error | undefined = undefined
 
   constructor(
     config: mysql.ConnectionOptions,
     { host, port, address }: Endpoint,
     private readonly events: WireEvents,
-    private readonly context: WireContext,
-    private readonly habits: Habits
+    private readonly context: WireContext
   ) {
     const stream = config.stream ?? (address && ((): Socket => connect({ host: address, port, noDelay: true })))
     const place = host.startsWith("/") ? { socketPath: host } : { host, port }
@@ -91,7 +95,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     if (config.ssl) nameHostForTls(this.client, host)
     this.line = new Line(this.client, () => this.cleaner?.noteChange())
     this.client.on("error", (error) => this.died(error))
-    this.client.on("end", () => this.died(closedByServer()))
+    this.client.on("end", () => this.died((this.cause = closedByServer())))
   }
 
   get socket(): Socket {
@@ -150,8 +154,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       return process.nextTick(done, error)
     }
     statement.raw?.start()
-    // A reset keeps the texts that the profiler has recorded.
-    if (traits.verb === "set" && !statement.internal && !this.events.settingUp && /profiling/i.test(statement.text))
+    if (traits.verb === "set" && !statement.internal && !this.events.settingUp && outlastsReset.test(statement.text))
       this.events.spoil()
     const last = commands.at(-1)!
     const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
@@ -164,6 +167,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     }
     for (const command of commands) watchErrors(command, onError)
     this.watchStatus(last, statement.onRow)
+    if (last.timeout) startTimeout(last)
 
     const finish = (): void => {
       this.running = undefined
@@ -177,12 +181,14 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       })
     }
     // mysql2 calls back on the tick after a command ends, and is in the middle of a packet until then.
-    const trip = { statement, traits, commands, done: () => process.nextTick(finish) }
+    const trip = { statement, traits, commands, settingUp: this.events.settingUp, done: () => process.nextTick(finish) }
     this.running = last
     this.line.whenFree(() => {
       if (this.conductor) return this.conductor.send(trip)
       last.once("end", trip.done)
-      for (const command of commands) internalsOf(this.client).addCommand(command)
+      for (const command of commands)
+        if (statement.internal) startUntraced(this.client, command)
+        else internalsOf(this.client).addCommand(command)
     })
   }
 
@@ -229,10 +235,11 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { client, line } = this
     this.#link = link
     if (this.context.reset === "never") return
+    // Not every proxy takes commands ahead of the replies to earlier ones.
     const pipelines = link === "direct" && !internalsOf(client).config.compress
-    const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, this.habits))
-    await cleaner.adopt(run, setUp, pipelines)
-    this.conductor ??= new Conductor(client, line, cleaner, pipelines, (error) => {
+    const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, link, pipelines))
+    await cleaner.adopt(run, setUp)
+    this.conductor ??= new Conductor(client, line, cleaner, (error) => {
       this.events.died(error, false)
       this.destroy(error)
     })
@@ -242,7 +249,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { cleaner } = this
     this.ended = undefined
     cleaner?.endLoan()
-    return this.transaction === "none" && (!cleaner?.owed || (cleaner.isQuick && this.conductor!.pipelines))
+    return this.transaction === "none" && (!cleaner?.owed || cleaner.isQuick)
   }
 
   cleanUnwatched(): void {
@@ -251,10 +258,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   clean(run: Run): Promise<boolean> {
     const { cleaner } = this
-    if (!cleaner) return run({ text: "ROLLBACK" }).then(() => false)
     // A reset rolls back, too.
-    if (this.transaction !== "none") cleaner.noteChange()
-    return cleaner.clean(run, this.conductor!.pipelines)
+    return cleaner ? cleaner.clean(run) : run({ text: "ROLLBACK" }).then(() => false)
   }
 
   end(): void {
@@ -263,7 +268,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   destroy(error: Error): void {
     // The client's own destroy() waits for the server, and leaves a running query without an answer.
-    this.socket.destroy(error)
+    // Its listeners hear of this error, so where the server went first it is the one that mysql2 would give.
+    this.socket.destroy(this.cause ?? error)
     this.died(error)
   }
 
@@ -287,12 +293,24 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const { client } = this
     const options = optionsOf(statement)
     const values = (statement.values ?? []) as Array<never>
+    if (statement.internal && this.context.reset === "never") options.sql = this.withoutVersionComments(options.sql)
     if (statement.internal && !statement.values) return [makeQuery(options, callback)]
     return collectCommands(client, () => {
       if (statement.onRow) client.query(options, values)
       else if (statement.prepare) client.execute(options, values, callback)
       else client.query(options, values, callback)
     })[1]
+  }
+
+  /** RDS Proxy pins a session at a comment that some servers execute. The handshake says whether this one would. */
+  private withoutVersionComments(sql: string): string {
+    const { serverVersion } = internalsOf(this.client)._handshakePacket
+    const [major = 0, minor = 0, patch = 0] = serverVersion.split(".").map((part) => Number.parseInt(part))
+    const executes = (since: string | undefined): boolean =>
+      serverVersion.includes("MariaDB") ? !since : major * 10_000 + minor * 100 + patch >= Number(since)
+    return sql.replace(/\/\*(?:M!|!(\d+)) (.*?) \*\//g, (_, since: string | undefined, code: string) =>
+      executes(since) ? code : ""
+    )
   }
 
   private watchStatus(command: Command, onRow: Statement["onRow"]): void {
@@ -307,10 +325,9 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     })
   }
 
-  /** An error says neither whether the transaction survived, nor whether the connection did, nor what it changed. */
+  /** An error says neither whether the transaction survived, nor whether the connection did. */
   private afterError(error: unknown, next: () => void): void {
     if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
-    this.cleaner?.noteChange()
     this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
   }
 

@@ -1,27 +1,56 @@
-import mysql from "mysql2"
-import type { Run } from "../session/Wire.js"
+// The system variables that a session has when it is first lent, as assignments that bring them back after a reset.
+import { property } from "../diagnostics/words.js"
+import { isRejected, type Run } from "../session/Wire.js"
 import { words } from "../sqltext/tokens.js"
+import { CannotClean } from "./CannotClean.js"
 
 export const TRACKER = "session_track_state_change"
+/** Among the variables, on a server that has roles. MariaDB's is empty for none. */
+export const ROLE = "CURRENT_ROLE()"
+export const ROLE_COLUMN = `/*!80000 , ${ROLE} */ /*M! , ${ROLE} */`
 
 /** These differ from one statement to the next, or are the server's to set. */
 const fleeting = words(`rand_seed1 rand_seed2 timestamp last_insert_id identity insert_id warning_count error_count
-  in_transaction last_gtid gtid_owned statement_id pseudo_thread_id character_set_database collation_database`)
-/** The handshake chose these, and a reset returns them to whatever the server's defaults are by then. */
-const fromHandshake = words("character_set_client character_set_results collation_connection sql_mode")
+  in_transaction last_gtid gtid_seq_no gtid_owned statement_id pseudo_thread_id character_set_database collation_database
+  original_commit_timestamp original_server_version immediate_server_version ${TRACKER} ${ROLE}`)
+
+/** The handshake chose these. */
+const fromHandshake = words(
+  "character_set_client character_set_results character_set_connection collation_connection sql_mode"
+)
+
+/**
+ * A reset takes every variable from the server's present defaults, where an open session would ignore a SET GLOBAL.
+ * These decide what a statement returns, stores or fails with, and any user may set them.
+ */
+const meaningful = words(`time_zone autocommit completion_type transaction_isolation transaction_read_only tx_isolation
+  tx_read_only auto_increment_increment auto_increment_offset foreign_key_checks unique_checks check_constraint_checks
+  div_precision_increment group_concat_max_len max_sort_length default_week_format lc_time_names lc_messages
+  block_encryption_mode default_regex_flags old_mode sql_auto_is_null sql_safe_updates sql_select_limit max_join_size
+  sql_big_selects cte_max_recursion_depth max_recursive_iterations max_sp_recursion_depth default_storage_engine
+  explicit_defaults_for_timestamp innodb_snapshot_isolation innodb_lock_wait_timeout lock_wait_timeout
+  max_execution_time max_statement_time wait_timeout wsrep_sync_wait group_replication_consistency`)
+
+/** ER_GLOBAL_VARIABLE, ER_INCORRECT_GLOBAL_LOCAL_VAR, ER_VARIABLE_IS_READONLY */
+const notTheSessions = new Set<unknown>([1229, 1238, 1621])
 
 export type Variables = ReadonlyMap<string, string>
 
-const show = async (run: Run, scope: string): Promise<Map<string, string>> =>
-  new Map((await run({ text: `SHOW ${scope} VARIABLES` })) as Array<[string, string]>)
-
-export const readVariables = async (run: Run): Promise<{ session: Variables; global: Variables }> => {
-  const session = await show(run, "SESSION")
-  if (session.has("wait_timeout")) return { session, global: await show(run, "GLOBAL") }
-  // The session's limit on rows has cut the list short.
-  const limit = (await run({ text: "SELECT @@sql_select_limit LIMIT 1" }))[0]![0]!
-  await run({ text: "SET sql_select_limit = 100000" })
-  return { session: (await show(run, "SESSION")).set("sql_select_limit", limit), global: await show(run, "GLOBAL") }
+/** It may lift the session's limits on rows, which would cut SHOW short or make it fail. A cleaning must follow. */
+export const readVariables = async (run: Run): Promise<Variables> => {
+  // SHOW also cuts long values short.
+  const exact = ["sql_select_limit", "sql_big_selects", "init_connect"]
+  const columns = exact.map((name) => `@@${name}`).join(", ")
+  const [values = []] = await run({ text: `SELECT ${columns} ${ROLE_COLUMN} LIMIT 1` })
+  if (Number(values[0]) < 10_000 || values[1] === "0")
+    await run({ text: "SET sql_select_limit = 10000, sql_big_selects = 1" })
+  const variables = new Map((await run({ text: "SHOW SESSION VARIABLES" })) as Array<[string, string]>)
+  for (const [index, name] of exact.entries()) variables.set(name, values[index] ?? "")
+  if (values.length > exact.length) variables.set(ROLE, values.at(-1) ?? "")
+  // The old names of these two raise a warning where the new ones exist.
+  if (variables.has("transaction_isolation"))
+    for (const name of ["tx_isolation", "tx_read_only"]) variables.delete(name)
+  return variables
 }
 
 /** Written so that it reads the same in any `sql_mode` and character set. */
@@ -30,49 +59,50 @@ const literal = (value: string): string => {
   return /^[\w ,:+=./-]*$/.test(value) ? `'${value}'` : `_utf8mb4 X'${Buffer.from(value).toString("hex")}'`
 }
 
-const readOnlyVariable = new Set<unknown>(["ER_VARIABLE_IS_READONLY", "ER_INCORRECT_GLOBAL_LOCAL_VAR"])
-
-/** The assignments that bring the session's system variables back after a reset. `texts` are what set it up. */
-export const readAssignments = async (
-  run: Run,
-  { session, global }: { session: Variables; global: Variables },
-  texts: ReadonlyArray<string>
-): Promise<Array<string>> => {
-  const mentioned = new Set(texts.join(" ").toLowerCase().match(/\w+/g))
-  const assignments: Array<string> = []
-  for (const [name, value] of session) {
-    const differs = global.has(name) ? value !== global.get(name) : mentioned.has(name)
-    if (name === TRACKER || fleeting.has(name) || !(differs || fromHandshake.has(name))) continue
-    const assignment = `@@session.${name} = ${name === "character_set_results" && !value ? "NULL" : literal(value)}`
-    const refusal = fromHandshake.has(name) || (await run({ text: `SET ${assignment}` }).catch(({ code }) => code))
-    if (!readOnlyVariable.has(refusal)) assignments.push(assignment)
-  }
-  return assignments
+export interface Assignments {
+  /** What the handshake and the set-up chose. */
+  readonly chosen: ReadonlyArray<string>
+  /** Those, and the defaults that a SET GLOBAL must not change. */
+  readonly all: ReadonlyArray<string>
 }
 
-/** The assignments that bring back the session's user variables, and a clock that it has stopped. */
-export const readExtras = async (
+/** `defaults` are the variables after a reset, and `texts` are what set the session up. */
+export const readAssignments = async (
   run: Run,
-  variables: Variables,
+  wanted: Variables,
+  defaults: Variables,
   texts: ReadonlyArray<string>
-): Promise<Array<string>> => {
-  if (texts.every((text) => text === "")) return []
-  const list = (table: string): ReturnType<Run> => run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })
-  const listed = await list("information_schema.USER_VARIABLES")
-    .catch(() => list("performance_schema.user_variables_by_thread"))
-    .catch(() => [])
-  // Not every user may list them.
-  const mentioned = texts.flatMap((text) => text.match(/(?<=(?<!@)@[`'"]?)[\w$.]+/g) ?? [])
-  const names = [...new Set([...listed.map(([name]) => name!), ...mentioned])].map(
-    (name) => `@${mysql.escapeId(name, true)}`
-  )
-  // Only of a number is the hexadecimal form not that of its text.
-  const asLiteral = (name: string): string => `IF(HEX(${name}) <> HEX(CONCAT(${name})), CONCAT(${name}),
-      CONCAT('_', CHARSET(${name}), ' X''', HEX(${name}), ''' COLLATE \`', COLLATION(${name}), '\`'))`
-  const [[clock, ...values] = []] = await run({ text: `SELECT ${["@@timestamp", ...names.map(asLiteral)].join()}` })
-  const stopped = Number(clock) === Number(variables.get("timestamp")) && texts.some((text) => /timestamp/i.test(text))
-  return [
-    ...names.flatMap((name, index) => (values[index] ? `${name} = ${values[index]}` : [])),
-    ...(stopped ? [`@@session.timestamp = ${literal(clock!)}`] : [])
-  ]
+): Promise<Assignments> => {
+  const mentioned = new Set(texts.join(" ").toLowerCase().match(/\w+/g))
+  const chosen: Array<string> = []
+  const all: Array<string> = []
+  for (const [name, value] of wanted) {
+    if (fleeting.has(name)) continue
+    const differs = value !== defaults.get(name)
+    const isChosen = differs || mentioned.has(name) || fromHandshake.has(name)
+    const isKnown = fromHandshake.has(name) || meaningful.has(name)
+    if (!isChosen && !isKnown) continue
+    const assignment = `@@session.${name} = ${name === "character_set_results" && !value ? "NULL" : literal(value)}`
+    try {
+      // SHOW SESSION lists the server's own variables too, and some of those change with every commit.
+      if (!isKnown) await run({ text: `SET ${assignment}` })
+    } catch (error) {
+      if (!isRejected(error)) throw error
+      if (!differs || notTheSessions.has(property(property(error, "cause"), "errno"))) continue
+      throw new CannotClean(`this user may not set ${name} again after a reset`, "grant that right", error)
+    }
+    all.push(assignment)
+    if (isChosen) chosen.push(assignment)
+  }
+  return { chosen, all }
+}
+
+/** The assignment that stops the session's clock again, if its set-up has stopped it. */
+export const readStoppedClock = async (run: Run, variables: Variables): Promise<Array<string>> => {
+  const standsStill = async (): Promise<boolean> =>
+    Number((await run({ text: "SELECT @@timestamp LIMIT 1" }))[0]![0]) === Number(variables.get("timestamp"))
+  if (!(await standsStill())) return []
+  // A coarse clock may not have ticked yet.
+  await run({ text: "DO SLEEP(0.05)" })
+  return (await standsStill()) ? [`@@session.timestamp = ${literal(variables.get("timestamp")!)}`] : []
 }

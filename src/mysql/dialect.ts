@@ -1,7 +1,7 @@
 import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
-import type { Habits } from "./Cleaner.js"
+import { CannotClean } from "./CannotClean.js"
 import { MysqlWire } from "./MysqlWire.js"
 
 /** Access denied, no such database, an unsupported login, an expired password, a locked account. */
@@ -17,12 +17,11 @@ const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
 
 export const mysqlDialect = (
   config: mysql.ConnectionOptions,
-  amendments?: mysql.ConnectionOptions,
-  habits: Habits = { readsSequences: false }
+  amendments?: mysql.ConnectionOptions
 ): Dialect<MysqlWire> => ({
   syntax: "mysql",
   createWire: (endpoint, password, events, context) =>
-    new MysqlWire({ ...config, ...(password && { password }), ...amendments }, endpoint, events, context, habits),
+    new MysqlWire({ ...config, ...(password && { password }), ...amendments }, endpoint, events, context),
   identitySql: (
     select
   ) => `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}, ${select.slice("SELECT".length)}
@@ -39,7 +38,9 @@ export const mysqlDialect = (
   isolationSql: "SHOW SESSION VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')",
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
   isPermanent: (error) =>
-    permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
+    error instanceof CannotClean ||
+    permanentErrors.has(property(error, "errno")) ||
+    property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
   isCancelled: (error) => property(error, "errno") === 1317,
   quoting: (error) =>
     quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")

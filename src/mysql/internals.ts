@@ -11,6 +11,9 @@ export interface Command extends EventEmitter {
   readonly timeout?: number
   /** Set on a text query. */
   readonly _queryOptions?: unknown
+  /** The timer of `timeout`, which `start` sets by calling `_setTimeout`. */
+  queryTimeout?: NodeJS.Timeout | null
+  _setTimeout(): void
   /** Writes it to the socket. Returns nothing if that has failed. */
   start(packet: undefined, client: unknown): unknown
 }
@@ -31,7 +34,8 @@ export interface ClientInternals {
   readonly config: { charsetNumber: number; clientFlags: number; compress: boolean; multipleStatements: boolean }
   readonly serverCapabilityFlags: number
   /** The command that the next reply is for. */
-  readonly _command: unknown
+  _command: unknown
+  readonly _handshakePacket: { readonly serverVersion: string }
   readonly _paused: boolean
   /** What `execute` has prepared. */
   readonly _statements: { clear(): void }
@@ -61,6 +65,21 @@ export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A,
   }
 }
 
+/** Starts one of the pool's own commands without `addCommand`, which tracers patch. */
+export const startUntraced = (client: mysql.Connection, command: Command): void => {
+  const internals = internalsOf(client)
+  if (internals._command) return void internals.addCommand(command)
+  internals._command = command
+  internals.handlePacket()
+}
+
+/** Starts a command's `timeout` now. mysql2 would wait until it is written, which a stalled cleaning puts off for ever. */
+export const startTimeout = (command: Command): void => {
+  command._setTimeout()
+  command._setTimeout = () => {}
+  command.on("end", () => clearTimeout(command.queryTimeout ?? undefined))
+}
+
 /** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
 export const divertPrepared = (preparing: Command, config: object, add: (command: Command) => void): void => {
   const { onResult } = preparing
@@ -88,13 +107,31 @@ export interface PoolInternals extends EventEmitter {
   promise(kind?: PromiseConstructor): object
 }
 
+/**
+ * Makes a `getConnection` that goes through mysql2's own, and so is seen by whatever traces that. mysql2 is shown a
+ * pool that is always full, and whose queue is `borrow`.
+ */
+export const tracedBorrow = <Callback>(
+  pool: PoolInternals,
+  borrow: (callback: Callback) => void
+): ((callback: Callback) => void) => {
+  const full = Object.assign(Object.create(pool) as object, {
+    _closed: false,
+    config: { connectionConfig: pool.config.connectionConfig, connectionLimit: -1, waitForConnections: true },
+    emit: () => false,
+    _connectionQueue: { push: borrow }
+  })
+  return (callback) => unlisted.Pool.prototype.getConnection.call(full, callback)
+}
+
 const unlisted = mysql as unknown as {
   readonly ConnectionConfig: {
     new (options: object): mysql.ConnectionOptions
     getSSLProfile(name: string): object
   }
+  readonly Pool: { readonly prototype: { getConnection(this: object, callback: unknown): void } }
   readonly PoolConnection: { readonly prototype: { promise(this: unknown, kind: unknown): unknown } }
-  createQuery(options: object, values: undefined, callback: Command["onResult"]): Command
+  createQuery(options: object, values: undefined, callback: Command["onResult"], config: object): Command
 }
 
 /**
@@ -110,13 +147,17 @@ export const configOf = (options: object, amendments: object): mysql.ConnectionO
   return new Proxy(config, { set })
 }
 
+/** Makes a lent client pass for one of mysql2's pooled connections. Its methods remain the guarded ones. */
+export const markAsPooled = (connection: mysql.Connection): mysql.PoolConnection =>
+  Object.setPrototypeOf(connection, unlisted.PoolConnection.prototype) as mysql.PoolConnection
+
 /** What `promise()` gives on a pooled connection. */
 export const promiseFor = (connection: mysql.Connection, kind: PromiseConstructor | undefined): unknown =>
   unlisted.PoolConnection.prototype.promise.call(connection, kind)
 
 /** A query that is unseen by whatever has patched the client's `query` method. */
 export const makeQuery = (options: mysql.QueryOptions, callback: Command["onResult"]): Command =>
-  unlisted.createQuery(options, undefined, callback)
+  unlisted.createQuery(options, undefined, callback, {})
 
 /** The TLS settings that mysql2 ships under a name, such as "Amazon RDS". */
 export const tlsProfile = (name: string): object | undefined => {

@@ -68,7 +68,9 @@ const onMariadb = {
   open: async (uri) => {
     const client = await mysql.createConnection({ uri, supportBigNumbers: true, multipleStatements: true })
     return {
-      run: ({ sql, values }, way) => client[way === "sql" || way === "transaction" ? "execute" : "query"](sql, values),
+      // The SQL client prepares all but its own BEGIN.
+      run: ({ sql, values }, way) =>
+        client[/sql|transaction/.test(way) && sql !== "BEGIN" ? "execute" : "query"](sql, values),
       close: () => client.reset().then(() => client.end())
     }
   }

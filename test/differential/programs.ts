@@ -91,7 +91,7 @@ export const postgres = {
 
 export const mariadb = {
   schema: [
-    "CREATE SEQUENCE tickets NOCACHE",
+    "CREATE TABLE tickets (id int AUTO_INCREMENT PRIMARY KEY)",
     `CREATE TABLE orders (id int AUTO_INCREMENT PRIMARY KEY, tenant varchar(9), amount int CHECK (amount > 0), code int,
       slot int UNIQUE, zone varchar(9))`,
     "CREATE TRIGGER stamp BEFORE INSERT ON orders FOR EACH ROW SET NEW.tenant = (SELECT @tenant), NEW.zone = @@time_zone",
@@ -101,14 +101,10 @@ export const mariadb = {
       WHEN 2 THEN CREATE TEMPORARY TABLE IF NOT EXISTS scratch (n int);
       WHEN 3 THEN DO GET_LOCK('l', 0);
       ELSE SET time_zone = '+04:00'; SIGNAL SQLSTATE '45000'; END CASE`,
-    "CREATE FUNCTION visited() RETURNS int BEGIN SET time_zone = '+02:00'; RETURN NEXTVAL(tickets); END",
+    "CREATE FUNCTION visited() RETURNS int BEGIN SET time_zone = '+02:00'; INSERT INTO tickets VALUES (); RETURN LAST_INSERT_ID(); END",
     "CREATE VIEW visit AS SELECT visited()"
   ],
-  stored: [
-    "SELECT * FROM orders ORDER BY id",
-    "SELECT * FROM audit ORDER BY id",
-    "SELECT next_not_cached_value FROM tickets"
-  ],
+  stored: ["SELECT * FROM orders ORDER BY id", "SELECT * FROM audit ORDER BY id", "SELECT * FROM tickets ORDER BY id"],
   hides: kind("hides", [taking("INSERT INTO audit (n) VALUES (?)", small), ...fixed("SELECT * FROM visit")]),
   sets: kind("sets", [
     taking("SET @tenant = ?", fc.constantFrom("a", "b")),
@@ -120,7 +116,7 @@ export const mariadb = {
     fixed(
       "SELECT CAST(@tenant AS CHAR) AS tenant, @@time_zone, IS_USED_LOCK('l') = CONNECTION_ID()",
       "SELECT * FROM scratch",
-      "SELECT LAST_INSERT_ID(), LASTVAL(tickets)",
+      "SELECT LAST_INSERT_ID()",
       "SELECT @@warning_count"
     )
   ),

@@ -7,7 +7,7 @@ import mysql from "mysql2"
 import { expect, it } from "@effect/vitest"
 import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql/internals.js"
 import { ask, useServer } from "../support/live.js"
-import { startMariadb } from "../support/mariadb.js"
+import { series, startMariadb } from "../support/mariadb.js"
 
 const server = useServer(
   startMariadb,
@@ -87,7 +87,7 @@ it.scopedLive("with autocommit off, a read's snapshot does not reach the next bo
 it.scopedLive("a raw stream left half read is replaced, and one whose connection dies is told", () =>
   Effect.gen(function* () {
     const pool = yield* single()
-    const stream = ({ client }) => client.query("SELECT * FROM seq_1_to_50000000").stream()
+    const stream = ({ client }) => client.query(series(50_000_000)).stream()
     yield* pool.use((connection) =>
       Effect.promise(() =>
         once(

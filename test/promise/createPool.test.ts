@@ -12,8 +12,10 @@ import { freePort } from "../support/daemon.js"
 import { mariadb } from "../support/databases.js"
 import { useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
+import { series } from "../support/mariadb.js"
 import { PASSWORD } from "../support/postgres.js"
 import { silent, until } from "../support/promisePools.js"
+import { startProxy } from "../support/proxy.js"
 
 const server = useServer(mariadb.start, "CREATE TABLE items (id int PRIMARY KEY)")
 const open = (options, create = createPool) => {
@@ -116,7 +118,9 @@ describe.each([
   it("gives a failure to connect at once", async () => {
     const failure = (options) => open(options, create).promise().query("SELECT 1")
     await expect(failure({ port: await freePort() })).rejects.toMatchObject({ code: "ECONNREFUSED" })
-    await expect(failure({ password: "wrong" })).rejects.toMatchObject({ code: "ER_ACCESS_DENIED_ERROR" })
+    await expect(failure({ password: "wrong", allowPublicKeyRetrieval: true })).rejects.toMatchObject({
+      code: "ER_ACCESS_DENIED_ERROR"
+    })
   })
 
   it("emits, and keeps what a connection listener has set", async () => {
@@ -166,9 +170,53 @@ describe.each([
     expect(await value(pool.promise(), "SELECT 1 AS value")).toBe(1)
   })
 
+  it("tells the listeners of an idle connection that the server has ended it", async () => {
+    const pool = open({ connectionLimit: 1 }, create)
+    const errors = []
+    pool.on("connection", (connection) => connection.on("error", (error) => errors.push(error)))
+    await server.admin(mariadb.kill(await value(pool.promise(), mariadb.sessionId)))
+    await until(() => expect(errors).toMatchObject([{ code: "PROTOCOL_CONNECTION_LOST", fatal: true }]))
+    expect(await value(pool.promise(), "SELECT 1 AS value")).toBe(1)
+    await pool.promise().end()
+    expect(errors).toHaveLength(1)
+  })
+
+  it("with gracefulEnd, closes a connection at its end, after the statements that it was given", async () => {
+    const pool = open({ connectionLimit: 1, gracefulEnd: true }, create)
+    const connection = await borrow(pool)
+    const { threadId } = connection
+    for (const id of [1, 2]) connection.query("INSERT INTO items VALUES (?)", [id], () => {})
+    await new Promise((resolve) => connection.end(resolve))
+    expect(await stored()).toEqual([1, 2])
+    expect(await value(pool.promise(), mariadb.sessionId)).not.toBe(threadId)
+  })
+
+  it("hands out instances of PoolConnection", async () => {
+    const pool = open({}, create)
+    const seen = []
+    for (const event of ["connection", "acquire"]) pool.on(event, (connection) => seen.push(connection))
+    const connection = await borrow(pool)
+    expect([...seen, connection].map((each) => each instanceof mysql.PoolConnection)).toEqual([true, true, true])
+    connection.release()
+  })
+
+  it.each(["query", "execute"])("gives up on a stalled socket at the timeout of %s", async (method) => {
+    const proxy = await startProxy(server.port)
+    const pool = open({ uri: server.urlAt(proxy.port), connectionLimit: 1 }, create).promise()
+    const statement = { sql: "SELECT 1", timeout: 200 }
+    const first = await pool.getConnection()
+    await first[method](statement)
+    proxy.stall()
+    first.release()
+    const second = await pool.getConnection()
+    await expect(second[method](statement)).rejects.toMatchObject({ code: "PROTOCOL_SEQUENCE_TIMEOUT" })
+    second.destroy()
+    proxy.close()
+  })
+
   it("streams rows, from the pool and from a connection that is released early", async () => {
     const pool = open({ connectionLimit: 1 }, create)
-    const many = "SELECT seq FROM seq_1_to_50000"
+    const many = series(50_000)
     expect(await pool.query(many).stream().toArray()).toHaveLength(50_000)
     const connection = await borrow(pool)
     const stream = connection.query(many).stream()

@@ -113,7 +113,7 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
       const pool = yield* db.Pool.make({ url: server.url, maxSize: 1, waitTimeout: 100 })
       yield* interrupt(pool, db.sleep(3))
       yield* eventually(Effect.void, () =>
-        expect(logs).toContainEqual(expect.stringMatching(/^WARN.*could not be cancelled.*max_user_connections/))
+        expect(logs).toContainEqual(expect.stringMatching(/^WARN.*could not be cancelled.*max_connections_per_hour/))
       )
     })
   )

@@ -66,9 +66,9 @@ const cases = {
       "CREATE FUNCTION sneak() RETURNS int BEGIN SET time_zone = '+03:00'; RETURN 1; END",
       "CREATE VIEW sneaky AS SELECT sneak()",
       "CREATE TABLE items (id int AUTO_INCREMENT PRIMARY KEY); INSERT INTO items VALUES (1), (2), (3)",
-      "CREATE SEQUENCE numbers; CREATE TABLE numbered (n int DEFAULT NEXTVAL(numbers))",
       "CREATE TABLE logins (n int); CREATE TABLE config AS SELECT 'mine' AS value",
       "CREATE PROCEDURE log_in() BEGIN INSERT INTO logins VALUES (1); SET @x = 'mine'; END",
+      "/*!80000 GRANT SELECT ON performance_schema.user_variables_by_thread TO app */",
       "CREATE PROCEDURE workspace() CREATE TEMPORARY TABLE desk (n int)"
     ],
     hidden: [
@@ -82,15 +82,14 @@ const cases = {
       ["INSERT IGNORE INTO items VALUES (1)", "SHOW WARNINGS"],
       ["INSERT INTO items VALUES ()", "SELECT LAST_INSERT_ID() > 0 AS value"],
       ["SELECT * FROM items", "SELECT FOUND_ROWS() > 2 AS value"],
-      ["INSERT INTO items VALUES (), ()", "SELECT ROW_COUNT() = 2 AS value"],
-      ["INSERT INTO numbered VALUES ()", "SELECT LASTVAL(numbers) > 0 AS value"]
+      ["INSERT INTO items VALUES (), ()", "SELECT ROW_COUNT() = 2 AS value"]
     ],
     lock: "INSERT INTO locks VALUES ()",
     locksHeld: "SELECT 1 - IS_FREE_LOCK('l') AS value",
     logIn: "CALL log_in()",
     fromConfig: "SELECT value INTO @x FROM config",
     workspaces: ["CREATE TEMPORARY TABLE desk (n int)", "CALL workspace()"],
-    cleaningWords: /RELEASE_ALL_LOCKS|@@session.sql_mode/g
+    cleaningWords: /@@session.sql_mode/g
   }
 }
 
@@ -117,11 +116,13 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
           harmlessFunctions: ["sneak"]
         })
         const pool = Context.get(context, db.tag)
+        // Oracle's MySQL cannot prepare a SHOW WARNINGS.
+        const viaClient = (text) => (text.startsWith("SHOW") ? client.unsafe(text).unprepared : client.unsafe(text))
         const ways = [
           (text) => pool.use(({ query }) => query(text)),
           (text) => pool.use((connection) => raw(connection, text)),
-          (text) => client.unsafe(text),
-          (text) => client.withTransaction(client.unsafe(text))
+          (text) => viaClient(text),
+          (text) => client.withTransaction(viaClient(text))
         ]
         const fresh = yield* Effect.scoped(
           Effect.flatMap(single(), (other) => rowsOrCode(other.use((c) => c.query(look))))
@@ -160,10 +161,8 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
           pool.use((connection) => raw(connection, "SELECT 1")),
           client`SELECT 1`.unprepared
         ]
-        // On MySQL, a session with a variable of its own is reset, and must then prepare again.
-        for (const way of db === pgSql || (more.onConnect === undefined && "onConnect" in more)
-          ? [...ways, client`SELECT ${1}`]
-          : ways) {
+        // On MySQL the cleaning drops prepared statements.
+        for (const way of db === pgSql ? [...ways, client`SELECT ${1}`] : ways) {
           yield* Effect.all([way, way, Effect.sleep(20)])
           proxy.packets = 0
           yield* Effect.forEach(Array(50), () => way, { concurrency: 10 })
@@ -294,10 +293,15 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
           "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; SET @who = ''é'', @n = 5, sql_select_limit = 9"
         yield* server.during(`SET GLOBAL init_connect = '${init}'`, "SET GLOBAL init_connect = ''")
         const pool = yield* single()
-        const look = pool.use(({ query }) => query("SELECT @@tx_isolation a, @who b, @n c, @@sql_select_limit d"))
+        const look = pool.use(({ query }) =>
+          query(
+            "SELECT /*M! @@tx_isolation */ /*!80000 @@transaction_isolation */ a, @who b, @n c, @@sql_select_limit d"
+          )
+        )
         for (const text of [
           "SELECT YEAR(NOW())",
-          "SET tx_isolation = 'SERIALIZABLE', @who = 1, @n = NULL",
+          "SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+          "SET @who = 1, @n = NULL",
           "DO @n := 6"
         ]) {
           yield* ask(pool, text)
@@ -339,8 +343,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     it.scopedLive("a statement from prepare is stopped like any other", () =>
       Effect.gen(function* () {
         const pool = yield* single({ queryTimeout: 100 })
-        const run = async (client) =>
-          (await client.promise().prepare("DO (SELECT COUNT(*) FROM seq_1_to_9000000000 WHERE RAND() > 2)")).execute([])
+        const run = async (client) => (await client.promise().prepare("DO SLEEP(60)")).execute([])
         yield* Effect.timeout(
           Effect.ignore(pool.use(({ client }) => Effect.tryPromise(() => run(client)))),
           "20 seconds"

@@ -83,7 +83,9 @@ describe.each([postgres, mariadb])("connecting to $name", (db) => {
   it.live("a wrong password gives ConnectError at once, with one login, and is shown nowhere", () =>
     withLogs(function* (logs) {
       const proxy = yield* proxyTo(server)
-      const url = server.urlAt(proxy.port).replace(PASSWORD, "wrong-hunter2")
+      // Without TLS, Oracle's MySQL cannot otherwise be sent a password that it has not seen before.
+      const query = db === mariadb ? "?allowPublicKeyRetrieval=true" : ""
+      const url = server.urlAt(proxy.port).replace(PASSWORD, "wrong-hunter2") + query
       const lazy = yield* db.Pool.make({ url, minSize: 0, waitTimeout: Infinity })
       const errors = yield* Effect.forEach(Array(50), () => Effect.flip(home(lazy)), { concurrency: 10 })
       errors.push(yield* Effect.flip(db.Pool.make({ url })))
@@ -126,7 +128,9 @@ describe.each([postgres, mariadb])("connecting to $name", (db) => {
       expect(stats).toMatchObject({ timeouts: 0, ready: true })
       expect(stats.total).toBeLessThanOrEqual(4)
       expect(stats.connectFailures).toBeLessThan(15)
-      expect(logs).toEqual([expect.stringMatching(/could not connect.*(too many connections|max_user_connections)/)])
+      expect(logs).toEqual([
+        expect.stringMatching(/could not connect.*(too many connections|max_connections_per_hour)/)
+      ])
     })
   )
 

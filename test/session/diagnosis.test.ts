@@ -6,7 +6,7 @@ import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { ask, eventually, proxyTo, useServer } from "../support/live.js"
 import { here, withLogs } from "../support/logs.js"
-import { startMariadb } from "../support/mariadb.js"
+import { series, startMariadb } from "../support/mariadb.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -288,7 +288,7 @@ describe("on MariaDB", () => {
   it("a stream is a leak only when its reader has stopped, though the whole result has arrived", async () => {
     const pool = createPool({ uri: server.url, leakTimeout: 500, logger: { warn() {}, info() {}, debug() {} } })
     const leaks = []
-    for await (const { seq } of pool.query("SELECT seq FROM seq_1_to_1000").stream()) {
+    for await (const { seq } of pool.query(series(1_000)).stream()) {
       await sleep(seq === 500 ? 1_500 : seq < 500 ? 4 : 0)
       if (seq === 499 || seq === 500) leaks.push((await pool.stats()).leaks)
     }

@@ -15,7 +15,8 @@ const schemas = {
   ],
   MariaDB: [
     items,
-    "CREATE DATABASE other; GRANT ALL ON other.* TO app; CREATE ROLE other; GRANT other TO app",
+    "CREATE DATABASE IF NOT EXISTS other; GRANT ALL ON other.* TO app",
+    "CREATE ROLE IF NOT EXISTS other; GRANT other TO app",
     "CREATE FUNCTION sneak() RETURNS text RETURN @x := 'left'",
     "CREATE VIEW sneaky AS SELECT sneak()"
   ]

@@ -5,6 +5,7 @@ import { Cause, Context, Effect, Layer, Redacted, Stream } from "#support/effect
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, useServer } from "../support/live.js"
 import { here, withLogs } from "../support/logs.js"
+import { series } from "../support/mariadb.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 
 const schemas = {
@@ -17,7 +18,8 @@ const schemas = {
   MariaDB: [
     "CREATE TABLE jobs (id int PRIMARY KEY, claimed int)",
     "CREATE FUNCTION claim(n int) RETURNS text BEGIN UPDATE jobs SET claimed = 1 WHERE id = n; RETURN REPEAT('x', 9000); END",
-    "CREATE VIEW claims AS SELECT claim(seq) FROM seq_1_to_3000"
+    `CREATE TABLE numbers (seq int PRIMARY KEY) ${series(3_000)}`,
+    "CREATE VIEW claims AS SELECT claim(seq) FROM numbers"
   ]
 }
 
@@ -63,7 +65,7 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
   it.scopedLive("a stream that is left early keeps what its rows stand for", () =>
     Effect.gen(function* () {
       const { sql } = yield* client()
-      const texts = ["SELECT * FROM claims", isPg ? "SELECT * FROM claim()" : "SELECT claim(seq) FROM seq_1_to_3000"]
+      const texts = ["SELECT * FROM claims", isPg ? "SELECT * FROM claim()" : "SELECT claim(seq) FROM numbers"]
       const endings = [
         (rows) => Stream.runDrain(Stream.take(rows, 5)),
         (rows) => Effect.flip(Stream.runForEach(rows, () => Effect.fail("no")))

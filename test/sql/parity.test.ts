@@ -151,7 +151,9 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
           Stream.runCollect(sql`SELECT id FROM people WHERE id > ${0}`.stream)
         )
         expect([...(yield* sql.withTransaction(uncommitted))]).toEqual([{ id: 1 }])
-        expect([...(yield* Stream.runCollect(sql`DELETE FROM people RETURNING id`.stream))]).toEqual([{ id: 1 }])
+        // Oracle's MySQL has no write that returns rows.
+        if (db === pgSql || server.isMariadb)
+          expect([...(yield* Stream.runCollect(sql`DELETE FROM people RETURNING id`.stream))]).toEqual([{ id: 1 }])
         expect((yield* Effect.flip(Stream.runDrain(sql`SELECT nonsense`.stream)))._tag).toBe("SqlError")
       })
     )

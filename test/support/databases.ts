@@ -29,6 +29,7 @@ export const postgres = {
   rawQuery: (client: any, sql: string): Promise<unknown> => client.query(sql)
 }
 
+/** Oracle's MySQL too, where the environment chooses that. */
 export const mariadb = {
   name: "MariaDB",
   start: startMariadb,
@@ -42,9 +43,12 @@ export const mariadb = {
   idleTimeout: "SET wait_timeout = 1",
   readOnly: (on: boolean) => [`SET GLOBAL read_only = ${on}`],
   setPassword: (password: string) => `ALTER USER app IDENTIFIED BY '${password}'`,
-  limitConnections: (count: number | undefined) => `ALTER USER app WITH MAX_USER_CONNECTIONS ${count ?? 0}`,
-  usesTls:
-    "SELECT VARIABLE_VALUE <> '' AS value FROM information_schema.SESSION_STATUS WHERE VARIABLE_NAME = 'Ssl_cipher'",
+  // MariaDB stops counting a connection against MAX_USER_CONNECTIONS once it has been reset.
+  limitConnections: (count: number | undefined) =>
+    `ALTER USER app WITH MAX_CONNECTIONS_PER_HOUR ${count ?? 0}; FLUSH USER_RESOURCES`,
+  usesTls: `SELECT VARIABLE_VALUE <> '' AS value
+    FROM /*M! information_schema.SESSION_STATUS */ /*!80000 performance_schema.session_status */
+    WHERE VARIABLE_NAME = 'Ssl_cipher'`,
   setVariable: (value: string) => `SET @x = '${value}'`,
   getVariable: "SELECT CAST(@x AS CHAR) AS value",
   codes: { duplicate: "ER_DUP_ENTRY", wrongPassword: "ER_ACCESS_DENIED_ERROR" },

@@ -9,6 +9,7 @@ import { setTimeout as sleep } from "node:timers/promises"
 import { promisify } from "node:util"
 import mysql from "mysql2/promise"
 import { freePort, makeCertificate, makeWorkshop, type Workshop } from "./daemon.js"
+import { notRun } from "./external.js"
 import { PASSWORD } from "./postgres.js"
 import { isRoot } from "./programs.js"
 
@@ -28,8 +29,8 @@ const adminAt =
   }
 
 /** Oracle's MySQL takes a password without TLS or its public key only once it has cached that password. */
-const logInOnce = (host: string, port: number) =>
-  adminAt({ host, port, user: "app", password: PASSWORD, allowPublicKeyRetrieval: true })("DO 0")
+const logInOnce = (host: string, port: number, password = PASSWORD) =>
+  adminAt({ host, port, user: "app", password, allowPublicKeyRetrieval: true })("DO 0")
 
 /** Makes the user and database `app`, and gives what is the same for every kind of server. */
 const prepare = async (asAdmin: AsAdmin, host: string, port: number) => {
@@ -43,7 +44,12 @@ const prepare = async (asAdmin: AsAdmin, host: string, port: number) => {
     version: version as string,
     isMariadb,
     url: `mysql://app:${PASSWORD}@${host}:${port}/app`,
-    admin: async (sql: string) => (await asAdmin(`USE app; ${sql}`)).at(-1) as Array<any>
+    admin: async (sql: string) => {
+      const results = await asAdmin(`USE app; ${sql}`)
+      const password = /^ALTER USER app IDENTIFIED BY '(.*)'$/.exec(sql)?.[1]
+      if (password) await logInOnce(host, port, password)
+      return results.at(-1) as Array<any>
+    }
   }
 }
 
@@ -124,7 +130,6 @@ const startOwn = async () => {
   const stopWriter = TEST_MYSQL_BINLOG ? startWriter(socket) : undefined
   return {
     ...(await prepare(asAdmin, "127.0.0.1", port)),
-    external: false,
     workshop,
     socket,
     caFile: tls.cert,
@@ -140,18 +145,44 @@ const startOwn = async () => {
 
 type Server = Awaited<ReturnType<typeof startOwn>>
 
-/** It has no `workshop`, `socket`, `caFile`, `start` or `stop`. A test that needs them looks at `external` first. */
+let isInUse = false
+
+/** A test that reaches for what only a server of its own has is skipped. */
 const useRunning = async (uri: string) => {
+  if (isInUse) notRun("it needs a second MySQL server, and TEST_MYSQL_URL names one")
+  isInUse = true
   const { hostname, port } = new URL(uri)
   const asAdmin = adminAt({ uri })
-  const remove = async () => {
+  const empty = async () => {
     // A session that was left behind could hold a lock on the database.
     for (const { id } of await asAdmin("SELECT ID AS id FROM information_schema.PROCESSLIST WHERE USER = 'app'"))
       await asAdmin(`KILL ${id}`).catch(() => {})
     await asAdmin("DROP DATABASE IF EXISTS app; DROP USER IF EXISTS app")
   }
-  await remove()
-  return { ...(await prepare(asAdmin, hostname, Number(port || 3306))), external: true, remove } as Server
+  await empty()
+  const server = {
+    ...(await prepare(asAdmin, hostname, Number(port || 3306))),
+    remove: () => ((isInUse = false), empty())
+  }
+  const needs = {
+    start: "restart",
+    stop: "restart",
+    socket: "reach the socket file of",
+    caFile: "know the certificate of",
+    workshop: "make certificates for"
+  }
+  for (const [name, need] of Object.entries(needs))
+    Object.defineProperty(server, name, { get: () => notRun(`it must ${need} the server, which TEST_MYSQL_URL gave`) })
+  return server as Server
+}
+
+/** A query for the numbers from 1 to `count`, as `seq`. A long one comes in any order, and so starts at once. */
+export const series = (count: number) => {
+  const digits = Array.from({ length: 10 }, (_, digit) => `SELECT ${digit} AS d`).join(" UNION ALL ")
+  const places = Array.from(String(count), (_, place) => place)
+  const sum = `1 + ${places.map((place) => `d${place}.d * ${10 ** place}`).join(" + ")}`
+  const tables = places.map((place) => `(${digits}) d${place}`).join(", ")
+  return `SELECT ${sum} AS seq FROM ${tables} WHERE ${sum} <= ${count}${count <= 100_000 ? " ORDER BY 1" : ""}`
 }
 
 /** A server with the user and database `app`. */

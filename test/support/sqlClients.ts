@@ -5,6 +5,7 @@ import { Context, Effect, Layer, Redacted } from "#support/effect"
 import { MysqlSql } from "effect-connection-pool/sql-mysql2"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { mariadb, postgres } from "./databases.js"
+import { series } from "./mariadb.js"
 
 export const pgSql = {
   ...postgres,
@@ -18,7 +19,7 @@ export const mysqlSql = {
   ours: MysqlSql,
   stock: MysqlClient,
   serial: "int AUTO_INCREMENT",
-  series: (count) => `SELECT seq AS \`row_number\` FROM seq_1_to_${count}`
+  series: (count) => series(count).replace("AS seq", "AS `row_number`")
 }
 
 /** Builds a client for the length of the test. `provide` gives an effect all of the layer's services. */

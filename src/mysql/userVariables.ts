@@ -1,0 +1,66 @@
+import mysql from "mysql2"
+import { isRejected, type Run } from "../session/Wire.js"
+import type { Variables } from "./baseline.js"
+
+const DOUBLE = 5
+const LONGLONG = 8
+const NEWDECIMAL = 246
+const UNSIGNED = 32
+
+/** Gives the columns of a query. */
+export type Describe = (sql: string) => Promise<ReadonlyArray<mysql.FieldPacket>>
+
+export interface UserVariables {
+  /** They bring back each value with its type. */
+  readonly assignments: ReadonlyArray<string>
+  /** False where the server does not list them, and only those that the set-up's text names are known. */
+  readonly areAll: boolean
+}
+
+const listNames = async (run: Run, variables: Variables): Promise<Array<string> | undefined> => {
+  const tables = ["information_schema.USER_VARIABLES"]
+  // When that is off, its tables are there but empty.
+  if (variables.get("performance_schema") === "ON") tables.push("performance_schema.user_variables_by_thread")
+  for (const table of tables) {
+    try {
+      return (await run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })).map(([name]) => name!)
+    } catch (error) {
+      if (!isRejected(error)) throw error
+    }
+  }
+  return undefined
+}
+
+const literal = (
+  { columnType, flags }: mysql.FieldPacket,
+  [hex, charset, collation]: ReadonlyArray<string | null>
+): string => {
+  const text = (): string => Buffer.from(hex!, "hex").toString().replaceAll("\0", "")
+  if (columnType === DOUBLE) return /e/i.test(text()) ? text() : `${text()}e0`
+  if (columnType === NEWDECIMAL) return text().includes(".") ? text() : `CAST(${text()} AS DECIMAL(65))`
+  if (columnType === LONGLONG) return Number(flags) & UNSIGNED ? `CAST(${text()} AS UNSIGNED)` : text()
+  return `_${charset} X'${hex}' COLLATE \`${collation}\``
+}
+
+/** `texts` are what set the session up. */
+export const readUserVariables = async (
+  run: Run,
+  describe: Describe,
+  variables: Variables,
+  texts: ReadonlyArray<string>
+): Promise<UserVariables> => {
+  const listed = await listNames(run, variables)
+  const mentioned = texts
+    .flatMap((text) => [...text.matchAll(/(?<!@)@(?:([`'"])([^`'"\n]{1,64})\1|([\w$.\u0080-\uffff]{1,64}))/g)])
+    .map((match) => match[2] ?? match[3]!)
+  const names = [...new Set(listed ?? mentioned)].map((name) => `@${mysql.escapeId(name, true)}`)
+  const areAll = listed !== undefined
+  if (names.length === 0) return { assignments: [], areAll }
+  const fields = await describe(`SELECT ${names.join()} LIMIT 0`)
+  const parts = names.map((name) => `HEX(CONCAT(${name})), CHARSET(${name}), COLLATION(${name})`)
+  const [row = []] = await run({ text: `SELECT ${parts.join()} LIMIT 1` })
+  const assignments = names.flatMap((name, index) =>
+    row[3 * index] === null ? [] : [`${name} = ${literal(fields[index]!, row.slice(3 * index, 3 * index + 3))}`]
+  )
+  return { assignments, areAll }
+}

@@ -1,0 +1,191 @@
+// What a MySQL session keeps from its set-up, and what it must not keep from a loan.
+import { describe, expect, it } from "@effect/vitest"
+import { Effect } from "#support/effect"
+import { MysqlPool } from "effect-connection-pool/mysql2"
+import mysql from "mysql2/promise"
+import { notRun } from "../support/external.js"
+import { ask, proxyTo, useServer } from "../support/live.js"
+import { startMariadb } from "../support/mariadb.js"
+
+const server = useServer(
+  startMariadb,
+  "CREATE TABLE logins (n int); CREATE TABLE visits (n int); CREATE TABLE items (n int); INSERT INTO items VALUES (1), (2), (3)",
+  "CREATE TRIGGER greet BEFORE INSERT ON visits FOR EACH ROW SET @x = 'mine'",
+  "CREATE PROCEDURE sets() SET @x = 'mine'",
+  "CREATE PROCEDURE selects() SELECT 'mine' INTO @x",
+  "CREATE PROCEDURE log_in() BEGIN INSERT INTO logins VALUES (1); SET @x = 'mine'; END",
+  "CREATE PROCEDURE workspace() CREATE TEMPORARY TABLE desk SELECT 'mine' AS value",
+  "CREATE PROCEDURE logged_workspace() BEGIN CALL workspace(); INSERT INTO logins VALUES (1); END",
+  "CREATE PROCEDURE locks() DO GET_LOCK('l', 0)",
+  "CREATE PROCEDURE logged_lock() BEGIN INSERT INTO logins VALUES (1); CALL locks(); END",
+  "CREATE PROCEDURE prepares() PREPARE p FROM 'SELECT ''mine'' AS value'",
+  "CREATE PROCEDURE stops_clock() SET timestamp = 1000",
+  "CREATE ROLE IF NOT EXISTS other; GRANT other TO app",
+  "CREATE FUNCTION promote() RETURNS int SQL SECURITY INVOKER BEGIN SET ROLE other; RETURN 1; END"
+)
+const single = (options) => MysqlPool.make({ url: server.url, maxSize: 1, ...options })
+const setUpBy = (texts) => single({ onConnect: ({ query }) => Effect.forEach([texts].flat(), (text) => query(text)) })
+/** The answers of a loan that waits behind the last one, and of one that comes later. */
+const after = (pool, leave, look) =>
+  Effect.gen(function* () {
+    const [, queued] = yield* Effect.all([ask(pool, leave), ask(pool, look)], { concurrency: 2 })
+    yield* Effect.zipRight(ask(pool, leave), Effect.sleep(10))
+    return [queued, yield* ask(pool, look)]
+  })
+const logins = Effect.map(server.sql("SELECT n FROM logins"), (rows) => rows.length)
+const refusal = (remedy) => ({
+  _tag: "ConnectError",
+  message: expect.stringMatching(new RegExp(`${remedy}.*reset: "never"`))
+})
+
+describe("what onConnect leaves", () => {
+  for (const [setUp, look, value] of [
+    [["CALL sets()"], "SELECT @x AS value", "mine"],
+    [["CALL selects()"], "SELECT @x AS value", "mine"],
+    [["CALL workspace()"], "SELECT value FROM desk", "mine"],
+    [["CALL workspace()", "ALTER TABLE desk ADD n int DEFAULT 5"], "SELECT n AS value FROM desk", 5],
+    [["CREATE TABLE IF NOT EXISTS items (n int)", "CALL workspace()"], "SELECT value FROM desk", "mine"],
+    [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
+    [["CALL prepares()"], "EXECUTE p", "mine"],
+    [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
+    [["SET ROLE other"], "SELECT CURRENT_ROLE() LIKE '%other%' AS value", 1],
+    [["SET max_join_size = 10"], "SELECT CONCAT(@@max_join_size, ' ', @@sql_big_selects + 0) AS value", "10 0"],
+    [["SET sql_select_limit = 1, sql_safe_updates = 1, @x = 2"], "SELECT @@sql_select_limit + @x AS value", 3]
+  ]) {
+    it.scopedLive(`is there for every loan: ${setUp.join("; ")}`, () =>
+      Effect.gen(function* () {
+        const pool = yield* setUpBy(setUp)
+        const first = yield* ask(pool, look)
+        expect([first, ...(yield* after(pool, "DO @x := 0", look))]).toEqual([value, value, value])
+        expect((yield* pool.stats).opened).toBe(1)
+      })
+    )
+  }
+
+  it.scopedLive("keeps the type of each user variable", () =>
+    Effect.gen(function* () {
+      const setUp = `SET @a = 0.1e0, @b = 5e0, @c = 1e300, @d = 1.50, @e = CAST(5 AS DECIMAL), @f = -5,
+        @g = CAST(5 AS UNSIGNED), @h = '5', @i = X'FF00', @j = _latin1 'a' COLLATE latin1_bin, @\`k k\` = '', @l = NULL`
+      const look = "SELECT @a, @a + 0.2, @b, @c, @d, @e, @f, @g, @h, @i, COLLATION(@j), @`k k`, @l IS NULL"
+      const plain = yield* Effect.acquireRelease(
+        Effect.promise(() => mysql.createConnection(server.url)),
+        (connection) => Effect.promise(() => connection.end())
+      )
+      const [rows, fields] = yield* Effect.promise(() => plain.query(setUp).then(() => plain.query(look)))
+      const types = (all) => all.map(({ columnType, flags }) => [columnType, flags & 32])
+      const ours = yield* (yield* setUpBy(setUp)).use(({ query }) => query(look))
+      expect([ours.rows, types(ours.fields)]).toEqual([rows, types(fields)])
+    })
+  )
+
+  for (const [setUp, table] of [
+    ["CALL log_in()", "logins"],
+    ["INSERT INTO visits VALUES (1)", "visits"]
+  ]) {
+    it.scopedLive(`is kept if the user may list variables, and else refused by name: ${setUp}`, () =>
+      Effect.gen(function* () {
+        if (!server.isMariadb) {
+          const error = yield* Effect.flip(setUpBy(setUp))
+          expect(error).toMatchObject(refusal("GRANT SELECT ON performance_schema.user_variables_by_thread"))
+          expect(error.message).toContain(setUp.slice(0, 11))
+          const right = "SELECT ON performance_schema.user_variables_by_thread"
+          yield* server.during(`GRANT ${right} TO app`, `REVOKE ${right} FROM app`)
+        }
+        yield* server.sql(`DELETE FROM ${table}`)
+        expect(yield* after(yield* setUpBy(setUp), "DO @x := 0", "SELECT @x AS value")).toEqual(["mine", "mine"])
+        expect(yield* server.sql(`SELECT n FROM ${table}`)).toHaveLength(1)
+      })
+    )
+  }
+
+  for (const setUp of ["CALL logged_workspace()", "CALL logged_lock()"]) {
+    it.scopedLive(`is refused where bringing it back would write again: ${setUp}`, () =>
+      Effect.gen(function* () {
+        yield* server.sql("DELETE FROM logins")
+        expect(yield* Effect.flip(setUpBy(setUp))).toMatchObject(refusal("a statement of its own"))
+        expect(yield* logins).toBe(1)
+      })
+    )
+  }
+})
+
+describe("the next borrower does not see", () => {
+  it.scopedLive("the rows that a loan found, nor a role that a function took", () =>
+    Effect.gen(function* () {
+      for (const compress of [false, true]) {
+        const pool = yield* single({ compress })
+        expect(yield* after(pool, "SELECT * FROM items", "SELECT FOUND_ROWS() > 1 AS value")).toEqual([0, 0])
+        const role = yield* ask(pool, "SELECT CURRENT_ROLE() AS value")
+        expect(yield* after(pool, "SELECT promote()", "SELECT CURRENT_ROLE() AS value")).toEqual([role, role])
+      }
+    })
+  )
+
+  it.scopedLive("a SET GLOBAL that came after its connection was opened", () =>
+    Effect.gen(function* () {
+      const pool = yield* single()
+      const look = "SELECT CONCAT_WS(' ', @@time_zone, @@sql_mode, @@autocommit, 1 / 3) AS value"
+      const before = yield* ask(pool, look)
+      yield* server.during(
+        "SET GLOBAL time_zone = '+05:00', GLOBAL sql_mode = 'ANSI', GLOBAL div_precision_increment = 9",
+        "SET GLOBAL time_zone = DEFAULT, GLOBAL sql_mode = DEFAULT, GLOBAL div_precision_increment = DEFAULT"
+      )
+      expect(yield* after(pool, "SET @x = 1", look)).toEqual([before, before])
+      expect(yield* ask(yield* single(), look)).toContain("+05:00")
+    })
+  )
+
+  it.scopedLive("on MariaDB, the last value of a sequence, wherever that is read", () =>
+    Effect.gen(function* () {
+      if (!server.isMariadb) notRun("only MariaDB has sequences")
+      yield* server.sql(
+        "CREATE SEQUENCE numbers; CREATE TABLE numbered (n int DEFAULT NEXTVAL(numbers))",
+        "CREATE VIEW peek AS SELECT LASTVAL(numbers) AS value",
+        "CREATE FUNCTION peek() RETURNS int RETURN LASTVAL(numbers)"
+      )
+      const pool = yield* single()
+      for (const look of ["SELECT * FROM peek", "SELECT peek() AS value", "SELECT LASTVAL(numbers) AS value"])
+        expect(yield* after(pool, "INSERT INTO numbered VALUES ()", look)).toEqual([null, null])
+    })
+  )
+
+  it.scopedLive("on Oracle's MySQL, a loan's resource group, though it does that of onConnect", () =>
+    Effect.gen(function* () {
+      if (server.isMariadb) notRun("only Oracle's MySQL has resource groups")
+      yield* server.during("CREATE RESOURCE GROUP slow TYPE = USER", "DROP RESOURCE GROUP slow FORCE")
+      yield* server.sql(
+        "GRANT RESOURCE_GROUP_USER ON *.* TO app; GRANT SELECT ON performance_schema.threads TO app",
+        "CREATE FUNCTION slow_down() RETURNS int BEGIN SET RESOURCE GROUP slow; RETURN 1; END"
+      )
+      const look =
+        "SELECT RESOURCE_GROUP AS value FROM performance_schema.threads WHERE PROCESSLIST_ID = CONNECTION_ID()"
+      const pool = yield* single()
+      for (const leave of ["SET RESOURCE GROUP slow", "SELECT slow_down()"])
+        expect(yield* after(pool, leave, look)).toEqual(["USR_default", "USR_default"])
+      const slowed = yield* setUpBy("SET RESOURCE GROUP slow")
+      expect(yield* after(slowed, "SET RESOURCE GROUP USR_default", look)).toEqual(["slow", "slow"])
+    })
+  )
+})
+
+it.scopedLive("it connects while the server's own variables change", () =>
+  Effect.gen(function* () {
+    const proxy = Object.assign(yield* proxyTo(server), { delay: 5 })
+    let size = 200
+    const change = Effect.suspend(() =>
+      server.sql(`SET GLOBAL host_cache_size = ${size++}; INSERT INTO logins VALUES (0)`)
+    )
+    yield* Effect.forkScoped(Effect.forever(Effect.uninterruptible(change)))
+    for (let start = 0; start < 3; start++)
+      expect(yield* ask(yield* single({ url: server.urlAt(proxy.port) }), "SELECT 1 AS value")).toBe(1)
+  })
+)
+
+it.scopedLive("under a server-wide max_join_size, statements can still be cancelled", () =>
+  Effect.gen(function* () {
+    yield* server.during("SET GLOBAL init_connect = 'SET max_join_size = 1000'", "SET GLOBAL init_connect = ''")
+    const pool = yield* single()
+    yield* Effect.ignore(Effect.timeout(ask(pool, "DO SLEEP(60)"), 100))
+    expect([yield* ask(pool, "SELECT @@max_join_size AS value"), (yield* pool.stats).opened]).toEqual([1000, 1])
+  })
+)
