@@ -77,7 +77,9 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
       yield* server.sql("CREATE TABLE slow (id int); GRANT ALL ON slow TO app")
       const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
       const pool = yield* db.Pool.make({ url: server.url, budget, queryTimeout: 100 })
-      expect((yield* Effect.flip(pool.query(`INSERT INTO slow ${db.sleep(3)}`))).reason).toBe("timeout")
+      // Oracle's MySQL takes a KILL during a lone SLEEP for the end of that sleep, and lets the statement succeed.
+      const insert = `INSERT INTO slow ${db.sleep(3)} UNION ALL ${db.sleep(3)}`
+      expect((yield* Effect.flip(pool.query(insert))).reason).toBe("timeout")
       yield* eventually(server.sql(db.sessions), (all) => expect(all.filter(({ running }) => running)).toEqual([]))
       yield* eventually(budget.stats, ({ open }) => expect(open).toBeLessThanOrEqual(1))
       expect(yield* server.sql("SELECT * FROM slow")).toEqual([])

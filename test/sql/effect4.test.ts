@@ -79,7 +79,7 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       ]
       const ways = (statement) => [statement.unprepared, Stream.runDrain(statement.stream)].map(outcome)
       const errors = yield* same((sql) => Effect.all(texts.flatMap((text) => ways(sql.unsafe(text)))))
-      expect(errors[0].error).toBe("SqlError UniqueViolation false one_name")
+      expect(errors[0].error).toMatch(/^SqlError UniqueViolation false (parents\.)?one_name$/)
       expect(new Set(errors.map(({ error }) => error)).size).toBe(isPg ? 11 : 10)
     })
   )
@@ -88,7 +88,8 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
     Effect.gen(function* () {
       const one = (sql) => sql`SELECT 1`
       const url = (text) => ({ url: Redacted.make(text), ...(isPg && { waitTimeout: 300 }) })
-      expect(yield* same(one, url(server.url.replace(PASSWORD, "wrong")))).toContain("AuthenticationError")
+      const wrong = server.url.replace(PASSWORD, "wrong") + (isPg ? "" : "?allowPublicKeyRetrieval=true")
+      expect(yield* same(one, url(wrong))).toContain("AuthenticationError")
       expect(yield* same(one, url(`${server.url}_gone`))).toMatch(/Unknown|Authorization/)
       const proxy = yield* proxyTo(server)
       const cut = (sql) =>
