@@ -26,6 +26,7 @@ const parts: Record<string, (files: Array<string>) => Array<Outcome> | Promise<A
       "@opentelemetry/instrumentation-pg",
       "@opentelemetry/instrumentation-mysql2"
     ]),
+  prisma: () => withTools("prisma", ["prisma"]),
   proxies: () => [vitest(`simulated proxies, ${usualServers()}`, ["--project", "servers-*", "/proxies.test.ts"])],
   runtimes: () => withTools("runtimes", ["node", "bun", "deno", "workerd", "jest"])
 }

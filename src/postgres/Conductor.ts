@@ -14,7 +14,7 @@ import type { Cleaner } from "./Cleaner.js"
 import { afterCommit, asPassenger, BEGIN, CHECK_CONSTRAINTS, fitsExtended } from "./frame.js"
 import { type Frame, frame, opening, ROLLBACK } from "./frame.js"
 import { type Failure, type Packet, type Packets, type Passenger, type Step, step } from "./Packets.js"
-import type { Findings } from "./tryCleaning.js"
+import type { Question } from "./askEach.js"
 
 /** An empty transaction, which keeps a pooler from giving the session to somebody else. */
 const PIN = [
@@ -27,8 +27,8 @@ const PIN = [
 const PIN_LIFETIME = 400
 const END_OURS: Step = { ...ROLLBACK, cleans: true }
 const WRITES_ITSELF: Passenger = { messages: [], endsPacket: true }
-export const HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned()"
-const ASK_IF_WRITTEN = step(HAS_WRITTEN)
+export const HAS_WRITTEN: Question = { text: "SELECT pg_catalog.txid_current_if_assigned()", columns: 1 }
+const ASK_IF_WRITTEN = step(HAS_WRITTEN.text)
 const neverWrites = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
 )
@@ -59,6 +59,8 @@ interface Leg {
 
 /** Decides what travels with each statement: cleaning, BEGIN, and what a pooler needs. It owns that state. */
 export class Conductor {
+  /** The server answers `HAS_WRITTEN`. */
+  tellsWrites = false
   private cleaner: Cleaner | undefined = undefined
   private readonly applier = new Applier()
   #link: Link = "proxied"
@@ -78,7 +80,6 @@ export class Conductor {
     private readonly packets: Packets,
     private readonly context: WireContext,
     private readonly events: WireEvents,
-    private readonly findings: Findings,
     private readonly kill: (error: Error) => void
   ) {}
 
@@ -196,7 +197,7 @@ export class Conductor {
   private mayJoin({ messages, isSimple, statement, traits }: Trip): boolean {
     const { cleaner } = this
     // A router picks one server for all that shares a packet.
-    if (!messages || (isSimple && !fitsExtended(traits)) || this.#link === "routed") return false
+    if (!messages || (isSimple && !fitsExtended(statement, traits)) || this.#link === "routed") return false
     // `reset: "never"` is for servers and proxies that may take only what the plain driver sends.
     if (!cleaner) return statement.settings !== undefined
     return this.#link === "shared" || !(cleaner.owed && cleaner.onlyDiscards)
@@ -347,7 +348,7 @@ export class Conductor {
       this.events.wrote()
       onWrite?.()
     }
-    if (this.findings.tellsWrites && (traits.isQuery || traits.verb === "fetch"))
+    if (this.tellsWrites && (traits.isQuery || traits.verb === "fetch"))
       return { bytes: ASK_IF_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
     if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
     return undefined

@@ -5,7 +5,8 @@ import type { Endpoint } from "../options/target.js"
 import type { Ask, Done, Link, RawCall, Run, Seat, ServerState, Statement, Terms, TextRow } from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { describeUnexplained, type Given, keepSetUp, readGiven, unlessRejected } from "./baseline.js"
+import { askEach } from "./askEach.js"
+import { describeUnexplained, type Given, keepSetUp, NEW_SESSION, readGiven } from "./baseline.js"
 import { requestCancel } from "./cancel.js"
 import { Carriage } from "./Carriage.js"
 import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
@@ -33,6 +34,8 @@ export interface PgConfig extends pg.ClientConfig {
   /** Asked at each connect, and stronger than the password that the pool has. */
   readonly latestPassword?: (() => pg.ClientConfig["password"]) | undefined
 }
+
+const CANCELLED = "57014"
 
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
 
@@ -80,7 +83,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       }
     )
     this.handover = new Handover(client, this.packets)
-    this.conductor = new Conductor(this.packets, context, events, findings, (error) => this.fail(error))
+    this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
     const submitter = new Submitter(client, this.handover, this.conductor, context.classify)
     this.submitter = submitter
     this.unanswered = new Unanswered(client)
@@ -155,7 +158,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   timeOut(raw: RawCall, isRunning: boolean): void {
-    if (isRunning) this.submitter.answerEarly(new Error(READ_TIMEOUT))
+    if (isRunning) this.submitter.answerEarly(Object.assign(new Error(READ_TIMEOUT), { code: CANCELLED }))
     else raw.refuse(new Error(READ_TIMEOUT))
   }
 
@@ -212,10 +215,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       ranIn: (pid) => this.ranIn(pid)
     }
     const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
-    this.given = await readGiven(run, this.reported)
-    const [sequences] = (await unlessRejected(run({ text: COUNT_SEQUENCES }))) ?? []
+    const [snapshot, sequences, written] = await askEach(run, [NEW_SESSION, COUNT_SEQUENCES, HAS_WRITTEN])
+    this.given = await readGiven(run, snapshot, this.reported)
     if (sequences) cleaner.sequences.counted(sequences)
-    this.findings.tellsWrites ??= (await unlessRejected(run({ text: HAS_WRITTEN }))) !== undefined
+    this.conductor.tellsWrites = written !== undefined
     this.use(link, (this.cleaner = cleaner))
     const loss = (): unknown => this.socket.destroyed && (this.lastError ?? true)
     await tryCleaning({ cleaner, link, run, clean: () => this.clean(), loss })
@@ -279,7 +282,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       case "errorMessage":
         this.lastError = message
         process.nextTick(this.handover.syncIfOwed)
-        if (this.events.rawIsOverdue && message.code === "57014") message.message = READ_TIMEOUT
+        if (this.events.rawIsOverdue && message.code === CANCELLED) message.message = READ_TIMEOUT
         if (message.code === READ_ONLY_TRANSACTION) this.events.server.refusedWrite()
         return false
       case "readyForQuery":

@@ -1,8 +1,11 @@
 import type { TextRow } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
+import type { Question } from "./askEach.js"
 
-export const COUNT_SEQUENCES =
-  "SELECT pg_catalog.count(*), pg_catalog.bool_or(seqcache > 1) FROM pg_catalog.pg_sequence"
+export const COUNT_SEQUENCES: Question = {
+  text: "SELECT pg_catalog.count(*), pg_catalog.bool_or(seqcache > 1) FROM pg_catalog.pg_sequence",
+  columns: 2
+}
 
 export const FOUND_CACHE = "effect-connection-pool: harmless; it keeps the cache of sequence"
 /** Fails if any sequence has a cache, so that the server skips the `DISCARD SEQUENCES` behind it. */

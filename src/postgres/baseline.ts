@@ -1,6 +1,9 @@
 import pg from "pg"
+import { CannotClean } from "../session/CannotClean.js"
 import { chooseRepeats } from "../session/repeats.js"
-import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
+import type { Link, Run, Statement, TextRow, WireContext } from "../session/Wire.js"
+import { redact } from "../sqltext/redact.js"
+import type { Question } from "./askEach.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { step } from "./Packets.js"
 
@@ -47,23 +50,28 @@ interface Snapshot {
   readonly routinesComputeNames: boolean
 }
 
-const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<Snapshot> => {
+const snapshotAfter = (setUp: ReadonlyArray<Statement>): Question => {
   const mentioned = setUp.flatMap(({ text, values = [] }) =>
     [text, ...values.filter((value) => typeof value === "string")].flatMap(
       (source) => source.replaceAll('"', "").match(new RegExp(DOTTED, "g")) ?? []
     )
   )
   const names = ["role", ...(setUp.length > 0 ? ["session_authorization"] : []), ...new Set(mentioned)]
-  const values = [names, DOTTED, setUp.length > 0, COMPUTED_NAME]
-  const [settings, channels, locks, objects, computes] = (await run({ text: snapshotSql, values, pins: true }))[0]!
-  return {
-    settings: JSON.parse(settings!) as Record<string, string>,
-    channels: JSON.parse(channels ?? "[]") as Array<string>,
-    locks: JSON.parse(locks ?? "[]") as Array<string>,
-    objects: objects!,
-    routinesComputeNames: computes === "t"
-  }
+  return { text: snapshotSql, values: [names, DOTTED, setUp.length > 0, COMPUTED_NAME], columns: 5 }
 }
+
+export const NEW_SESSION = snapshotAfter([])
+
+const readSnapshot = ([settings, channels, locks, objects, computes]: TextRow): Snapshot => ({
+  settings: JSON.parse(settings!) as Record<string, string>,
+  channels: JSON.parse(channels ?? "[]") as Array<string>,
+  locks: JSON.parse(locks ?? "[]") as Array<string>,
+  objects: objects!,
+  routinesComputeNames: computes === "t"
+})
+
+const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<Snapshot> =>
+  readSnapshot((await run({ ...snapshotAfter(setUp), pins: true }))[0]!)
 
 /** A user or role may lack the right to set what was set before it was taken. */
 const order = (name: string): number => (name === "session_authorization" ? 1 : name === "role" ? 2 : 0)
@@ -73,10 +81,6 @@ const toRestore = (wanted: Snapshot["settings"], present: Snapshot["settings"]):
   changes.sort(([a], [b]) => order(a) - order(b))
   return changes.length > 0 ? JSON.stringify(Object.fromEntries(changes)) : undefined
 }
-
-/** A server that merely speaks the protocol may lack the catalogs. */
-export const unlessRejected = <A>(asking: Promise<A>): Promise<A | undefined> =>
-  asking.catch((error) => (isRejected(error) ? undefined : Promise.reject(error)))
 
 /** What a new session came with and a reset would undo, as JSON for `Cleaner.keepGiven`. */
 export interface Given {
@@ -88,8 +92,13 @@ export interface Given {
   readonly unexplained: ReadonlyArray<string>
 }
 
-export const readGiven = async (run: Run, reported: Snapshot["settings"]): Promise<Given> => {
-  const { role = "none", ...settings } = (await unlessRejected(takeSnapshot(run, [])))?.settings ?? {}
+/** `answer` is the one to `NEW_SESSION`. */
+export const readGiven = async (
+  run: Run,
+  answer: TextRow | undefined,
+  reported: Snapshot["settings"]
+): Promise<Given> => {
+  const { role = "none", ...settings } = answer ? readSnapshot(answer).settings : {}
   // The role that a reset returns to can come from the user's defaults or from start-up options.
   const [[usualRole] = []] = role === "none" ? [[role]] : await run({ text: "SELECT set_config('role', NULL, true)" })
   const all = role === usualRole ? settings : { ...settings, role }
@@ -116,6 +125,22 @@ const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" |
     : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }
 }
 
+const HAS_CHANGED_DATA = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_class ON oid = relation
+  WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock'
+    AND relkind IN ('r', 'p', 'f') AND relpersistence <> 't' AND ${USERS_OWN})`
+
+/** Runs a statement that may make temporary tables. If it changes stored data too, it is undone, and this gives false. */
+const runWithoutChangingData = async (run: Run, statement: Statement): Promise<boolean> => {
+  let isHarmless = false
+  await run({ text: "BEGIN", pins: true })
+  try {
+    await run(statement)
+    return (isHarmless = (await run({ text: HAS_CHANGED_DATA }))[0]![0] === "f")
+  } finally {
+    await run({ text: isHarmless ? "COMMIT" : "ROLLBACK" })
+  }
+}
+
 /** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
 export const keepSetUp = async (
   run: Run,
@@ -129,6 +154,14 @@ export const keepSetUp = async (
   const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
   const computesName = (text: string): boolean =>
     new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
+  const isRestored = async (): Promise<boolean> => (await takeSnapshot(run, setUp)).objects === wanted.objects
+  let writer: Statement | undefined
+  const attempt = async (statement: Statement, readOnly: boolean): Promise<unknown> => {
+    if (readOnly) return run({ ...statement, readOnly, pins: true })
+    if (await runWithoutChangingData(run, statement)) return
+    writer = statement
+    throw new Error("it changes data")
+  }
   const repeats =
     wanted.objects === null && !setUp.some(({ text }) => computesName(text))
       ? (clean(), [])
@@ -137,9 +170,15 @@ export const keepSetUp = async (
           classify,
           clean,
           mayBeNeeded: computesName,
-          attempt: (statement, readOnly) => run({ ...statement, readOnly, pins: true }),
-          isRestored: async () => (await takeSnapshot(run, setUp)).objects === wanted.objects
+          attempt,
+          isRestored
         })
+  if (writer && !(await isRestored())) {
+    throw new CannotClean(
+      `"${redact(writer.text, "postgres")}" in the connection's set-up leaves a temporary table or the like, and cannot be repeated without changing data`,
+      "make that in a statement of its own"
+    )
+  }
   const { settings } = await takeSnapshot(run, setUp)
   // A table that they read may be locked, and the borrower behind them must not wait for that.
   const deadline =

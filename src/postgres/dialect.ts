@@ -4,7 +4,7 @@ import type { Dialect } from "../session/Wire.js"
 import type { Quoting } from "../sqltext/redact.js"
 import { UNBOUND } from "./channelBinding.js"
 import { type PgConfig, PgWire } from "./PgWire.js"
-import { CannotClean, type Findings } from "./tryCleaning.js"
+import type { Findings } from "./tryCleaning.js"
 
 const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
 const serverAddress = "concat(inet_server_addr(), ':', inet_server_port())"
@@ -47,7 +47,6 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
   isolationSql: "SHOW transaction_isolation",
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
   isPermanent: (error) =>
-    error instanceof CannotClean ||
     permanentCodes.test(String(property(error, "code"))) ||
     permanentMessages.test(String(property(error, "message"))) ||
     property(error, "message") === UNBOUND,
@@ -62,7 +61,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
 }
 
 export const pgDialect = (config: PgConfig): Dialect<PgWire> => {
-  const findings: Findings = { garblesCleaning: false, tellsWrites: undefined }
+  const findings: Findings = { garblesCleaning: false }
   const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
     new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, findings)
   // A copy would be a twentieth of an idle pool.

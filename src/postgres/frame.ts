@@ -100,11 +100,11 @@ const RUN_UNNAMED = [
 ]
 
 /**
- * Whether a simple query means the same in the extended protocol. COPY reads what follows it as data, and a `$1`
- * would need a value.
+ * Whether a simple query means the same in the extended protocol. There COPY reads what follows it as data, a `$1`
+ * needs a value, and `pg_cursors` lists the query's own portal.
  */
-export const fitsExtended = (traits: Traits): boolean =>
-  traits.single && traits.verb !== "copy" && !traits.hasPlaceholder
+export const fitsExtended = ({ text }: Statement, traits: Traits): boolean =>
+  traits.single && traits.verb !== "copy" && !traits.hasPlaceholder && !text.includes("pg_cursors")
 
 /** Fits what pg wrote into a packet. A simple query that `sharesPacket` is sent in the extended protocol. */
 export const asPassenger = (messages: ReadonlyArray<Buffer>, sharesPacket: boolean): Passenger => {

@@ -1,5 +1,6 @@
 // Before a connection is lent, it finds out how its session can be cleaned.
 import { describeError } from "../diagnostics/words.js"
+import { CannotClean } from "../session/CannotClean.js"
 import { ConnectAgain, isRejected, type Link, type Run } from "../session/Wire.js"
 import type { Cleaner } from "./Cleaner.js"
 import { UnexpectedReply } from "./Packets.js"
@@ -8,12 +9,7 @@ import { UnexpectedReply } from "./Packets.js"
 export interface Findings {
   /** Its replies to the usual cleaning do not match the statements, so only `DISCARD ALL` is sent. */
   garblesCleaning: boolean
-  /** It says whether a transaction has written. Unknown until the first connection has asked. */
-  tellsWrites: boolean | undefined
 }
-
-/** Waiting will not cure it. */
-export class CannotClean extends Error {}
 
 export interface Trial {
   readonly cleaner: Cleaner
@@ -24,7 +20,6 @@ export interface Trial {
   readonly loss: () => unknown
 }
 
-const NEVER = 'reset: "never", with which each borrower inherits the session of the last'
 const MARK = "effect_connection_pool.mark"
 
 /** A cleaning falls back on `DISCARD ALL` by itself. Some proxies answer that without passing it on, so it is checked. */
@@ -46,19 +41,20 @@ export const tryCleaning = async (trial: Trial): Promise<void> => {
   const loss = trial.loss()
   if (loss instanceof UnexpectedReply && !cleaner.onlyDiscards) throw new ConnectAgain(loss.message)
   if (failure && loss && !(loss instanceof UnexpectedReply)) {
-    failure.message += ` (while its session was being cleaned; if that always happens here, set ${NEVER})`
+    failure.message += ` (while its session was being cleaned; if that always happens here, set reset: "never")`
     throw failure
   }
   if (cleaner.sequences.haveCache && (failure || cleaner.onlyDiscards)) {
     throw new CannotClean(
-      "sessions here could be cleaned only by DISCARD ALL, which after every loan would throw away the values " +
-        `that a sequence with CACHE has set aside. Give those sequences CACHE 1, or set ${NEVER}`
+      "only DISCARD ALL would do here, and it would throw away the values that a sequence with CACHE has set aside",
+      "give those sequences CACHE 1"
     )
   }
   if (!failure) return
   const cause = failure.cause ?? failure
   throw new CannotClean(
-    `the server, or a proxy in front of it, does not let a session be cleaned (${describeError(cause)}). Set ${NEVER}`,
-    { cause }
+    `the server, or a proxy in front of it, does not allow that (${describeError(cause)})`,
+    undefined,
+    cause
   )
 }

@@ -26,7 +26,7 @@ export const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(
 
 /**
  * The statements of a set-up that must run again after each cleaning. Those that write are left out, and it is the
- * server that says which do. Only a call that is needed for a temporary table is repeated regardless.
+ * server that says which do.
  */
 export const chooseRepeats = async (
   setUp: ReadonlyArray<Statement>,

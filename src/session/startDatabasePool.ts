@@ -11,6 +11,7 @@ import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
 import { SharedBudget } from "../pool/SharedBudget.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
+import { CannotClean } from "./CannotClean.js"
 import { Connector, isCertificateError } from "./Connector.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
 import { CANCEL_WAIT, Inquirer } from "./Inquirer.js"
@@ -123,7 +124,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
         ? error.errors.some(isPermanent)
-        : dialect.isPermanent(error) || isCertificateError(error)
+        : dialect.isPermanent(error) || error instanceof CannotClean || isCertificateError(error)
 
     const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {

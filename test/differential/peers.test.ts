@@ -54,7 +54,7 @@ describe.each(Object.keys(contenders))("%s", (name) => {
     () =>
       Effect.gen(function* () {
         const { run } = yield* contenders[name]()
-        yield* run("SELECT set_config('app.tenant', 'first', false)")
+        yield* run("SELECT set_config('app.tenant', 'first', false), now()")
         expect((yield* run("SELECT current_setting('app.tenant') AS tenant"))[0].tenant).toBe(isOurs ? "" : "first")
       }),
     { concurrent: true }

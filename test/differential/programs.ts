@@ -145,6 +145,9 @@ export const mariadb = {
 
 const control = (...statements) => kind("controls", fixed(...statements))
 
+/** As a standalone statement, one of these is refused on purpose. */
+const onlySets = /^(SET (?!LOCAL)|SELECT set_config|CREATE TEMP|USE |LISTEN )/
+
 /** Loans of every shape, through every entry point in `ways`. */
 export const programs = ({ hides, sets, looks, works, alters }, ways, { seed, count }) => {
   const statement = fc.oneof(hides, sets, looks, looks, works, works, works)
@@ -159,10 +162,12 @@ export const programs = ({ hides, sets, looks, works, alters }, ways, { seed, co
   const loan = fc.oneof(
     fc.record({ way: fc.constantFrom(...ways.loans), statements: several(controlled) }),
     fc.record({ way: fc.constant("transaction"), statements: several(statement), fails: fc.boolean() }),
-    fc.record({
-      way: fc.constantFrom(...ways.standalone),
-      statements: fc.tuple(fc.oneof(statement, statement, alters))
-    })
+    fc
+      .record({
+        way: fc.constantFrom(...ways.standalone),
+        statements: fc.tuple(fc.oneof(statement, statement, alters))
+      })
+      .map((loan) => (onlySets.test(loan.statements[0].sql) ? { ...loan, way: ways.loans[0] } : loan))
   )
   return fc.sample(fc.record({ loans: fc.array(loan, { minLength: 25, maxLength: 25 }), queued: fc.boolean() }), {
     seed,

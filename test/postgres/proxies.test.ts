@@ -91,7 +91,7 @@ it.scopedLive("whichever statement of the cleaning is refused, all is right", ()
     const ours = [...texts].filter((text) => !/^(BEGIN|COMMIT|ROLLBACK)$|items|AS value|set_config\(\$1/.test(text))
     expect(ours.length).toBeGreaterThan(8)
     for (const refused of ours.filter((text) => !/^(BEGIN|SET app|SELECT 1)/.test(text))) {
-      const { url } = yield* relayed(refuses({ test: (text) => text === refused }))
+      const { url } = yield* relayed(refuses({ test: (text) => text.includes(refused) }))
       yield* Effect.scoped(isRight(url))
     }
   })

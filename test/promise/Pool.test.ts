@@ -396,7 +396,9 @@ describe("where Pool goes further", () => {
     const pool = open({ logger: { ...silent, warn: (line) => warnings.push(line) } })
     const db = new Kysely({ dialect: new PostgresDialect({ pool }) })
     const [lock, set] = ["SELECT pg_try_advisory_lock(1)", "SET app.x = secret"].map((text) => sql.raw(text))
-    await db.connection().execute(async (kept) => [await lock.execute(kept), await set.execute(kept)])
+    await db
+      .connection()
+      .execute(async (kept) => [await lock.execute(kept), await set.execute(kept), await sql`SELECT 1`.execute(kept)])
     for (const statement of [lock, set]) await statement.execute(db)
     await until(() => expect(warnings).toHaveLength(2))
     expect(warnings.join()).toMatch(/Pool.test.ts.*excludes nobody.*"SET app.x = \?" at .*no lasting effect/)

@@ -57,7 +57,7 @@ describe.each(pgPools)("%s", (_, Class) => {
     const all = db.select().from(items).orderBy(items.id).prepare("all_items")
     for (let round = 0; round < 4; round++) {
       expect(await all.execute()).toEqual([{ id: 2 }, { id: 4 }, { id: 6 }])
-      await pool.query("SET work_mem = '8MB'")
+      await pool.query("SET work_mem = '8MB'; SELECT 1")
     }
   })
 

@@ -4,7 +4,6 @@ import { describe, expect, it } from "@effect/vitest"
 import { Cause, Context, Effect, Layer, Redacted, Stream } from "#support/effect"
 import { Pool } from "effect-connection-pool/pg"
 import { ask, eventually, proxyTo, useServer } from "../support/live.js"
-import { here, withLogs } from "../support/logs.js"
 import { series } from "../support/mariadb.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 
@@ -103,19 +102,14 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
     })
   )
 
-  it.live("a standalone SET warns once for each line", () =>
-    withLogs(function* (logs) {
+  it.scopedLive("a standalone SET is refused, naming onConnect and no value", () =>
+    Effect.gen(function* () {
       const { sql } = yield* client()
-      const lines = [here(2), here(3)]
-      for (const secret of ["secret-1", "secret-2"]) {
-        yield* sql.unsafe(db.setVariable(secret))
-        yield* sql.unsafe(isPg ? "LISTEN news" : "SET time_zone = '+00:00'")
-        yield* sql.withTransaction(sql.unsafe(db.setVariable(secret)))
+      for (const text of [db.setVariable("secret"), isPg ? "LISTEN news" : "SET time_zone = '+00:00'"]) {
+        const { message } = yield* Effect.flip(sql.unsafe(text))
+        expect([message.includes("onConnect"), message.includes("secret")]).toEqual([true, false])
+        yield* sql.withTransaction(sql.unsafe(text))
       }
-      yield* eventually(Effect.void, () =>
-        expect(logs).toEqual(lines.map((line) => expect.stringMatching(`^WARN.*${line}.*onConnect`)))
-      )
-      expect(logs.join()).not.toContain("secret")
     })
   )
 
