@@ -7,6 +7,7 @@ import { fileURLToPath } from "node:url"
 import { afterAll, beforeAll, beforeEach, describe, expect, it, vi } from "vitest"
 import { startMariadb } from "../../test/support/mariadb.js"
 import { startPgBouncer, startPostgres } from "../../test/support/postgres.js"
+import { startProxy } from "../../test/support/proxy.js"
 
 const here = fileURLToPath(new URL(".", import.meta.url))
 const root = join(here, "../..")
@@ -251,14 +252,24 @@ describe.each([3, 4])("Effect %i", (version) => {
       expect(await Promise.all([call("session"), call("session")])).toEqual([first, first])
     })
 
-    it("closes a connection that is dropped in a transaction", async () => expect(await call("abandon")).toEqual([]))
+    it("stops the statement of a connection that is dropped", async () => expect(await call("abandon")).toBe(1))
+
+    it("runs a statement that allows no transaction behind PgBouncer", async () =>
+      expect(await call("query", { connectionString: urls.PGBOUNCER_URL, text: "VACUUM notes" })).toBe("VACUUM"))
 
     it("does without channel binding, and says so where it is required", async () => {
       expect(await call("bind", { binding: "prefer" })).toBe(1)
       expect(await call("bind", { binding: "require" })).toMatch(/channel_binding=require cannot be met/)
     })
 
-    it("does not take a busy connection for a silent one", async () => expect(await call("busy")).toBe(20_000))
+    it("gives up a statement that was lost on its way", async ({ onTestFinished }) => {
+      const { url, port } = servers[0]
+      const proxy = await startProxy(port)
+      onTestFinished(proxy.close)
+      proxy.rewrite = (sent) => (sent.includes("'lost'") && proxy.stall(), sent)
+      const request = { connectionString: url.replace(`:${port}/`, `:${proxy.port}/`), text: "SELECT 'lost'" }
+      expect(await call("query", request)).toMatch(/its reply never came/)
+    })
 
     it("runs the manual's Worker", async () => {
       writeFileSync(

@@ -68,27 +68,24 @@ const routes = {
     return askPg(new ourPg.Pool({ connectionString }), 1).catch((error) => error.message)
   },
   abandon: async () => {
-    const warnings = []
-    const pool = new ourPg.Pool({ ...forPg, logger: { warn: (it) => warnings.push(it), info() {}, debug() {} } })
+    const pool = new ourPg.Pool({ ...forPg, lock_timeout: 10_000 })
     const client = await pool.connect()
     await client.query("BEGIN; SELECT pg_advisory_xact_lock(7)")
+    client.query("SELECT pg_sleep(30)").catch(() => {})
+    await scheduler.wait(100)
     client.release(true)
-    await pool.query("SELECT pg_advisory_xact_lock(7)")
+    const { rowCount } = await pool.query("SELECT pg_advisory_xact_lock(7)")
     await pool.end()
-    return warnings
+    return rowCount
   },
-  // Each statement is sent as the last one ends, so whenever the pool looks, the session is waiting for a reply.
-  busy: async () => {
-    const pool = new ourPg.Pool({ ...forPg, silenceCheckInterval: 20 })
-    const client = await pool.connect()
-    const text = "x".repeat(20_000)
-    let length
-    for (const until = Date.now() + 3_000; Date.now() < until;) {
-      length = (await client.query("SELECT length($1) AS n", [text])).rows[0].n
-    }
-    client.release()
+  query: async ({ connectionString, text }) => {
+    const pool = new ourPg.Pool({ connectionString, silenceCheckInterval: 200 })
+    const answer = await pool.query(text).then(
+      ({ command }) => command,
+      ({ message }) => message
+    )
     await pool.end()
-    return length
+    return answer
   }
 }
 
