@@ -9,6 +9,8 @@ interface Stream {
   emit: (event: string, ...args: Array<any>) => boolean
   cork?: () => void
   uncork?: () => void
+  destroyed: boolean
+  destroy: (error?: Error) => unknown
 }
 
 const countBytes = (stream: Stream): void => {
@@ -35,12 +37,24 @@ const addCork = (stream: Stream): void => {
     corks > 0 && rest.length === 0 ? held.push(data as Uint8Array) > 0 : write(data, ...rest)
 }
 
+/** Otherwise a statement that the pool gives up would fail without the reason. */
+const emitOnDestroy = (stream: Stream): void => {
+  const destroy = stream.destroy.bind(stream)
+  stream.destroy = (error) => {
+    if (error && !stream.destroyed) process.nextTick(() => stream.emit("error", error))
+    return destroy(error)
+  }
+}
+
 /**
  * Adds what the pool needs of a `net.Socket` to a stream that lacks it, as pg's does on Cloudflare Workers. Without the
- * counts of bytes, a busy connection would look like a silent one.
+ * counts of bytes, a lost reply would be awaited for ever.
  */
 export const completeSocket = (socket: Socket): void => {
   const stream = socket as unknown as Stream
   if (!("bytesRead" in stream)) countBytes(stream)
-  if (!stream.cork) addCork(stream)
+  // Any of Node's own streams has the rest.
+  if (stream.cork) return
+  addCork(stream)
+  emitOnDestroy(stream)
 }
