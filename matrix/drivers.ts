@@ -3,17 +3,7 @@ import { cpSync, writeFileSync } from "node:fs"
 import { basename, join } from "node:path"
 import { inScratchFolder, installed, type Outcome, readJson, root, succeeds, vitest } from "./run.js"
 
-const copied = [
-  "src",
-  "test",
-  "page",
-  "scripts",
-  "v4",
-  ".npmrc",
-  "vitest.config.ts",
-  "tsconfig.json",
-  "tsconfig.build.json"
-]
+const copied = ["src", "test", "page", "scripts", "v4", ".npmrc", "vitest.config.ts", "tsconfig.json"]
 
 /** Those that lean most on the drivers' private parts and on Effect's. */
 const suites = {
@@ -29,6 +19,14 @@ const suites = {
     "test/http/PoolHttp.test.ts"
   ],
   4: ["test/sql/effect4.test.ts", "test/pool/interruption.test.ts"]
+}
+
+/** Patterns for tests that expect of a driver itself what its lowest version does not do. */
+const beyondLowest = {
+  "what (pg.Pool|mysql2's pool) does": "the drivers' own pools",
+  "takes a Client class, a password function": "pg gives a password function no argument",
+  "says of a lost connection what programs retry on": "mysql2's promises drop an error's `fatal`",
+  "MySQL values are the same both ways": "Effect 4's stock client brings a later mysql2 of its own"
 }
 
 /** The peers, and the packages that pg is made of. */
@@ -66,6 +64,18 @@ const copyProject = (folder: string, end: End) => {
   return peers
 }
 
+/** The published declarations, as a project without `skipLibCheck` sees them. */
+const checkTypes = (cwd: string, end: End): Outcome => {
+  const emit = ["npx", "tsc", "-p", "tsconfig.build.json", "--emitDeclarationOnly", "--outDir", join(cwd, "types")]
+  const paths = { "#effect": ["./types/effect3/index.d.ts"], "#effect/*": ["./types/effect3/*.d.ts"] }
+  const compilerOptions = { paths, skipLibCheck: false, lib: ["ESNext", "DOM"] }
+  const config = { extends: "./tsconfig.json", compilerOptions, include: ["types/entries"] }
+  writeFileSync(join(cwd, "tsconfig.types.json"), JSON.stringify(config))
+  const ok = succeeds(root, emit) && succeeds(cwd, ["npx", "tsc", "-p", "tsconfig.types.json"])
+  const result = `the declarations ${ok ? "compile" : "do not compile"}`
+  return { on: `${end}: ${installed(cwd, "@types/pg")} and the other peers' types`, ok, result, notRun: [] }
+}
+
 const runAt = (end: End, files: Array<string>): Array<Outcome> =>
   inScratchFolder((cwd) => {
     const peers = copyProject(cwd, end)
@@ -76,11 +86,15 @@ const runAt = (end: End, files: Array<string>): Array<Outcome> =>
       const versions = peers[effect].map((name) => installed(effect === 4 ? join(cwd, "v4") : cwd, name))
       if (effect === 4) versions.push(installed(cwd, "pg"), installed(cwd, "mysql2"))
       const args = ["--project", `*-${effect}`, ...(files.length > 0 ? files : suites[effect])]
-      return vitest(`${end}: ${versions.join(", ")}`, args, { cwd })
+      if (end === "lowest") args.push("-t", `^(?!.*(${Object.keys(beyondLowest).join("|")}))`)
+      const outcome = vitest(`${end}: ${versions.join(", ")}`, args, { cwd })
+      if (end === "newest" || effect === 4) return outcome
+      const left = Object.entries(beyondLowest).map(
+        ([pattern, reason]) => `the filter leaves out "${pattern}": ${reason}`
+      )
+      return { ...outcome, notRun: [...outcome.notRun, ...left] }
     })
-    const ok = succeeds(cwd, ["npx", "tsc", "-p", "tsconfig.build.json", "--noEmit"])
-    const on = `${end}: ${installed(cwd, "@types/pg")} and the others' types`
-    return [...outcomes, { on, ok, result: ok ? "the source compiles" : "the source does not compile", notRun: [] }]
+    return [...outcomes, checkTypes(cwd, end)]
   })
 
 export const drivers = (files: Array<string>) => [...runAt("lowest", files), ...runAt("newest", files)]
