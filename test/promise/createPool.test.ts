@@ -21,13 +21,16 @@ const server = useServer(mariadb.start, "CREATE TABLE items (id int PRIMARY KEY)
 const open = (options, create = createPool) => {
   const pool = create({ uri: server.url, ...(create === createPool && { logger: silent }), ...options })
   onTestFinished(async () => {
-    await pool.promise().end()
+    // Before 3.27, mysql2's own pool fails at a second end.
+    if (create === createPool || !pool._closed) await pool.promise().end()
     await server.admin("DELETE FROM items")
   })
   return pool
 }
 const stored = async () => (await server.admin("SELECT id FROM items ORDER BY id")).map(({ id }) => id)
 const value = async (queryable, text, values) => (await queryable.query(text, values))[0][0].value
+/** Before 3.22.2, mysql2's promise form rejects with a partial copy of the error. */
+const errorOf = (queryable, text) => new Promise((resolve) => queryable.query(text, resolve))
 const borrow = (pool) => promisify(pool.getConnection).call(pool)
 
 describe.each([
@@ -67,7 +70,6 @@ describe.each([
     connection.release()
     expect((await pool.execute("DELETE FROM items"))[0].affectedRows).toBe(1)
     await pool.end()
-    await pool.end()
     await expect(pool.query("SELECT 1")).rejects.toThrow("Pool is closed.")
   })
 
@@ -84,11 +86,11 @@ describe.each([
   it("prepares, and says of a lost connection what programs retry on", async () => {
     const connection = await open({}, create).promise().getConnection()
     expect((await (await connection.prepare("SELECT ? + 1 AS n")).execute([1]))[0]).toEqual([{ n: 2 }])
-    const running = connection.query(mariadb.sleep(30)).catch((error) => error)
+    const running = errorOf(connection.connection, mariadb.sleep(30))
     await sleep(50)
     await server.admin(mariadb.kill(connection.threadId))
     expect(await running).toMatchObject({ code: "PROTOCOL_CONNECTION_LOST", fatal: true })
-    await expect(connection.query("SELECT 1")).rejects.toMatchObject({ fatal: true })
+    expect(await errorOf(connection.connection, "SELECT 1")).toMatchObject({ fatal: true })
   })
 
   it("has room for the next call of one that has failed, and takes a statement from a release listener", async () => {
@@ -143,7 +145,11 @@ describe.each([
   ])("refuses callers with %o", async (options, code, words, served) => {
     const pool = open({ connectionLimit: "1", ...options }, create).promise()
     const outcomes = await Promise.allSettled([1, 2, 3].map(() => pool.query("SELECT 1")))
-    const refusal = expect.objectContaining({ code, message: expect.stringContaining(words) })
+    // mysql2's own pool has the codes from 3.27 on.
+    const refusal = expect.objectContaining({
+      ...(create === createPool && { code }),
+      message: expect.stringContaining(words)
+    })
     expect(outcomes.map(({ reason }) => reason)).toEqual([0, 1, 2].map((n) => (n < served ? undefined : refusal)))
   })
 
@@ -277,7 +283,7 @@ describe("where createPool goes further", () => {
     await connection.beginTransaction()
     await connection.query("INSERT INTO items VALUES (1)")
     connection.release()
-    await expect(connection.commit()).rejects.toMatchObject({ reason: "released" })
+    expect(await errorOf(connection.connection, "COMMIT")).toMatchObject({ reason: "released" })
     await expect(pool.query("START TRANSACTION")).rejects.toThrow("pool.getConnection()")
     expect([await value(pool, mariadb.getVariable), await stored()]).toEqual([null, []])
   })
@@ -286,7 +292,7 @@ describe("where createPool goes further", () => {
     const pool = open({ connectionLimit: 1, waitTimeout: 1_000 })
     const db = new Kysely({ dialect: new MysqlDialect({ pool }) })
     const line = here(1)
-    const error = await db.transaction().execute(() => pool.promise().query("SELECT 1").catch(findConnectionPoolError))
+    const error = await db.transaction().execute(() => errorOf(pool, "SELECT 1").then(findConnectionPoolError))
     expect(error).toMatchObject({ _tag: "WaitTimeoutError", message: expect.stringContaining(line) })
   })
 
@@ -304,6 +310,7 @@ describe("where createPool goes further", () => {
     const pool = open({ connectionLimit: 1 }).promise()
     await Promise.all([...[1, 2, 3].map((id) => pool.query("INSERT INTO items VALUES (?)", [id])), pool.end()])
     expect(await stored()).toEqual([1, 2, 3])
+    await pool.end()
   })
 
   it("refuses a bad option at once, and shows no password", async () => {
