@@ -2,8 +2,6 @@ import { Effect, Fiber as Fibers, type Scope } from "effect"
 import type { Fiber } from "#effect"
 import type { Background } from "../pool/Background.js"
 
-/** A ping waits for the probe no longer than this, which leaves it time to pass. */
-const PROBE_WAIT = 500
 const PAUSE_STEP = 250
 const LONGEST_PAUSE = 1_000
 const LOG_EVERY = 10_000
@@ -26,7 +24,7 @@ export class RefusedWrites {
 
   constructor(
     private readonly background: Background,
-    private readonly name: string,
+    private readonly settings: { readonly name: string; readonly pingTimeout: number },
     private readonly means: Means
   ) {}
 
@@ -51,7 +49,10 @@ export class RefusedWrites {
       }
       const prober = (this.prober = background.fork(Effect.exit(Effect.scoped(this.means.connect))))
       prober.addObserver(ended)
-      background.fork(Effect.exit(Effect.timeout(Fibers.await(prober), PROBE_WAIT))).addObserver(resolve)
+      // The pings that wait for it must still have time to pass.
+      background
+        .fork(Effect.exit(Effect.timeout(Fibers.await(prober), this.settings.pingTimeout / 2)))
+        .addObserver(resolve)
     }))
   }
 
@@ -63,6 +64,8 @@ export class RefusedWrites {
     const action = isReplaced
       ? "Its connections are being replaced."
       : "No writable one has been found, so its connections stay."
-    this.background.fork(Effect.logWarning(`Pool "${this.name}" had a write refused by a read-only server. ${action}`))
+    this.background.fork(
+      Effect.logWarning(`Pool "${this.settings.name}" had a write refused by a read-only server. ${action}`)
+    )
   }
 }

@@ -110,7 +110,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     }
     const connector = new Connector(context, plan.target, inquirer, budget === undefined)
     const open = Effect.flatMap(secret, (password) => connector.open(password))
-    const refusals = new RefusedWrites(background, settings.name, {
+    const refusals = new RefusedWrites(background, settings, {
       pingIdle: Effect.suspend(() => running?.timers.pingIdle ?? Effect.void),
       connect: Effect.timeout(
         Effect.flatMap(budget?.place(CANCEL_WAIT) ?? Effect.succeed(true), (hasPlace) =>

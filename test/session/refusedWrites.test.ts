@@ -11,17 +11,19 @@ describe.each([postgres, mariadb])("a refused write on $name", (db) => {
   const [first, second] = [useServer(db.start, schema), useServer(db.start, schema)]
   const demote = Effect.suspend(() => first.during(db.readOnly(true), db.readOnly(false)))
   const INSERT = "INSERT INTO notes VALUES (1)"
+  /** Checks wait half of this for the extra login, which a busy machine can make slow. */
+  const pingTimeout = 10_000
 
   const pools = {
     "an Effect pool": (url) =>
-      Effect.map(db.Pool.make({ url, maxSize: 4 }), (pool) => ({ run: pool.query, stats: pool.stats })),
+      Effect.map(db.Pool.make({ url, maxSize: 4, pingTimeout }), (pool) => ({ run: pool.query, stats: pool.stats })),
     "a Promise pool": (url, logs) =>
       Effect.gen(function* () {
         const logger = { warn: (...line) => logs.push(line.join(" ")), info() {}, debug() {} }
         const own =
           db === postgres
-            ? new Pool({ connectionString: url, max: 4, logger })
-            : createPool({ uri: url, connectionLimit: 4, logger })
+            ? new Pool({ connectionString: url, max: 4, logger, pingTimeout })
+            : createPool({ uri: url, connectionLimit: 4, logger, pingTimeout })
         const pool = db === postgres ? own : own.promise()
         yield* Effect.addFinalizer(() => Effect.promise(() => pool.end()))
         return { run: (text) => Effect.tryPromise(() => pool.query(text)), stats: Effect.promise(() => own.stats()) }
