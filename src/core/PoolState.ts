@@ -148,7 +148,7 @@ export class PoolState<T extends Loan> {
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
-    if (gaveUp && this.waiters.size === 0) this.shedding.drained()
+    if (gaveUp && this.waiters.size === 0) this.shedding.drained(now)
     slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
     this.share?.released(slot, now)
@@ -309,11 +309,12 @@ export class PoolState<T extends Loan> {
 
   /** A caller that holds a connection, or has asked to wait longer than it would have to, is never shed. */
   private sheds(loan: T, now: number): boolean {
-    const { waiters, shedding, open } = this
-    if (this.suspended || !shedding.refuses(waiters.size, open, now)) return false
+    const { waiters, shedding, slots } = this
+    // A connection that is being replaced, as after an interruption, still counts towards the capacity.
+    if (this.suspended || !shedding.refuses(waiters.size, slots.size, now)) return false
     const { timeout, outer } = loan
     const outlasts = typeof timeout === "number" && timeout > Math.max(this.limits.waitTimeout, shedding.patience)
-    return !outlasts && !this.slots.has(outer?.slot as Slot<T>)
+    return !outlasts && !slots.has(outer?.slot as Slot<T>)
   }
 
   private isReprieved(loan: T, now: number): boolean {
@@ -355,7 +356,7 @@ export class PoolState<T extends Loan> {
       this.detach(slot)
       const waiter = this.suspended ? undefined : this.waiters.oldest
       if (waiter && (fresh || !needsPing(slot, this.limits, now))) this.grant(slot, waiter, now)
-      else this.shelve(slot)
+      else this.shelve(slot, now)
     }
     this.balance(now)
   }
@@ -473,10 +474,10 @@ export class PoolState<T extends Loan> {
     }
   }
 
-  private shelve(slot: Slot<T>): void {
+  private shelve(slot: Slot<T>, now: number): void {
     const { idle } = this
     slot.phase = "idle"
-    if (this.waiters.size === 0) this.shedding.drained()
+    if (this.waiters.size === 0) this.shedding.drained(now)
     this.share?.budget.stir()
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
@@ -512,7 +513,7 @@ export class PoolState<T extends Loan> {
   private leave(loan: T, now: number): void {
     this.shedding.leftQueue(now - loan.since, this.waiters.longestWait(now), now)
     this.waiters.remove(loan)
-    if (this.waiters.size === 0) this.shedding.drained()
+    if (this.waiters.size === 0) this.shedding.drained(now)
   }
 
   private reject(loan: T, why: Rejection): void {

@@ -38,6 +38,7 @@ export class Shedding {
   /** How many callers one cycle serves. */
   private callers = 1
   private returnedAt = -Infinity
+  private limitedAt = -Infinity
   private neededAt = -Infinity
   private trial: Trial | undefined = undefined
   /** A wait that trials have shown to lose nobody. */
@@ -84,7 +85,9 @@ export class Shedding {
   }
 
   /** A connection has nobody to serve, or the last waiter has left. So a limit cannot outlive the load that it was for. */
-  drained(): void {
+  drained(now: number): void {
+    // Under a new limit the queue can run out for a moment, as the last of those who came before it give up.
+    if (now - this.limitedAt < this.patience) return
     this.neededAt = this.alarmedAt = -Infinity
     this.lost = this.lostPatience = 0
   }
@@ -109,7 +112,7 @@ export class Shedding {
 
   private limit(patience: number, now: number): void {
     this.patience = patience
-    this.neededAt = now
+    this.neededAt = this.limitedAt = now
     this.trial = undefined
     this.safeWait = 0
     this.nextTrialAt = now + Math.max(TRIAL_AFTER, 2 * patience)

@@ -51,14 +51,14 @@ export class Rejections {
 
   errorFor(loan: CallerLoan, why: Rejection): ConnectionPoolError {
     const { settings, state } = this.parts
-    const { shedding, waiters, open } = state
+    const { shedding, waiters, slots } = state
     if (why === "timeout") return this.timedOut(loan)
     if (why === "closed") return this.closed()
     if (why === "deadlock") return this.deadlocked(loan)
     if (why === "unreachable") return connectError(settings.name, state.backoff.failure?.cause)
     const overloaded = (): string =>
       `is overloaded. Callers have been timing out or giving up, and ` +
-      `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, open))} behind ${waiters.size} others`
+      `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, slots.size))} behind ${waiters.size} others`
     return this.refusal("shed", overloaded)
   }
 

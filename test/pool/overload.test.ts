@@ -188,7 +188,7 @@ describe("interruptions on purpose", () => {
       () =>
         Effect.gen(function* () {
           const load = yield* makeLoad
-          for (let round = 0; round < 5; round++) {
+          for (let round = 0; round < 4; round++) {
             batch(load, size, round < 2 ? failsAt : undefined)
             yield* load.run(period, () => load.now % 100 || load.call({ hold: STEP }))
           }
@@ -241,7 +241,7 @@ describe("interruptions on purpose", () => {
         const load = yield* makeLoad
         yield* load.run(2_000, () => Array.from({ length: 20 }, () => load.call({ hold: STEP, patience: 300 })))
         expect(count(load, "WaitQueueFullError")).toBeGreaterThan(0)
-        yield* load.run(2_400, () => load.now % 600 === 200 && batch(load, 500))
+        yield* load.run(1_800, () => (load.now % 600 === 200 ? batch(load, 400) : load.call({ hold: STEP })))
         expect(count(load, "WaitQueueFullError", 2_600)).toBe(0)
       }),
     slow

@@ -81,7 +81,7 @@ describe.each([pgSql, mysqlSql])("beside a nested transaction on $name", (db) =>
       expect(yield* sql.withTransaction(Effect.replicateEffect(step, 30))).toEqual(Array(30).fill(3))
       yield* Effect.replicateEffect(read, 30)
       const names = (pattern) => new Set(proxy.sent.match(pattern)).size
-      expect(names(/SAVEPOINT \w+/g)).toBe(2)
+      expect(names(/SAVEPOINT [a-z_]+\d/g)).toBe(2)
       if (db === pgSql) expect(names(/DECLARE \w+/g)).toBeOneOf([1, 2])
     })
   )
