@@ -106,9 +106,9 @@ describe("behind a pooler", () => {
       const WHO = "SELECT current_user || ' ' || current_setting('search_path') AS value FROM pg_sleep(0.1)"
       yield* look("SELECT set_config('role', 'guest', false), set_config('search_path', 'theirs', false)")
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 3 })
-      for (const who of [valueOf(pool, WHO), look(WHO)])
+      for (const who of [valueOf(pool, WHO), (yield* stranger(bouncer))(WHO)])
         expect(yield* Effect.replicateEffect(who, 3, { concurrency: 3 })).toEqual(Array(3).fill('app "$user", public'))
-      expect(logs).toEqual([expect.stringMatching(/search_path, role.*connect_query.*onConnect/)])
+      expect(logs).toEqual([expect.stringMatching(/role\).*connect_query.*onConnect/)])
     })
   )
 
