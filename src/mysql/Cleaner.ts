@@ -12,6 +12,8 @@ import { type Describe, readUserVariables } from "./userVariables.js"
 const MARK = "@effect_connection_pool"
 /** A reset leaves `FOUND_ROWS()` as it was. This overwrites it, and the reset then drops the variable. */
 const FORGET_ROWS = `SELECT 1 INTO ${MARK}`
+/** MariaDB's reset keeps the texts that its profiler has recorded. It trims them after each statement that it records. */
+const FORGET_PROFILES = ["SET profiling = 1, profiling_history_size = 0", "DO 0", "SET profiling = 0"]
 /** The server is going down, or somebody has killed the statement or the session. */
 const interruptions = new Set<unknown>([1053, 1317, 1927])
 
@@ -31,6 +33,10 @@ const isTaken = (work: Promise<unknown>): Promise<boolean> =>
 interface Recipe {
   /** It has only what proxies understand, and relies on a look at the session afterwards. */
   readonly isPlain: boolean
+  /** These come before the reset, in its packet. */
+  readonly before?: ReadonlyArray<Buffer>
+  /** The same, after a loan in which the server reported a change. */
+  readonly beforeIfChanged?: ReadonlyArray<Buffer>
   /** These follow the reset. The last is the SET that restores the variables. */
   readonly restore: ReadonlyArray<Buffer>
   /** The same as a script that fails unless a reset came just before it, so that a borrower's text can follow. */
@@ -41,6 +47,7 @@ interface Recipe {
 export class Cleaner {
   #owed = false
   private used = false
+  private changed = false
   /** A statement of a kind that can change the database or the character set has run. */
   private unusual = false
   private recipe: Recipe = { isPlain: true, restore: [] }
@@ -50,7 +57,6 @@ export class Cleaner {
   private innocent: Statement | undefined = undefined
   /** Such statements of the set-up that changed it all the same. */
   private readonly changers = new WeakSet<Statement>()
-  private readonly forgetRows: Buffer
   private readonly internals: ClientInternals
 
   constructor(
@@ -62,7 +68,6 @@ export class Cleaner {
     private readonly pipelines: boolean
   ) {
     this.internals = internalsOf(client)
-    this.forgetRows = line.statement(FORGET_ROWS)
   }
 
   get owed(): boolean {
@@ -90,6 +95,7 @@ export class Cleaner {
 
   /** The server says that the running statement has changed the session. */
   noteChange(): void {
+    this.changed = true
     if (this.innocent) this.changers.add(this.innocent)
   }
 
@@ -100,7 +106,9 @@ export class Cleaner {
 
   /** Writes the reset that `gate` follows. */
   sendReset(listener: Listener): void {
-    if (this.pipelines && !this.recipe.isPlain) this.line.send(this.forgetRows, () => {})
+    const before = this.changed ? this.recipe.beforeIfChanged : this.recipe.before
+    this.changed = false
+    for (const bytes of before ?? []) this.line.send(bytes, () => {})
     this.line.send(RESET, (error) => {
       this.internals._statements.clear()
       this.internals.config.charsetNumber = this.charset
@@ -232,7 +240,11 @@ export class Cleaner {
       ...(hasGroups ? [group] : [])
     ]
     const restore = [...first, set("1")].map((sql) => line.statement(sql))
-    return { isPlain: false, restore, gate: hasGate ? [...first, gatedSet] : undefined }
+    const ahead = (texts: Array<string>): Array<Buffer> =>
+      this.pipelines ? texts.map((sql) => line.statement(sql)) : []
+    const before = ahead([FORGET_ROWS])
+    const beforeIfChanged = ahead([...(isMariadb ? FORGET_PROFILES : []), FORGET_ROWS])
+    return { isPlain: false, before, beforeIfChanged, restore, gate: hasGate ? [...first, gatedSet] : undefined }
   }
 
   /**
@@ -242,7 +254,7 @@ export class Cleaner {
   private async tryRecipe(run: Run, recipe: Recipe): Promise<void> {
     this.recipe = recipe
     const together = this.pipelines && !recipe.isPlain
-    const marked = this.command(together ? this.forgetRows : this.line.statement(`SET ${MARK} = 1`))
+    const marked = this.command(this.line.statement(together ? FORGET_ROWS : `SET ${MARK} = 1`))
     if (!together) await marked
     const cleaned = this.reset()
     if (!together) await cleaned

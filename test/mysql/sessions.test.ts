@@ -121,6 +121,19 @@ describe("the next borrower does not see", () => {
     })
   )
 
+  it.scopedLive("on MariaDB, the statements that a loan ran after a function had turned the profiler on", () =>
+    Effect.gen(function* () {
+      if (!server.isMariadb) notRun("on Oracle's MySQL, a function cannot start the profiler")
+      yield* server.sql("CREATE FUNCTION record() RETURNS int BEGIN SET profiling = 1; RETURN 1; END")
+      const pool = yield* single()
+      const profiles = ({ query }) => Effect.map(query("SHOW PROFILES"), ({ rows }) => JSON.stringify(rows))
+      const loan = (c) =>
+        Effect.zipRight(Effect.all([c.query("SELECT record()"), c.query("SELECT 'secret'")]), profiles(c))
+      expect(yield* pool.use(loan)).toContain("secret")
+      expect(yield* pool.use(profiles)).toBe("[]")
+    })
+  )
+
   it.scopedLive("a SET GLOBAL that came after its connection was opened", () =>
     Effect.gen(function* () {
       const pool = yield* single()
