@@ -102,7 +102,9 @@ export class Applier {
     if (!traits.single && traits.controlsTransaction)
       return refusal("to a script that ends or marks an open transaction")
     const isInForce = this.current === wanted || place.transaction === "failed" || leaves || setsTransaction.test(text)
-    const staysAsItIs = traits.transaction === "same" && !leaves && traits.verb !== "reset" && !traits.callsRoutine
+    // Any query may reach a routine that changes them, through a view or a trigger.
+    const runsNoCode = traits.single && takesNoSnapshot.has(traits.verb)
+    const staysAsItIs = runsNoCode && !leaves && traits.verb !== "reset"
     if (!staysAsItIs) this.current = undefined
     const onDone = (): void => void (this.current = staysAsItIs ? wanted : undefined)
     // To apply them is a query, which fixes what the transaction sees. A LOCK is meant to come before that.

@@ -2,7 +2,7 @@ import type pg from "pg"
 import { inOrder } from "../session/requestSettings.js"
 import type { Seat, Statement } from "../session/Wire.js"
 import { assigningSql } from "./Applier.js"
-import { newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
+import { CHECK_PREPARED, newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
 import { BEGIN_READ_ONLY, COMMIT, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
 import type { Handover } from "./Handover.js"
 import { encode, internalsOf, type Submittable, takeQueries } from "./internals.js"
@@ -19,7 +19,7 @@ const texts = {
   settings: "RESET ALL",
   // A null is the login's own user, with no role.
   rest: `SELECT pg_catalog.set_config('session_authorization', NULL, false),
-    pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1)`,
+    pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1), ${CHECK_PREPARED}`,
   restore: RESTORE_SETTINGS
 }
 type Part = keyof typeof texts

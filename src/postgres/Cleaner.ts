@@ -5,6 +5,9 @@ import { type Step, step } from "./Packets.js"
 import { CHECK_SEQUENCES, FOUND_CACHE, Sequences } from "./Sequences.js"
 
 const FOUND_PREPARED = "effect-connection-pool: harmless; it drops what a routine has prepared"
+/** Fails if SQL's PREPARE has left a statement. To drop those is slow, and so is done only where that happens. */
+export const CHECK_PREPARED = `(SELECT ('${FOUND_PREPARED}: ' || from_sql)::int
+  FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1)`
 
 const texts = {
   // A transaction of its own, so that the failure of a later statement cannot undo it.
@@ -17,9 +20,7 @@ const texts = {
   tables: "DISCARD TEMP",
   caches: CHECK_SEQUENCES,
   sequences: "DISCARD SEQUENCES",
-  // It fails if SQL's PREPARE has left a statement. To drop those is slow, and so is done only where that happens.
-  locks: `SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1),
-    (SELECT ('${FOUND_PREPARED}: ' || from_sql)::int FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1)`,
+  locks: `SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1), ${CHECK_PREPARED}`,
   commit: "COMMIT"
 }
 type Part = keyof typeof texts
@@ -145,7 +146,7 @@ export class Cleaner {
 
   /** What to restore after a reset of settings, in turn. `undefined` when that is not all there is to it. */
   get settings(): ReadonlyArray<string> | undefined {
-    return this.dropsNames || this.failures > 0 ? undefined : this.#settings
+    return this.dropsNames || this.routinesPrepare || this.failures > 0 ? undefined : this.#settings
   }
 
   /** The settings that the session had before any set-up, as JSON. */

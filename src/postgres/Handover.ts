@@ -5,6 +5,14 @@ import type { Packets } from "./Packets.js"
 
 const [BIND, EXECUTE, SIMPLE_QUERY, SYNC] = Buffer.from("BEQS")
 
+/** The same Bind, of the unnamed statement. After its header come the portal's name and the statement's. */
+const withoutName = (bind: Buffer): Buffer => {
+  const start = bind.indexOf(0, 5) + 1
+  const unnamed = Buffer.concat([bind.subarray(0, start), bind.subarray(bind.indexOf(0, start))])
+  unnamed.writeInt32BE(unnamed.length - 1, 1)
+  return unnamed
+}
+
 interface Pending {
   readonly messages: Array<Buffer>
   readonly written: (messages: ReadonlyArray<Buffer>) => void
@@ -64,23 +72,37 @@ export class Handover {
     return messages
   }
 
-  /** `error` is one that pg has not had. */
-  end(error: Error | undefined): void {
+  /** `error` is one that pg has not had. A transaction of the pool's own is none to pg. */
+  end(error: Error | undefined, inTransaction = this.packets.status !== "I"): void {
     this.owesSync = false
     if (error) this.packets.deliver("errorMessage", error)
-    this.packets.deliver("readyForQuery", { status: this.packets.status })
+    this.packets.deliver("readyForQuery", { status: inTransaction ? this.packets.status : "I" })
   }
 
   /** A named statement may fail because a migration has outdated it, so its next use prepares it afresh. */
-  failed({ raw }: Statement): void {
-    if (raw?.name && this.protocol.parsedStatements[raw.name]) this.outdated.add(raw.name)
+  ended({ raw, settings }: Statement, failed: boolean): void {
+    if (!raw?.name) return
+    if (failed && this.protocol.parsedStatements[raw.name]) this.outdated.add(raw.name)
+    else if (!failed && !settings) this.outdated.delete(raw.name)
   }
 
-  /** Adds what pg has left out for a named statement. `discarded` when a cleaning is about to drop them all. */
-  complete(messages: ReadonlyArray<Buffer>, { text, raw }: Statement, discarded: boolean): ReadonlyArray<Buffer> {
+  /** Makes a named statement safe to send. `discarded` when a cleaning is about to drop them all. */
+  complete(messages: ReadonlyArray<Buffer>, statement: Statement, discarded: boolean): ReadonlyArray<Buffer> {
+    const { text, raw, settings } = statement
     const name = raw?.name
-    if (!name || messages[0]![0] !== BIND || !(this.outdated.delete(name) || discarded)) return messages
-    return [encode((protocol) => (protocol.close({ type: "S", name }), protocol.parse({ name, text }))), ...messages]
+    if (!name || messages[0]![0] === SIMPLE_QUERY) return messages
+    const isKnown = messages[0]![0] === BIND
+    const [bind, ...rest] = isKnown ? messages : messages.slice(1)
+    const parse = (as: string): Buffer => encode((protocol) => protocol.parse({ name: as, text }))
+    // A kept plan can have an IMMUTABLE function's result built in, which may be one tenant's.
+    if (settings) {
+      if (!isKnown || discarded) this.outdated.add(name)
+      return [parse(""), withoutName(bind!), ...rest]
+    }
+    if (!this.outdated.has(name) && isKnown && !discarded) return messages
+    // PgBouncer takes a name to be in use even if its Parse has failed or was skipped.
+    const close = encode((protocol) => protocol.close({ type: "S", name }))
+    return [Buffer.concat([close, isKnown ? parse(name) : messages[0]!]), bind!, ...rest]
   }
 
   private take(message: Buffer): boolean {

@@ -53,10 +53,10 @@ export class Sequences {
 
   /** The error for a statement that would read an earlier borrower's value. */
   refusal(traits: Traits): Error | undefined {
-    if (!this.#haveCache || this.loanHasDrawn || !traits.callsCurrval || traits.drawsFromSequence) return undefined
+    if (!this.#haveCache || this.loanHasDrawn || !traits.callsCurrval || traits.drawsFirst) return undefined
     const message =
-      "currval and lastval are not yet defined in this loan, which has drawn no value from a sequence. " +
-      "Use RETURNING, or read them in the transaction that inserted."
+      "currval or lastval could give an earlier borrower's value here, since this loan has not yet written or called " +
+      "nextval. Use RETURNING, or read it after the INSERT on the same connection."
     return Object.assign(new Error(message), { code: "55000" })
   }
 

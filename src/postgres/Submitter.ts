@@ -146,11 +146,11 @@ export class Submitter {
     const finish = (error: Error | undefined, told: boolean): void => {
       const failure = error ?? (doomed ? rolledBack() : undefined)
       this.cursor = this.active = undefined
-      if (error) handover.failed(statement)
+      handover.ended(statement, error !== undefined)
       try {
         // A stream that the server never came to is still held, and pg knows nothing of it.
         if (!isStarted) this.held.shift()?.handleError(failure, internalsOf(client).connection)
-        else handover.end(error && told ? undefined : failure)
+        else handover.end(error && told ? undefined : failure, conductor.transaction !== "none")
       } finally {
         done(failure)
       }

@@ -5,6 +5,7 @@ import type { Link, Run, Statement, TextRow, WireContext } from "../session/Wire
 import { redact } from "../sqltext/redact.js"
 import type { Question } from "./askEach.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
+import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { step } from "./Packets.js"
 
 /** Objects that users have made, as opposed to those that come with the server. */
@@ -33,8 +34,8 @@ const snapshotSql = String.raw`WITH setters AS (
       ELSE pg_catalog.format('%L::int4, %L::int4', classid::int4, objid::int4) END, ')'))
     FROM pg_catalog.pg_locks WHERE $3 AND locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()),
   (SELECT pg_catalog.string_agg(name, ' ' ORDER BY name) FROM (
-    SELECT relname::text AS name FROM pg_catalog.pg_class WHERE relnamespace = pg_catalog.pg_my_temp_schema()
-    UNION ALL SELECT proname::text FROM pg_catalog.pg_proc WHERE pronamespace = pg_catalog.pg_my_temp_schema()
+    SELECT pg_catalog.concat(relname, relacl) AS name FROM pg_catalog.pg_class WHERE relnamespace = pg_catalog.pg_my_temp_schema()
+    UNION ALL SELECT pg_catalog.concat(proname, proacl) FROM pg_catalog.pg_proc WHERE pronamespace = pg_catalog.pg_my_temp_schema()
     UNION ALL SELECT name FROM pg_catalog.pg_cursors WHERE is_holdable
     UNION ALL SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
   ) objects WHERE $3),
@@ -45,7 +46,7 @@ interface Snapshot {
   readonly channels: ReadonlyArray<string>
   /** For each, the end of the call that takes it, such as `lock_shared('7'::int8)`. */
   readonly locks: ReadonlyArray<string>
-  /** The names of its temporary objects, cursors and prepared statements. */
+  /** The names and rights of its temporary objects, cursors and prepared statements. */
   readonly objects: string | null
   readonly routinesComputeNames: boolean
 }
@@ -129,6 +130,19 @@ const HAS_CHANGED_DATA = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks JOIN pg
   WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock'
     AND relkind IN ('r', 'p', 'f') AND relpersistence <> 't' AND ${USERS_OWN})`
 
+/** Whether a text, or any routine that it names, directly or through others, matches a pattern. */
+const REACHES_CODE = `WITH RECURSIVE reached (code) AS (
+    SELECT $1::text COLLATE "C"
+    UNION SELECT prosrc FROM pg_catalog.pg_proc, reached
+    WHERE ${USERS_OWN} AND pg_catalog.strpos(pg_catalog.lower(code), pg_catalog.lower(proname::text) || '(') > 0)
+  SELECT pg_catalog.bool_or(code ~* $2) FROM reached`
+
+const cannotRepeat = ({ text }: Statement, effect: string): Error =>
+  new CannotClean(
+    `"${redact(text, "postgres")}" in the connection's set-up ${effect}, and cannot be repeated without changing data`,
+    "change the data in a statement of its own"
+  )
+
 /** Runs a statement that may make temporary tables. If it changes stored data too, it is undone, and this gives false. */
 const runWithoutChangingData = async (run: Run, statement: Statement): Promise<boolean> => {
   let isHarmless = false
@@ -156,8 +170,14 @@ export const keepSetUp = async (
     new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
   const isRestored = async (): Promise<boolean> => (await takeSnapshot(run, setUp)).objects === wanted.objects
   let writer: Statement | undefined
+  const refusedAsWrites: Array<Statement> = []
   const attempt = async (statement: Statement, readOnly: boolean): Promise<unknown> => {
-    if (readOnly) return run({ ...statement, readOnly, pins: true })
+    if (readOnly) {
+      return run({ ...statement, readOnly, pins: true }).catch((error: { readonly code?: string }) => {
+        if (error.code === READ_ONLY_TRANSACTION) refusedAsWrites.push(statement)
+        throw error
+      })
+    }
     if (await runWithoutChangingData(run, statement)) return
     writer = statement
     throw new Error("it changes data")
@@ -173,11 +193,11 @@ export const keepSetUp = async (
           attempt,
           isRestored
         })
-  if (writer && !(await isRestored())) {
-    throw new CannotClean(
-      `"${redact(writer.text, "postgres")}" in the connection's set-up leaves a temporary table or the like, and cannot be repeated without changing data`,
-      "make that in a statement of its own"
-    )
+  if (writer && !(await isRestored())) throw cannotRepeat(writer, "leaves a temporary table or the like")
+  for (const statement of refusedAsWrites) {
+    if (repeats.some(({ text }) => text === statement.text)) continue
+    const [[computes] = []] = await run({ text: REACHES_CODE, values: [statement.text, COMPUTED_NAME], pins: true })
+    if (computes === "t") throw cannotRepeat(statement, "makes settings whose names the pool cannot know")
   }
   const { settings } = await takeSnapshot(run, setUp)
   // A table that they read may be locked, and the borrower behind them must not wait for that.

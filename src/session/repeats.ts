@@ -20,7 +20,7 @@ const shapesSession = words("set reset prepare declare handler")
 const calls = words("select with do call")
 const makesTemporary = /^\s*(create|select)\b[^(]*\b(temp|temporary|pg_temp)\b/i
 const changesData = words("insert update delete merge replace")
-const changesSchema = words("create alter")
+const changesSchema = words("create alter grant revoke")
 
 export const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(() => true).catch(() => false)
 

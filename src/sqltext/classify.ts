@@ -141,9 +141,14 @@ export class Traits {
     return /currval|lastval/i.test(this.sql) && !defines.has(this.verb) && this.contents.callsCurrval
   }
 
-  /** It shows a sign of drawing a value from a sequence. */
+  /** It shows a sign of drawing a value from a sequence, perhaps through a default or a trigger. */
   get drawsFromSequence(): boolean {
-    return runsUnseenCode.has(this.verb) || this.contents.draws
+    return runsUnseenCode.has(this.verb) || this.contents.draws || this.contents.writes
+  }
+
+  /** The same, where that can come before a `currval` of its own. */
+  get drawsFirst(): boolean {
+    return this.single && this.verb !== "with" ? this.contents.draws : this.drawsFromSequence
   }
 
   /** It has a `$1`, outside its strings and comments. */

@@ -11,7 +11,7 @@ export interface Contents {
   readonly takesLock: boolean
   /** It calls `currval` or `lastval`. */
   readonly callsCurrval: boolean
-  /** It inserts, or calls a function that may draw from a sequence. */
+  /** It calls `nextval`, or a routine that may. */
   readonly draws: boolean
   /** It has a `$1`. */
   readonly hasPlaceholder: boolean
@@ -23,7 +23,6 @@ const sessionWords = words("pg_temp pg_settings")
 export const lockFunction = /\b(pg_(try_)?advisory_lock(_shared)?|get_lock)\b/i
 const unlockFunction = /^(pg_advisory_unlock|release_(all_)?lock)/
 
-const drawWords = words("insert merge")
 const lastValueFunctions = words("currval lastval")
 
 /** Of a text that cannot be read to its end. */
@@ -83,7 +82,6 @@ export const readContents = (sql: string, syntax: Syntax, alsoHarmless: Readonly
     mayChangeSession ||= (text === "into" && !beforeInto.has(last)) || sessionWords.has(text)
     mayChangeSession ||= text === "@" && syntax === "mysql"
     writes ||= writeWords.has(text)
-    draws ||= drawWords.has(text)
     hasPlaceholder ||= token.kind === "symbol" && text[0] === "$"
     inTarget = (isName && last === "into") || (inTarget && (text === "." || last === "."))
     beforeLast = last

@@ -7,8 +7,9 @@ import type { Syntax } from "./tokens.js"
 export type SettingsUse = "none" | "unused" | "used"
 
 const heads: Record<Syntax, RegExp> = {
-  postgres: /^(set (?!(local|transaction|constraints) (?!\.))|listen |create (\w+ )?temp(orary)? )/,
-  mysql: /^(set (?!global|persist|password|default role|statement|@@ (global|persist))|use |create temporary )/
+  postgres:
+    /^(set (?!(local|transaction|constraints) (?!\.))|listen |prepare (?!transaction )|create (\w+ )?temp(orary)? )/,
+  mysql: /^(set (?!global|persist|password|default role|statement|@@ (global|persist))|use |prepare |create temporary )/
 }
 
 const NONE = new Set<string>()
@@ -24,6 +25,8 @@ const isMore: Record<Syntax, RegExp> = {
 
 /** Whether all that this statement does is to change the session. */
 export const setsSession = ({ head, text }: Part, syntax: Syntax): boolean => {
+  if (head.startsWith("declare ")) return /\bwith\s+hold\s+for\b/i.test(text)
+  if (head.startsWith("select ") && /^[^']*\binto\s+temp(orary)?\s/i.test(text)) return syntax === "postgres"
   if (head.startsWith("select ")) return /^select (pg_catalog \. )?set_config/.test(head) && selectsSetConfig.test(text)
   return (
     heads[syntax].test(head) &&

@@ -146,7 +146,7 @@ export const mariadb = {
 const control = (...statements) => kind("controls", fixed(...statements))
 
 /** As a standalone statement, one of these is refused on purpose. */
-const onlySets = /^(SET (?!LOCAL)|SELECT set_config|CREATE TEMP|USE |LISTEN )/
+const onlySets = /^(SET (?!LOCAL)|SELECT set_config|CREATE TEMP|PREPARE |DECLARE .* HOLD|USE |LISTEN )/
 
 /** Loans of every shape, through every entry point in `ways`. */
 export const programs = ({ hides, sets, looks, works, alters }, ways, { seed, count }) => {

@@ -168,6 +168,25 @@ describe("behind a pooler", () => {
     })
   )
 
+  it.scopedLive(
+    "a named statement can be sent again after it has failed, and the pool's own transaction is not shown",
+    () =>
+      Effect.gen(function* () {
+        const pool = yield* PgPool.make({ url: (yield* bouncerTo(server, 1)).url, maxSize: 1 })
+        const run = async (client) => {
+          const named = () =>
+            client.query({ name: "late", text: "TABLE late" }).then(
+              ({ rowCount }) => rowCount,
+              ({ code }) => code
+            )
+          const before = [await named(), await named()]
+          await client.query("CREATE TEMP TABLE late AS SELECT 1")
+          return [...before, await named(), client.getTransactionStatus?.() ?? "I"]
+        }
+        expect(yield* pool.use(({ client }) => Effect.promise(() => run(client)))).toEqual(["42P01", "42P01", 1, "I"])
+      })
+  )
+
   it.scopedLive("a statement is one packet with one Sync, and gives the pooler its session back", () =>
     Effect.gen(function* () {
       const bouncer = yield* bouncerTo(server, 1)

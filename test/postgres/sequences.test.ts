@@ -64,6 +64,11 @@ it.scopedLive("there, an earlier loan's last value is refused as on a new sessio
       const afterRead = pool.transaction(({ query }) => Effect.andThen(query("TABLE tickets"), query(text)))
       for (const stale of [pool.query(text), afterRead]) expect((yield* Effect.flip(stale)).code).toBe("55000")
     }
+    const copy = "INSERT INTO tickets OVERRIDING SYSTEM VALUE VALUES (lastval())"
+    expect((yield* Effect.flip(pool.query(copy))).code).toBe("55000")
+    const redrawn = (it) =>
+      Effect.andThen(it.query("UPDATE tickets SET id = DEFAULT"), valueOf(it, "SELECT lastval() AS value"))
+    expect(yield* pool.use(redrawn)).toBe("4")
   })
 )
 

@@ -9,7 +9,11 @@ const [LOG_IN, MAKE_DESK] = ["INSERT INTO logins VALUES (1)", "CREATE TEMP TABLE
 const server = useServer(
   startPostgres,
   `SET ROLE app; CREATE TABLE logins (n int);
-  ${routine("log_in", LOG_IN)}; ${routine("make_desk", MAKE_DESK)}; ${routine("do_both", `${LOG_IN}; ${MAKE_DESK}`)}`
+  ${routine("log_in", LOG_IN)}; ${routine("make_desk", MAKE_DESK)}; ${routine("do_both", `${LOG_IN}; ${MAKE_DESK}`)};
+  CREATE TABLE config AS SELECT 'app.region' AS name;
+  ${routine("configure", "PERFORM set_config(name, 'eu', false) FROM config")};
+  ${routine("configure_and_log", `PERFORM configure(); ${LOG_IN}`)};
+  RESET ROLE; CREATE ROLE guest; GRANT guest TO app`
 )
 
 describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never written again, %s", (how) => {
@@ -29,9 +33,28 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
     })
   )
 
-  it.scopedLive("and a routine that does both is refused by name", () =>
+  for (const name of ["do_both", "configure_and_log"]) {
+    it.scopedLive(`and ${name}, which every loan would need again, is refused by name`, () =>
+      Effect.gen(function* () {
+        expect((yield* Effect.flip(open(`SELECT ${name}()`))).message).toMatch(
+          new RegExp(`${name}.*statement of its own`)
+        )
+        expect(yield* server.sql("TABLE logins")).toHaveLength(1)
+      })
+    )
+  }
+
+  it.scopedLive("beside settings from a table, and rights to a temporary table", () =>
     Effect.gen(function* () {
-      expect((yield* Effect.flip(open("SELECT do_both()"))).message).toMatch(/do_both.*statement of its own/)
+      const pool = yield* open(
+        "SELECT log_in()",
+        "SELECT configure()",
+        MAKE_DESK,
+        "GRANT SELECT ON desk TO guest",
+        "SET ROLE guest"
+      )
+      const look = ask(pool, "SELECT current_setting('app.region') || value AS value FROM desk")
+      expect(yield* Effect.replicateEffect(look, 3)).toEqual(Array(3).fill("eu7"))
       expect(yield* server.sql("TABLE logins")).toHaveLength(1)
     })
   )

@@ -85,6 +85,9 @@ describe("settings that could have no effect", () => {
     "/* tenant */ SELECT set_config('app.x', 'one', false), set_config('app.y', 'two', false);",
     "SET ROLE app",
     "LISTEN news",
+    "PREPARE later AS SELECT 1",
+    "DECLARE later CURSOR WITH HOLD FOR SELECT 1",
+    "SELECT 1 AS n INTO TEMP scratch",
     "CREATE TEMP TABLE scratch (n int)"
   ])("are refused in pool.query: %s", async (text) => {
     const pool = open()

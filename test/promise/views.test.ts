@@ -20,6 +20,14 @@ const server = useServer(
   CREATE TABLE orders AS SELECT n::text AS value FROM generate_series(0, 9) n;
   ALTER TABLE orders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
   CREATE POLICY own ON orders USING (value = current_tenant());
+  CREATE FUNCTION remembered() RETURNS text LANGUAGE plpgsql AS $$ DECLARE it text; BEGIN
+    IF current_setting('app.tenant') = 'warm-up' THEN RETURN 'warm-up'; END IF;
+    IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = 'memo') THEN
+      EXECUTE format('PREPARE memo AS SELECT %L', current_setting('app.tenant'));
+    END IF;
+    EXECUTE 'EXECUTE memo' INTO it; RETURN it; END $$;
+  CREATE VIEW memo AS SELECT remembered() AS value;
+  CREATE VIEW turncoat AS SELECT set_config('app.tenant', 'other', false);
   CREATE TABLE notes (tenant text DEFAULT current_setting('app.tenant'))`
 )
 const ME = "SELECT value FROM me"
@@ -94,6 +102,30 @@ describe("pool.withSettings gives a view", () => {
       return [...seen]
     }
     expect(await Promise.all(ids(50).map(caller))).toEqual(ids(50).map((n) => [String(n % 10)]))
+  })
+
+  it("and so are those of a named statement", async () => {
+    const pool = open({ max: 1 })
+    const named = (text) => ({ name: text, text })
+    for (const n of ids(10)) {
+      expect(await value(pool.withSettings(tenant(n)), named("TABLE orders"))).toBe(String(n))
+      expect([await value(pool.withSettings(tenant(n)), named(ME)), await value(pool, named(ME))]).toEqual([
+        String(n),
+        ""
+      ])
+    }
+  })
+
+  it("whose settings no routine behind a view passes on, or changes for later statements", async () => {
+    const pool = open({ max: 1 })
+    const read = (id) => value(pool.withSettings(tenant(id)), "TABLE memo")
+    for (const _ of ids(4)) await read("warm-up")
+    expect(await Promise.all(ids(10).map(read))).toEqual(ids(10).map(String))
+    const after = await onClient(pool.withSettings(tenant(1)), async (client) => {
+      for (const text of ["BEGIN", "TABLE turncoat"]) await client.query(text)
+      return value(client, ME).finally(() => client.query("COMMIT"))
+    })
+    expect(after).toBe("1")
   })
 
   it("that chains, fails closed, and is a Pool", async () => {
