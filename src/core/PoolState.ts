@@ -5,6 +5,7 @@ import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
 import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
 import { Slot, type Loan } from "./model.js"
 import { blockOuterLoans, deadlockVictim } from "./nesting.js"
+import { QueueGrowth } from "./QueueGrowth.js"
 import { Shedding } from "./Shedding.js"
 import { WaitQueue } from "./WaitQueue.js"
 
@@ -44,6 +45,7 @@ export class PoolState<T extends Loan> {
   private readonly chores: Chores<T>
   /** When a waiter was last served, less any stall of the process. */
   private grantedAt = -Infinity
+  private readonly growth = new QueueGrowth()
   private infantDeaths = 0
   /** When the latest connect that succeeded began. */
   private provedAt = -Infinity
@@ -93,6 +95,7 @@ export class PoolState<T extends Loan> {
     } else {
       const shed = this.sheds(loan, now)
       waiters.add(loan)
+      this.growth.joined(waiters.size, now)
       if (this.closed || shed) this.reject(loan, this.closed ? "closed" : "shed")
       else this.approach(waiters.deadline(loan), waiters.timeoutOf(loan), now)
       if (loan.outer) blockOuterLoans(loan, this.slots)
@@ -320,8 +323,7 @@ export class PoolState<T extends Loan> {
   private isReprieved(loan: T, now: number): boolean {
     if (this.waiters.timeoutOf(loan) === 0) return this.awaitsCheck(loan, now)
     if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENCE) return false
-    // Nothing tells a run of bursts from an overload until it is over, so only a queue that stands still is given up.
-    if (now - this.grantedAt < this.limits.waitTimeout) return true
+    if (now - this.grantedAt < this.limits.waitTimeout) return !this.growth.isOverload
     return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
   }
 

@@ -35,7 +35,7 @@ export type Check = "ping" | "reset"
 
 export type Chore = "connect" | Check
 
-/** Milliseconds, or the pool's `waitTimeout`. A patient caller waits past that while the queue moves. */
+/** Milliseconds, or the pool's `waitTimeout`. A patient caller waits past that while the queue moves, unless it keeps growing. */
 export type Timeout = number | "usual" | "patient"
 
 /** What must happen to a returned connection before anyone else may have it. */

@@ -1,6 +1,6 @@
 import type pg from "pg"
 import type { Statement } from "../session/Wire.js"
-import { encode, interceptMessages, internalsOf, type Protocol } from "./internals.js"
+import { activeQueryOf, encode, interceptMessages, internalsOf, type Protocol } from "./internals.js"
 import type { Packets } from "./Packets.js"
 
 const [BIND, EXECUTE, SIMPLE_QUERY, SYNC] = Buffer.from("BEQS")
@@ -31,7 +31,7 @@ export class Handover {
   private owesSync = false
 
   constructor(
-    client: pg.Client,
+    private readonly client: pg.Client,
     private readonly packets: Packets
   ) {
     this.protocol = internalsOf(client).connection
@@ -55,7 +55,7 @@ export class Handover {
     try {
       submit()
       // Older versions of pg break off without a Sync at a value that they cannot send.
-      if (this.pending?.messages.length) this.take(Buffer.of(SYNC!))
+      if (this.pending && activeQueryOf(this.client)) this.take(Buffer.of(SYNC!))
     } catch (thrown) {
       this.giveUp(thrown)
     }

@@ -23,6 +23,10 @@ const unsure = RequestSettings.refusing(
     "Read connection.client inside the innermost withSettings."
 )
 
+const SECOND_BEGIN =
+  "This client is inside a transaction already, which the COMMIT of a second one would end. " +
+  "Use a nested transaction of this library, or a savepoint."
+
 /** What a borrower holds: a way to the session that closes when the loan ends. */
 export class LentConnection<W extends Wire = Wire> {
   /** How many `withSettings` are under way inside the loan. */
@@ -32,6 +36,8 @@ export class LentConnection<W extends Wire = Wire> {
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
   #readOnly = false
+  /** Itself, or the one that it is a view of. */
+  #loan: { readonly terms: Terms | undefined } = this
   /** It is lent to Promise code, whose calls have nothing to do with the fiber that happens to be running. */
   #ignoresFibers = false
   /** Where a `withSettings` that concerns its client would be counted. */
@@ -102,6 +108,7 @@ export class LentConnection<W extends Wire = Wire> {
     if (settings === this.#settings && !readOnly) return this
     const view = new LentConnection(this.#session, RequestSettings.merge(this.#settings, settings))
     view.#readOnly = readOnly
+    view.#loan = this.#loan
     view.#enclosing = settings ?? this
     this.#onRevoke(() => view.revoke())
     return view
@@ -153,12 +160,14 @@ export class LentConnection<W extends Wire = Wire> {
     return { ...statement, settings, ...(this.#readOnly && { readOnly: true }) }
   }
 
-  #shapeRaw(statement: Statement, savepoint?: Savepoint): Statement {
+  #shapeRaw(statement: Statement, savepoint?: Savepoint): Statement | QueryError {
     if (this.#ignoresFibers) return this.#shape(statement, undefined)
     // Once Promise code has awaited, there is no fiber to ask.
     const fiber = runningFiber()
     const { savepoints, context } = this.#session
-    savepoints?.noteWrite(context.classify(statement.text), fiber ? currentSavepoint.get(fiber) : savepoint)
+    const traits = context.classify(statement.text)
+    if (this.#loan.terms && traits.transaction === "open") return refused(SECOND_BEGIN)
+    savepoints?.noteWrite(traits, fiber ? currentSavepoint.get(fiber) : savepoint)
     return this.#shape(
       statement,
       fiber ? currentSettings.get(fiber) : this.#enclosing.innerSettings > 0 ? unsure : undefined

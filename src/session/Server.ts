@@ -33,8 +33,7 @@ export class Server {
   constructor(
     peer: Endpoint,
     /** `sawWritable` is whether the pool's latest connect reached a writable server. */
-    private readonly pool: { sawWritable: boolean },
-    _openedAt: number
+    private readonly pool: { sawWritable: boolean }
   ) {
     this.#met = { peer, roundTrip: 0 }
   }

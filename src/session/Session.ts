@@ -31,6 +31,9 @@ export interface SessionContext<W extends Wire = Wire> extends WireContext {
   readonly cancel: (session: Session, queue: Pick<StatementQueue, "hold" | "letGo">) => Cancellation
 }
 
+/** Gives a raw statement the terms of its loan, or else the error that refuses it. */
+export type Shape = (statement: Statement) => Statement | Error
+
 export interface Failure {
   readonly cause: unknown
   readonly leftRunning: boolean
@@ -56,7 +59,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   #lent = false
   #record: Array<Statement> | undefined = undefined
   private written = false
-  private shapeRaw: ((statement: Statement) => Statement) | undefined = undefined
+  private shapeRaw: Shape | undefined = undefined
   private lastIsNext = false
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
@@ -76,7 +79,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     password: string | undefined
   ) {
     this.queue = new StatementQueue((job) => this.start(job), context.now)
-    this.server = new Server(endpoint, context.seen, context.now())
+    this.server = new Server(endpoint, context.seen)
     this.wire = context.dialect.createWire(endpoint, password, this, context)
   }
 
@@ -165,8 +168,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.submit(new Job(statement, () => {}))
   }
 
-  /** Makes a borrower's call on the client. `shape` gives the statements that come of it the terms of its loan. */
-  call(method: string, args: Array<unknown>, guard: W["client"], shape: (statement: Statement) => Statement): unknown {
+  /** Makes a borrower's call on the client. */
+  call(method: string, args: Array<unknown>, guard: W["client"], shape: Shape): unknown {
     this.shapeRaw = shape
     try {
       return this.wire.call(method, args, guard)
@@ -177,6 +180,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   enqueueRaw(given: Statement): void {
     const statement = this.shapeRaw?.(given) ?? given
+    if (statement instanceof Error) return given.raw!.refuse(statement)
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
     this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined, context))
   }

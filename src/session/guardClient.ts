@@ -2,8 +2,8 @@ import { EventEmitter } from "node:events"
 import { setImmediate } from "node:timers"
 import { property } from "../diagnostics/words.js"
 import { released } from "./QueryError.js"
-import type { Session } from "./Session.js"
-import type { Statement, Wire } from "./Wire.js"
+import type { Session, Shape } from "./Session.js"
+import type { Wire } from "./Wire.js"
 
 type Fields = Record<string | symbol, unknown>
 
@@ -43,7 +43,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   constructor(
     private readonly session: Session<W>,
-    private readonly shape: (statement: Statement) => Statement
+    private readonly shape: Shape
   ) {
     if (!commons.has(session)) commons.set(session, {})
     this.common = commons.get(session)!

@@ -196,6 +196,13 @@ describe("a patient caller", () => {
     expect(burst({ count: 7_000 })).toEqual({ served: 5_999, firstTimeout: 60_000 })
   })
 
+  it("gives up once the queue has grown for ten seconds", () => {
+    for (const rate of [200, 1_000]) {
+      const { firstTimeout } = burst({ count: 5_000, rate })
+      expect([firstTimeout >= 10_000, firstTimeout < 12_000]).toEqual([true, true])
+    }
+  })
+
   it("does not when the pool is stuck, or the user has set the timeout", () => {
     for (const variant of [{ stuckAt: 0 }, { timeout: "usual" }, { timeout: 3_000 }])
       expect(burst({ count: 5_000, ...variant }).firstTimeout).toBe(3_000)

@@ -17,6 +17,7 @@ import {
   giveQuery,
   takeQueries
 } from "../../src/postgres/internals.js"
+import { notRun } from "../support/external.js"
 import { ask, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
 
@@ -37,6 +38,7 @@ it("pg has the private parts that the driver uses", async () => {
   })
   expect(connection.stream).toBeInstanceOf(Socket)
   for (const method of ["connect", "requestSsl", "cancel"]) expect(connection[method]).toBeTypeOf("function")
+  if (process.env.TEST_POSTGRES_URL && !heard.includes("authenticationSASL")) notRun("the server asks for no password")
   expect(heard).toEqual(expect.arrayContaining(["authenticationSASL", "authenticationSASLFinal", "authenticationOk"]))
 
   // Each message must pass by itself, before query returns, and each reply under the name that packets know it by.

@@ -95,7 +95,7 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       const cut = (sql) =>
         Effect.andThen(
           one(sql),
-          Effect.all([sql.unsafe(db.sleep(1)), Effect.delay(Effect.sync(proxy.cut), 100)], { concurrency: 2 })
+          Effect.all([isPg ? sql.withTransaction(sql.unsafe(db.sleep(1))) : sql.unsafe(db.sleep(1)), Effect.delay(Effect.sync(proxy.cut), 100)], { concurrency: 2 })
         )
       expect(yield* same(cut, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
       proxy.close()
@@ -440,7 +440,7 @@ describe("sql-pg 4", () => {
 
   it.scopedLive("a short COPY to the client fails, and a stream may pause for longer than a transaction may idle", () =>
     Effect.gen(function* () {
-      expect(yield* same((sql) => sql`COPY (SELECT 1) TO STDOUT`)).toContain("SqlError")
+      expect(yield* same((sql) => sql.withTransaction(sql`COPY (SELECT 1) TO STDOUT`))).toContain("SqlError")
       const startupParameters = { idle_in_transaction_session_timeout: "200" }
       const pausing = (sql) =>
         Stream.runCount(
