@@ -2,7 +2,7 @@
 import { property } from "../diagnostics/words.js"
 import { isRejected, type Run } from "../session/Wire.js"
 import { words } from "../sqltext/tokens.js"
-import { CannotClean } from "./CannotClean.js"
+import { CannotClean } from "../session/CannotClean.js"
 
 export const TRACKER = "session_track_state_change"
 /** Among the variables, on a server that has roles. MariaDB's is empty for none. */

@@ -1,7 +1,6 @@
 import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
-import { CannotClean } from "./CannotClean.js"
 import { MysqlWire } from "./MysqlWire.js"
 
 /** Access denied, no such database, an unsupported login, an expired password, a locked account. */
@@ -38,9 +37,7 @@ export const mysqlDialect = (
   isolationSql: "SHOW SESSION VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')",
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
   isPermanent: (error) =>
-    error instanceof CannotClean ||
-    permanentErrors.has(property(error, "errno")) ||
-    property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
+    permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
   isCancelled: (error) => property(error, "errno") === 1317,
   quoting: (error) =>
     quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")

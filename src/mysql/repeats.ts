@@ -4,7 +4,7 @@ import type { Classify } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
 import { split } from "../sqltext/split.js"
 import { words } from "../sqltext/tokens.js"
-import { CannotClean } from "./CannotClean.js"
+import { CannotClean } from "../session/CannotClean.js"
 
 /** One statement of a set-up. */
 export interface Step {

@@ -1,12 +1,12 @@
 import pg from "pg"
 import { CannotClean } from "../session/CannotClean.js"
-import { chooseRepeats } from "../session/repeats.js"
 import type { Link, Run, Statement, TextRow, WireContext } from "../session/Wire.js"
 import { redact } from "../sqltext/redact.js"
 import type { Question } from "./askEach.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { step } from "./Packets.js"
+import { chooseRepeats } from "./repeats.js"
 
 /** Objects that users have made, as opposed to those that come with the server. */
 const USERS_OWN = "oid > 16383"
@@ -186,7 +186,6 @@ export const keepSetUp = async (
     wanted.objects === null && !setUp.some(({ text }) => computesName(text))
       ? (clean(), [])
       : await chooseRepeats(setUp, {
-          syntax: "postgres",
           classify,
           clean,
           mayBeNeeded: computesName,

@@ -54,8 +54,6 @@ export class Traits {
   readonly settingsUse: SettingsUse = "none"
   /** It has nothing but statements whose purpose is to change the session. */
   readonly onlySets: boolean
-  /** It may ask for the last value that the session drew from a sequence. */
-  readonly readsSequences: boolean
   readonly prepares: boolean
   /** It has a SET, or a call of `set_config`. */
   readonly maySet: boolean
@@ -87,9 +85,7 @@ export class Traits {
       this.settingsUse = nextSettingsUse(this.settingsUse, { onlySets, settingsUse: onlySets ? "unused" : "none" })
     this.maySet = heads.some((head) => head.startsWith("set ")) || /set_config/i.test(sql)
     this.locksTables = syntax === "mysql" && !!heads.findLast((head) => /^(un)?lock /.test(head))?.startsWith("lock")
-    const mentions = /currval|lastval|previous|prepare/i.test(sql)
-    this.readsSequences = mentions && /\b(currval|lastval|previous\s+value\s+for)\b/i.test(sql)
-    this.prepares = mentions && /\bprepare\b/i.test(sql)
+    this.prepares = /\bprepare\b/i.test(sql)
     if (this.takesLock || heads.some((head) => head.startsWith("listen "))) this.holdings = 1
     else if (/^\s*unlisten\s*\*|advisory_unlock_all|release_all_locks/i.test(sql)) this.holdings = -Infinity
     else if (/^\s*(unlisten|unlock)\s|advisory_unlock|release_lock/i.test(sql)) this.holdings = -1

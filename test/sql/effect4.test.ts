@@ -95,7 +95,13 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       const cut = (sql) =>
         Effect.andThen(
           one(sql),
-          Effect.all([isPg ? sql.withTransaction(sql.unsafe(db.sleep(1))) : sql.unsafe(db.sleep(1)), Effect.delay(Effect.sync(proxy.cut), 100)], { concurrency: 2 })
+          Effect.all(
+            [
+              isPg ? sql.withTransaction(sql.unsafe(db.sleep(1))) : sql.unsafe(db.sleep(1)),
+              Effect.delay(Effect.sync(proxy.cut), 100)
+            ],
+            { concurrency: 2 }
+          )
         )
       expect(yield* same(cut, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
       proxy.close()

@@ -26,6 +26,23 @@ describe.each([pgSql, mysqlSql])("beside a nested transaction on $name", (db) =>
   const later = (client, id) =>
     Effect.promise(() => Promise.resolve().then(() => db.rawQuery(client, `INSERT INTO items VALUES (${id})`)))
 
+  it.scopedLive("a query builder's own transaction is refused, and commits nothing of the outer one", () =>
+    Effect.gen(function* () {
+      const { pool, sql, provide } = yield* open()
+      const own = ({ client }) =>
+        Effect.tryPromise({
+          try: async () => {
+            for (const text of ["INSERT INTO items VALUES (1)", "BEGIN", "COMMIT"]) await db.rawQuery(client, text)
+          },
+          catch: (error) => error
+        })
+      const joined = sql.withTransaction(Effect.scoped(Effect.flatMap(db.ours.connection, own)))
+      for (const way of [pool.transaction(own), provide(joined)])
+        expect((yield* Effect.flip(way)).message).toContain("inside a transaction already")
+      expect(yield* stored).toEqual([])
+    })
+  )
+
   it.scopedLive("a stream gives all its rows, whenever that one begins and fails", () =>
     Effect.gen(function* () {
       const { sql } = yield* open()

@@ -1,11 +1,10 @@
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
-import { type Syntax, words } from "../sqltext/tokens.js"
-import type { Statement } from "./Wire.js"
+import { words } from "../sqltext/tokens.js"
+import type { Statement } from "../session/Wire.js"
 
-/** How one family of servers tries its set-up again on a cleaned session. */
+/** How a set-up is tried again on a cleaned session. */
 export interface Rehearsal {
-  readonly syntax: Syntax
   readonly classify: Classify
   readonly clean: () => unknown
   /** For a query or call that changes the session in a way that cannot be restored by value. */
@@ -16,13 +15,13 @@ export interface Rehearsal {
   readonly isRestored: () => Promise<boolean>
 }
 
-const shapesSession = words("set reset prepare declare handler")
+const shapesSession = words("set reset prepare declare")
 const calls = words("select with do call")
 const makesTemporary = /^\s*(create|select)\b[^(]*\b(temp|temporary|pg_temp)\b/i
-const changesData = words("insert update delete merge replace")
+const changesData = words("insert update delete merge")
 const changesSchema = words("create alter grant revoke")
 
-export const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(() => true).catch(() => false)
+const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(() => true).catch(() => false)
 
 /**
  * The statements of a set-up that must run again after each cleaning. Those that write are left out, and it is the
@@ -30,10 +29,10 @@ export const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(
  */
 export const chooseRepeats = async (
   setUp: ReadonlyArray<Statement>,
-  { syntax, classify, clean, mayBeNeeded, attempt, isRestored }: Rehearsal
+  { classify, clean, mayBeNeeded, attempt, isRestored }: Rehearsal
 ): Promise<Array<Statement>> => {
   const statements = setUp.flatMap(
-    ({ text, values }) => split(text, syntax)?.map((part): Statement => ({ text: part.text, values })) ?? []
+    ({ text, values }) => split(text, "postgres")?.map((part): Statement => ({ text: part.text, values })) ?? []
   )
   const hasTemporary = statements.some(({ text }) => makesTemporary.test(text))
   const isRepeated = (statement: Statement, strictly: boolean): Promise<boolean> | false => {
