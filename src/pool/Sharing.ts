@@ -2,7 +2,6 @@
 import { Exit } from "effect"
 import { chooseRiders } from "../core/chooseRiders.js"
 import type { Disposition, Slot } from "../core/model.js"
-import type { Pace } from "../core/Pace.js"
 import type { Seat } from "../core/Seat.js"
 import type { Outcome } from "./ConnectionKind.js"
 import { LateWatch } from "./LateWatch.js"
@@ -10,8 +9,6 @@ import { CallerLoan, type Lent, type Parts } from "./parts.js"
 
 /** After its neighbours have cost it this many packets, a read goes alone. */
 const MOST_SETBACKS = 2
-
-const paceOf = ({ ride }: CallerLoan): Pace => ride!.read.pace
 
 /** What the lender does for a caller. */
 export interface Callers {
@@ -43,9 +40,6 @@ export class Sharing {
     )
     if (riders.length === 1) return false
 
-    // Reads of one text side by side share its parsing. On an only connection, callers can count on their order.
-    const paces = riders.map(paceOf)
-    if (state.open > 1) riders.sort((a, b) => paces.indexOf(paceOf(a)) - paces.indexOf(paceOf(b)))
     const seats = riders.map((loan): Seat => {
       const { read } = loan.ride!
       this.callers.trace(loan, now - loan.since)

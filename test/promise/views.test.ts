@@ -119,7 +119,7 @@ describe("pool.withSettings gives a view", () => {
   it("whose settings no routine behind a view passes on, or changes for later statements", async () => {
     const pool = open({ max: 1 })
     const read = (id) => value(pool.withSettings(tenant(id)), "TABLE memo")
-    for (const _ of ids(4)) await read("warm-up")
+    for (let round = 0; round < 4; round++) await read("warm-up")
     expect(await Promise.all(ids(10).map(read))).toEqual(ids(10).map(String))
     const after = await onClient(pool.withSettings(tenant(1)), async (client) => {
       for (const text of ["BEGIN", "TABLE turncoat"]) await client.query(text)

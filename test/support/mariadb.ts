@@ -2,16 +2,12 @@
 //   TEST_MYSQL_BINLOG=1  MariaDB with a binary log, and a client that commits about 300 times a second
 //   TEST_MYSQLD=path     Oracle's mysqld
 //   TEST_MYSQL_URL=url   a running server, as its administrator. Suites must then run one at a time.
-import { type ChildProcess, execFile, spawn } from "node:child_process"
-import { once } from "node:events"
-import { join } from "node:path"
-import { setTimeout as sleep } from "node:timers/promises"
-import { promisify } from "node:util"
+import { join, resolve } from "node:path"
 import mysql from "mysql2/promise"
 import { freePort, makeCertificate, makeWorkshop, type Workshop } from "./daemon.js"
 import { notRun } from "./external.js"
 import { PASSWORD } from "./postgres.js"
-import { isRoot } from "./programs.js"
+import type { Program } from "./programs.js"
 
 const { TEST_MYSQL_BINLOG, TEST_MYSQLD, TEST_MYSQL_URL } = process.env
 
@@ -67,41 +63,22 @@ const mariadbIn = (workshop: Workshop) => {
     install: () =>
       workshop.run("mariadb-install-db", [...common, "--auth-root-authentication-method=normal", "--skip-test-db"]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
-      workshop.serve("mariadbd", [...common, ...binlog, ...args], probe),
-    stop: workshop.stop
+      workshop.serve("mariadbd", [...common, ...binlog, ...args], probe)
   }
 }
 
-const mysqldIn = (workshop: Workshop, program: string) => {
+const mysqldIn = (workshop: Workshop, program: Program) => {
   const common = [
     "--no-defaults",
     `--datadir=${join(workshop.dir, "data")}`,
     "--innodb-redo-log-capacity=8M",
-    "--innodb-doublewrite=OFF",
-    ...(isRoot ? ["--user=nobody"] : [])
+    "--innodb-doublewrite=OFF"
   ]
-  let child: ChildProcess | undefined
-  const isRunning = () => child?.exitCode === null && child.signalCode === null
-  process.once("exit", () => child?.kill("SIGKILL"))
+  const own = ["--mysqlx=OFF", "--secure-file-priv=NULL", "--sync-binlog=0"]
   return {
-    install: () => promisify(execFile)(program, [...common, "--initialize-insecure"]),
-    serve: async (args: Array<string>, probe: () => Promise<unknown>) => {
-      let log = ""
-      const own = ["--mysqlx=OFF", "--secure-file-priv=NULL", "--sync-binlog=0"]
-      child = spawn(program, [...common, ...own, ...args], { stdio: ["ignore", "ignore", "pipe"] })
-      child.stderr!.on("data", (data) => (log = (log + data).slice(-4_000)))
-      for (let attempt = 0; ; attempt++) {
-        try {
-          return await probe()
-        } catch (cause) {
-          if (!isRunning() || attempt > 1_200) throw new Error(`${program} did not start:\n${log}`, { cause })
-          await sleep(50)
-        }
-      }
-    },
-    stop: async (signal: NodeJS.Signals) => {
-      if (isRunning() && child!.kill(signal)) await once(child!, "exit")
-    }
+    install: () => workshop.run(program, [...common, "--initialize-insecure"]),
+    serve: (args: Array<string>, probe: () => Promise<unknown>) =>
+      workshop.serve(program, [...common, ...own, ...args], probe)
   }
 }
 
@@ -110,7 +87,7 @@ const startOwn = async () => {
   const port = await freePort()
   const socket = join(workshop.dir, "mysql.sock")
   const tls = await makeCertificate(workshop, "server")
-  const daemon = TEST_MYSQLD ? mysqldIn(workshop, TEST_MYSQLD) : mariadbIn(workshop)
+  const daemon = TEST_MYSQLD ? mysqldIn(workshop, resolve(TEST_MYSQLD) as Program) : mariadbIn(workshop)
   const asAdmin = adminAt({ socketPath: socket, user: "root" })
   const args = [
     `--port=${port}`,
@@ -134,10 +111,9 @@ const startOwn = async () => {
     socket,
     caFile: tls.cert,
     start: () => start().then(() => logInOnce("127.0.0.1", port)),
-    stop: () => daemon.stop("SIGTERM"),
+    stop: () => workshop.stop("SIGTERM"),
     remove: async () => {
       await stopWriter?.()
-      await daemon.stop("SIGKILL")
       await workshop.remove("SIGKILL")
     }
   }

@@ -14,9 +14,11 @@ const packages = {
   openssl: "openssl",
   chromium: "chromium"
 }
-export type Program = keyof typeof packages
+type Packaged = keyof typeof packages
+/** One of those, or any other by its absolute path. */
+export type Program = Packaged | `/${string}`
 
-const locate = (program: Program) => {
+const locate = (program: Packaged) => {
   const root = "/usr/lib/postgresql"
   const versions = existsSync(root) ? readdirSync(root).sort((a, b) => Number(b) - Number(a)) : []
   const folders = [
@@ -30,7 +32,7 @@ const locate = (program: Program) => {
 export const isRoot = process.getuid?.() === 0
 
 /** Installs the Debian packages of those programs that are missing, or says how to. */
-export const install = (programs = Object.keys(packages) as Array<Program>) => {
+export const install = (programs = Object.keys(packages) as Array<Packaged>) => {
   const missing = [...new Set(programs.filter((program) => !locate(program)).map((program) => packages[program]))]
   if (missing.length === 0) return
   const command = `apt-get update && apt-get install -y --no-install-recommends ${missing.join(" ")}`
@@ -42,6 +44,7 @@ export const install = (programs = Object.keys(packages) as Array<Program>) => {
 }
 
 export const pathOf = (program: Program) => {
-  install([program])
-  return locate(program)!
+  if (program.startsWith("/")) return program
+  install([program as Packaged])
+  return locate(program as Packaged)!
 }
