@@ -161,6 +161,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.hasWritten &&= wasOpen
     const onError = (error: unknown): void => {
       failure ??= error
+      // At once: a raw call hears of its error before the cleaning behind it has been answered.
+      if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
       if (!property(error, "fatal")) return
       this.running = undefined
       this.died(error)
@@ -174,7 +176,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       if (statement.prepare && statement.text.length > LONGEST_KEPT)
         this.client.unprepare(optionsOf(statement) as never)
       if (!failure) return done(undefined, result ?? { result: undefined, fields: undefined })
-      this.afterError(failure, () => {
+      this.afterError(() => {
         const lost = wasOpen && !(this.line.status & IN_TRANSACTION) && traits.transaction === "same"
         if (lost) this.ended = new EndedTransaction(traits)
         done(lost && !statement.raw ? this.ended!.explain(failure) : failure)
@@ -326,8 +328,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 
   /** An error says neither whether the transaction survived, nor whether the connection did. */
-  private afterError(error: unknown, next: () => void): void {
-    if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
+  private afterError(next: () => void): void {
     this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
   }
 

@@ -283,7 +283,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.lastError = message
         process.nextTick(this.handover.syncIfOwed)
         if (this.events.rawIsOverdue && message.code === CANCELLED) message.message = READ_TIMEOUT
-        if (message.code === READ_ONLY_TRANSACTION) this.events.server.refusedWrite()
+        // A standby refuses a serializable or READ WRITE transaction as a feature that it lacks.
+        if (message.code === READ_ONLY_TRANSACTION || (this.standby && message.code === "0A000"))
+          this.events.server.refusedWrite()
         return false
       case "readyForQuery":
         this.lastError = undefined

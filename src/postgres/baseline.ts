@@ -1,10 +1,11 @@
 import pg from "pg"
 import { CannotClean } from "../session/CannotClean.js"
 import type { Link, Run, Statement, TextRow, WireContext } from "../session/Wire.js"
+import type { Classify } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
+import { split } from "../sqltext/split.js"
 import type { Question } from "./askEach.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
-import { READ_ONLY_TRANSACTION } from "./frame.js"
 import { step } from "./Packets.js"
 import { chooseRepeats } from "./repeats.js"
 
@@ -13,7 +14,7 @@ const USERS_OWN = "oid > 16383"
 const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
 
 /** Code that sets a setting whose name is only known when it runs. Both regex engines read this. */
-const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::\w+)?\s*,)|execute\s+(format\s*\(\s*)?'set\s`
+const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::\w+)?\s*,)|execute\s+(format\s*\(\s*)?'set\s+(session\s+)?[\w."]*[%']`
 
 // No view lists custom settings such as app.tenant, so every name that could be one is tried.
 const snapshotSql = String.raw`WITH setters AS (
@@ -130,18 +131,41 @@ const HAS_CHANGED_DATA = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks JOIN pg
   WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock'
     AND relkind IN ('r', 'p', 'f') AND relpersistence <> 't' AND ${USERS_OWN})`
 
-/** Whether a text, or any routine that it names, directly or through others, matches a pattern. */
-const REACHES_CODE = `WITH RECURSIVE reached (code) AS (
+/** Whether a text matches a pattern, or any routine does that it reaches by name: directly, or through views and triggers. */
+const REACHES_CODE = `WITH RECURSIVE named (name, routine, view) AS (
+    SELECT proname::text || '(', oid, NULL::oid FROM pg_catalog.pg_proc WHERE ${USERS_OWN}
+    UNION ALL SELECT relname::text, tgfoid, NULL FROM pg_catalog.pg_trigger JOIN pg_catalog.pg_class it ON it.oid = tgrelid
+      WHERE NOT tgisinternal
+    UNION ALL SELECT relname::text, NULL, oid FROM pg_catalog.pg_class WHERE relkind = 'v' AND ${USERS_OWN}
+  ), reached (code) AS (
     SELECT $1::text COLLATE "C"
-    UNION SELECT prosrc FROM pg_catalog.pg_proc, reached
-    WHERE ${USERS_OWN} AND pg_catalog.strpos(pg_catalog.lower(code), pg_catalog.lower(proname::text) || '(') > 0)
+    UNION SELECT coalesce((SELECT prosrc FROM pg_catalog.pg_proc WHERE oid = routine), pg_catalog.pg_get_viewdef(view))
+    FROM named, reached WHERE pg_catalog.strpos(pg_catalog.lower(code), pg_catalog.lower(name)) > 0
+      AND (name LIKE '%(' OR pg_catalog.lower(name) = ANY (pg_catalog.regexp_split_to_array(pg_catalog.lower(code), '[^[:alnum:]_]+'))))
   SELECT pg_catalog.bool_or(code ~* $2) FROM reached`
+
+/** The statements of a set-up that make settings whose names are known only when they run. */
+const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classify: Classify): Promise<Set<string>> => {
+  const found = new Set<string>()
+  for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
+    if (!classify(text).isQuery && !classify(text).callsRoutine) continue
+    const [[reaches] = []] = await run({ text: REACHES_CODE, values: [text, COMPUTED_NAME], pins: true })
+    if (reaches === "t") found.add(text)
+  }
+  return found
+}
 
 const cannotRepeat = ({ text }: Statement, effect: string): Error =>
   new CannotClean(
     `"${redact(text, "postgres")}" in the connection's set-up ${effect}, and cannot be repeated without changing data`,
     "change the data in a statement of its own"
   )
+
+/** A routine that changed no data in its trial may do so later. This fails the cleaning, which undoes that. */
+const CHECK_NO_CHANGE = step(
+  `SELECT ('a repeated statement of onConnect has changed data: ' || changed)::int
+  FROM (${HAS_CHANGED_DATA}) it (changed) WHERE changed`
+)
 
 /** Runs a statement that may make temporary tables. If it changes stored data too, it is undone, and this gives false. */
 const runWithoutChangingData = async (run: Run, statement: Statement): Promise<boolean> => {
@@ -166,24 +190,21 @@ export const keepSetUp = async (
   const wanted = await takeSnapshot(run, setUp)
   const locks = keepingLocks(link === "shared" ? [] : wanted.locks)
   const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
+  const computing = wanted.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
   const computesName = (text: string): boolean =>
-    new RegExp(COMPUTED_NAME, "i").test(text) || (wanted.routinesComputeNames && classify(text).callsRoutine)
+    computing.has(text) ||
+    new RegExp(COMPUTED_NAME, "i").test(text) ||
+    (wanted.routinesComputeNames && classify(text).callsRoutine)
   const isRestored = async (): Promise<boolean> => (await takeSnapshot(run, setUp)).objects === wanted.objects
   let writer: Statement | undefined
-  const refusedAsWrites: Array<Statement> = []
   const attempt = async (statement: Statement, readOnly: boolean): Promise<unknown> => {
-    if (readOnly) {
-      return run({ ...statement, readOnly, pins: true }).catch((error: { readonly code?: string }) => {
-        if (error.code === READ_ONLY_TRANSACTION) refusedAsWrites.push(statement)
-        throw error
-      })
-    }
+    if (readOnly) return run({ ...statement, readOnly, pins: true })
     if (await runWithoutChangingData(run, statement)) return
     writer = statement
     throw new Error("it changes data")
   }
   const repeats =
-    wanted.objects === null && !setUp.some(({ text }) => computesName(text))
+    wanted.objects === null && computing.size === 0 && !setUp.some(({ text }) => computesName(text))
       ? (clean(), [])
       : await chooseRepeats(setUp, {
           classify,
@@ -193,11 +214,8 @@ export const keepSetUp = async (
           isRestored
         })
   if (writer && !(await isRestored())) throw cannotRepeat(writer, "leaves a temporary table or the like")
-  for (const statement of refusedAsWrites) {
-    if (repeats.some(({ text }) => text === statement.text)) continue
-    const [[computes] = []] = await run({ text: REACHES_CODE, values: [statement.text, COMPUTED_NAME], pins: true })
-    if (computes === "t") throw cannotRepeat(statement, "makes settings whose names the pool cannot know")
-  }
+  for (const { text } of repeats) computing.delete(text)
+  for (const text of computing) throw cannotRepeat({ text }, "makes settings whose names the pool cannot know")
   const { settings } = await takeSnapshot(run, setUp)
   // A table that they read may be locked, and the borrower behind them must not wait for that.
   const deadline =
@@ -208,7 +226,8 @@ export const keepSetUp = async (
       ...locks.after,
       ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
       ...deadline,
-      ...repeats.map(({ text, values }) => step(text, values))
+      ...repeats.map(({ text, values }) => step(text, values)),
+      ...(repeats.length > 0 ? [CHECK_NO_CHANGE] : [])
     ],
     settings: toRestore(wanted.settings, settings),
     prepares: setUp.some(({ text }) => classify(text).prepares)

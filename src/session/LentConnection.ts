@@ -23,8 +23,8 @@ const unsure = RequestSettings.refusing(
     "Read connection.client inside the innermost withSettings."
 )
 
-const SECOND_BEGIN =
-  "This client is inside a transaction already, which the COMMIT of a second one would end. " +
+const NOT_ITS_OWN =
+  "This client is inside a transaction already, so it may not begin, commit or roll back one of its own. " +
   "Use a nested transaction of this library, or a savepoint."
 
 /** What a borrower holds: a way to the session that closes when the loan ends. */
@@ -166,7 +166,8 @@ export class LentConnection<W extends Wire = Wire> {
     const fiber = runningFiber()
     const { savepoints, context } = this.#session
     const traits = context.classify(statement.text)
-    if (this.#loan.terms && traits.transaction === "open") return refused(SECOND_BEGIN)
+    if (this.#loan.terms && (traits.transaction === "open" || traits.transaction === "ended"))
+      return refused(NOT_ITS_OWN)
     savepoints?.noteWrite(traits, fiber ? currentSavepoint.get(fiber) : savepoint)
     return this.#shape(
       statement,

@@ -22,7 +22,9 @@ const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTrans
 
 /** The server's error then says nothing of the parts that came before it. */
 const commitsInParts = (traits: Traits, syntax: Syntax): boolean =>
-  traits.verb === "call" || (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
+  traits.verb === "call" ||
+  (traits.verb === "do" && syntax === "postgres") ||
+  (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
 
 /** Gives `error` with the `mayBeStored` that follows from where the statement ran. */
 export const judgeOutcome = (

@@ -13,6 +13,11 @@ const server = useServer(
   CREATE TABLE config AS SELECT 'app.region' AS name;
   ${routine("configure", "PERFORM set_config(name, 'eu', false) FROM config")};
   ${routine("configure_and_log", `PERFORM configure(); ${LOG_IN}`)};
+  CREATE VIEW configured AS SELECT configure()::text;
+  CREATE TABLE visits (n int); CREATE TABLE jobs (n int);
+  CREATE FUNCTION on_visit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM configure(); RETURN NEW; END $$;
+  CREATE TRIGGER on_visit BEFORE INSERT ON visits FOR EACH ROW EXECUTE FUNCTION on_visit();
+  ${routine("tidy", `IF EXISTS (TABLE jobs) THEN DELETE FROM jobs WHERE pg_backend_pid() = n; END IF; ${MAKE_DESK}`)};
   RESET ROLE; CREATE ROLE guest; GRANT guest TO app`
 )
 
@@ -43,6 +48,25 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       })
     )
   }
+
+  it.scopedLive("and settings that a view or a trigger computes are kept, or refused", () =>
+    Effect.gen(function* () {
+      const pool = yield* open("SELECT * FROM configured")
+      const look = ask(pool, "SELECT current_setting('app.' || 'region') AS value")
+      expect(yield* Effect.replicateEffect(look, 3)).toEqual(["eu", "eu", "eu"])
+      expect((yield* Effect.flip(open("INSERT INTO visits VALUES (1)"))).message).toMatch(/visits.*cannot know/)
+    })
+  )
+
+  it.scopedLive("nor is what its routine would write only later", () =>
+    Effect.gen(function* () {
+      yield* server.sql("TRUNCATE jobs")
+      const pool = yield* open("SELECT tidy()")
+      yield* pool.query("INSERT INTO jobs VALUES (pg_backend_pid())")
+      yield* Effect.exit(ask(pool, "TABLE desk"))
+      expect(yield* server.sql("TABLE jobs")).toHaveLength(1)
+    })
+  )
 
   it.scopedLive("beside settings from a table, and rights to a temporary table", () =>
     Effect.gen(function* () {

@@ -5,6 +5,7 @@ import { Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { eventually, proxyTo, useServer } from "../support/live.js"
 import { withLogs } from "../support/logs.js"
+import { startPostgres } from "../support/postgres.js"
 
 describe.each([postgres, mariadb])("a refused write on $name", (db) => {
   const schema = "CREATE TABLE notes (id int); GRANT ALL ON notes TO app"
@@ -96,6 +97,22 @@ describe.each([postgres, mariadb])("a refused write on $name", (db) => {
       yield* Effect.replicateEffect(Effect.forEach(writes, Effect.flip), 5)
       yield* Effect.all([pool.query(INSERT), reader.query("SELECT 1")])
       expect([proxy.accepted, logs]).toEqual([accepted, []])
+    })
+  )
+})
+
+describe("a standby", () => {
+  const primary = useServer(postgres.start)
+  const standby = useServer(() => startPostgres({ primary }))
+
+  it.scopedLive("that refuses a serializable transaction is left once the name leads to the primary", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(standby)
+      const pool = yield* postgres.Pool.make({ url: standby.urlAt(proxy.port), maxSize: 1, pingTimeout: 10_000 })
+      proxy.targetPort = primary.port
+      const run = pool.transaction(({ query }) => query("SELECT 1"), { isolation: "serializable" })
+      const exits = yield* Effect.replicateEffect(Effect.exit(run), 3)
+      expect(exits.map(({ _tag }) => _tag)).toEqual(["Failure", "Success", "Success"])
     })
   )
 })

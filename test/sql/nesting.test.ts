@@ -26,20 +26,21 @@ describe.each([pgSql, mysqlSql])("beside a nested transaction on $name", (db) =>
   const later = (client, id) =>
     Effect.promise(() => Promise.resolve().then(() => db.rawQuery(client, `INSERT INTO items VALUES (${id})`)))
 
-  it.scopedLive("a query builder's own transaction is refused, and commits nothing of the outer one", () =>
+  it.scopedLive("a query builder's own transaction is refused, and leaves the outer one whole", () =>
     Effect.gen(function* () {
       const { pool, sql, provide } = yield* open()
-      const own = ({ client }) =>
-        Effect.tryPromise({
-          try: async () => {
-            for (const text of ["INSERT INTO items VALUES (1)", "BEGIN", "COMMIT"]) await db.rawQuery(client, text)
-          },
-          catch: (error) => error
-        })
+      const helper = async (client) => {
+        await db.rawQuery(client, "INSERT INTO items VALUES (1)")
+        for (const text of ["BEGIN", "ROLLBACK", "COMMIT", "BEGIN; COMMIT"])
+          await expect(db.rawQuery(client, text)).rejects.toThrow("inside a transaction already")
+        await db.rawQuery(client, "INSERT INTO items VALUES (2)")
+      }
+      const own = ({ client }) => Effect.promise(() => helper(client))
       const joined = sql.withTransaction(Effect.scoped(Effect.flatMap(db.ours.connection, own)))
-      for (const way of [pool.transaction(own), provide(joined)])
-        expect((yield* Effect.flip(way)).message).toContain("inside a transaction already")
+      yield* Effect.flip(pool.transaction((it) => Effect.andThen(own(it), Effect.fail("no"))))
       expect(yield* stored).toEqual([])
+      yield* provide(joined)
+      expect(yield* stored).toEqual([1, 2])
     })
   )
 

@@ -95,6 +95,7 @@ describe.each([pgSql, mysqlSql])("a failed statement on $name", (db) => {
       yield* Effect.flip(retried(run("CALL settle()")))
       expect(yield* stored).toBe(1)
       expect((yield* Effect.flip(pool.query("CALL settle()"))).mayBeStored).toBe(true)
+      if (isPg) expect((yield* Effect.flip(pool.query("DO $$ BEGIN CALL settle(); END $$"))).mayBeStored).toBe(true)
     })
   )
 })
