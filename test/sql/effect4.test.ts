@@ -555,17 +555,16 @@ describe("sql-pg 4", () => {
 
   it.scopedLive("connectRetrySchedule waits for a server that comes late", () =>
     Effect.gen(function* () {
-      const program = (sql) =>
-        Effect.all([
-          Effect.promise(server.stop),
-          Effect.all([sql`SELECT 1`, Effect.delay(Effect.promise(server.start), 400)], { concurrency: 2 })
-        ])
-      expect(
-        yield* same((sql) => Effect.as(program(sql), "served"), {
-          connectRetrySchedule: Schedule.spaced(50),
-          waitTimeout: 100
-        })
-      ).toBe("served")
+      // A proxy stands in for it: the stock client gives up if it meets a server that is still starting.
+      const port = yield* Effect.promise(freePort)
+      const late = Effect.delay(proxyTo(server, "127.0.0.1", port), 400)
+      const program = (sql) => Effect.as(Effect.all([sql`SELECT 1`, late], { concurrency: 2 }), "served")
+      const options = {
+        url: Redacted.make(server.urlAt(port)),
+        connectRetrySchedule: Schedule.spaced(50),
+        waitTimeout: 100
+      }
+      expect(yield* same(program, options)).toBe("served")
     })
   )
 
