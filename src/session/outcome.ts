@@ -21,10 +21,11 @@ const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTrans
 }
 
 /** The server's error then says nothing of the parts that came before it. */
-const commitsInParts = (traits: Traits, syntax: Syntax): boolean =>
-  traits.verb === "call" ||
-  (traits.verb === "do" && syntax === "postgres") ||
-  (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
+const commitsInParts = ({ text }: Statement, traits: Traits, syntax: Syntax): boolean => {
+  // A block can commit only by one of these words: a function that it calls may not.
+  if (traits.single && traits.verb === "do") return syntax === "postgres" && /\b(commit|call)\b/i.test(text)
+  return traits.verb === "call" || (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
+}
 
 /** Gives `error` with the `mayBeStored` that follows from where the statement ran. */
 export const judgeOutcome = (
@@ -37,7 +38,7 @@ export const judgeOutcome = (
   const traits = classify(statement.text)
   const commits = mayCommit(statement, traits, dialect.syntax, inTransaction)
   if (error.reason === "rejected")
-    return commits && commitsInParts(traits, dialect.syntax) ? withOutcome(error, true) : error
+    return commits && commitsInParts(statement, traits, dialect.syntax) ? withOutcome(error, true) : error
   if (error.reason === "released") return withOutcome(error, commits)
   if (commits || !error.mayBeStored) return error
   if (error.reason !== "timeout" || !inTransaction || statement.readOnly) return withOutcome(error, false)

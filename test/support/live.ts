@@ -33,9 +33,9 @@ export const useServer = (start, ...schema) => {
   return server
 }
 
-export const proxyTo = (server, host) =>
+export const proxyTo = (server, host, port) =>
   Effect.acquireRelease(
-    Effect.promise(() => startProxy(server.port, host)),
+    Effect.promise(() => startProxy(server.port, host, port)),
     (proxy) => Effect.sync(proxy.close)
   )
 

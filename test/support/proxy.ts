@@ -8,7 +8,7 @@ interface Link {
 }
 
 /** A loopback proxy to a port or a Unix socket, which can stall, cut and delay. */
-export const startProxy = async (targetPort: number | string, host = "127.0.0.1") => {
+export const startProxy = async (targetPort: number | string, host = "127.0.0.1", port = 0) => {
   const links = new Set<Link>()
   const controls = {
     targetPort,
@@ -64,7 +64,7 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
     forward(client, server)
     forward(server, client)
   })
-  await once(listener.listen(0, host), "listening")
+  await once(listener.listen(port, host), "listening")
 
   const cut = () => {
     for (const { client, server } of links) for (const socket of [client, server]) socket?.destroy()
