@@ -2,11 +2,12 @@ import type mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { readAssignments, readStoppedClock, readVariables, ROLE, TRACKER, type Variables } from "./baseline.js"
+import { readAssignments, readStoppedClock, readVariables, ROLE, setRole, TRACKER, type Variables } from "./baseline.js"
 import { CannotClean } from "../session/CannotClean.js"
 import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
 import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
-import { chooseRepeats, readHoldings, type Step, stepsOf } from "./repeats.js"
+import { chooseRepeats, holdsAny, readHoldings, refuseHiddenVariables, type Step, stepsOf } from "./rehearsal.js"
+import { overrides, type Repeat, repeat } from "./repeats.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
 
 const MARK = "@effect_connection_pool"
@@ -51,7 +52,12 @@ export class Cleaner {
   /** A statement of a kind that can change the database or the character set has run. */
   private unusual = false
   private recipe: Recipe = { isPlain: true, restore: [] }
-  private repeats: ReadonlyArray<string> = []
+  private repeats: ReadonlyArray<Repeat> = []
+  /** How the session was before any `onConnect`, which is where the repeats start from. */
+  private login: { readonly variables: Variables; readonly restore: ReadonlyArray<Buffer> } | undefined = undefined
+  /** These follow the repeats, and bring back how the set-up ended. */
+  private afterRepeats: ReadonlyArray<Buffer> = []
+  private readonly database: string | undefined
   private charset = 0
   /** The running statement, if its text shows no change to the session. */
   private innocent: Statement | undefined = undefined
@@ -68,6 +74,7 @@ export class Cleaner {
     private readonly pipelines: boolean
   ) {
     this.internals = internalsOf(client)
+    this.database = client.config.database
   }
 
   get owed(): boolean {
@@ -91,6 +98,11 @@ export class Cleaner {
     this.used = true
     this.unusual ||= !traits.ordinary
     this.innocent = settingUp && traits.ordinary && !/(:=|\binto\s*@)/i.test(statement.text) ? statement : undefined
+  }
+
+  /** The running statement belongs to the set-up, and only the server can tell whether it changes the session. */
+  get isWatching(): boolean {
+    return this.innocent !== undefined
   }
 
   /** The server says that the running statement has changed the session. */
@@ -123,9 +135,8 @@ export class Cleaner {
   }
 
   /** Writes one cleaning, in one packet where it may. */
-  send(done: Listener): void {
+  send(done: Listener, restore = this.recipe.restore): void {
     const { line, pipelines } = this
-    const { restore } = this.recipe
     let failure: Error | undefined
     let answered = 0
     const hear: Listener = (error) => {
@@ -154,14 +165,11 @@ export class Cleaner {
   /** Gives true if the loan may have changed what the cleaning does not restore. */
   async clean(run: Run): Promise<boolean> {
     const { unusual, recipe, pipelines } = this
-    await this.reset()
-    for (const text of this.repeats) {
-      const [row] = await run({ text })
-      const missed = this.context.classify(text).takesLock && row?.length === 1 && row[0] === "0"
-      if (missed) throw new Error("a lock that its set-up took is somebody else's now")
-    }
-    // Running again, they may have set a variable to another value than the first time.
-    if (this.repeats.length > 0) await this.command(recipe.restore.at(-1)!)
+    const { repeats, login } = this
+    await this.reset(repeats.length > 0 ? login!.restore : recipe.restore)
+    for (const each of repeats)
+      await repeat(each, { run, classify: this.context.classify, variables: login!.variables })
+    if (repeats.length > 0) for (const bytes of this.afterRepeats) await this.command(bytes)
     this.used = false
     // That look at the session also overwrites FOUND_ROWS().
     return unusual || recipe.isPlain || !pipelines
@@ -194,26 +202,46 @@ export class Cleaner {
       holdings: await readHoldings(run, texts)
     }
 
+    const { classify } = this.context
+    if (left && !left.variables.areAll) await refuseHiddenVariables(steps, run, classify)
+    const mustRepeat = left && holdsAny(left.holdings)
+
     this.recipe = { isPlain: true, restore: [] }
     this.repeats = []
     if (left) await this.reset()
-    const { chosen, all } = await readAssignments(run, variables, left ? await readVariables(run) : variables, texts)
-    const extras = left ? [...left.variables.assignments, ...left.clock] : []
+    const defaults = left ? await readVariables(run) : variables
+    const touched = mustRepeat ? [...texts, ...overrides(variables, false)] : texts
+    const { chosen, all } = await readAssignments(run, variables, defaults, touched)
+    const extras = left ? [...Array.from(left.variables.values, (pair) => pair.join(" = ")), ...left.clock] : []
     const tryFull = async (): Promise<void> =>
       this.tryRecipe(run, await this.fullRecipe(variables, [...all, ...extras]))
     if (this.link !== "direct" || !(await isTaken(tryFull()))) {
       const restore = [this.line.statement(`SET ${[...chosen, ...extras].join(", ")}`)]
       await this.tryRecipe(run, { isPlain: true, restore })
     }
-    if (!left) return
+    const login = (this.login ??= { variables, restore: this.recipe.restore })
+    if (!mustRepeat) return
 
-    const clean = async (): Promise<void> => {
-      await this.reset()
-      await run({ text: "SET sql_select_limit = DEFAULT, sql_big_selects = 1" })
-    }
-    const { classify } = this.context
-    const knowsVariables = left.variables.areAll
-    this.repeats = await chooseRepeats(steps, { run, classify, clean, wanted: left.holdings, knowsVariables })
+    // A reset keeps the database.
+    const movesOn = this.database && steps.some(({ text }) => classify(text).verb === "use")
+    if (movesOn) steps.unshift({ text: `USE ${this.client.escapeId(this.database)}`, changedSession: false })
+    this.repeats = await chooseRepeats(steps, {
+      run,
+      classify,
+      variables,
+      wanted: left,
+      restart: () => this.reset(login.restore),
+      readUserVariables: () => readUserVariables(run, this.describe, variables, texts)
+    })
+    const changesRole =
+      variables.get(ROLE) !== login.variables.get(ROLE) || texts.some((text) => /\brole\b/i.test(text))
+    const role = variables.has(ROLE) && changesRole ? [this.line.statement(setRole(variables))] : []
+    // The repeats may have needed a variable that the set-up went on to clear.
+    const cleared = [...(await readUserVariables(run, this.describe, variables, texts)).values.keys()].filter(
+      (name) => !left.variables.values.has(name)
+    )
+    const clear = cleared.length > 0 ? [`SET ${cleared.map((name) => `${name} = NULL`).join(", ")}`] : []
+    this.afterRepeats = [...role, ...clear.map((sql) => this.line.statement(sql)), this.recipe.restore.at(-1)!]
     await this.clean(run)
   }
 
@@ -221,13 +249,12 @@ export class Cleaner {
   private async fullRecipe(variables: Variables, assignments: ReadonlyArray<string>): Promise<Recipe> {
     const { line } = this
     const isMariadb = variables.has("in_transaction")
-    const role = variables.get(ROLE)
     const group = "SET RESOURCE GROUP USR_default"
     const tracks = variables.has(TRACKER)
     const set = (tracker: string): string =>
       `SET ${[...assignments, ...(tracks ? [`@@session.${TRACKER} = ${tracker}`] : [])].join(", ")}`
-    // A reset turns the tracker off, and so this can tell that there has been one.
-    const gatedSet = set(`IF(@@session.${TRACKER}, NULL, 1)`)
+    // A reset drops the mark that is set just before it, and turns the tracker off. Without one, this fails.
+    const gatedSet = set(`IF(${MARK} IS NULL AND NOT @@session.${TRACKER}, 1, 2)`)
     const takes = async (...commands: Array<Buffer>): Promise<boolean> =>
       (await Promise.all(commands.map((bytes) => isTaken(this.command(bytes))))).every(Boolean)
     const toggles = this.internals.config.multipleStatements ? [] : [ALLOW_SCRIPTS, FORBID_SCRIPTS]
@@ -235,10 +262,7 @@ export class Cleaner {
       !isMariadb && takes(line.statement(group)),
       this.pipelines && tracks && takes(line.statement(gatedSet), ...toggles)
     ])
-    const first = [
-      ...(role === undefined ? [] : [`SET ROLE ${role && isMariadb ? this.client.escapeId(role) : role || "NONE"}`]),
-      ...(hasGroups ? [group] : [])
-    ]
+    const first = [...(variables.has(ROLE) ? [setRole(variables)] : []), ...(hasGroups ? [group] : [])]
     const restore = [...first, set("1")].map((sql) => line.statement(sql))
     const ahead = (texts: Array<string>): Array<Buffer> =>
       this.pipelines ? texts.map((sql) => line.statement(sql)) : []
@@ -266,8 +290,8 @@ export class Cleaner {
     this.used = false
   }
 
-  private reset(): Promise<void> {
-    return this.whenAnswered((done) => this.send(done))
+  private reset(restore?: ReadonlyArray<Buffer>): Promise<void> {
+    return this.whenAnswered((done) => this.send(done, restore))
   }
 
   /** Past mysql2, which would change its own encoding to a character set that `init_connect` chose. */

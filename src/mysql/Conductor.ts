@@ -37,7 +37,8 @@ export class Conductor {
     private readonly connection: mysql.Connection,
     private readonly line: Line,
     private readonly cleaner: Cleaner,
-    private readonly kill: (error: Error) => void
+    /** `sent` if the borrower's statement may have run. */
+    private readonly kill: (error: Error, sent?: boolean) => void
   ) {
     this.client = internalsOf(connection)
   }
@@ -103,16 +104,19 @@ export class Conductor {
         write(undefined, client)
       })
     let unanswered = gate.length
+    let refusal: Error | undefined
     const hear = (error: Error | undefined): void => {
       if (!error) client._bumpSequenceId(1)
       if (!error && --unanswered > 0) return line.expect(hear)
-      cleaner.cleaned(error)
+      cleaner.cleaned(error ?? refusal)
       if (error) writeAgain()
+      else if (refusal) this.kill(cleaningFailed(refusal), true)
       else this.note(trip)
     }
 
     client.stream.cork()
-    cleaner.sendReset((error) => error && this.kill(cleaningFailed(error)))
+    // Only the gate's answer says whether the statement has run.
+    cleaner.sendReset((error) => (refusal = error))
     if (!client.config.multipleStatements && !this.scriptsAllowed) {
       this.scriptsAllowed = true
       line.send(ALLOW_SCRIPTS, () => {})

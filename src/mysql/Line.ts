@@ -3,7 +3,7 @@ import { type ClientInternals, type Command, internalsOf, type Reply } from "./i
 
 export const IN_TRANSACTION = 1
 export const AUTOCOMMIT = 2
-const STATE_CHANGED = 0x4000
+export const STATE_CHANGED = 0x4000
 const QUERY_ATTRIBUTES = 0x08000000
 
 const frame = (payload: Buffer): Buffer => {

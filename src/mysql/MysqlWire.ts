@@ -11,7 +11,7 @@ import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
 import { collectCommands, type Command, divertPrepared, internalsOf, makeQuery, nameHostForTls } from "./internals.js"
 import { startTimeout, startUntraced } from "./internals.js"
-import { AUTOCOMMIT, IN_TRANSACTION, Line, PING } from "./Line.js"
+import { AUTOCOMMIT, IN_TRANSACTION, Line, PING, STATE_CHANGED } from "./Line.js"
 import { type MysqlResult, present } from "./results.js"
 
 interface RawStatement extends Statement {
@@ -35,6 +35,7 @@ const controlTexts: Record<string, string> = {
 const spoilers = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])
 /** A reset keeps the texts that the profiler has recorded, and behind a proxy nothing restores the resource group. */
 const outlastsReset = /profiling|resource\s+group/i
+const returningVerbs = new Set(["insert", "replace", "update", "delete"])
 const enders = new Set(["end", "destroy", "close"])
 /** Client and server both keep the text of a prepared statement, so a longer one is closed after use. */
 const LONGEST_KEPT = 10_000
@@ -82,6 +83,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   private hasWritten = false
   /** Set when the server has closed the connection. */
   private cause: Error | undefined = undefined
+  /** The client's listeners have heard of a fatal error. */
+  private hasFailed = false
 
   constructor(
     config: mysql.ConnectionOptions,
@@ -94,7 +97,10 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.client = mysql.createConnection({ ...config, ...place, ...(stream && { stream }) })
     if (config.ssl) nameHostForTls(this.client, host)
     this.line = new Line(this.client, () => this.cleaner?.noteChange())
-    this.client.on("error", (error) => this.died(error))
+    this.client.on("error", (error) => {
+      this.hasFailed ||= error.fatal
+      this.died(error)
+    })
     this.client.on("end", () => this.died((this.cause = closedByServer())))
   }
 
@@ -158,7 +164,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       this.events.spoil()
     const last = commands.at(-1)!
     const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
-    this.hasWritten &&= wasOpen
+    // A write with RETURNING ends as a read does.
+    this.hasWritten = (this.hasWritten && wasOpen) || returningVerbs.has(traits.verb)
     const onError = (error: unknown): void => {
       failure ??= error
       // At once: a raw call hears of its error before the cleaning behind it has been answered.
@@ -175,7 +182,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       this.running = undefined
       if (statement.prepare && statement.text.length > LONGEST_KEPT)
         this.client.unprepare(optionsOf(statement) as never)
-      if (!failure) return done(undefined, result ?? { result: undefined, fields: undefined })
+      const succeed = (): void => done(undefined, result ?? { result: undefined, fields: undefined })
+      if (!failure) return trip.settingUp && this.cleaner?.isWatching ? this.askForChange(succeed) : succeed()
       this.afterError(() => {
         const lost = wasOpen && !(this.line.status & IN_TRANSACTION) && traits.transaction === "same"
         if (lost) this.ended = new EndedTransaction(traits)
@@ -241,8 +249,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const pipelines = link === "direct" && !internalsOf(client).config.compress
     const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, link, pipelines))
     await cleaner.adopt(run, setUp)
-    this.conductor ??= new Conductor(client, line, cleaner, (error) => {
-      this.events.died(error, false)
+    this.conductor ??= new Conductor(client, line, cleaner, (error, sent = false) => {
+      this.events.died(error, sent)
       this.destroy(error)
     })
   }
@@ -271,7 +279,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   destroy(error: Error): void {
     // The client's own destroy() waits for the server, and leaves a running query without an answer.
     // Its listeners hear of this error, so where the server went first it is the one that mysql2 would give.
-    this.socket.destroy(this.cause ?? error)
+    this.socket.destroy(this.hasFailed ? undefined : (this.cause ?? error))
     this.died(error)
   }
 
@@ -325,6 +333,18 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       this.line.noteStatus(packet.serverStatus)
       this.hasWritten = true
     })
+  }
+
+  /** Oracle's MySQL reports no change along with rows, but keeps it for its next OK packet. */
+  private askForChange(next: () => void): void {
+    const { line } = this
+    line.whenFree(() =>
+      line.send(PING, (lost) => {
+        if (lost) return this.destroy(lost)
+        if (line.status & STATE_CHANGED) this.cleaner!.noteChange()
+        next()
+      })
+    )
   }
 
   /** An error says neither whether the transaction survived, nor whether the connection did. */

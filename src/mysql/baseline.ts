@@ -1,4 +1,5 @@
 // The system variables that a session has when it is first lent, as assignments that bring them back after a reset.
+import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import { isRejected, type Run } from "../session/Wire.js"
 import { words } from "../sqltext/tokens.js"
@@ -51,6 +52,12 @@ export const readVariables = async (run: Run): Promise<Variables> => {
   if (variables.has("transaction_isolation"))
     for (const name of ["tx_isolation", "tx_read_only"]) variables.delete(name)
   return variables
+}
+
+/** The statement that brings back the role among these variables. Oracle's MySQL gives its roles ready quoted. */
+export const setRole = (variables: Variables): string => {
+  const role = variables.get(ROLE)
+  return `SET ROLE ${role && variables.has("in_transaction") ? mysql.escapeId(role) : role || "NONE"}`
 }
 
 /** Written so that it reads the same in any `sql_mode` and character set. */

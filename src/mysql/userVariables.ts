@@ -11,8 +11,8 @@ const UNSIGNED = 32
 export type Describe = (sql: string) => Promise<ReadonlyArray<mysql.FieldPacket>>
 
 export interface UserVariables {
-  /** They bring back each value with its type. */
-  readonly assignments: ReadonlyArray<string>
+  /** For each quoted name that is not NULL, the literal that brings back its value with its type. */
+  readonly values: ReadonlyMap<string, string>
   /** False where the server does not list them, and only those that the set-up's text names are known. */
   readonly areAll: boolean
 }
@@ -23,7 +23,7 @@ const listNames = async (run: Run, variables: Variables): Promise<Array<string> 
   if (variables.get("performance_schema") === "ON") tables.push("performance_schema.user_variables_by_thread")
   for (const table of tables) {
     try {
-      return (await run({ text: `SELECT DISTINCT VARIABLE_NAME FROM ${table}` })).map(([name]) => name!)
+      return (await run({ text: `SELECT VARIABLE_NAME FROM ${table} LIMIT 1000000` })).map(([name]) => name!)
     } catch (error) {
       if (!isRejected(error)) throw error
     }
@@ -55,12 +55,12 @@ export const readUserVariables = async (
     .map((match) => match[2] ?? match[3]!)
   const names = [...new Set(listed ?? mentioned)].map((name) => `@${mysql.escapeId(name, true)}`)
   const areAll = listed !== undefined
-  if (names.length === 0) return { assignments: [], areAll }
+  if (names.length === 0) return { values: new Map(), areAll }
   const fields = await describe(`SELECT ${names.join()} LIMIT 0`)
   const parts = names.map((name) => `HEX(CONCAT(${name})), CHARSET(${name}), COLLATION(${name})`)
   const [row = []] = await run({ text: `SELECT ${parts.join()} LIMIT 1` })
-  const assignments = names.flatMap((name, index) =>
-    row[3 * index] === null ? [] : [`${name} = ${literal(fields[index]!, row.slice(3 * index, 3 * index + 3))}`]
+  const values = names.flatMap((name, index): Array<[string, string]> =>
+    row[3 * index] === null ? [] : [[name, literal(fields[index]!, row.slice(3 * index, 3 * index + 3))]]
   )
-  return { assignments, areAll }
+  return { values: new Map(values), areAll }
 }

@@ -131,3 +131,23 @@ describe.each([
     })
   )
 })
+
+it.scopedLive("a statement behind a reset that is refused runs after another has succeeded, or not at all", () =>
+  Effect.gen(function* () {
+    yield* server.during("CREATE TABLE seen (x int)", "DROP TABLE seen")
+    for (const [refusals, stored] of [
+      [1, [{ x: null }]],
+      [2, []]
+    ]) {
+      let left = 0
+      const judge = ({ command }) => (command === COM.RESET && left-- > 0 ? "refuse" : undefined)
+      const pool = yield* poolOn(yield* relayWith(() => judge, {}), { onConnect: undefined })
+      const first = pool.use(({ query }) => Effect.map(query("SELECT @x := 1"), () => (left = refusals)))
+      const second = Effect.either(pool.query("INSERT INTO seen VALUES (@x)"))
+      const [, result] = yield* Effect.all([first, second], { concurrency: 2 })
+      yield* Effect.sleep(20)
+      expect([result._tag, yield* server.sql("SELECT x FROM seen")]).toEqual([stored[0] ? "Right" : "Left", stored])
+      yield* server.sql("DELETE FROM seen")
+    }
+  })
+)

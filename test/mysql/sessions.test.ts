@@ -20,11 +20,26 @@ const server = useServer(
   "CREATE PROCEDURE logged_lock() BEGIN INSERT INTO logins VALUES (1); CALL locks(); END",
   "CREATE PROCEDURE prepares() PREPARE p FROM 'SELECT ''mine'' AS value'",
   "CREATE PROCEDURE stops_clock() SET timestamp = 1000",
+  "CREATE TABLE jobs (n int); CREATE PROCEDURE draws() SET @x = UUID()",
+  "CREATE PROCEDURE sweeps() IF EXISTS (SELECT 1 FROM jobs) THEN DELETE FROM jobs; COMMIT; END IF",
+  "CREATE PROCEDURE sweeps_desk() BEGIN CALL workspace(); CALL sweeps(); END",
+  "CREATE PROCEDURE sweeps_lock() BEGIN CALL locks(); CALL sweeps(); END",
+  "CREATE FUNCTION sweep() RETURNS int BEGIN IF EXISTS (SELECT 1 FROM jobs) THEN DELETE FROM jobs; END IF; RETURN 1; END",
+  "CREATE FUNCTION marks() RETURNS int BEGIN SET @x = 'mine'; RETURN 1; END",
+  "CREATE PROCEDURE logged_zone() BEGIN INSERT INTO logins VALUES (1); SET time_zone = '+01:00'; END",
+  "CREATE VIEW marking AS SELECT marks() AS n",
+  "/*!80000 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */",
   "CREATE ROLE IF NOT EXISTS other; GRANT other TO app",
   "CREATE FUNCTION promote() RETURNS int SQL SECURITY INVOKER BEGIN SET ROLE other; RETURN 1; END"
 )
 const single = (options) => MysqlPool.make({ url: server.url, maxSize: 1, ...options })
-const setUpBy = (texts) => single({ onConnect: ({ query }) => Effect.forEach([texts].flat(), (text) => query(text)) })
+const setUpAsIs = (texts, options) =>
+  single({ ...options, onConnect: ({ query }) => Effect.forEach([texts].flat(), (text) => query(text)) })
+const right = "SELECT ON performance_schema.user_variables_by_thread"
+const mayListVariables = Effect.suspend(() =>
+  server.isMariadb ? Effect.void : server.during(`GRANT ${right} TO app`, `REVOKE ${right} FROM app`)
+)
+const setUpBy = (texts, options) => Effect.zipRight(mayListVariables, setUpAsIs(texts, options))
 /** The answers of a loan that waits behind the last one, and of one that comes later. */
 const after = (pool, leave, look) =>
   Effect.gen(function* () {
@@ -38,6 +53,9 @@ const refusal = (remedy) => ({
   message: expect.stringMatching(new RegExp(`${remedy}.*reset: "never"`))
 })
 
+const desk = (value) => `CREATE TEMPORARY TABLE desk SELECT ${value} AS value`
+const onDesk = "SELECT value FROM desk"
+
 describe("what onConnect leaves", () => {
   for (const [setUp, look, value] of [
     [["CALL sets()"], "SELECT @x AS value", "mine"],
@@ -48,6 +66,19 @@ describe("what onConnect leaves", () => {
     [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
+    [["SET @s = 'SELECT 1 AS value'", "PREPARE p FROM @s", "SET @s = 'DO 2'", "PREPARE q FROM @s"], "EXECUTE p", 1],
+    [["SET @s = 'SELECT @s AS value'", "PREPARE p FROM @s", "SET @s = NULL"], "EXECUTE p", null],
+    [["SET @l = UUID()", "DO GET_LOCK(@l, 0)"], "SELECT IS_USED_LOCK(@l) = CONNECTION_ID() AS value", 1],
+    [["SET time_zone = '+01:00'", desk("@@time_zone"), "SET time_zone = '+05:00'"], onDesk, "+01:00"],
+    [[desk("@x IS NULL"), "CALL log_in()"], onDesk, 1],
+    [["SET ROLE other", desk("CURRENT_ROLE() LIKE '%other%'"), "SET ROLE NONE"], onDesk, 1],
+    [[desk(1), "UPDATE desk SET value = 2", "SET SESSION TRANSACTION READ ONLY"], onDesk, 2],
+    [["SET autocommit = 0", desk(1), "UPDATE desk SET value = 2", "COMMIT"], `${onDesk} WHERE NOT @@autocommit`, 2],
+    [["INSERT INTO logins VALUES (LAST_INSERT_ID(7))", "SET @id = LAST_INSERT_ID()", desk("@id")], onDesk, 7],
+    [["/*!40103 SET time_zone = '+01:00' */", desk("@@time_zone"), "SET time_zone = DEFAULT"], onDesk, "+01:00"],
+    [["SET @s = 'it\\'s'", desk("@s"), "SET @s = 2"], onDesk, "it's"],
+    [[desk(1), "USE information_schema"], "SELECT DATABASE() AS value", "information_schema"],
+    [["SET @e = 1, @`é` = 2"], "SELECT @`é` AS value", 2],
     [["SET ROLE other"], "SELECT CURRENT_ROLE() LIKE '%other%' AS value", 1],
     [["SET max_join_size = 10"], "SELECT CONCAT(@@max_join_size, ' ', @@sql_big_selects + 0) AS value", "10 0"],
     [["SET sql_select_limit = 1, sql_safe_updates = 1, @x = 2"], "SELECT @@sql_select_limit + @x AS value", 3]
@@ -85,11 +116,9 @@ describe("what onConnect leaves", () => {
     it.scopedLive(`is kept if the user may list variables, and else refused by name: ${setUp}`, () =>
       Effect.gen(function* () {
         if (!server.isMariadb) {
-          const error = yield* Effect.flip(setUpBy(setUp))
+          const error = yield* Effect.flip(setUpAsIs(setUp))
           expect(error).toMatchObject(refusal("GRANT SELECT ON performance_schema.user_variables_by_thread"))
           expect(error.message).toContain(setUp.slice(0, 11))
-          const right = "SELECT ON performance_schema.user_variables_by_thread"
-          yield* server.during(`GRANT ${right} TO app`, `REVOKE ${right} FROM app`)
         }
         yield* server.sql(`DELETE FROM ${table}`)
         expect(yield* after(yield* setUpBy(setUp), "DO @x := 0", "SELECT @x AS value")).toEqual(["mine", "mine"])
@@ -97,6 +126,67 @@ describe("what onConnect leaves", () => {
       })
     )
   }
+
+  for (const setUp of ["CALL draws()", "SELECT * FROM marking"]) {
+    it.scopedLive(`keeps its first value, or is refused if the user may not list variables: ${setUp}`, () =>
+      Effect.gen(function* () {
+        if (!server.isMariadb) expect((yield* Effect.flip(setUpAsIs(setUp))).message).toContain(`"${setUp}"`)
+        const pool = yield* setUpBy([setUp, desk(1)])
+        const first = yield* ask(pool, "SELECT @x AS value")
+        expect(first).not.toBeNull()
+        expect(yield* after(pool, "DO @x := 0", "SELECT @x AS value")).toEqual([first, first])
+      })
+    )
+  }
+
+  for (const [setUp, replaced] of [
+    [["CALL sweeps()"], false],
+    [["CALL sweeps()", desk(1)], false],
+    [["CALL sweeps_desk()"], true],
+    [["CALL sweeps_lock()"], true],
+    [[desk("sweep()")], true]
+  ]) {
+    it.scopedLive(`never writes again, though it wrote nothing at first: ${setUp.join("; ")}`, () =>
+      Effect.gen(function* () {
+        if (!server.isMariadb && setUp[0].includes("sweep()")) notRun("Oracle's MySQL itself refuses that statement")
+        yield* Effect.zipRight(server.sql("DELETE FROM jobs"), mayListVariables)
+        let connects = 0
+        const pool = yield* single({
+          onConnect: ({ query }) => Effect.forEach(connects++ ? [] : setUp, (text) => query(text))
+        })
+        yield* ask(pool, "INSERT INTO jobs VALUES (1)")
+        expect([yield* ask(pool, "SELECT COUNT(*) AS value FROM jobs"), connects]).toEqual([1, replaced ? 2 : 1])
+      })
+    )
+  }
+
+  for (const [setUp, quoted] of [
+    [[desk(1), "BEGIN", "DELETE FROM desk", "ROLLBACK"], '"DELETE FROM desk".*ROLLBACK'],
+    [["CALL log_in()", desk("@x"), "SET @x = 2"], "log_in.*nothing changes later"],
+    [["CALL logged_zone()", desk("NOW()")], "logged_zone.*put that statement last"],
+    [["INSERT INTO logins VALUES (1)", desk("LAST_INSERT_ID()")], "LAST_INSERT_ID.*in a variable"]
+  ]) {
+    it.scopedLive(`is refused where it depends on what is not repeated: ${setUp.join("; ")}`, () =>
+      Effect.map(Effect.flip(setUpBy(setUp)), (error) => expect(error).toMatchObject(refusal(quoted)))
+    )
+  }
+
+  it.scopedLive("on Oracle's MySQL, needs a further right only for a procedure that makes a table", () =>
+    Effect.gen(function* () {
+      if (server.isMariadb) notRun("MariaDB allows temporary tables in any XA transaction")
+      const admin = "SESSION_VARIABLES_ADMIN ON *.*"
+      yield* Effect.zipRight(server.during(`REVOKE ${admin} FROM app`, `GRANT ${admin} TO app`), mayListVariables)
+      expect(yield* Effect.flip(setUpAsIs("CALL workspace()"))).toMatchObject(refusal("GRANT SESSION_VARIABLES_ADMIN"))
+      expect(yield* after(yield* setUpAsIs([desk(1), "CALL locks()"]), "DELETE FROM desk", onDesk)).toEqual([1, 1])
+    })
+  )
+
+  it.scopedLive("is refused where a routine that makes a table could write beyond a rollback", () =>
+    Effect.gen(function* () {
+      yield* server.during("CREATE TABLE old (n int) ENGINE = MyISAM", "DROP TABLE old")
+      expect(yield* Effect.flip(setUpBy("CALL workspace()"))).toMatchObject(refusal("CALL workspace"))
+    })
+  )
 
   for (const setUp of ["CALL logged_workspace()", "CALL logged_lock()"]) {
     it.scopedLive(`is refused where bringing it back would write again: ${setUp}`, () =>

@@ -69,6 +69,7 @@ const cases = {
       "CREATE TABLE logins (n int); CREATE TABLE config AS SELECT 'mine' AS value",
       "CREATE PROCEDURE log_in() BEGIN INSERT INTO logins VALUES (1); SET @x = 'mine'; END",
       "/*!80000 GRANT SELECT ON performance_schema.user_variables_by_thread TO app */",
+      "/*!80000 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */",
       "CREATE PROCEDURE workspace() CREATE TEMPORARY TABLE desk (n int)"
     ],
     hidden: [

@@ -1,0 +1,270 @@
+// Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
+import { CannotClean } from "../session/CannotClean.js"
+import type { Run } from "../session/Wire.js"
+import type { Classify } from "../sqltext/classify.js"
+import { split } from "../sqltext/split.js"
+import { Scanner, words } from "../sqltext/tokens.js"
+import { readAssignments, readStoppedClock, readVariables, ROLE, setRole } from "./baseline.js"
+import { countStatements, DATA_CHANGES, makesTemporary, quote, readCounters, type Repeat, repeat } from "./repeats.js"
+import { DETACH, overrides, type Repeater, runsOthers, succeeds, tablesChangedBy } from "./repeats.js"
+import type { UserVariables } from "./userVariables.js"
+
+/** One statement of a set-up. */
+export interface Step {
+  readonly text: string
+  /** The server said that it changed the session, though its text does not show how. */
+  readonly changedSession: boolean
+}
+
+/** How many temporary tables, prepared statements, locks and so on a session has got since its last reset. */
+export interface Holdings {
+  readonly tables: number
+  readonly others: ReadonlyArray<number>
+}
+
+const makesTable = /^\s*create\s+(or\s+replace\s+)?table\b/i
+const shapesSession = /^\s*(use|prepare|deallocate|drop\s+prepare|handler|lock|unlock|set\s+resource\s+group)\b/i
+const usesLock = /\b(get_lock|release_lock|release_all_locks)\s*\(/i
+const serverScopes = words("global persist persist_only")
+const readsLastStatement = /\b(last_insert_id|row_count|found_rows)\s*\(\s*\)/i
+const assigns = /:=|\binto\s*@/i
+const changesData = words("insert update delete replace")
+const mayCall = words("set select with do insert update delete replace create")
+
+/** A dump puts its settings in comments that the server executes. */
+const uncomment = (text: string): string => text.replace(/^\s*\/\*M?!\d*\s*(set\b[^]*?)\*\/[\s;]*$/i, "$1")
+
+/** A SET that changes the server or an account, or that runs another statement. */
+const reachesBeyondSession = (text: string): boolean => {
+  for (const token = new Scanner(text, "mysql"); token.nextSignificant();)
+    if (
+      token.kind === "unsure" ? /global|persist/i.test(text) : token.kind === "word" && serverScopes.has(token.folded)
+    )
+      return true
+  return /^set (password|default role|statement) /.test(split(text, "mysql")?.[0]?.head ?? "")
+}
+
+export const stepsOf = (text: string, changedSession: boolean): Array<Step> =>
+  (split(text, "mysql") ?? [{ text }]).map((part) => ({ text: part.text, changedSession }))
+
+/** It lets go of the session's locks, to count them. `texts` are the statements that have run. */
+export const readHoldings = async (run: Run, texts: ReadonlyArray<string>): Promise<Holdings> => {
+  const counters = await readCounters(run, "create_t|prepare_sql|dealloc_sql|ha_open|lock_tables|set_resource_group")
+  const count = (name: string): number => counters.get(name) ?? 0
+  const locks = Number((await run({ text: "SELECT RELEASE_ALL_LOCKS() LIMIT 1" }))[0]![0])
+  // Oracle's MySQL counts temporary tables with the others.
+  const permanent = texts.filter((text) => makesTable.test(text)).length
+  const prepared = count("prepare_sql") - count("dealloc_sql")
+  return {
+    tables: counters.get("create_temporary_table") ?? Math.max(0, count("create_table") - permanent),
+    others: [locks, prepared, count("ha_open"), count("lock_tables"), count("set_resource_group")]
+  }
+}
+
+export const holdsAny = ({ tables, others }: Holdings): boolean => tables > 0 || others.some(Boolean)
+
+/** It may run code that its text does not show. */
+const isOpaque = ({ text, changedSession }: Step, classify: Classify): boolean => {
+  const { transaction, verb, callsRoutine } = classify(text)
+  if (transaction !== "same" || (verb === "create" && !makesTemporary.test(text))) return false
+  return changedSession || runsOthers.has(verb) || (mayCall.has(verb) && callsRoutine)
+}
+
+/** Where variables cannot be listed, those of a routine are out of reach: running it again could give other values. */
+export const refuseHiddenVariables = async (
+  steps: ReadonlyArray<Step>,
+  run: Run,
+  classify: Classify
+): Promise<void> => {
+  const opaque = steps.filter((step) => isOpaque(step, classify))
+  if (opaque.length === 0) return
+  // The function that a text calls may be one of the server's own.
+  const rows = await run({ text: "SELECT LOWER(ROUTINE_NAME) FROM information_schema.ROUTINES LIMIT 1000000" })
+  const routines = new Set(rows.map(([name]) => name))
+  const culprit = opaque.find(
+    ({ text, changedSession }) =>
+      changedSession ||
+      runsOthers.has(classify(text).verb) ||
+      [...text.toLowerCase().matchAll(/(?:`([^`]+)`|([\w$\u0080-\uffff]+))\s*\(/g)].some((name) =>
+        routines.has(name[1] ?? name[2]!)
+      )
+  )
+  if (!culprit) return
+  throw new CannotClean(
+    `${quote(culprit.text)} in the connection's set-up may set variables, and this user may not list them`,
+    "GRANT SELECT ON performance_schema.user_variables_by_thread, with performance_schema on"
+  )
+}
+
+export interface Rehearsal extends Repeater {
+  /** Resets the session to how it was at login. */
+  readonly restart: () => Promise<void>
+  readonly readUserVariables: () => Promise<UserVariables>
+  /** What the set-up left. */
+  readonly wanted: { readonly holdings: Holdings; readonly variables: UserVariables }
+}
+
+/** What became of one step. */
+interface Trial extends Step {
+  /** It ran, as opposed to being left out. */
+  readonly ran: boolean
+  /** Set if it must be repeated. Its context lacks the user variables. */
+  readonly repeat?: Repeat | undefined
+  /** The user variables before it. */
+  readonly values: ReadonlyMap<string, string>
+}
+
+const cannotRepeat = (text: string, why: string, remedy: string): CannotClean =>
+  new CannotClean(`${quote(text)} in the connection's set-up must run again after each reset, but ${why}`, remedy)
+
+/** A rollback does not reach these, so a routine that may write cannot be let near them. */
+const findUntransactional = async (run: Run): Promise<string | null | undefined> => {
+  const text = `SELECT TABLE_NAME FROM information_schema.TABLES JOIN information_schema.ENGINES USING (ENGINE)
+    WHERE TABLE_SCHEMA = DATABASE() AND TABLE_TYPE <> 'TEMPORARY' AND TABLE_TYPE <> 'SEQUENCE' AND TRANSACTIONS = 'NO' LIMIT 1`
+  return (await run({ text }))[0]?.[0]
+}
+
+const trySteps = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promise<Array<Trial>> => {
+  const { run, classify, wanted } = rehearsal
+  const hasTables = wanted.holdings.tables > 0
+  const readTraces = async (): Promise<string> =>
+    JSON.stringify([await readHoldings(run, []), await countStatements(run, `${DATA_CHANGES}|drop_t|alter_table`)])
+  const trials: Array<Trial> = []
+  let settled = await readVariables(run)
+  for (const step of steps) {
+    const { text } = step
+    const { verb, controlsTransaction } = classify(uncomment(text))
+    const opaque = isOpaque(step, classify)
+    const { values } = await rehearsal.readUserVariables()
+    const shapesTable = makesTemporary.test(text) || (hasTables && tablesChangedBy(text).length > 0)
+    const isPlainly = shapesTable || shapesSession.test(text) || usesLock.test(text) || changesData.has(verb)
+    const isWanted = changesData.has(verb) ? hasTables : isPlainly || opaque || verb === "set" || assigns.test(text)
+    const isBeyond = verb === "set" && reachesBeyondSession(uncomment(text))
+    if (!isWanted || isBeyond || (controlsTransaction && !opaque)) {
+      trials.push({ ...step, ran: false, values })
+      continue
+    }
+
+    const found = await readVariables(run)
+    const tryAs = async (needsWrite: boolean): Promise<boolean> => {
+      const table = needsWrite && opaque && (await findUntransactional(run))
+      if (table && shapesTable)
+        throw cannotRepeat(text, `its routine could change ${table}, which has no rollback`, "call that by itself")
+      return !table && succeeds(repeat({ context: [], text, needsWrite }, rehearsal))
+    }
+    const { chosen } = await readAssignments(run, found, settled, [])
+    const clock = await readStoppedClock(run, found)
+    const traces = await readTraces()
+    let needsWrite = shapesTable || /^\s*lock\b/i.test(text)
+    const changes = await countStatements(run, DATA_CHANGES)
+    let ran = await tryAs(needsWrite)
+    // A procedure may have been stopped at a temporary table, as opposed to a change of data.
+    const mayMakeTable = !ran && !isPlainly && hasTables && runsOthers.has(verb)
+    if (mayMakeTable && (await countStatements(run, DATA_CHANGES)) === changes) ran = await tryAs((needsWrite = true))
+    if (!ran || (!isPlainly && (await readTraces()) === traces)) {
+      trials.push({ ...step, ran, values })
+      continue
+    }
+    const role = found.get(ROLE) === settled.get(ROLE) ? [] : [setRole(found)]
+    const context = [...role, `SET ${[...chosen, ...clock].join(", ")}`]
+    trials.push({ ...step, ran, values, repeat: { context, text, needsWrite } })
+    settled = await readVariables(run)
+  }
+  return trials
+}
+
+/** A repeat must not depend on a statement that is left out. */
+const refuseDependence = (trials: ReadonlyArray<Trial>, classify: Classify): void => {
+  let uncommitted: string | undefined
+  for (const [index, { text, repeat }] of trials.entries()) {
+    if (repeat && readsLastStatement.test(text) && trials.slice(0, index).some((earlier) => !earlier.repeat))
+      throw cannotRepeat(text, "asks about an earlier statement, which does not", "put that answer in a variable first")
+    const { verb, transaction } = classify(text)
+    if (verb === "rollback" && uncommitted)
+      throw cannotRepeat(uncommitted, "a ROLLBACK follows it", "leave out what is rolled back")
+    if (transaction !== "same") uncommitted = undefined
+    else if (repeat && (changesData.has(verb) || runsOthers.has(verb))) uncommitted = text
+  }
+}
+
+/** Nor on a setting that such a statement has made. */
+const refuseLostSettings = async (trials: ReadonlyArray<Trial>, rehearsal: Rehearsal): Promise<void> => {
+  const { run, classify, variables } = rehearsal
+  const first = trials.findIndex(
+    (trial) => !trial.ran && (isOpaque(trial, classify) || classify(trial.text).verb === "set")
+  )
+  const later = first >= 0 && trials.slice(first).find((trial) => trial.repeat)
+  if (!later) return
+  const end = await readVariables(run)
+  const { chosen } = await readAssignments(run, variables, end, [])
+  const ours = overrides(variables, false).map((assignment) => assignment.split(" ")[0])
+  const names = [ROLE, ...chosen.map((assignment) => /\.(\w+)/.exec(assignment)![1]!)]
+  if (names.every((name) => ours.includes(name) || variables.get(name) === end.get(name))) return
+  const other = quote(trials[first]!.text)
+  throw cannotRepeat(later.text, `follows ${other}, which cannot, and may change settings`, "put that statement last")
+}
+
+/** From its last assignment on, a variable has the value that the set-up left, whatever the rehearsal computed. */
+const valueBefore = (
+  index: number,
+  name: string,
+  trials: ReadonlyArray<Trial>,
+  end: ReadonlyMap<string, string>,
+  { classify, wanted }: Rehearsal
+): string => {
+  const last = end.get(name)
+  const final = wanted.variables.values.get(name)
+  const changed = trials.findLastIndex(({ values }) => values.get(name) !== last)
+  const mentions = (text: string): boolean => text.toLowerCase().includes(name.slice(2, -1).toLowerCase())
+  const mayHaveSet = (trial: Trial): boolean =>
+    !trial.ran &&
+    (isOpaque(trial, classify) ||
+      (mentions(trial.text) && (assigns.test(trial.text) || classify(trial.text).verb === "set")))
+  const isSettled = changed < index && (last === final || !trials.slice(index).some(mayHaveSet))
+  if (isSettled) return final ?? "NULL"
+  const { text, values } = trials[index]!
+  const since = trials.slice(0, index).findLastIndex((trial) => trial.values.get(name) !== values.get(name))
+  const other = mentions(text) && trials.slice(since + 1, index).find(mayHaveSet)
+  if (other) {
+    const why = `uses a variable that ${quote(other.text)}, which cannot, may have set`
+    throw cannotRepeat(text, why, "give that value a variable that nothing changes later")
+  }
+  return values.get(name) ?? "NULL"
+}
+
+/** Finds the statements that give a reset session all that the set-up left, and change no stored data. */
+export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promise<Array<Repeat>> => {
+  const { run, classify, restart, wanted } = rehearsal
+  await restart()
+  const trials = await trySteps(steps, rehearsal)
+  const end = (await rehearsal.readUserVariables()).values
+  refuseDependence(trials, classify)
+  await refuseLostSettings(trials, rehearsal)
+  const names = [...new Set([wanted.variables, ...trials].flatMap(({ values }) => [...values.keys()]))]
+  const repeats = trials.flatMap(({ repeat }, index) => {
+    if (!repeat) return []
+    const values = names.map((name) => `${name} = ${valueBefore(index, name, trials, end, rehearsal)}`)
+    return [{ ...repeat, context: names.length > 0 ? [...repeat.context, `SET ${values.join(", ")}`] : repeat.context }]
+  })
+
+  // The trials that failed half way have left their traces.
+  await restart()
+  for (const each of repeats) {
+    if (!(await succeeds(repeat(each, rehearsal))))
+      throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
+  }
+  const got = await readHoldings(run, [])
+  const { tables, others } = wanted.holdings
+  if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) return repeats
+  const leftOut = trials.filter(
+    (trial) =>
+      !trial.repeat &&
+      (isOpaque(trial, classify) || [makesTemporary, shapesSession, usesLock].some((kind) => kind.test(trial.text)))
+  )
+  const culprit = leftOut.map(({ text }) => quote(text)).join(" or ") || "a statement"
+  const mayNeedRight = tables > 0 && rehearsal.variables.get(DETACH) === "ON"
+  throw new CannotClean(
+    `${culprit} in the connection's set-up leaves a temporary table, lock or prepared statement, and cannot be repeated with stored data safe from it`,
+    `make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`
+  )
+}
