@@ -9,7 +9,7 @@ import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
-import { checkStandalone, type Remedies, warnOfLostEffect } from "../session/standalone.js"
+import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
@@ -190,6 +190,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const { session } = this.connection
     lending.known.get(session)!.holder = undefined
     if (outcome === "success" && this.request.text === undefined) warnOfLostEffect(session, this.request.site)
+    if (outcome === "success" && this.request.text !== undefined && session.inTransaction())
+      this.request.undone = leftOpen(lending.face.remedies)
     end(outcome)
     lending.calls.ended()
   }

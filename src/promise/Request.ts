@@ -23,6 +23,8 @@ export class Request extends AsyncResource {
   settings: RequestSettings | undefined = undefined
   /** The session that it was lent. */
   session: Session | undefined = undefined
+  /** Set when its one statement succeeded, but will be undone. */
+  undone: Error | undefined = undefined
 
   constructor(
     readonly site: Site | undefined,
@@ -35,7 +37,8 @@ export class Request extends AsyncResource {
   /** Makes `callback` wait for the end of the loan, so that a call which it makes finds the connection free. */
   afterLoan(callback: Callback): Callback {
     return (...args) => {
-      const answer = (): void => this.runInAsyncScope(() => process.nextTick(callback, ...args))
+      const tell = (): void => (this.undone && !args[0] ? callback(this.undone) : callback(...args))
+      const answer = (): void => this.runInAsyncScope(() => process.nextTick(tell))
       if (this.session && !args[0]) this.session.whenIdle(answer)
       else answer()
     }

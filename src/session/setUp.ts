@@ -5,6 +5,9 @@ import type { Session } from "./Session.js"
 import { idle } from "./upkeep.js"
 import type { Statement, Wire } from "./Wire.js"
 
+const LEFT_OPEN =
+  "the set-up of a new connection left a transaction open. End the set-up with COMMIT: with autocommit off, any write opens one."
+
 /** A session can be set up twice: by `onConnect`, and by the hooks of a `Pool` that shares it. */
 const records = new WeakMap<Session, Array<Statement>>()
 
@@ -25,7 +28,7 @@ export const setUpSession = <W extends Wire>(
       Effect.ensuring(Effect.sync(() => (session.recordInto(undefined), lent.revoke())))
     )
     yield* awaiting(async () => {
-      if (session.inTransaction()) throw new Error("the set-up of a new connection left a transaction open")
+      if (session.inTransaction()) throw new Error(LEFT_OPEN)
       if (record.length === recordedBefore) return
       await wire.adopt(session.runOwn, wire.link, record)
       session.server.accept(await wire.readState(session.ask))

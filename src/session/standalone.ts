@@ -14,7 +14,17 @@ export interface Remedies {
 const BRIEF_HOLD = 1_000
 
 const lostAlone = (traits: Traits): string | undefined =>
-  traits.readsSession ? "sees no earlier statement" : traits.leadsWithSetConfig ? "has no lasting effect" : undefined
+  traits.readsSession
+    ? "sees no earlier statement"
+    : traits.leadsWithSetConfig || traits.setsInComment
+      ? "has no lasting effect"
+      : undefined
+
+/** For a standalone statement whose text did not show that it would open a transaction. */
+export const leftOpen = ({ transaction }: Remedies): Error =>
+  new Error(
+    `This statement left a transaction open, as a write does with autocommit off. It has a connection to itself, so that transaction is rolled back. Use ${transaction}.`
+  )
 
 /**
  * A standalone statement has a loan to itself, so what it leaves in the session is gone before its caller can use it.

@@ -24,7 +24,8 @@ const ordinaryHeads: Record<Syntax, RegExp> = {
     /^(\(|(select|with|values|table|insert|update|delete|replace|show|start transaction|commit|rollback|savepoint|release)\b|begin( work)?$)/
 }
 const readsSession =
-  /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors)|select\s+@\w+\s*(,|;|$|as\b))/i
+  /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors))/i
+const setsInComment = /^\s*\/\*M?!\d*\s*set\s+(?!\s|(@@)?(global|persist))[^;]*\*\/[\s;]*$/i
 
 /** These could tell that they are in a packet, that they have run twice, or when they were parsed. */
 const noticesPackets =
@@ -125,6 +126,11 @@ export class Traits {
   /** It is one statement that asks MySQL about an earlier one. */
   get readsSession(): boolean {
     return this.syntax === "mysql" && this.single && readsSession.test(this.sql)
+  }
+
+  /** It is one SET for the session, in a comment that MySQL executes, as a dump has them. */
+  get setsInComment(): boolean {
+    return this.syntax === "mysql" && setsInComment.test(this.sql)
   }
 
   /** It may run a stored routine, as opposed to taking or releasing a lock, or setting a setting. */

@@ -301,7 +301,7 @@ describe("where createPool goes further", () => {
     const pool = open({ logger: { ...silent, warn: (line) => warnings.push(line) } }).promise()
     await pool.query("SELECT LAST_INSERT_ID(5), @@version, @a := 1")
     await pool.query("SELECT LAST_INSERT_ID() AS id")
-    await pool.query("SELECT @out")
+    await pool.query("SELECT FOUND_ROWS()")
     await pool.query("SHOW WARNINGS")
     await until(() => expect(warnings).toEqual(Array(3).fill(expect.stringContaining("sees no earlier statement"))))
   })
@@ -320,4 +320,37 @@ describe("where createPool goes further", () => {
     expect(inspect([pool, pool.promise(), connection], { depth: 9 })).not.toContain(PASSWORD)
     connection.release()
   })
+})
+
+describe("a statement on the pool itself", () => {
+  it("fails if it leaves its write in an open transaction", async () => {
+    await server.admin("CREATE PROCEDURE opens() BEGIN START TRANSACTION; INSERT INTO items VALUES (1); END")
+    const manual = open().on("connection", (connection) => connection.query("SET autocommit = 0"))
+    for (const method of ["query", "execute"]) {
+      await expect(manual.promise()[method]("INSERT INTO items VALUES (1)")).rejects.toThrow("left a transaction open")
+      await expect(open().promise()[method]("CALL opens()")).rejects.toThrow("left a transaction open")
+      expect((await manual.promise()[method]("SELECT id FROM items"))[0]).toEqual([])
+    }
+  })
+
+  it("warns of a SET in a comment, and not of reading a variable", async () => {
+    const warnings = []
+    const pool = open({ logger: { ...silent, warn: (message) => warnings.push(message) } })
+    pool.on("connection", (connection) => connection.query("SET @tenant = 7"))
+    expect(await value(pool.promise(), "SELECT @tenant AS value")).toBe(7)
+    await pool.promise().query("/*!40103 SET TIME_ZONE='+02:00' */")
+    await until(() => expect(warnings).toEqual([expect.stringContaining("has no lasting effect")]))
+  })
+})
+
+it("a connection that the server closes for being idle emits one error", async () => {
+  const errors = []
+  const pool = open().on("connection", (connection) => {
+    connection.on("error", (error) => errors.push(error)).query("SET wait_timeout = 1")
+  })
+  await pool.promise().query("SELECT 1")
+  await sleep(1000)
+  await until(() => expect(errors).not.toEqual([]))
+  await pool.promise().query("SELECT 1")
+  expect(errors).toHaveLength(1)
 })
