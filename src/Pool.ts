@@ -163,7 +163,14 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
     this[own].request = request
     try {
-      return super.query(first, values, callback && request.afterLoan(callback as Callback))
+      const result = super.query(first, values, callback && request.afterLoan(callback as Callback))
+      // Where the text cannot show whether it leaves a transaction open, the end of the loan does.
+      if (!(result instanceof Promise) || this[own].running.context.classify(request.text!).transaction !== "unknown")
+        return result
+      return result.then(
+        (value) =>
+          new Promise((resolve, reject) => request.afterLoan((error) => (error ? reject(error) : resolve(value)))())
+      )
     } finally {
       this[own].request = undefined
     }

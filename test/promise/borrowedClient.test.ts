@@ -67,6 +67,12 @@ it("a client that listens is told when its socket goes silent, and not before", 
   expect((await told)[0].message).toMatch(/stopped answering|reply never came/)
 })
 
+it("pool.query rejects a script that turns out to leave a transaction open", async () => {
+  const script = String.raw`SELECT 'a\'; BEGIN; INSERT INTO items VALUES (3)`
+  await expect(open().query(script)).rejects.toThrow("left a transaction open")
+  expect((await open().query(`${script}; COMMIT`)).length).toBe(4)
+})
+
 describe("settings that could have no effect", () => {
   const openWatched = (config) => {
     const warnings = []

@@ -237,7 +237,8 @@ describe.each([
   it("tells the diagnostics channels of each borrow, and of the user's statements alone", async () => {
     const heard = []
     for (const name of ["mysql2:pool:connect", "mysql2:query"]) {
-      const start = ({ query, database }) => heard.push(query ?? database)
+      // The writer beside a binary log runs in this process too, with no database.
+      const start = ({ query, database }) => database === "app" && heard.push(query ?? database)
       const { start: channel } = tracingChannel(name)
       channel.subscribe(start)
       onTestFinished(() => channel.unsubscribe(start))
