@@ -25,8 +25,10 @@ const TENANTS = `CREATE TABLE tenants AS SELECT *, (id % 100)::text AS tenant FR
   ALTER TABLE tenants ADD PRIMARY KEY (id), ENABLE ROW LEVEL SECURITY; GRANT SELECT ON tenants TO app;
   CREATE POLICY own ON tenants USING (tenant = current_setting('app.tenant')); ANALYZE tenants`
 
+type Server = Pick<Awaited<ReturnType<typeof startPostgres>>, "url" | "port" | "admin" | "remove">
+
 const onServer =
-  (start: typeof startMariadb, ids: string, more: string, run: (url: string) => Promise<void>) => async () => {
+  (start: () => Promise<Server>, ids: string, more: string, run: (url: string) => Promise<void>) => async () => {
     const server = await start()
     try {
       await server.admin(`CREATE TABLE users (id int PRIMARY KEY, name text);
