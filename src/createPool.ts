@@ -1,3 +1,4 @@
+import { EventEmitter } from "node:events"
 import mysql from "mysql2"
 import type * as promised from "mysql2/promise"
 import { Site } from "./diagnostics/site.js"
@@ -48,7 +49,13 @@ const runAlone = (
 ): unknown => {
   const request = (state.request = new Request(site, textIn(args[0], "sql")))
   try {
-    return send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
+    const command = send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
+    if (command instanceof EventEmitter && !args.some((arg) => typeof arg === "function")) {
+      const tell = (error: unknown): unknown =>
+        error && command.listenerCount("error") > 0 && command.emit("error", error)
+      command.once("end", request.afterLoan(tell))
+    }
+    return command
   } finally {
     state.request = undefined
   }

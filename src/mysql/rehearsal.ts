@@ -66,7 +66,9 @@ export const holdsAny = ({ tables, others }: Holdings): boolean => tables > 0 ||
 /** It may run code that its text does not show. */
 const isOpaque = ({ text, changedSession }: Step, classify: Classify): boolean => {
   const { transaction, verb, callsRoutine } = classify(text)
-  if (transaction !== "same" || (verb === "create" && !makesTemporary.test(text))) return false
+  // In a list of columns, what looks like a call is a name or a type.
+  const fillsTemporary = makesTemporary.test(text) && /\bselect\b/i.test(text)
+  if (transaction !== "same" || (verb === "create" && !fillsTemporary)) return false
   return changedSession || runsOthers.has(verb) || (mayCall.has(verb) && callsRoutine)
 }
 
@@ -155,7 +157,8 @@ const trySteps = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promi
     const { chosen } = await readAssignments(run, found, settled, [])
     const clock = await readStoppedClock(run, found)
     const traces = await readTraces()
-    let needsWrite = shapesTable || /^\s*lock\b/i.test(text)
+    // A read-only session may not even prepare a write.
+    let needsWrite = shapesTable || verb === "lock" || verb === "prepare"
     const changes = await countStatements(run, DATA_CHANGES)
     let ran = await tryAs(needsWrite)
     // A procedure may have been stopped at a temporary table, as opposed to a change of data.

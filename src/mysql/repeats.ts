@@ -12,7 +12,7 @@ export interface Repeat {
   /** These bring back what the statements before it had set. */
   readonly context: ReadonlyArray<string>
   readonly text: string
-  /** It makes or alters a temporary table, which a read-only session may not. */
+  /** It does what a read-only session may not, such as to make a temporary table. */
   readonly needsWrite: boolean
 }
 

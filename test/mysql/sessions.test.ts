@@ -67,6 +67,7 @@ describe("what onConnect leaves", () => {
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
     [["SET @s = 'SELECT 1 AS value'", "PREPARE p FROM @s", "SET @s = 'DO 2'", "PREPARE q FROM @s"], "EXECUTE p", 1],
+    [["PREPARE w FROM 'DELETE FROM logins WHERE 0'"], "EXECUTE w", undefined],
     [["SET @s = 'SELECT @s AS value'", "PREPARE p FROM @s", "SET @s = NULL"], "EXECUTE p", null],
     [["SET @l = UUID()", "DO GET_LOCK(@l, 0)"], "SELECT IS_USED_LOCK(@l) = CONNECTION_ID() AS value", 1],
     [["SET time_zone = '+01:00'", desk("@@time_zone"), "SET time_zone = '+05:00'"], onDesk, "+01:00"],
@@ -184,7 +185,9 @@ describe("what onConnect leaves", () => {
   it.scopedLive("is refused where a routine that makes a table could write beyond a rollback", () =>
     Effect.gen(function* () {
       yield* server.during("CREATE TABLE old (n int) ENGINE = MyISAM", "DROP TABLE old")
-      expect(yield* Effect.flip(setUpBy("CALL workspace()"))).toMatchObject(refusal("CALL workspace"))
+      expect(yield* Effect.flip(Effect.scoped(setUpBy("CALL workspace()")))).toMatchObject(refusal("CALL workspace"))
+      const plain = yield* setUpBy("CREATE TEMPORARY TABLE desk (value varchar(9))")
+      expect(yield* ask(plain, "SELECT count(*) AS value FROM desk")).toBe(0)
     })
   )
 

@@ -18,6 +18,8 @@ const server = useServer(
   CREATE FUNCTION on_visit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM configure(); RETURN NEW; END $$;
   CREATE TRIGGER on_visit BEFORE INSERT ON visits FOR EACH ROW EXECUTE FUNCTION on_visit();
   ${routine("tidy", `IF EXISTS (TABLE jobs) THEN DELETE FROM jobs WHERE pg_backend_pid() = n; END IF; ${MAKE_DESK}`)};
+  ${routine("empty_jobs", `TRUNCATE jobs; ${MAKE_DESK}`)};
+  ${routine("drop_later", `IF EXISTS (SELECT FROM jobs WHERE n = pg_backend_pid()) THEN DROP TABLE jobs; END IF; ${MAKE_DESK}`)};
   RESET ROLE; CREATE ROLE guest; GRANT guest TO app`
 )
 
@@ -58,13 +60,28 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
     })
   )
 
-  it.scopedLive("nor is what its routine would write only later", () =>
+  for (const name of ["tidy", "drop_later"]) {
+    it.scopedLive(`nor is what ${name} would do only later`, () =>
+      Effect.gen(function* () {
+        yield* server.sql("TRUNCATE jobs")
+        const pool = yield* open(`SELECT ${name}()`)
+        yield* pool.query("INSERT INTO jobs VALUES (pg_backend_pid())")
+        yield* Effect.exit(ask(pool, "TABLE desk"))
+        expect(yield* server.sql("TABLE jobs")).toHaveLength(1)
+      })
+    )
+  }
+
+  it.scopedLive("and a routine that truncates is refused", () =>
+    Effect.map(Effect.flip(open("SELECT empty_jobs()")), ({ message }) => expect(message).toContain("empty_jobs"))
+  )
+
+  it.scopedLive("but a write may be prepared, or put in a temporary function", () =>
     Effect.gen(function* () {
-      yield* server.sql("TRUNCATE jobs")
-      const pool = yield* open("SELECT tidy()")
-      yield* pool.query("INSERT INTO jobs VALUES (pg_backend_pid())")
-      yield* Effect.exit(ask(pool, "TABLE desk"))
-      expect(yield* server.sql("TABLE jobs")).toHaveLength(1)
+      const define = `CREATE FUNCTION pg_temp.log() RETURNS void LANGUAGE sql AS '${LOG_IN}'`
+      const pool = yield* open(`PREPARE log AS ${LOG_IN}`, define, "SELECT make_desk()")
+      for (const text of ["EXECUTE log", "SELECT pg_temp.log()", "EXECUTE log"]) yield* pool.query(text)
+      expect([(yield* server.sql("TABLE logins")).length, (yield* pool.stats).opened]).toEqual([3, 1])
     })
   )
 

@@ -332,6 +332,8 @@ describe("a statement on the pool itself", () => {
       await expect(open().promise()[method]("CALL opens()")).rejects.toThrow("left a transaction open")
       expect((await manual.promise()[method]("SELECT id FROM items"))[0]).toEqual([])
     }
+    const [error] = await once(manual.query("INSERT INTO items VALUES (1)"), "error")
+    expect(error.message).toContain("left a transaction open")
   })
 
   it("warns of a SET in a comment, and not of reading a variable", async () => {
