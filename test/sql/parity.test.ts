@@ -1,4 +1,5 @@
 // Every test here runs against the stock client and ours, with one set of expectations.
+import { execFileSync } from "node:child_process"
 import { mkdtempSync, readFileSync, rmSync } from "node:fs"
 import { tmpdir } from "node:os"
 import { join } from "node:path"
@@ -33,6 +34,7 @@ import {
   version,
   withEnv
 } from "#support/effect"
+import { notRun } from "../support/external.js"
 import { eventually, useServer } from "../support/live.js"
 import { PASSWORD } from "../support/postgres.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
@@ -227,7 +229,12 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
 
     it.scopedLive("the migrator, with its schema dump", () =>
       Effect.gen(function* () {
-        const { provide } = yield* people()
+        const { provide, sql } = yield* people()
+        if (isPg) {
+          const [{ server_version }] = yield* sql`SHOW server_version`
+          const [dumpVersion] = execFileSync("pg_dump", ["--version"], { encoding: "utf8" }).match(/\d+/)
+          if (Number(dumpVersion) < parseInt(server_version)) notRun("needs a pg_dump as new as the server")
+        }
         const schemaDirectory = yield* Effect.acquireRelease(
           Effect.sync(() => mkdtempSync(join(tmpdir(), "schema-"))),
           (path) => Effect.sync(() => rmSync(path, { recursive: true }))

@@ -122,7 +122,12 @@ export const useRunningPgBouncer = async (
   }
   if (await accepts(pooler.url)) return pooler
   // It knows only a user of its own, who then acts as app.
-  await server.admin!(`ALTER ROLE "${given.username}" IN DATABASE app SET role = app`)
+  const alterRole = `ALTER ROLE "${given.username}" IN DATABASE app`
+  await server.admin!(`${alterRole} SET role = app`)
   isStandingIn = true
-  return { ...pooler, url: given.href, remove: async () => void (isStandingIn = false) }
+  const remove = async () => {
+    isStandingIn = false
+    await server.admin!(`${alterRole} RESET role`)
+  }
+  return { ...pooler, url: given.href, remove }
 }
