@@ -8,6 +8,7 @@ import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./i
 import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
 import { chooseRepeats, holdsAny, readHoldings, refuseHiddenVariables, type Step, stepsOf } from "./rehearsal.js"
 import { overrides, type Repeat, repeat } from "./repeats.js"
+import { readTemporaryTables } from "./temporaryTables.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
 
 const MARK = "@effect_connection_pool"
@@ -199,7 +200,8 @@ export class Cleaner {
     const left = steps.length > 0 && {
       clock: await readStoppedClock(run, variables),
       variables: await readUserVariables(run, this.describe, variables, texts),
-      holdings: await readHoldings(run, texts)
+      holdings: await readHoldings(run, texts),
+      tables: await readTemporaryTables(run, texts)
     }
 
     const { classify } = this.context

@@ -1,5 +1,5 @@
 // Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
-import { CannotClean } from "../session/CannotClean.js"
+import { CannotClean, cannotRestore, findLost, type TemporaryState } from "../session/CannotClean.js"
 import type { Run } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
@@ -7,6 +7,7 @@ import { Scanner, words } from "../sqltext/tokens.js"
 import { readAssignments, readStoppedClock, readVariables, ROLE, setRole } from "./baseline.js"
 import { countStatements, DATA_CHANGES, makesTemporary, quote, readCounters, type Repeat, repeat } from "./repeats.js"
 import { DETACH, overrides, type Repeater, runsOthers, succeeds, tablesChangedBy } from "./repeats.js"
+import { readTemporaryTables } from "./temporaryTables.js"
 import type { UserVariables } from "./userVariables.js"
 
 /** One statement of a set-up. */
@@ -103,7 +104,7 @@ export interface Rehearsal extends Repeater {
   readonly restart: () => Promise<void>
   readonly readUserVariables: () => Promise<UserVariables>
   /** What the set-up left. */
-  readonly wanted: { readonly holdings: Holdings; readonly variables: UserVariables }
+  readonly wanted: { readonly holdings: Holdings; readonly variables: UserVariables; readonly tables: TemporaryState }
 }
 
 /** What became of one step. */
@@ -238,8 +239,10 @@ const valueBefore = (
 /** Finds the statements that give a reset session all that the set-up left, and change no stored data. */
 export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promise<Array<Repeat>> => {
   const { run, classify, restart, wanted } = rehearsal
+  const texts = steps.map(({ text }) => text)
   await restart()
   const trials = await trySteps(steps, rehearsal)
+  const tablesAfterTrials = await readTemporaryTables(run, texts)
   const end = (await rehearsal.readUserVariables()).values
   refuseDependence(trials, classify)
   await refuseLostSettings(trials, rehearsal)
@@ -258,14 +261,20 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   }
   const got = await readHoldings(run, [])
   const { tables, others } = wanted.holdings
-  if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) return repeats
+  if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) {
+    const writes = trials.filter(({ ran, text }) => !ran && classify(text).mayWrite).map(({ text }) => quote(text))
+    const lost = writes.length > 0 && findLost(wanted.tables, tablesAfterTrials, await readTemporaryTables(run, texts))
+    if (lost) throw cannotRestore(lost, writes)
+    return repeats
+  }
   const leftOut = trials.filter(
     (trial) =>
       !trial.repeat &&
       (isOpaque(trial, classify) || [makesTemporary, shapesSession, usesLock].some((kind) => kind.test(trial.text)))
   )
   const culprit = leftOut.map(({ text }) => quote(text)).join(" or ") || "a statement"
-  const mayNeedRight = tables > 0 && rehearsal.variables.get(DETACH) === "ON"
+  const detaches = tables > 0 && rehearsal.variables.get(DETACH) === "ON"
+  const mayNeedRight = detaches && !(await succeeds(run({ text: `SET ${DETACH} = OFF` })))
   throw new CannotClean(
     `${culprit} in the connection's set-up leaves a temporary table, lock or prepared statement, and cannot be repeated with stored data safe from it`,
     `make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`

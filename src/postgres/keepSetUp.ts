@@ -1,5 +1,5 @@
 import pg from "pg"
-import { CannotClean } from "../session/CannotClean.js"
+import { CannotClean, type TemporaryState } from "../session/CannotClean.js"
 import type { Link, Run, Statement, WireContext } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
@@ -8,7 +8,7 @@ import { COMPUTED_NAME, takeSnapshot, toRestore, USERS_OWN } from "./baseline.js
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { BEGIN, COMMIT } from "./frame.js"
 import { step } from "./Packets.js"
-import { chooseRepeats } from "./repeats.js"
+import { chooseRepeats, removedBy } from "./repeats.js"
 
 /** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
 const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
@@ -76,6 +76,25 @@ const runWithoutChangingData = async (run: Run, statement: Statement): Promise<b
   }
 }
 
+const areTemporary = async (run: Run, names: ReadonlyArray<string>): Promise<boolean> => {
+  const text = `SELECT pg_catalog.bool_and(relpersistence IS NOT DISTINCT FROM 't') FROM pg_catalog.unnest($1::text[]) name
+    LEFT JOIN pg_catalog.pg_class ON oid = pg_catalog.to_regclass(name)`
+  return (await run({ text, values: [names], pins: true }))[0]![0] === "t"
+}
+
+const TEMPORARY_TABLES = `SELECT pg_catalog.quote_ident(relname) FROM pg_catalog.pg_class
+  WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind = 'r' AND pg_catalog.has_table_privilege(oid, 'SELECT')`
+
+const readTemporaryState = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<TemporaryState> => {
+  const state = new Map([["its temporary objects and prepared statements", (await takeSnapshot(run, setUp)).objects]])
+  for (const [table] of await run({ text: TEMPORARY_TABLES, pins: true })) {
+    const text = `SELECT pg_catalog.count(*), pg_catalog.sum(pg_catalog.hashtext(ROW(it.*)::text)) FROM pg_temp.${table} it`
+    const [count, checksum] = (await run({ text, pins: true }))[0]!
+    state.set(`the rows of ${table}`, count!).set(`the values in ${table}`, checksum!)
+  }
+  return state
+}
+
 /** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
 export const keepSetUp = async (
   run: Run,
@@ -92,13 +111,11 @@ export const keepSetUp = async (
     computing.has(text) ||
     new RegExp(COMPUTED_NAME, "i").test(text) ||
     (wanted.routinesComputeNames && classify(text).callsRoutine)
-  const isRestored = async (): Promise<boolean> => (await takeSnapshot(run, setUp)).objects === wanted.objects
-  let writer: Statement | undefined
   const attempt = async (statement: Statement, readOnly: boolean): Promise<unknown> => {
-    if (readOnly || onlyDefines(statement.text)) return run({ ...statement, readOnly, pins: true })
-    if (await runWithoutChangingData(run, statement)) return
-    writer = statement
-    throw new Error("it changes data")
+    const removed = removedBy(statement.text)
+    const isSafe = removed.length > 0 ? await areTemporary(run, removed) : readOnly || onlyDefines(statement.text)
+    if (isSafe) return run({ ...statement, readOnly, pins: true })
+    if (removed.length > 0 || !(await runWithoutChangingData(run, statement))) throw new Error("it changes data")
   }
   const repeats =
     wanted.objects === null && computing.size === 0 && !setUp.some(({ text }) => computesName(text))
@@ -108,9 +125,8 @@ export const keepSetUp = async (
           clean,
           mayBeNeeded: computesName,
           attempt,
-          isRestored
+          readState: () => readTemporaryState(run, setUp)
         })
-  if (writer && !(await isRestored())) throw cannotRepeat(writer, "leaves a temporary table or the like")
   for (const { text } of repeats) computing.delete(text)
   for (const text of computing) throw cannotRepeat({ text }, "makes settings whose names the pool cannot know")
   const { settings } = await takeSnapshot(run, setUp)
@@ -127,7 +143,7 @@ export const keepSetUp = async (
         BEGIN,
         ...deadline,
         step(text, values),
-        ...(onlyDefines(text) ? [] : [CHECK_NO_CHANGE])
+        ...(onlyDefines(text) || removedBy(text).length > 0 ? [] : [CHECK_NO_CHANGE])
       ])
     ],
     settings: toRestore(wanted.settings, settings),

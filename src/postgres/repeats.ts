@@ -1,7 +1,9 @@
+import { cannotRestore, findLost, type TemporaryState } from "../session/CannotClean.js"
+import type { Statement } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
+import { redact } from "../sqltext/redact.js"
 import { split } from "../sqltext/split.js"
 import { words } from "../sqltext/tokens.js"
-import type { Statement } from "../session/Wire.js"
 
 /** How a set-up is tried again on a cleaned session. */
 export interface Rehearsal {
@@ -11,38 +13,46 @@ export interface Rehearsal {
   readonly mayBeNeeded: (text: string) => boolean
   /** Rejects if the statement fails, as it must when it writes though `readOnly` is set. */
   readonly attempt: (statement: Statement, readOnly: boolean) => Promise<unknown>
-  /** Whether the session has the temporary tables and the like that the set-up left. */
-  readonly isRestored: () => Promise<boolean>
+  readonly readState: () => Promise<TemporaryState>
 }
 
 const shapesSession = words("set reset prepare declare")
 const calls = words("select with do call")
 const makesTemporary = /^\s*(create|select)\b[^(]*\b(temp|temporary|pg_temp)\b/i
-const changesData = words("insert update delete merge")
+const changesData = words("insert update delete merge execute")
 const changesSchema = words("create alter grant revoke")
+const removes =
+  /^\s*(?:truncate(?:\s+table)?|drop\s+(?:table|view|index|sequence)(?:\s+if\s+exists)?)\s+((?:"[^"]+"|[\w$.])+(?:\s*,\s*(?:"[^"]+"|[\w$.])+)*)(?:\s+(?:restart|continue|identity|cascade|restrict))*\s*$/i
+
+/** The tables and the like that a statement empties or drops. */
+export const removedBy = (text: string): Array<string> => removes.exec(text)?.[1]!.split(",") ?? []
 
 const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(() => true).catch(() => false)
 
 /**
  * The statements of a set-up that must run again after each cleaning. Those that write are left out, and it is the
- * server that says which do.
+ * server that says which do. It rejects if the rest do not give the temporary objects that the session has now.
  */
 export const chooseRepeats = async (
   setUp: ReadonlyArray<Statement>,
-  { classify, clean, mayBeNeeded, attempt, isRestored }: Rehearsal
+  { classify, clean, mayBeNeeded, attempt, readState }: Rehearsal
 ): Promise<Array<Statement>> => {
-  const statements = setUp.flatMap(
+  const all = setUp.flatMap(
     ({ text, values }) => split(text, "postgres")?.map((part): Statement => ({ text: part.text, values })) ?? []
   )
+  const statements = all.slice(all.findLastIndex(({ text }) => /^\s*discard\s+all\b/i.test(text)) + 1)
   const hasTemporary = statements.some(({ text }) => makesTemporary.test(text))
   const isRepeated = (statement: Statement, strictly: boolean): Promise<boolean> | false => {
-    const { verb, plain, callsRoutine } = classify(statement.text)
+    const { text } = statement
+    const { verb, plain, mayWrite, maySet } = classify(text)
     const works = (readOnly: boolean): Promise<boolean> => succeeds(attempt(statement, readOnly))
-    if (makesTemporary.test(statement.text)) return works(false)
+    if (makesTemporary.test(text) || removedBy(text).length > 0) return works(false)
     // A read-only transaction may still fill a temporary table.
     if (changesData.has(verb)) return (hasTemporary || !strictly) && works(true)
+    // DEALLOCATE ALL would take the pool's own statements too.
+    if (verb === "deallocate") return !/\ball\s*$/i.test(text) && works(true)
     if (shapesSession.has(verb) && !plain) return works(strictly)
-    if (calls.has(verb) && (mayBeNeeded(statement.text) || (!strictly && callsRoutine))) return works(strictly)
+    if (calls.has(verb) && (mayBeNeeded(text) || (!strictly && (mayWrite || maySet)))) return works(strictly)
     return changesSchema.has(verb) && !strictly && works(false)
   }
   const rehearse = async (strictly: boolean): Promise<Array<Statement>> => {
@@ -51,6 +61,20 @@ export const chooseRepeats = async (
     for (const statement of statements) if (await isRepeated(statement, strictly)) repeats.push(statement)
     return repeats
   }
-  const repeats = await rehearse(true)
-  return (await isRestored()) ? repeats : rehearse(false)
+
+  const wanted = await readState()
+  for (let strictly = true; ; strictly = false) {
+    const repeats = await rehearse(strictly)
+    const leftOut = statements.filter((it) => !repeats.includes(it) && !/^\s*(begin|start|commit)\b/i.test(it.text))
+    const first = await readState()
+    if (leftOut.length === 0 || !findLost(wanted, first)) return repeats
+    const again = await rehearse(strictly)
+    const lost = findLost(wanted, first, await readState())
+    if (!lost) return again
+    if (strictly) continue
+    throw cannotRestore(
+      lost,
+      leftOut.map(({ text }) => `"${redact(text, "postgres").trim()}"`)
+    )
+  }
 }

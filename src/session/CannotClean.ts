@@ -7,3 +7,19 @@ export class CannotClean extends Error {
     })
   }
 }
+
+/** Facts about a session's temporary objects, each under a name that a message can show, such as "the rows of desk". */
+export type TemporaryState = ReadonlyMap<string, string | null>
+
+/**
+ * The first fact on which two repeats agree with each other, but not with the set-up. One that differs every time
+ * comes from a clock or from changing data, and shows nothing.
+ */
+export const findLost = (wanted: TemporaryState, first: TemporaryState, second = first): string | undefined =>
+  [...wanted].find(([name, value]) => first.get(name) !== value && first.get(name) === second.get(name))?.[0]
+
+export const cannotRestore = (lost: string, leftOut: ReadonlyArray<string>): CannotClean =>
+  new CannotClean(
+    `the connection's set-up does not give ${lost} again without ${leftOut.join(" or ")}, which cannot be repeated`,
+    "make and fill each temporary table in a statement of its own, which changes nothing else"
+  )

@@ -27,6 +27,7 @@ const server = useServer(
   "CREATE FUNCTION sweep() RETURNS int BEGIN IF EXISTS (SELECT 1 FROM jobs) THEN DELETE FROM jobs; END IF; RETURN 1; END",
   "CREATE FUNCTION marks() RETURNS int BEGIN SET @x = 'mine'; RETURN 1; END",
   "CREATE PROCEDURE logged_zone() BEGIN INSERT INTO logins VALUES (1); SET time_zone = '+01:00'; END",
+  "CREATE TABLE notes (n int); CREATE TRIGGER note AFTER INSERT ON notes FOR EACH ROW INSERT INTO desk VALUES (2)",
   "CREATE VIEW marking AS SELECT marks() AS n",
   "/*!80000 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */",
   "CREATE ROLE IF NOT EXISTS other; GRANT other TO app",
@@ -188,6 +189,21 @@ describe("what onConnect leaves", () => {
       expect(yield* Effect.flip(Effect.scoped(setUpBy("CALL workspace()")))).toMatchObject(refusal("CALL workspace"))
       const plain = yield* setUpBy("CREATE TEMPORARY TABLE desk (value varchar(9))")
       expect(yield* ask(plain, "SELECT count(*) AS value FROM desk")).toBe(0)
+    })
+  )
+
+  for (const write of ["INSERT INTO notes VALUES (1)", "UPDATE desk, items SET value = 2, n = n + 0"]) {
+    it.scopedLive(`is refused where a temporary table would lack what a write put there: ${write}`, () =>
+      Effect.map(Effect.flip(setUpBy([desk(1), write])), (error) =>
+        expect(error).toMatchObject(refusal(`desk again without "${write.slice(0, 17)}`))
+      )
+    )
+  }
+
+  it.scopedLive("may have a temporary table that differs each time, beside a write", () =>
+    Effect.gen(function* () {
+      const pool = yield* setUpBy([desk("UUID()"), "INSERT INTO logins VALUES (1)"])
+      expect(yield* after(pool, "DELETE FROM desk", "SELECT count(*) AS value FROM desk")).toEqual([1, 1])
     })
   )
 

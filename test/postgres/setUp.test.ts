@@ -20,6 +20,10 @@ const server = useServer(
   ${routine("tidy", `IF EXISTS (TABLE jobs) THEN DELETE FROM jobs WHERE pg_backend_pid() = n; END IF; ${MAKE_DESK}`)};
   ${routine("empty_jobs", `TRUNCATE jobs; ${MAKE_DESK}`)};
   ${routine("drop_later", `IF EXISTS (SELECT FROM jobs WHERE n = pg_backend_pid()) THEN DROP TABLE jobs; END IF; ${MAKE_DESK}`)};
+  ${routine("fill_desk", "INSERT INTO desk VALUES (8)")};
+  CREATE TABLE notes (n int);
+  CREATE FUNCTION on_note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM fill_desk(); RETURN NEW; END $$;
+  CREATE TRIGGER on_note BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION on_note();
   RESET ROLE; CREATE ROLE guest; GRANT guest TO app`
 )
 
@@ -84,6 +88,38 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       expect([(yield* server.sql("TABLE logins")).length, (yield* pool.stats).opened]).toEqual([3, 1])
     })
   )
+
+  const FILL = "INSERT INTO desk VALUES (8)"
+  for (const [expected, ...texts] of [
+    [[8], "TRUNCATE desk", FILL],
+    [[8], `TRUNCATE TABLE desk RESTART IDENTITY; ${FILL}`],
+    [[8], "DO $$ BEGIN TRUNCATE desk; END $$", FILL],
+    [[8], "DROP TABLE desk", "CREATE TEMP TABLE desk AS SELECT 8 AS value"],
+    [[8], "DISCARD ALL", "CREATE TEMP TABLE desk AS SELECT 8 AS value"],
+    [[7, 8], "SELECT fill_desk()"],
+    [[7, 8], `WITH unused AS (SELECT 1) ${FILL}`],
+    [[7, 8], "PREPARE fill AS SELECT 1", "DEALLOCATE fill", `PREPARE fill AS ${FILL}`, "EXECUTE fill"],
+    [[7, 8], "SELECT set_config('app.n', '8', false)", "INSERT INTO desk VALUES (current_setting('app.n')::int)"],
+    [[7], "CREATE TEMP TABLE draws AS SELECT random()"],
+    [[7], "DROP TABLE IF EXISTS absent", "TRUNCATE notes"]
+  ]) {
+    it.scopedLive(`and every loan finds the temporary table as it was left by ${texts.join("; ")}`, () =>
+      Effect.gen(function* () {
+        const pool = yield* open(MAKE_DESK, ...texts, LOG_IN)
+        const look = ask(pool, "SELECT array_agg(value ORDER BY value) AS value FROM desk")
+        expect(yield* Effect.replicateEffect(look, 3)).toEqual(Array(3).fill(expected))
+        expect([(yield* server.sql("TABLE logins")).length, (yield* pool.stats).opened]).toEqual([1, 1])
+      })
+    )
+  }
+
+  for (const write of ["INSERT INTO notes VALUES", `WITH it AS (${LOG_IN}) INSERT INTO desk VALUES`]) {
+    it.scopedLive(`and a write that also fills a temporary table is refused: ${write}`, () =>
+      Effect.map(Effect.flip(open(MAKE_DESK, `${write} (8)`)), ({ message }) =>
+        expect(message).toContain(`the rows of desk again without "${write.slice(0, 20)}`)
+      )
+    )
+  }
 
   it.scopedLive("beside settings from a table, and rights to a temporary table", () =>
     Effect.gen(function* () {

@@ -1,0 +1,19 @@
+import type { TemporaryState } from "../session/CannotClean.js"
+import { isRejected, type Run, type TextRow } from "../session/Wire.js"
+import { makesTemporary } from "./repeats.js"
+
+const created = /\btemporary\s+table\s+(?:if\s+not\s+exists\s+)?((?:`[^`]+`|[\w$.])+)/i
+
+/** What is in the temporary tables that `texts` name. The server lists them only for an administrator. */
+export const readTemporaryTables = async (run: Run, texts: ReadonlyArray<string>): Promise<TemporaryState> => {
+  // The set-up may have dropped the table.
+  const ask = async (text: string): Promise<TextRow> =>
+    (await run({ text }).catch((error) => (isRejected(error) ? [] : Promise.reject(error))))[0] ?? []
+  const state = new Map<string, string | null>()
+  for (const table of new Set(texts.flatMap((text) => created.exec(text)?.[1] ?? []))) {
+    if (!makesTemporary.test((await ask(`SHOW CREATE TABLE ${table}`))[1] ?? "")) continue
+    state.set(`the rows of ${table}`, (await ask(`SELECT COUNT(*) FROM ${table} LIMIT 1`))[0] ?? null)
+    state.set(`the values in ${table}`, (await ask(`CHECKSUM TABLE ${table}`))[1] ?? null)
+  }
+  return state
+}
