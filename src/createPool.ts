@@ -7,7 +7,7 @@ import type { MysqlWire } from "./mysql/MysqlWire.js"
 import { type RunningMysql, startMysql } from "./mysql/start.js"
 import { WaitQueueFullError } from "./pool/errors.js"
 import { refuseSoon } from "./pool/fibers.js"
-import { listenersOf } from "./promise/connectHooks.js"
+import { includeListenersOf, listenersOf } from "./promise/connectHooks.js"
 import { type Borrowed, Lending } from "./promise/Lending.js"
 import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
@@ -162,8 +162,8 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
     void (this[own].ending ??= this[own].lending.end()).then(() => callback && process.nextTick(callback))
   }
 
-  override promise(kind?: PromiseConstructor): object {
-    return addTools(super.promise(kind), this[own].running.pool)
+  override promise(kind?: PromiseConstructor): EventEmitter {
+    return addTools(includeListenersOf(super.promise(kind), this, "connection"), this[own].running.pool)
   }
 }
 

@@ -58,7 +58,7 @@ const failCommand = (command: Command, error: unknown): void => {
 /** Hears of a command's errors, in whichever way it reports them, and lets it call back only once. */
 const watchErrors = (command: Command, onError: (error: unknown) => void): void => {
   const { onResult } = command
-  if (!onResult) return void command.on("error", onError)
+  if (!onResult) return void command.prependListener("error", onError)
   let answered = false
   command.onResult = (error, ...results) => {
     if (answered) return
@@ -170,7 +170,9 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       failure ??= error
       // At once: a raw call hears of its error before the cleaning behind it has been answered.
       if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
-      if (!property(error, "fatal")) return
+      // A set-up that does not hear of its failure would go on, and every loan would lack what it was to set.
+      const isUnheard = trip.settingUp && statement.raw && !last.onResult && last.listenerCount("error") === 1
+      if (!property(error, "fatal") && !isUnheard) return
       this.running = undefined
       this.died(error)
     }

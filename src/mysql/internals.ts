@@ -104,7 +104,7 @@ export interface PoolInternals extends EventEmitter {
   getConnection(callback: () => void): void
   releaseConnection(connection: { release(): void }): void
   end(callback?: () => void): void
-  promise(kind?: PromiseConstructor): object
+  promise(kind?: PromiseConstructor): EventEmitter
 }
 
 /**

@@ -7,9 +7,21 @@ import { idle } from "../session/upkeep.js"
 
 export type Hook = (client: any) => unknown
 
+/** For a listener that only passes its event on, the emitter that it passes it to. */
+const forwardsTo = new WeakMap<object, EventEmitter>()
+
 /** They are called directly, so that their promises can be awaited. */
 export const listenersOf = (pool: EventEmitter, event: string): Array<Hook> =>
-  pool.rawListeners(event).map((listener) => listener.bind(pool) as Hook)
+  pool.rawListeners(event).flatMap((listener) => {
+    const wrapper = forwardsTo.get(listener)
+    return wrapper ? listenersOf(wrapper, event) : [listener.bind(pool) as Hook]
+  })
+
+/** When mysql2's promise wrapper gets its first listener, it adds one to the pool that passes the event on. */
+export const includeListenersOf = (wrapper: EventEmitter, pool: EventEmitter, event: string): EventEmitter =>
+  wrapper.on("newListener", (name) => {
+    if (name === event && wrapper.listenerCount(event) === 0) forwardsTo.set(pool.rawListeners(event).at(-1)!, wrapper)
+  })
 
 /** An arrow function may return its mysql2 query, whose `then` throws. */
 const awaitable = (returned: unknown): unknown => (returned instanceof EventEmitter ? undefined : returned)
@@ -30,6 +42,7 @@ export const runConnectHooks = (
           nextTurn
         )
       while (session.busy && !session.failure)
+      if (session.failure) yield* Effect.fail(session.failure.cause)
     })
   const recorded = setUpSession(session, ({ client }) => runAll(client))
   return Effect.flatten(within(timeout, "The connect listener", recorded))

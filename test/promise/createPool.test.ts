@@ -323,6 +323,33 @@ describe("where createPool goes further", () => {
   })
 })
 
+describe("a connection listener", () => {
+  it("whose statement fails with nobody to hear it fails the caller with that error", async () => {
+    const pool = open().on("connection", (connection) => connection.query("SET time_zone = 'Nope/Nope'"))
+    await expect(pool.promise().query("SELECT 1")).rejects.toMatchObject({ code: "ER_UNKNOWN_TIME_ZONE" })
+  })
+
+  it("that hears of its failure decides what follows", async () => {
+    const codes = []
+    const pool = open().on("connection", (connection) => {
+      connection.query("SET time_zone = 'Nope/Nope'").once("error", ({ code }) => codes.push(code))
+    })
+    expect([await value(pool.promise(), "SELECT 1 AS value"), codes]).toEqual([1, ["ER_UNKNOWN_TIME_ZONE"]])
+  })
+
+  it("on the promise wrapper is awaited, and its rejection fails the caller", async () => {
+    const pool = open().promise()
+    pool.on("connection", async (connection) => {
+      await sleep(30)
+      await connection.promise().query("SET time_zone = '+03:00'")
+    })
+    expect(await value(pool, "SELECT @@time_zone AS value")).toBe("+03:00")
+    const failing = open().promise()
+    failing.on("connection", () => Promise.reject(new Error("no secret")))
+    await expect(failing.query("SELECT 1")).rejects.toThrow("no secret")
+  })
+})
+
 describe("a statement on the pool itself", () => {
   it("fails if it leaves its write in an open transaction", async () => {
     await server.admin("CREATE PROCEDURE opens() BEGIN START TRANSACTION; INSERT INTO items VALUES (1); END")
