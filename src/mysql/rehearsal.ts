@@ -1,5 +1,5 @@
 // Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
-import { CannotClean, cannotRestore, findLost, type TemporaryState } from "../session/CannotClean.js"
+import { CannotClean, cannotRestore, confirmLost, findLost, type TemporaryState } from "../session/CannotClean.js"
 import type { Run } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
@@ -254,16 +254,21 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   })
 
   // The trials that failed half way have left their traces.
-  await restart()
-  for (const each of repeats) {
-    if (!(await succeeds(repeat(each, rehearsal))))
-      throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
+  const repeatAndRead = async (): Promise<TemporaryState> => {
+    await restart()
+    for (const each of repeats) {
+      if (!(await succeeds(repeat(each, rehearsal))))
+        throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
+    }
+    return readTemporaryTables(run, texts)
   }
+  const tablesAfterRepeats = await repeatAndRead()
   const got = await readHoldings(run, [])
   const { tables, others } = wanted.holdings
   if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) {
     const writes = trials.filter(({ ran, text }) => !ran && classify(text).mayWrite).map(({ text }) => quote(text))
-    const lost = writes.length > 0 && findLost(wanted.tables, tablesAfterTrials, await readTemporaryTables(run, texts))
+    if (writes.length === 0 || !findLost(wanted.tables, tablesAfterTrials, tablesAfterRepeats)) return repeats
+    const lost = await confirmLost(wanted.tables, tablesAfterTrials, repeatAndRead)
     if (lost) throw cannotRestore(lost, writes)
     return repeats
   }

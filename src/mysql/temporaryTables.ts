@@ -1,3 +1,4 @@
+import mysql from "mysql2"
 import type { TemporaryState } from "../session/CannotClean.js"
 import { isRejected, type Run, type TextRow } from "../session/Wire.js"
 import { makesTemporary } from "./repeats.js"
@@ -13,7 +14,11 @@ export const readTemporaryTables = async (run: Run, texts: ReadonlyArray<string>
   for (const table of new Set(texts.flatMap((text) => created.exec(text)?.[1] ?? []))) {
     if (!makesTemporary.test((await ask(`SHOW CREATE TABLE ${table}`))[1] ?? "")) continue
     state.set(`the rows of ${table}`, (await ask(`SELECT COUNT(*) FROM ${table} LIMIT 1`))[0] ?? null)
-    state.set(`the values in ${table}`, (await ask(`CHECKSUM TABLE ${table}`))[1] ?? null)
+    // By column, so that one with a clock in it hides nothing in the others.
+    for (const [column] of await run({ text: `SHOW COLUMNS FROM ${table}` })) {
+      const [sum = null] = await ask(`SELECT SUM(CRC32(${mysql.escapeId(column, true)})) FROM ${table} LIMIT 1`)
+      state.set(`the values of ${table}.${column}`, sum)
+    }
   }
   return state
 }

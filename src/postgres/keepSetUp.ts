@@ -8,7 +8,7 @@ import { COMPUTED_NAME, takeSnapshot, toRestore, USERS_OWN } from "./baseline.js
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { BEGIN, COMMIT } from "./frame.js"
 import { step } from "./Packets.js"
-import { chooseRepeats, removedBy } from "./repeats.js"
+import { chooseRepeats, fromFirstWord, removedBy } from "./repeats.js"
 
 /** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
 const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
@@ -47,7 +47,7 @@ const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classif
   for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
     if (!classify(text).isQuery && !classify(text).callsRoutine) continue
     const [[reaches] = []] = await run({ text: REACHES_CODE, values: [text, COMPUTED_NAME], pins: true })
-    if (reaches === "t") found.add(text)
+    if (reaches === "t") found.add(fromFirstWord(text))
   }
   return found
 }
@@ -83,14 +83,17 @@ const areTemporary = async (run: Run, names: ReadonlyArray<string>): Promise<boo
 }
 
 const TEMPORARY_TABLES = `SELECT pg_catalog.quote_ident(relname) FROM pg_catalog.pg_class
-  WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind = 'r' AND pg_catalog.has_table_privilege(oid, 'SELECT')`
+  WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind IN ('r', 'S') AND pg_catalog.has_table_privilege(oid, 'SELECT')`
 
 const readTemporaryState = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<TemporaryState> => {
   const state = new Map([["its temporary objects and prepared statements", (await takeSnapshot(run, setUp)).objects]])
   for (const [table] of await run({ text: TEMPORARY_TABLES, pins: true })) {
-    const text = `SELECT pg_catalog.count(*), pg_catalog.sum(pg_catalog.hashtext(ROW(it.*)::text)) FROM pg_temp.${table} it`
-    const [count, checksum] = (await run({ text, pins: true }))[0]!
-    state.set(`the rows of ${table}`, count!).set(`the values in ${table}`, checksum!)
+    // By column, so that one with a clock in it hides nothing in the others.
+    const text = `SELECT field.key, pg_catalog.sum(pg_catalog.hashtext(field.value))
+      FROM (TABLE pg_temp.${table}) it, pg_catalog.json_each_text(pg_catalog.row_to_json(it.*)) field GROUP BY 1`
+    const [count] = (await run({ text: `SELECT pg_catalog.count(*) FROM pg_temp.${table}`, pins: true }))[0]!
+    state.set(`the rows of ${table}`, count!)
+    for (const [column, sum] of await run({ text, pins: true })) state.set(`the values of ${table}.${column}`, sum!)
   }
   return state
 }

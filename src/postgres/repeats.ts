@@ -1,9 +1,9 @@
-import { cannotRestore, findLost, type TemporaryState } from "../session/CannotClean.js"
+import { cannotRestore, confirmLost, findLost, type TemporaryState } from "../session/CannotClean.js"
 import type { Statement } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
 import { split } from "../sqltext/split.js"
-import { words } from "../sqltext/tokens.js"
+import { Scanner, words } from "../sqltext/tokens.js"
 
 /** How a set-up is tried again on a cleaned session. */
 export interface Rehearsal {
@@ -18,14 +18,21 @@ export interface Rehearsal {
 
 const shapesSession = words("set reset prepare declare")
 const calls = words("select with do call")
-const makesTemporary = /^\s*(create|select)\b[^(]*\b(temp|temporary|pg_temp)\b/i
+const makesTemporary = /^\s*((create|select)\b[^(]*\b|select\b[^]*\binto\s+)(temp|temporary|pg_temp)\b/i
 const changesData = words("insert update delete merge execute")
 const changesSchema = words("create alter grant revoke")
 const removes =
-  /^\s*(?:truncate(?:\s+table)?|drop\s+(?:table|view|index|sequence)(?:\s+if\s+exists)?)\s+((?:"[^"]+"|[\w$.])+(?:\s*,\s*(?:"[^"]+"|[\w$.])+)*)(?:\s+(?:restart|continue|identity|cascade|restrict))*\s*$/i
+  /^\s*(?:truncate(?:\s+table)?(?:\s+only)?|drop\s+(?:table|view|index|sequence)(?:\s+if\s+exists)?)\s+((?:"[^"]+"|[\w$.])+(?:\s*,\s*(?:"[^"]+"|[\w$.])+)*)(?:\s+(?:restart|continue|identity|cascade|restrict))*\s*$/i
 
 /** The tables and the like that a statement empties or drops. */
 export const removedBy = (text: string): Array<string> => removes.exec(text)?.[1]!.split(",") ?? []
+
+/** Without the comments before it, which the patterns here do not expect. */
+export const fromFirstWord = (text: string): string => {
+  const token = new Scanner(text, "postgres")
+  token.nextSignificant()
+  return text.slice(token.start)
+}
 
 const succeeds = (work: Promise<unknown>): Promise<boolean> => work.then(() => true).catch(() => false)
 
@@ -38,7 +45,8 @@ export const chooseRepeats = async (
   { classify, clean, mayBeNeeded, attempt, readState }: Rehearsal
 ): Promise<Array<Statement>> => {
   const all = setUp.flatMap(
-    ({ text, values }) => split(text, "postgres")?.map((part): Statement => ({ text: part.text, values })) ?? []
+    ({ text, values }) =>
+      split(text, "postgres")?.map((part): Statement => ({ text: fromFirstWord(part.text), values })) ?? []
   )
   const statements = all.slice(all.findLastIndex(({ text }) => /^\s*discard\s+all\b/i.test(text)) + 1)
   const hasTemporary = statements.some(({ text }) => makesTemporary.test(text))
@@ -68,10 +76,11 @@ export const chooseRepeats = async (
     const leftOut = statements.filter((it) => !repeats.includes(it) && !/^\s*(begin|start|commit)\b/i.test(it.text))
     const first = await readState()
     if (leftOut.length === 0 || !findLost(wanted, first)) return repeats
-    const again = await rehearse(strictly)
-    const lost = findLost(wanted, first, await readState())
-    if (!lost) return again
+    const repeatAndRead = (): Promise<TemporaryState> => rehearse(strictly).then(readState)
+    if (!findLost(wanted, first, await repeatAndRead())) return repeats
     if (strictly) continue
+    const lost = await confirmLost(wanted, first, repeatAndRead)
+    if (!lost) return repeats
     throw cannotRestore(
       lost,
       leftOut.map(({ text }) => `"${redact(text, "postgres").trim()}"`)

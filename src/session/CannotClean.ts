@@ -18,6 +18,16 @@ export type TemporaryState = ReadonlyMap<string, string | null>
 export const findLost = (wanted: TemporaryState, first: TemporaryState, second = first): string | undefined =>
   [...wanted].find(([name, value]) => first.get(name) !== value && first.get(name) === second.get(name))?.[0]
 
+/** Two quick repeats agree on a clock that counts whole seconds, so one more comes after it has ticked. */
+export const confirmLost = async (
+  wanted: TemporaryState,
+  first: TemporaryState,
+  repeatAndRead: () => Promise<TemporaryState>
+): Promise<string | undefined> => {
+  await new Promise((resolve) => setTimeout(resolve, 1_000))
+  return findLost(wanted, first, await repeatAndRead())
+}
+
 export const cannotRestore = (lost: string, leftOut: ReadonlyArray<string>): CannotClean =>
   new CannotClean(
     `the connection's set-up does not give ${lost} again without ${leftOut.join(" or ")}, which cannot be repeated`,

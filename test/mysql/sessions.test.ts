@@ -27,7 +27,7 @@ const server = useServer(
   "CREATE FUNCTION sweep() RETURNS int BEGIN IF EXISTS (SELECT 1 FROM jobs) THEN DELETE FROM jobs; END IF; RETURN 1; END",
   "CREATE FUNCTION marks() RETURNS int BEGIN SET @x = 'mine'; RETURN 1; END",
   "CREATE PROCEDURE logged_zone() BEGIN INSERT INTO logins VALUES (1); SET time_zone = '+01:00'; END",
-  "CREATE TABLE notes (n int); CREATE TRIGGER note AFTER INSERT ON notes FOR EACH ROW INSERT INTO desk VALUES (2)",
+  "CREATE TABLE notes (n int); CREATE TRIGGER note AFTER INSERT ON notes FOR EACH ROW INSERT INTO desk VALUES (UUID(), 2)",
   "CREATE VIEW marking AS SELECT marks() AS n",
   "/*!80000 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */",
   "CREATE ROLE IF NOT EXISTS other; GRANT other TO app",
@@ -194,11 +194,19 @@ describe("what onConnect leaves", () => {
 
   for (const write of ["INSERT INTO notes VALUES (1)", "UPDATE desk, items SET value = 2, n = n + 0"]) {
     it.scopedLive(`is refused where a temporary table would lack what a write put there: ${write}`, () =>
-      Effect.map(Effect.flip(setUpBy([desk(1), write])), (error) =>
-        expect(error).toMatchObject(refusal(`desk again without "${write.slice(0, 17)}`))
+      Effect.map(Effect.flip(setUpBy([desk("UUID() AS id, 1"), write])), (error) =>
+        expect(error).toMatchObject(refusal(`desk(.value)? again without "${write.slice(0, 17)}`))
       )
     )
   }
+
+  it.scopedLive("may have a temporary table with a clock that ticks during the set-up, beside a write", () =>
+    Effect.gen(function* () {
+      const tick = "INSERT INTO logins SELECT SLEEP(1.05 - MICROSECOND(NOW(6)) / 1000000)"
+      const pool = yield* setUpBy([desk("UNIX_TIMESTAMP()"), tick])
+      expect(yield* ask(pool, "SELECT count(*) AS value FROM desk")).toBe(1)
+    })
+  )
 
   it.scopedLive("may have a temporary table that differs each time, beside a write", () =>
     Effect.gen(function* () {

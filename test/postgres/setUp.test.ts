@@ -101,6 +101,9 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
     [[7, 8], "PREPARE fill AS SELECT 1", "DEALLOCATE fill", `PREPARE fill AS ${FILL}`, "EXECUTE fill"],
     [[7, 8], "SELECT set_config('app.n', '8', false)", "INSERT INTO desk VALUES (current_setting('app.n')::int)"],
     [[7], "CREATE TEMP TABLE draws AS SELECT random()"],
+    [[8], "/* first */ TRUNCATE ONLY desk", FILL],
+    [[8], "DROP TABLE desk", "SELECT 8 AS value, now() INTO TEMP desk"],
+    [[8], "ALTER TABLE desk ADD at timestamptz DEFAULT now()", "DO $$ BEGIN UPDATE desk SET value = 8; END $$"],
     [[7], "DROP TABLE IF EXISTS absent", "TRUNCATE notes"]
   ]) {
     it.scopedLive(`and every loan finds the temporary table as it was left by ${texts.join("; ")}`, () =>
@@ -112,6 +115,13 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       })
     )
   }
+
+  it.scopedLive("and a temporary sequence keeps its place", () =>
+    Effect.gen(function* () {
+      const pool = yield* open("CREATE TEMP SEQUENCE tickets", "SELECT setval('tickets', 50)")
+      expect(yield* Effect.replicateEffect(ask(pool, "SELECT nextval('tickets')::int AS value"), 2)).toEqual([51, 51])
+    })
+  )
 
   for (const write of ["INSERT INTO notes VALUES", `WITH it AS (${LOG_IN}) INSERT INTO desk VALUES`]) {
     it.scopedLive(`and a write that also fills a temporary table is refused: ${write}`, () =>
