@@ -7,7 +7,7 @@ import { CannotClean } from "../session/CannotClean.js"
 import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
 import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
 import { chooseRepeats, holdsAny, readHoldings, refuseHiddenVariables, type Step, stepsOf } from "./rehearsal.js"
-import { overrides, type Repeat, repeat } from "./repeats.js"
+import { assigns, overrides, type Repeat, repeat } from "./repeats.js"
 import { readTemporaryTables } from "./temporaryTables.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
 
@@ -98,7 +98,7 @@ export class Cleaner {
   note(statement: Statement, traits: Traits, settingUp: boolean): void {
     this.used = true
     this.unusual ||= !traits.ordinary
-    this.innocent = settingUp && traits.ordinary && !/(:=|\binto\s*@)/i.test(statement.text) ? statement : undefined
+    this.innocent = settingUp && traits.ordinary && !assigns.test(statement.text) ? statement : undefined
   }
 
   /** The running statement belongs to the set-up, and only the server can tell whether it changes the session. */
@@ -165,8 +165,7 @@ export class Cleaner {
 
   /** Gives true if the loan may have changed what the cleaning does not restore. */
   async clean(run: Run): Promise<boolean> {
-    const { unusual, recipe, pipelines } = this
-    const { repeats, login } = this
+    const { unusual, recipe, pipelines, repeats, login } = this
     await this.reset(repeats.length > 0 ? login!.restore : recipe.restore)
     for (const each of repeats)
       await repeat(each, { run, classify: this.context.classify, variables: login!.variables })

@@ -3,7 +3,7 @@ import type mysql from "mysql2"
 import { cleaningFailed, type Statement } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import type { Cleaner } from "./Cleaner.js"
-import { type ClientInternals, type Command, internalsOf, startUntraced } from "./internals.js"
+import { type ClientInternals, type Command, internalsOf, startCommand } from "./internals.js"
 import { ALLOW_SCRIPTS, AUTOCOMMIT, FORBID_SCRIPTS, IN_TRANSACTION, type Line } from "./Line.js"
 
 /** With these the client may have to send a file, which nothing must come ahead of. */
@@ -131,18 +131,13 @@ export class Conductor {
       command.sql = sql
       return next
     }
-    this.add(command, trip)
+    startCommand(this.connection, command, trip.statement.internal)
     if (client._command !== command) this.kill(new Error("mysql2 could not send a statement"))
     client.stream.uncork()
   }
 
   private note({ statement, traits, settingUp }: Trip): void {
     if (!statement.internal) this.cleaner.note(statement, traits, settingUp)
-  }
-
-  private add(command: Command, { statement }: Trip): void {
-    if (statement.internal) startUntraced(this.connection, command)
-    else this.client.addCommand(command)
   }
 
   private start(trip: Trip): void {
@@ -172,6 +167,6 @@ export class Conductor {
     }
     // A statement that could not be prepared ends twice.
     last.on("end", () => (line.takeBack(last), partDone()))
-    for (const command of commands) this.add(command, trip)
+    for (const command of commands) startCommand(this.connection, command, trip.statement.internal)
   }
 }

@@ -10,8 +10,9 @@ import { Cleaner } from "./Cleaner.js"
 import { Conductor } from "./Conductor.js"
 import { EndedTransaction } from "./EndedTransaction.js"
 import { collectCommands, type Command, divertPrepared, internalsOf, makeQuery, nameHostForTls } from "./internals.js"
-import { startTimeout, startUntraced } from "./internals.js"
+import { startCommand, startTimeout } from "./internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, Line, PING, STATE_CHANGED } from "./Line.js"
+import { changesData } from "./repeats.js"
 import { type MysqlResult, present } from "./results.js"
 
 interface RawStatement extends Statement {
@@ -35,7 +36,6 @@ const controlTexts: Record<string, string> = {
 const spoilers = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])
 /** A reset keeps the texts that the profiler has recorded, and behind a proxy nothing restores the resource group. */
 const outlastsReset = /profiling|resource\s+group/i
-const returningVerbs = new Set(["insert", "replace", "update", "delete"])
 const enders = new Set(["end", "destroy", "close"])
 /** Client and server both keep the text of a prepared statement, so a longer one is closed after use. */
 const LONGEST_KEPT = 10_000
@@ -165,7 +165,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const last = commands.at(-1)!
     const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
     // A write with RETURNING ends as a read does.
-    this.hasWritten = (this.hasWritten && wasOpen) || returningVerbs.has(traits.verb)
+    this.hasWritten = (this.hasWritten && wasOpen) || changesData.has(traits.verb)
     const onError = (error: unknown): void => {
       failure ??= error
       // At once: a raw call hears of its error before the cleaning behind it has been answered.
@@ -198,9 +198,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.line.whenFree(() => {
       if (this.conductor) return this.conductor.send(trip)
       last.once("end", trip.done)
-      for (const command of commands)
-        if (statement.internal) startUntraced(this.client, command)
-        else internalsOf(this.client).addCommand(command)
+      for (const command of commands) startCommand(this.client, command, statement.internal)
     })
   }
 

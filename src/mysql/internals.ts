@@ -73,6 +73,10 @@ export const startUntraced = (client: mysql.Connection, command: Command): void 
   internals.handlePacket()
 }
 
+/** Tracers see only the commands that are not `internal`. */
+export const startCommand = (client: mysql.Connection, command: Command, internal: boolean | undefined): void =>
+  internal ? startUntraced(client, command) : void internalsOf(client).addCommand(command)
+
 /** Starts a command's `timeout` now. mysql2 would wait until it is written, which a stalled cleaning puts off for ever. */
 export const startTimeout = (command: Command): void => {
   command._setTimeout()

@@ -6,7 +6,16 @@ import { split } from "../sqltext/split.js"
 import { Scanner, words } from "../sqltext/tokens.js"
 import { readAssignments, readStoppedClock, readVariables, ROLE, setRole } from "./baseline.js"
 import { countStatements, DATA_CHANGES, makesTemporary, quote, readCounters, type Repeat, repeat } from "./repeats.js"
-import { DETACH, overrides, type Repeater, runsOthers, succeeds, tablesChangedBy } from "./repeats.js"
+import {
+  assigns,
+  changesData,
+  DETACH,
+  overrides,
+  type Repeater,
+  runsOthers,
+  succeeds,
+  tablesChangedBy
+} from "./repeats.js"
 import { readTemporaryTables } from "./temporaryTables.js"
 import type { UserVariables } from "./userVariables.js"
 
@@ -28,8 +37,6 @@ const shapesSession = /^\s*(use|prepare|deallocate|drop\s+prepare|handler|lock|u
 const usesLock = /\b(get_lock|release_lock|release_all_locks)\s*\(/i
 const serverScopes = words("global persist persist_only")
 const readsLastStatement = /\b(last_insert_id|row_count|found_rows)\s*\(\s*\)/i
-const assigns = /:=|\binto\s*@/i
-const changesData = words("insert update delete replace")
 const mayCall = words("set select with do insert update delete replace create")
 
 /** A dump puts its settings in comments that the server executes. */

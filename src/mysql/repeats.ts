@@ -24,6 +24,8 @@ export interface Repeater {
 }
 
 export const makesTemporary = /^\s*create\s+(or\s+replace\s+)?temporary\b/i
+export const assigns = /:=|\binto\s*@/i
+export const changesData = words("insert update delete replace")
 export const runsOthers = words("call execute begin")
 export const DATA_CHANGES = "insert|update|delete|replace|load|truncate"
 export const DETACH = "xa_detach_on_prepare"

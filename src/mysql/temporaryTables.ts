@@ -1,6 +1,6 @@
 import mysql from "mysql2"
 import type { TemporaryState } from "../session/CannotClean.js"
-import { isRejected, type Run, type TextRow } from "../session/Wire.js"
+import { type Run, type TextRow, tryAsking } from "../session/Wire.js"
 import { makesTemporary } from "./repeats.js"
 
 const created = /\btemporary\s+table\s+(?:if\s+not\s+exists\s+)?((?:`[^`]+`|[\w$.])+)/i
@@ -8,8 +8,7 @@ const created = /\btemporary\s+table\s+(?:if\s+not\s+exists\s+)?((?:`[^`]+`|[\w$
 /** What is in the temporary tables that `texts` name. The server lists them only for an administrator. */
 export const readTemporaryTables = async (run: Run, texts: ReadonlyArray<string>): Promise<TemporaryState> => {
   // The set-up may have dropped the table.
-  const ask = async (text: string): Promise<TextRow> =>
-    (await run({ text }).catch((error) => (isRejected(error) ? [] : Promise.reject(error))))[0] ?? []
+  const ask = async (text: string): Promise<TextRow> => (await tryAsking(run, { text })) ?? []
   const state = new Map<string, string | null>()
   for (const table of new Set(texts.flatMap((text) => created.exec(text)?.[1] ?? []))) {
     if (!makesTemporary.test((await ask(`SHOW CREATE TABLE ${table}`))[1] ?? "")) continue

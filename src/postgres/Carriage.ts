@@ -2,7 +2,7 @@ import type pg from "pg"
 import { inOrder } from "../session/requestSettings.js"
 import type { Seat, Statement } from "../session/Wire.js"
 import { assigningSql } from "./Applier.js"
-import { CHECK_PREPARED, newSeed, passingErrors, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
+import { CHECK_PREPARED, newSeed, passingErrors, prepareAll, RESTORE_SETTINGS, SEED } from "./Cleaner.js"
 import { BEGIN_READ_ONLY, COMMIT, READ_ONLY_TRANSACTION, SIMPLE_QUERY, textOf, toExtended } from "./frame.js"
 import type { Handover } from "./Handover.js"
 import { encode, internalsOf, type Submittable, takeQueries } from "./internals.js"
@@ -32,12 +32,7 @@ const run = (named: boolean, part: Part, ...values: Array<unknown>): Buffer =>
     protocol.execute({})
   })
 
-const PREPARE = encode((protocol) => {
-  for (const [part, text] of Object.entries(texts)) {
-    protocol.close({ type: "S", name: nameOf(part) })
-    protocol.parse({ name: nameOf(part), text })
-  }
-})
+const PREPARE = prepareAll(texts, nameOf)
 const BETWEEN = ["cursors", "channels", "chain", "settings", "rest"] as const
 const between = (named: boolean): Buffer =>
   Buffer.concat(BETWEEN.map((part) => (part === "rest" ? run(named, part, SEED) : run(named, part))))

@@ -56,12 +56,16 @@ const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "caches"
 const [named, unnamed] = [makeSteps(true), makeSteps(false)]
 const SEED_FROM_END = named.rest.bytes.length - named.rest.bytes.indexOf(SEED)
 
-const parseAll = encode((protocol) => {
-  for (const [part, text] of Object.entries(texts)) {
-    protocol.close({ type: "S", name: nameOf(part) })
-    protocol.parse({ name: nameOf(part), text })
-  }
-})
+/** Prepares each text, in place of any statement that has its name. */
+export const prepareAll = (byPart: Record<string, string>, name: (part: string) => string): Buffer =>
+  encode((protocol) => {
+    for (const [part, text] of Object.entries(byPart)) {
+      protocol.close({ type: "S", name: name(part) })
+      protocol.parse({ name: name(part), text })
+    }
+  })
+
+const parseAll = prepareAll(texts, nameOf)
 const WHICH_PROCESS = own("SELECT pg_catalog.pg_backend_pid()")
 const BEGIN = own("BEGIN")
 const DISCARD_ALL = own("DISCARD ALL")

@@ -1,4 +1,4 @@
-import { isRejected, type Run, type TextRow } from "../session/Wire.js"
+import { type Run, type TextRow, tryAsking } from "../session/Wire.js"
 
 /** A query that gives one row. Of those that are asked together, only one may have values. */
 export interface Question {
@@ -13,10 +13,7 @@ export interface Question {
  */
 export const askEach = async (run: Run, questions: ReadonlyArray<Question>): Promise<Array<TextRow | undefined>> => {
   const ask = (text: string, values: Question["values"]): Promise<TextRow | undefined> =>
-    run({ text, values }).then(
-      ([row]) => row,
-      (error) => (isRejected(error) ? undefined : Promise.reject(error))
-    )
+    tryAsking(run, { text, values })
   const tables = questions.map(({ text }, index) => `(${text}) answer_${index}`)
   const all = await ask(`SELECT * FROM ${tables.join(", ")}`, questions.find(({ values }) => values)?.values)
   if (!all) return Promise.all(questions.map(({ text, values }) => ask(text, values)))

@@ -1,7 +1,7 @@
 // Before a connection is lent, it finds out how its session can be cleaned.
 import { describeError } from "../diagnostics/words.js"
 import { CannotClean } from "../session/CannotClean.js"
-import { ConnectAgain, isRejected, type Link, type Run } from "../session/Wire.js"
+import { ConnectAgain, type Link, type Run, tryAsking } from "../session/Wire.js"
 import type { Cleaner } from "./Cleaner.js"
 import { UnexpectedReply } from "./Packets.js"
 
@@ -30,8 +30,8 @@ const cleanAndCheck = async ({ cleaner, link, run, clean }: Trial): Promise<void
   await run({ text: `SET ${MARK} = 'left'` })
   cleaner.owe()
   await clean()
-  const shown = await run({ text: `SHOW ${MARK}` }).catch((error) => (isRejected(error) ? [] : Promise.reject(error)))
-  if (shown[0]?.[0] === "left") throw new Error("DISCARD ALL has no effect")
+  const shown = await tryAsking(run, { text: `SHOW ${MARK}` })
+  if (shown?.[0] === "left") throw new Error("DISCARD ALL has no effect")
 }
 
 /** Throws if no cleaning will do. */

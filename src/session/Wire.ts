@@ -238,6 +238,13 @@ export interface Plan<W extends Wire> {
 /** Whether the server, rather than the connection, is why one of the pool's own statements failed. */
 export const isRejected = (error: unknown): boolean => (error as { reason?: string } | undefined)?.reason === "rejected"
 
+/** The first row, or `undefined` where there is none or the server says no. */
+export const tryAsking = (run: Run, statement: Statement): Promise<TextRow | undefined> =>
+  run(statement).then(
+    ([row]) => row,
+    (error) => (isRejected(error) ? undefined : Promise.reject(error))
+  )
+
 /** A connect has failed, and has learnt from that how the next can succeed. */
 export class ConnectAgain extends Error {}
 
