@@ -246,9 +246,11 @@ const valueBefore = (
 /** Finds the statements that give a reset session all that the set-up left, and change no stored data. */
 export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promise<Array<Repeat>> => {
   const { run, classify, restart, wanted } = rehearsal
-  const texts = steps.map(({ text }) => text)
   await restart()
   const trials = await trySteps(steps, rehearsal)
+  const writes = trials.filter(({ ran, text }) => !ran && classify(text).mayWrite).map(({ text }) => quote(text))
+  // The tables can lack something only if a write is left out.
+  const texts = writes.length > 0 ? steps.map(({ text }) => text) : []
   const tablesAfterTrials = await readTemporaryTables(run, texts)
   const end = (await rehearsal.readUserVariables()).values
   refuseDependence(trials, classify)
@@ -273,7 +275,6 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   const got = await readHoldings(run, [])
   const { tables, others } = wanted.holdings
   if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) {
-    const writes = trials.filter(({ ran, text }) => !ran && classify(text).mayWrite).map(({ text }) => quote(text))
     if (writes.length === 0 || !findLost(wanted.tables, tablesAfterTrials, tablesAfterRepeats)) return repeats
     const lost = await confirmLost(wanted.tables, tablesAfterTrials, repeatAndRead)
     if (lost) throw cannotRestore(lost, writes)

@@ -74,8 +74,9 @@ export const chooseRepeats = async (
   for (let strictly = true; ; strictly = false) {
     const repeats = await rehearse(strictly)
     const leftOut = statements.filter((it) => !repeats.includes(it) && !/^\s*(begin|start|commit)\b/i.test(it.text))
+    if (leftOut.length === 0) return repeats
     const first = await readState()
-    if (leftOut.length === 0 || !findLost(wanted, first)) return repeats
+    if (!findLost(wanted, first)) return repeats
     const repeatAndRead = (): Promise<TemporaryState> => rehearse(strictly).then(readState)
     if (!findLost(wanted, first, await repeatAndRead())) return repeats
     if (strictly) continue
