@@ -30,9 +30,10 @@ const isOutOfSlots = (error: unknown): boolean =>
     String(property(error, "code"))
   ) || /no more connections allowed|too many (clients|connections)/i.test(describeError(error))
 
-/** What to do about a failure to connect. */
-export const remedyFor = (error: unknown): string => {
+/** What to do about a failure to connect, unless its own message says so. */
+const remedyFor = (error: unknown): string | undefined => {
   try {
+    if (property(error, "namesRemedy")) return undefined
     if (isOutOfSlots(error)) {
       return "The server is out of connection slots. Lower maxSize or the number of instances, give the pools one budget, or put a pooler in between."
     }
@@ -41,3 +42,6 @@ export const remedyFor = (error: unknown): string => {
   }
   return "Check that the server is running, and the address and credentials."
 }
+
+export const describeConnectFailure = (error: unknown): string =>
+  [`${describeError(error)}.`, remedyFor(error)].filter(Boolean).join(" ")

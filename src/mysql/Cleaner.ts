@@ -3,12 +3,20 @@ import { property } from "../diagnostics/words.js"
 import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { readAssignments, readStoppedClock, readVariables, ROLE, setRole, TRACKER, type Variables } from "./baseline.js"
-import { CannotClean } from "../session/CannotClean.js"
+import { CannotClean, refuseRows } from "../session/CannotClean.js"
 import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
 import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
-import { chooseRepeats, holdsAny, readHoldings, refuseHiddenVariables, type Step, stepsOf } from "./rehearsal.js"
+import {
+  chooseRepeats,
+  findHiddenCode,
+  holdsAny,
+  readHoldings,
+  refuseHiddenVariables,
+  type Step,
+  stepsOf
+} from "./rehearsal.js"
 import { assigns, overrides, type Repeat, repeat } from "./repeats.js"
-import { readTemporaryTables } from "./temporaryTables.js"
+import { namesIn, PORTABLE_TEXT, readDefinitions, readRefill } from "./temporaryTables.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
 
 const MARK = "@effect_connection_pool"
@@ -199,19 +207,23 @@ export class Cleaner {
     const left = steps.length > 0 && {
       clock: await readStoppedClock(run, variables),
       variables: await readUserVariables(run, this.describe, variables, texts),
-      holdings: await readHoldings(run, texts),
-      tables: await readTemporaryTables(run, texts)
+      holdings: await readHoldings(run, texts)
     }
 
     const { classify } = this.context
-    if (left && !left.variables.areAll) await refuseHiddenVariables(steps, run, classify)
+    const hasTables = left && left.holdings.tables > 0
+    const lacksVariables = left && !left.variables.areAll
+    const hiddenCode = hasTables || lacksVariables ? await findHiddenCode(steps, run, classify) : new Set<Step>()
+    if (lacksVariables) refuseHiddenVariables(hiddenCode)
+    const tables = hasTables ? await readDefinitions(run, namesIn(texts)) : new Map<string, string>()
+    const refill = await readRefill(run, tables).catch(refuseRows)
     const mustRepeat = left && holdsAny(left.holdings)
 
     this.recipe = { isPlain: true, restore: [] }
     this.repeats = []
     if (left) await this.reset()
     const defaults = left ? await readVariables(run) : variables
-    const touched = mustRepeat ? [...texts, ...overrides(variables, false)] : texts
+    const touched = mustRepeat ? [...texts, ...overrides(variables, false), PORTABLE_TEXT] : texts
     const { chosen, all } = await readAssignments(run, variables, defaults, touched)
     const extras = left ? [...Array.from(left.variables.values, (pair) => pair.join(" = ")), ...left.clock] : []
     const tryFull = async (): Promise<void> =>
@@ -230,7 +242,7 @@ export class Cleaner {
       run,
       classify,
       variables,
-      wanted: left,
+      wanted: { ...left, tables, hiddenCode },
       restart: () => this.reset(login.restore),
       readUserVariables: () => readUserVariables(run, this.describe, variables, texts)
     })
@@ -242,7 +254,12 @@ export class Cleaner {
       (name) => !left.variables.values.has(name)
     )
     const clear = cleared.length > 0 ? [`SET ${cleared.map((name) => `${name} = NULL`).join(", ")}`] : []
-    this.afterRepeats = [...role, ...clear.map((sql) => this.line.statement(sql)), this.recipe.restore.at(-1)!]
+    const refilling =
+      refill.length > 0
+        ? ["SET NAMES utf8mb4", `${PORTABLE_TEXT}, ${overrides(variables, true).join(", ")}`, ...refill]
+        : []
+    const commands = (texts: Array<string>): Array<Buffer> => texts.map((sql) => this.line.statement(sql))
+    this.afterRepeats = [...commands(refilling), ...role, ...commands(clear), this.recipe.restore.at(-1)!]
     await this.clean(run)
   }
 

@@ -1,5 +1,5 @@
 // Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
-import { CannotClean, cannotRestore, confirmLost, findLost, type TemporaryState } from "../session/CannotClean.js"
+import { CannotClean } from "../session/CannotClean.js"
 import type { Run } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
@@ -10,13 +10,14 @@ import {
   assigns,
   changesData,
   DETACH,
+  mayHaveRunTrigger,
   overrides,
   type Repeater,
   runsOthers,
   succeeds,
   tablesChangedBy
 } from "./repeats.js"
-import { readTemporaryTables } from "./temporaryTables.js"
+import { firstDifference, readDefinitions } from "./temporaryTables.js"
 import type { UserVariables } from "./userVariables.js"
 
 /** One statement of a set-up. */
@@ -52,19 +53,32 @@ const reachesBeyondSession = (text: string): boolean => {
   return /^set (password|default role|statement) /.test(split(text, "mysql")?.[0]?.head ?? "")
 }
 
+/** The patterns here expect no comments. One that the server executes is not a gap, and stays. */
+const withoutComments = (text: string): string => {
+  let result = ""
+  for (const token = new Scanner(text, "mysql"); token.next();)
+    result += token.kind === "gap" && token.text.trim() && !token.text.startsWith("/*+") ? " " : token.text
+  return result
+}
+
 export const stepsOf = (text: string, changedSession: boolean): Array<Step> =>
-  (split(text, "mysql") ?? [{ text }]).map((part) => ({ text: part.text, changedSession }))
+  (split(text, "mysql") ?? [{ text }]).map((part) => ({ text: withoutComments(part.text), changedSession }))
 
 /** It lets go of the session's locks, to count them. `texts` are the statements that have run. */
 export const readHoldings = async (run: Run, texts: ReadonlyArray<string>): Promise<Holdings> => {
-  const counters = await readCounters(run, "create_t|prepare_sql|dealloc_sql|ha_open|lock_tables|set_resource_group")
+  const counters = await readCounters(
+    run,
+    "create_t|create_sequence|prepare_sql|dealloc_sql|ha_open|lock_tables|set_resource_group"
+  )
   const count = (name: string): number => counters.get(name) ?? 0
   const locks = Number((await run({ text: "SELECT RELEASE_ALL_LOCKS() LIMIT 1" }))[0]![0])
   // Oracle's MySQL counts temporary tables with the others.
   const permanent = texts.filter((text) => makesTable.test(text)).length
   const prepared = count("prepare_sql") - count("dealloc_sql")
   return {
-    tables: counters.get("create_temporary_table") ?? Math.max(0, count("create_table") - permanent),
+    tables:
+      count("create_sequence") +
+      (counters.get("create_temporary_table") ?? Math.max(0, count("create_table") - permanent)),
     others: [locks, prepared, count("ha_open"), count("lock_tables"), count("set_resource_group")]
   }
 }
@@ -80,30 +94,39 @@ const isOpaque = ({ text, changedSession }: Step, classify: Classify): boolean =
   return changedSession || runsOthers.has(verb) || (mayCall.has(verb) && callsRoutine)
 }
 
-/** Where variables cannot be listed, those of a routine are out of reach: running it again could give other values. */
-export const refuseHiddenVariables = async (
-  steps: ReadonlyArray<Step>,
-  run: Run,
-  classify: Classify
-): Promise<void> => {
-  const opaque = steps.filter((step) => isOpaque(step, classify))
-  if (opaque.length === 0) return
-  // The function that a text calls may be one of the server's own.
-  const rows = await run({ text: "SELECT LOWER(ROUTINE_NAME) FROM information_schema.ROUTINES LIMIT 1000000" })
-  const routines = new Set(rows.map(([name]) => name))
-  const culprit = opaque.find(
-    ({ text, changedSession }) =>
-      changedSession ||
-      runsOthers.has(classify(text).verb) ||
-      [...text.toLowerCase().matchAll(/(?:`([^`]+)`|([\w$\u0080-\uffff]+))\s*\(/g)].some((name) =>
-        routines.has(name[1] ?? name[2]!)
-      )
-  )
-  if (!culprit) return
-  throw new CannotClean(
-    `${quote(culprit.text)} in the connection's set-up may set variables, and this user may not list them`,
-    "GRANT SELECT ON performance_schema.user_variables_by_thread, with performance_schema on"
-  )
+/** The steps that may have run stored code: a routine, a trigger, or a function behind a view. */
+export const findHiddenCode = async (steps: ReadonlyArray<Step>, run: Run, classify: Classify): Promise<Set<Step>> => {
+  const candidates = steps.filter((step) => isOpaque(step, classify) || mayCall.has(classify(step.text).verb))
+  // The usual set-up has nothing but SET name = value.
+  if (candidates.every((step) => !isOpaque(step, classify) && /^\s*set\b[^(]*$/i.test(step.text))) return new Set()
+  const hasTriggers = await mayHaveRunTrigger(run)
+  const rows = await run({
+    text: `SELECT LOWER(ROUTINE_NAME), 'ROUTINE' FROM information_schema.ROUTINES UNION ALL
+      SELECT LOWER(TABLE_NAME), TABLE_TYPE FROM information_schema.TABLES WHERE TABLE_TYPE IN ('VIEW', 'BASE TABLE') LIMIT 1000000`
+  })
+  const stored = new Set(rows.map(([name, kind]) => `${kind} ${name}`))
+  const reachesCode = ({ text, changedSession }: Step): boolean => {
+    const { verb } = classify(text)
+    const names = [...text.toLowerCase().matchAll(/(?:`([^`]+)`|([\w$\u0080-\uffff]+))(\s*\()?/g)]
+    const isCode = ([, quotedName, word, bracket]: RegExpExecArray): boolean => {
+      const is = (kind: string): boolean => stored.has(`${kind} ${quotedName ?? word}`)
+      return is("VIEW") || (!!bracket && is("ROUTINE")) || (hasTriggers && changesData.has(verb) && is("BASE TABLE"))
+    }
+    return (
+      (changedSession && isOpaque({ text, changedSession }, classify)) || runsOthers.has(verb) || names.some(isCode)
+    )
+  }
+  return new Set(candidates.filter(reachesCode))
+}
+
+/** Where variables cannot be listed, those of stored code are out of reach: running it again could give other values. */
+export const refuseHiddenVariables = (hiddenCode: ReadonlySet<Step>): void => {
+  for (const { text } of hiddenCode) {
+    throw new CannotClean(
+      `${quote(text)} in the connection's set-up may set variables through a routine, trigger or view, and this user may not list them`,
+      "GRANT SELECT ON performance_schema.user_variables_by_thread, with performance_schema on"
+    )
+  }
 }
 
 export interface Rehearsal extends Repeater {
@@ -111,7 +134,13 @@ export interface Rehearsal extends Repeater {
   readonly restart: () => Promise<void>
   readonly readUserVariables: () => Promise<UserVariables>
   /** What the set-up left. */
-  readonly wanted: { readonly holdings: Holdings; readonly variables: UserVariables; readonly tables: TemporaryState }
+  readonly wanted: {
+    readonly holdings: Holdings
+    readonly variables: UserVariables
+    /** The temporary tables that its texts name. Their rows come back by value. */
+    readonly tables: Map<string, string>
+    readonly hiddenCode: ReadonlySet<Step>
+  }
 }
 
 /** What became of one step. */
@@ -185,17 +214,34 @@ const trySteps = async (steps: ReadonlyArray<Step>, rehearsal: Rehearsal): Promi
 }
 
 /** A repeat must not depend on a statement that is left out. */
-const refuseDependence = (trials: ReadonlyArray<Trial>, classify: Classify): void => {
-  let uncommitted: string | undefined
+const refuseDependence = (trials: ReadonlyArray<Trial>): void => {
   for (const [index, { text, repeat }] of trials.entries()) {
     if (repeat && readsLastStatement.test(text) && trials.slice(0, index).some((earlier) => !earlier.repeat))
       throw cannotRepeat(text, "asks about an earlier statement, which does not", "put that answer in a variable first")
-    const { verb, transaction } = classify(text)
-    if (verb === "rollback" && uncommitted)
-      throw cannotRepeat(uncommitted, "a ROLLBACK follows it", "leave out what is rolled back")
-    if (transaction !== "same") uncommitted = undefined
-    else if (repeat && (changesData.has(verb) || runsOthers.has(verb))) uncommitted = text
   }
+}
+
+/** A table that no text names cannot be read, so it is as the repeats leave it. Nothing that could touch it may be left out. */
+const refuseUnnamedTables = (
+  steps: ReadonlyArray<Step>,
+  trials: ReadonlyArray<Trial>,
+  { classify, wanted }: Rehearsal
+): void => {
+  const made = wanted.holdings.tables
+  const hasVerb = (verb: string): boolean => steps.some(({ text }) => classify(text).verb === verb)
+  const madeByName = steps.filter(({ text }) => makesTemporary.test(text)).length
+  // One table can go by several names.
+  if (new Set(wanted.tables.values()).size >= made || (madeByName >= made && !hasVerb("use"))) return
+  const leftOut = trials.find(({ ran, text }, index) => {
+    const { verb, mayWrite } = classify(text)
+    const mayFill = wanted.hiddenCode.has(steps[index]!) || (mayWrite && hasVerb("use") && changesData.has(verb))
+    return verb === "rollback" || (!ran && mayFill)
+  })
+  if (!leftOut) return
+  throw new CannotClean(
+    `${quote(leftOut.text)} in the connection's set-up cannot be repeated, and may change a temporary table whose name the pool does not know`,
+    "end the set-up with SHOW CREATE TABLE for each temporary table"
+  )
 }
 
 /** Nor on a setting that such a statement has made. */
@@ -248,12 +294,8 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   const { run, classify, restart, wanted } = rehearsal
   await restart()
   const trials = await trySteps(steps, rehearsal)
-  const writes = trials.filter(({ ran, text }) => !ran && classify(text).mayWrite).map(({ text }) => quote(text))
-  // The tables can lack something only if a write is left out.
-  const texts = writes.length > 0 ? steps.map(({ text }) => text) : []
-  const tablesAfterTrials = await readTemporaryTables(run, texts)
   const end = (await rehearsal.readUserVariables()).values
-  refuseDependence(trials, classify)
+  refuseDependence(trials)
   await refuseLostSettings(trials, rehearsal)
   const names = [...new Set([wanted.variables, ...trials].flatMap(({ values }) => [...values.keys()]))]
   const repeats = trials.flatMap(({ repeat }, index) => {
@@ -263,22 +305,21 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   })
 
   // The trials that failed half way have left their traces.
-  const repeatAndRead = async (): Promise<TemporaryState> => {
-    await restart()
-    for (const each of repeats) {
-      if (!(await succeeds(repeat(each, rehearsal))))
-        throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
-    }
-    return readTemporaryTables(run, texts)
+  await restart()
+  for (const each of repeats) {
+    if (!(await succeeds(repeat(each, rehearsal))))
+      throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
   }
-  const tablesAfterRepeats = await repeatAndRead()
   const got = await readHoldings(run, [])
   const { tables, others } = wanted.holdings
   if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) {
-    if (writes.length === 0 || !findLost(wanted.tables, tablesAfterTrials, tablesAfterRepeats)) return repeats
-    const lost = await confirmLost(wanted.tables, tablesAfterTrials, repeatAndRead)
-    if (lost) throw cannotRestore(lost, writes)
-    return repeats
+    refuseUnnamedTables(steps, trials, rehearsal)
+    const different = tables > 0 && firstDifference(wanted.tables, await readDefinitions(run, wanted.tables.keys()))
+    if (!different) return repeats
+    throw new CannotClean(
+      `the connection's set-up does not give the same ${different} again`,
+      "define each temporary table in a statement of its own, which changes nothing else and is the same each time"
+    )
   }
   const leftOut = trials.filter(
     (trial) =>

@@ -37,6 +37,13 @@ export const quote = (text: string): string => `"${redact(text, "mysql").trim()}
 /** The tables that a statement alters, empties or drops. */
 export const tablesChangedBy = (text: string): Array<string> => changesTable.exec(text)?.[1]!.split(",") ?? []
 
+/** False only where the server counts the triggers that a session has reached, and says that there were none. */
+export const mayHaveRunTrigger = async (run: Run): Promise<boolean> => {
+  const text = "SHOW SESSION STATUS WHERE Variable_name REGEXP '^(Executed_triggers|Table_open_cache_triggers_)'"
+  const counters = await run({ text })
+  return counters.length === 0 || counters.some(([, count]) => count !== "0")
+}
+
 /** How many statements of each kind the session has run since its last reset, those of routines included. */
 export const readCounters = async (run: Run, pattern: string): Promise<Map<string, number>> => {
   const rows = await run({ text: `SHOW SESSION STATUS WHERE Variable_name REGEXP '^Com_(${pattern})'` })
@@ -60,12 +67,14 @@ export const succeeds = (work: Promise<unknown>): Promise<boolean> =>
     (error) => (isRejected(error) || error instanceof Diverged ? false : Promise.reject(error))
   )
 
-/** What the pool overrides while it repeats. A limit on rows would cut its own questions short. */
+/** A limit on rows would cut the pool's own questions short. */
+export const NO_ROW_LIMITS = ["sql_select_limit = 18446744073709551615", "sql_big_selects = 1"]
+
+/** What the pool overrides while it repeats. */
 export const overrides = (variables: Variables, needsWrite: boolean): Array<string> => [
   "autocommit = 1",
   `${variables.has("transaction_read_only") ? "transaction" : "tx"}_read_only = ${needsWrite ? 0 : 1}`,
-  "sql_select_limit = 18446744073709551615",
-  "sql_big_selects = 1"
+  ...NO_ROW_LIMITS
 ]
 
 /** A routine can take another branch each time, so no earlier trial vouches for it: the server must, every time. */

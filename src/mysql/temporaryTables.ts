@@ -1,23 +1,86 @@
+// The rows of a set-up's temporary tables come back by value, so it does not matter what put them there.
 import mysql from "mysql2"
-import type { TemporaryState } from "../session/CannotClean.js"
-import { type Run, type TextRow, tryAsking } from "../session/Wire.js"
-import { makesTemporary } from "./repeats.js"
+import { MOST_KEPT_BYTES, tooLargeToKeep } from "../session/CannotClean.js"
+import { type Run, tryAsking } from "../session/Wire.js"
+import { NO_ROW_LIMITS } from "./repeats.js"
 
-const created = /\btemporary\s+table\s+(?:if\s+not\s+exists\s+)?((?:`[^`]+`|[\w$.])+)/i
+/** Under these, every value and definition is written in a form that reads back the same. */
+export const PORTABLE_TEXT = `SET character_set_results = utf8mb4, time_zone = '+00:00', sql_quote_show_create = 1,
+  sql_mode = 'NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES', ${NO_ROW_LIMITS.join(", ")}`
 
-/** What is in the temporary tables that `texts` name. The server lists them only for an administrator. */
-export const readTemporaryTables = async (run: Run, texts: ReadonlyArray<string>): Promise<TemporaryState> => {
-  // The set-up may have dropped the table.
-  const ask = async (text: string): Promise<TextRow> => (await tryAsking(run, { text })) ?? []
-  const state = new Map<string, string | null>()
-  for (const table of new Set(texts.flatMap((text) => created.exec(text)?.[1] ?? []))) {
-    if (!makesTemporary.test((await ask(`SHOW CREATE TABLE ${table}`))[1] ?? "")) continue
-    state.set(`the rows of ${table}`, (await ask(`SELECT COUNT(*) FROM ${table} LIMIT 1`))[0] ?? null)
-    // By column, so that one with a clock in it hides nothing in the others.
-    for (const [column] of await run({ text: `SHOW COLUMNS FROM ${table}` })) {
-      const [sum = null] = await ask(`SELECT SUM(CRC32(${mysql.escapeId(column, true)})) FROM ${table} LIMIT 1`)
-      state.set(`the values of ${table}.${column}`, sum)
-    }
+const IDENTIFIER = /`(?:[^`]|``)+`|"[^"]+"|[\w$\u0080-\uffff]+/.source
+const NAME = new RegExp(
+  String.raw`(?<=\b(?:table|sequence|exists|into|from|update|rename|to|as)\b)\s*(${IDENTIFIER})(?:\s*\.\s*(${IDENTIFIER}))?`,
+  "gi"
+)
+const NEXT_ID = / AUTO_INCREMENT=\d+/
+/** Well under the smallest usual `max_allowed_packet`. */
+const INSERT_BYTES = 500_000
+
+const quoted = (identifier: string): string =>
+  identifier.startsWith("`") ? identifier : mysql.escapeId(identifier.replaceAll('"', ""), true)
+
+/** Whatever in the texts could be the name of a table. Strings count, since `PREPARE` can run them. */
+export const namesIn = (texts: ReadonlyArray<string>): Set<string> => {
+  const matches = texts.flatMap((text) => [...text.matchAll(NAME)])
+  return new Set(matches.map(([, first, second]) => (second ? `${quoted(first!)}.${quoted(second)}` : quoted(first!))))
+}
+
+/** For each of the `names` that is a temporary table, its `CREATE TABLE`. No server lists them for an ordinary user. */
+export const readDefinitions = async (run: Run, names: Iterable<string>): Promise<Map<string, string>> => {
+  await run({ text: PORTABLE_TEXT })
+  const definitions = new Map<string, string>()
+  for (const name of names) {
+    const definition = (await tryAsking(run, { text: `SHOW CREATE TABLE ${name}` }))?.[1]
+    if (definition?.startsWith("CREATE TEMPORARY")) definitions.set(name, definition)
   }
-  return state
+  return definitions
+}
+
+/** The first table that is missing from `got`, or has other columns or keys there. */
+export const firstDifference = (wanted: Map<string, string>, got: Map<string, string>): string | undefined =>
+  [...wanted].find(([name, definition]) => got.get(name)?.replace(NEXT_ID, "") !== definition.replace(NEXT_ID, ""))?.[0]
+
+/** An expression that gives a column's value as a literal. */
+const literalOf = (column: string, type: string): string => {
+  // As text, a FLOAT has only six digits.
+  const value = type.startsWith("float")
+    ? `CONCAT(${column} + 0e0)`
+    : type.startsWith("vector")
+      ? column
+      : `CONCAT(${column})`
+  return `IF(${column} IS NULL, 'NULL', CONCAT('CONVERT(X''', HEX(${value}), ''' USING ', CHARSET(${value}), ')'))`
+}
+
+const inserting = (head: string, rows: ReadonlyArray<string>): Array<string> => {
+  const statements: Array<string> = []
+  for (const row of rows) {
+    const last = statements.at(-1)
+    if (last && last.length + row.length < INSERT_BYTES) statements[statements.length - 1] = `${last},${row}`
+    else statements.push(`${head} ${row}`)
+  }
+  return statements
+}
+
+/** The statements that give these tables the rows that they have now. They need `PORTABLE_TEXT`. */
+export const readRefill = async (run: Run, definitions: Map<string, string>): Promise<Array<string>> => {
+  const refill: Array<string> = []
+  let bytesLeft = MOST_KEPT_BYTES
+  for (const [table, definition] of definitions) {
+    const columns = (await run({ text: `SHOW COLUMNS FROM ${table}` }))
+      .filter(([, , , , , extra]) => !/(VIRTUAL|STORED) GENERATED/.test(extra ?? ""))
+      .map(([name, type]) => ({ name: mysql.escapeId(name, true), type: type! }))
+    const row = `CONCAT('(', ${columns.map(({ name, type }) => literalOf(name, type)).join(", ',', ")}, ')')`
+    // A row that is longer than the server's max_allowed_packet comes out as NULL.
+    const text = `SELECT SUM(COALESCE(LENGTH(${row}), ${MOST_KEPT_BYTES + 1})) FROM ${table}`
+    bytesLeft -= Number((await run({ text }))[0]![0])
+    if (bytesLeft < 0) throw tooLargeToKeep(table)
+    const rows = (await run({ text: `SELECT ${row} FROM ${table}` })).map(([literals]) => literals!)
+    // MariaDB keeps a sequence as a table of one row, which an INSERT replaces.
+    if (!/ SEQUENCE=1\b/.test(definition)) refill.push(`TRUNCATE ${table}`)
+    refill.push(...inserting(`INSERT INTO ${table} (${columns.map(({ name }) => name).join()}) VALUES`, rows))
+    const nextId = NEXT_ID.exec(definition.slice(definition.lastIndexOf("\n) ")))
+    if (nextId) refill.push(`ALTER TABLE ${table}${nextId[0]}`)
+  }
+  return refill
 }

@@ -1,7 +1,7 @@
 import type { Rejection } from "../core/model.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { describeSite } from "../diagnostics/site.js"
-import { describeError, formatMillis, remedyFor } from "../diagnostics/words.js"
+import { describeConnectFailure, describeError, formatMillis } from "../diagnostics/words.js"
 import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "./errors.js"
 import { WaitQueueFullError, WaitTimeoutError } from "./errors.js"
 import { currentFailure, readDiagnosis } from "./inspect.js"
@@ -22,7 +22,7 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
   new ConnectError({
     pool,
     cause,
-    message: `Pool "${pool}" could not connect: ${describeError(cause)}.${cause instanceof WaitTimeoutError ? "" : ` ${remedyFor(cause)}`}`
+    message: `Pool "${pool}" could not connect: ${cause instanceof WaitTimeoutError ? `${describeError(cause)}.` : describeConnectFailure(cause)}`
   })
 
 /** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */

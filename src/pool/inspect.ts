@@ -7,7 +7,7 @@ import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { SitedLoan } from "../diagnostics/judge.js"
 import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
 import { describeCaller, describeSite } from "../diagnostics/site.js"
-import { describeError, formatMillis, remedyFor } from "../diagnostics/words.js"
+import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { CallerLoan, Parts } from "./parts.js"
 
@@ -29,7 +29,7 @@ const hasRoom = ({ state }: Parts): boolean => 2 * state.lent < state.limits.max
 const findOutage = (parts: Parts, now: number, turningAway: boolean): string | undefined => {
   const { state } = parts
   const failure = currentFailure(parts, now)
-  if (failure) return `Connects are failing: ${describeError(failure.cause)}. ${remedyFor(failure.cause)}`
+  if (failure) return `Connects are failing: ${describeConnectFailure(failure.cause)}`
   const remedy = "Check the server, and the way to it."
   // One that a later connect has overtaken says nothing of the server.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")

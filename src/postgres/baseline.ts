@@ -27,12 +27,8 @@ const snapshotSql = String.raw`WITH setters AS (
       WHEN 1 THEN pg_catalog.quote_literal(classid::int8 << 32 | objid::int8) || '::int8'
       ELSE pg_catalog.format('%L::int4, %L::int4', classid::int4, objid::int4) END, ')'))
     FROM pg_catalog.pg_locks WHERE $3 AND locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()),
-  (SELECT pg_catalog.string_agg(name, ' ' ORDER BY name) FROM (
-    SELECT pg_catalog.concat(relname, relacl) AS name FROM pg_catalog.pg_class WHERE relnamespace = pg_catalog.pg_my_temp_schema()
-    UNION ALL SELECT pg_catalog.concat(proname, proacl) FROM pg_catalog.pg_proc WHERE pronamespace = pg_catalog.pg_my_temp_schema()
-    UNION ALL SELECT name FROM pg_catalog.pg_cursors WHERE is_holdable
-    UNION ALL SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
-  ) objects WHERE $3),
+  $3 AND (pg_catalog.pg_my_temp_schema() <> 0 OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable)
+    OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql)),
   EXISTS (SELECT FROM setters WHERE prosrc ~* $4 OR prosrc ~* E'set_config\\s*\\(\\s*\\$')`
 
 interface Snapshot {
@@ -40,8 +36,8 @@ interface Snapshot {
   readonly channels: ReadonlyArray<string>
   /** For each, the end of the call that takes it, such as `lock_shared('7'::int8)`. */
   readonly locks: ReadonlyArray<string>
-  /** The names and rights of its temporary objects, cursors and prepared statements. */
-  readonly objects: string | null
+  /** Temporary ones, held cursors or prepared statements. */
+  readonly mayHaveObjects: boolean
   readonly routinesComputeNames: boolean
 }
 
@@ -61,7 +57,7 @@ const readSnapshot = ([settings, channels, locks, objects, computes]: TextRow): 
   settings: JSON.parse(settings!) as Record<string, string>,
   channels: JSON.parse(channels ?? "[]") as Array<string>,
   locks: JSON.parse(locks ?? "[]") as Array<string>,
-  objects: objects!,
+  mayHaveObjects: objects === "t",
   routinesComputeNames: computes === "t"
 })
 

@@ -1,5 +1,5 @@
 import pg from "pg"
-import { CannotClean, type TemporaryState } from "../session/CannotClean.js"
+import { CannotClean, refuseRows } from "../session/CannotClean.js"
 import type { Link, Run, Statement, WireContext } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
@@ -7,8 +7,9 @@ import { split } from "../sqltext/split.js"
 import { COMPUTED_NAME, takeSnapshot, toRestore, USERS_OWN } from "./baseline.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { BEGIN, COMMIT } from "./frame.js"
-import { step } from "./Packets.js"
-import { chooseRepeats, fromFirstWord, removedBy } from "./repeats.js"
+import { type Step, step } from "./Packets.js"
+import { chooseRepeats, guarded, runInTransaction } from "./repeats.js"
+import { readContents, readDefinitions } from "./temporaryTables.js"
 
 /** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
 const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
@@ -18,15 +19,6 @@ const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" |
     ? { before: [], after: [] }
     : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }
 }
-
-/** Whether this transaction has locked anything that is not temporary in order to change or drop it. */
-const HAS_CHANGED_DATA = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks LEFT JOIN pg_catalog.pg_class ON oid = relation
-  WHERE pid = pg_catalog.pg_backend_pid() AND mode NOT IN ('AccessShareLock', 'RowShareLock')
-    AND (relation > 16383 OR relname = 'pg_largeobject') AND relpersistence IS DISTINCT FROM 't')`
-
-/** These take the locks of the writes in their text, but do not run them. */
-const onlyDefines = (text: string): boolean =>
-  /^(prepare|create (or replace )?(function|procedure)) /.test(split(text, "postgres")?.[0]?.head ?? "")
 
 /** Whether a text matches a pattern, or any routine does that it reaches by name: directly, or through views and triggers. */
 const REACHES_CODE = `WITH RECURSIVE named (name, routine, view) AS (
@@ -47,55 +39,9 @@ const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classif
   for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
     if (!classify(text).isQuery && !classify(text).callsRoutine) continue
     const [[reaches] = []] = await run({ text: REACHES_CODE, values: [text, COMPUTED_NAME], pins: true })
-    if (reaches === "t") found.add(fromFirstWord(text))
+    if (reaches === "t") found.add(text)
   }
   return found
-}
-
-const cannotRepeat = ({ text }: Statement, effect: string): Error =>
-  new CannotClean(
-    `"${redact(text, "postgres")}" in the connection's set-up ${effect}, and cannot be repeated without changing data`,
-    "change the data in a statement of its own"
-  )
-
-/** A routine that changed no data in its trial may do so later. This fails the cleaning, which undoes that. */
-const CHECK_NO_CHANGE = step(
-  `SELECT ('a repeated statement of onConnect has changed data: ' || changed)::int
-  FROM (${HAS_CHANGED_DATA}) it (changed) WHERE changed`
-)
-
-/** Runs a statement that may make temporary tables. If it changes stored data too, it is undone, and this gives false. */
-const runWithoutChangingData = async (run: Run, statement: Statement): Promise<boolean> => {
-  let isHarmless = false
-  await run({ text: "BEGIN", pins: true })
-  try {
-    await run(statement)
-    return (isHarmless = (await run({ text: HAS_CHANGED_DATA }))[0]![0] === "f")
-  } finally {
-    await run({ text: isHarmless ? "COMMIT" : "ROLLBACK" })
-  }
-}
-
-const areTemporary = async (run: Run, names: ReadonlyArray<string>): Promise<boolean> => {
-  const text = `SELECT pg_catalog.bool_and(relpersistence IS NOT DISTINCT FROM 't') FROM pg_catalog.unnest($1::text[]) name
-    LEFT JOIN pg_catalog.pg_class ON oid = pg_catalog.to_regclass(name)`
-  return (await run({ text, values: [names], pins: true }))[0]![0] === "t"
-}
-
-const TEMPORARY_TABLES = `SELECT pg_catalog.quote_ident(relname) FROM pg_catalog.pg_class
-  WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind IN ('r', 'S') AND pg_catalog.has_table_privilege(oid, 'SELECT')`
-
-const readTemporaryState = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<TemporaryState> => {
-  const state = new Map([["its temporary objects and prepared statements", (await takeSnapshot(run, setUp)).objects]])
-  for (const [table] of await run({ text: TEMPORARY_TABLES, pins: true })) {
-    // By column, so that one with a clock in it hides nothing in the others.
-    const text = `SELECT field.key, pg_catalog.sum(pg_catalog.hashtext(field.value))
-      FROM (TABLE pg_temp.${table}) it, pg_catalog.json_each_text(pg_catalog.row_to_json(it.*)) field GROUP BY 1`
-    const [count] = (await run({ text: `SELECT pg_catalog.count(*) FROM pg_temp.${table}`, pins: true }))[0]!
-    state.set(`the rows of ${table}`, count!)
-    for (const [column, sum] of await run({ text, pins: true })) state.set(`the values of ${table}.${column}`, sum!)
-  }
-  return state
 }
 
 /** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
@@ -106,51 +52,49 @@ export const keepSetUp = async (
   { classify, resetTimeout }: WireContext,
   link: Link
 ): Promise<ReadonlyArray<string>> => {
-  const wanted = await takeSnapshot(run, setUp)
-  const locks = keepingLocks(link === "shared" ? [] : wanted.locks)
+  const left = await takeSnapshot(run, setUp)
+  const wanted = left.mayHaveObjects ? await readDefinitions(run) : new Map<string, string>()
+  const contents = wanted.size > 0 ? await readContents(run).catch(refuseRows) : undefined
+  const locks = keepingLocks(link === "shared" ? [] : left.locks)
   const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
-  const computing = wanted.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
-  const computesName = (text: string): boolean =>
+  const computing = left.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
+  const mayBeNeeded = (text: string): boolean =>
     computing.has(text) ||
     new RegExp(COMPUTED_NAME, "i").test(text) ||
-    (wanted.routinesComputeNames && classify(text).callsRoutine)
-  const attempt = async (statement: Statement, readOnly: boolean): Promise<unknown> => {
-    const removed = removedBy(statement.text)
-    const isSafe = removed.length > 0 ? await areTemporary(run, removed) : readOnly || onlyDefines(statement.text)
-    if (isSafe) return run({ ...statement, readOnly, pins: true })
-    if (removed.length > 0 || !(await runWithoutChangingData(run, statement))) throw new Error("it changes data")
-  }
+    (left.routinesComputeNames && classify(text).callsRoutine)
   const repeats =
-    wanted.objects === null && computing.size === 0 && !setUp.some(({ text }) => computesName(text))
+    wanted.size === 0 && computing.size === 0 && !setUp.some(({ text }) => mayBeNeeded(text))
       ? (clean(), [])
-      : await chooseRepeats(setUp, {
-          classify,
-          clean,
-          mayBeNeeded: computesName,
-          attempt,
-          readState: () => readTemporaryState(run, setUp)
-        })
+      : await chooseRepeats(setUp, { run, classify, clean, mayBeNeeded, wanted, filledByRepeats: contents?.notOurs })
   for (const { text } of repeats) computing.delete(text)
-  for (const text of computing) throw cannotRepeat({ text }, "makes settings whose names the pool cannot know")
+  for (const text of computing) {
+    throw new CannotClean(
+      `"${redact(text, "postgres").trim()}" in the connection's set-up makes settings whose names the pool cannot know, and cannot be repeated without changing data`,
+      "change the data in a statement of its own"
+    )
+  }
+  const refills = contents?.refill.length ? [contents.refill] : []
+  for (const refill of refills) await runInTransaction(run, refill).catch(refuseRows)
+
   const { settings } = await takeSnapshot(run, setUp)
   // A table that they read may be locked, and the borrower behind them must not wait for that.
   const deadline = resetTimeout < 2 ** 31 ? [step(`SET LOCAL lock_timeout = ${Math.ceil(resetTimeout)}`)] : []
+  // Each has a transaction of its own, so that a guard sees only its locks, and local settings end with it.
+  const transactions = [...repeats.map(guarded), ...refills].flatMap((statements): Array<Step> => [
+    ...deadline,
+    ...statements.map(({ text, values }) => step(text, values)),
+    COMMIT,
+    BEGIN
+  ])
   cleaner.keepSetUp({
     before: locks.before,
     after: [
       ...locks.after,
-      ...wanted.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
-      // Each has a transaction of its own, so that the check sees its locks alone.
-      ...repeats.flatMap(({ text, values }) => [
-        COMMIT,
-        BEGIN,
-        ...deadline,
-        step(text, values),
-        ...(onlyDefines(text) || removedBy(text).length > 0 ? [] : [CHECK_NO_CHANGE])
-      ])
+      ...left.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
+      ...(transactions.length > 0 ? [COMMIT, BEGIN, ...transactions] : [])
     ],
-    settings: toRestore(wanted.settings, settings),
+    settings: toRestore(left.settings, settings),
     prepares: setUp.some(({ text }) => classify(text).prepares)
   })
-  return wanted.channels
+  return left.channels
 }

@@ -1,5 +1,10 @@
+import { isRejected } from "./Wire.js"
+
 /** Why sessions on this server, or with this set-up, cannot be returned to their first state. Retrying does not help. */
 export class CannotClean extends Error {
+  /** Its message says what to change, so no general advice follows it. */
+  readonly namesRemedy = true
+
   constructor(problem: string, remedy?: string, cause?: unknown) {
     const never = `set reset: "never", with which each borrower inherits the last one's session`
     super(`sessions cannot be cleaned between loans: ${problem}. To go on, ${remedy ? `${remedy}, or ` : ""}${never}`, {
@@ -8,28 +13,20 @@ export class CannotClean extends Error {
   }
 }
 
-/** Facts about a session's temporary objects, each under a name that a message can show, such as "the rows of desk". */
-export type TemporaryState = ReadonlyMap<string, string | null>
+/** Each connection keeps the rows of its set-up's temporary tables in memory, and sends them for every loan. */
+export const MOST_KEPT_BYTES = 16 * 2 ** 20
 
-/**
- * The first fact on which two repeats agree with each other, but not with the set-up. One that differs every time
- * comes from a clock or from changing data, and shows nothing.
- */
-export const findLost = (wanted: TemporaryState, first: TemporaryState, second = first): string | undefined =>
-  [...wanted].find(([name, value]) => first.get(name) !== value && first.get(name) === second.get(name))?.[0]
-
-/** Two quick repeats agree on a clock that counts whole seconds, so one more comes after it has ticked. */
-export const confirmLost = async (
-  wanted: TemporaryState,
-  first: TemporaryState,
-  repeatAndRead: () => Promise<TemporaryState>
-): Promise<string | undefined> => {
-  await new Promise((resolve) => setTimeout(resolve, 1_000))
-  return findLost(wanted, first, await repeatAndRead())
-}
-
-export const cannotRestore = (lost: string, leftOut: ReadonlyArray<string>): CannotClean =>
+export const tooLargeToKeep = (table: string): CannotClean =>
   new CannotClean(
-    `the connection's set-up does not give ${lost} again without ${leftOut.join(" or ")}, which cannot be repeated`,
-    "make and fill each temporary table in a statement of its own, which changes nothing else"
+    `with ${table}, the temporary tables of the connection's set-up hold over 16 MB, which would be sent again for every loan`,
+    "keep those rows in an ordinary table"
   )
+
+/** For a failure to read those rows, or to put them back. */
+export const refuseRows = (error: unknown): never => {
+  if (!isRejected(error)) throw error
+  throw new CannotClean(
+    `the rows of the temporary tables of the connection's set-up cannot be copied (${(error as Error).message})`,
+    "keep them in an ordinary table"
+  )
+}

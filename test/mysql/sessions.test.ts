@@ -11,6 +11,8 @@ const server = useServer(
   startMariadb,
   "CREATE TABLE logins (n int); CREATE TABLE visits (n int); CREATE TABLE items (n int); INSERT INTO items VALUES (1), (2), (3)",
   "CREATE TRIGGER greet BEFORE INSERT ON visits FOR EACH ROW SET @x = 'mine'",
+  "CREATE TABLE quiet (n int); CREATE TRIGGER quietly BEFORE INSERT ON quiet FOR EACH ROW DO @x := 'mine'",
+  "CREATE FUNCTION marks_quietly() RETURNS text NO SQL RETURN @x := 'mine'; CREATE VIEW quietly AS SELECT marks_quietly()",
   "CREATE PROCEDURE sets() SET @x = 'mine'",
   "CREATE PROCEDURE selects() SELECT 'mine' INTO @x",
   "CREATE PROCEDURE log_in() BEGIN INSERT INTO logins VALUES (1); SET @x = 'mine'; END",
@@ -64,6 +66,10 @@ describe("what onConnect leaves", () => {
     [["CALL workspace()"], "SELECT value FROM desk", "mine"],
     [["CALL workspace()", "ALTER TABLE desk ADD n int DEFAULT 5"], "SELECT n AS value FROM desk", 5],
     [["CREATE TABLE IF NOT EXISTS items (n int)", "CALL workspace()"], "SELECT value FROM desk", "mine"],
+    [["CALL workspace()", "INSERT INTO logins VALUES (1)"], onDesk, "mine"],
+    [["CALL workspace()", "INSERT INTO visits VALUES (1)", "SHOW CREATE TABLE desk"], onDesk, "mine"],
+    [[desk(1), "BEGIN", "DELETE FROM desk", "ROLLBACK"], onDesk, 1],
+    [[desk(1), "/* first */ TRUNCATE /* it */ desk -- all", "INSERT INTO desk VALUES (2)"], onDesk, 2],
     [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
@@ -113,7 +119,8 @@ describe("what onConnect leaves", () => {
 
   for (const [setUp, table] of [
     ["CALL log_in()", "logins"],
-    ["INSERT INTO visits VALUES (1)", "visits"]
+    ["INSERT INTO visits VALUES (1)", "visits"],
+    ["INSERT INTO quiet VALUES (1)", "quiet"]
   ]) {
     it.scopedLive(`is kept if the user may list variables, and else refused by name: ${setUp}`, () =>
       Effect.gen(function* () {
@@ -129,7 +136,7 @@ describe("what onConnect leaves", () => {
     )
   }
 
-  for (const setUp of ["CALL draws()", "SELECT * FROM marking"]) {
+  for (const setUp of ["CALL draws()", "SELECT * FROM marking", "SELECT * FROM quietly"]) {
     it.scopedLive(`keeps its first value, or is refused if the user may not list variables: ${setUp}`, () =>
       Effect.gen(function* () {
         if (!server.isMariadb) expect((yield* Effect.flip(setUpAsIs(setUp))).message).toContain(`"${setUp}"`)
@@ -163,7 +170,7 @@ describe("what onConnect leaves", () => {
   }
 
   for (const [setUp, quoted] of [
-    [[desk(1), "BEGIN", "DELETE FROM desk", "ROLLBACK"], '"DELETE FROM desk".*ROLLBACK'],
+    [["CALL workspace()", "INSERT INTO visits VALUES (1)"], "visits.*whose name the pool does not know.*SHOW CREATE"],
     [["CALL log_in()", desk("@x"), "SET @x = 2"], "log_in.*nothing changes later"],
     [["CALL logged_zone()", desk("NOW()")], "logged_zone.*put that statement last"],
     [["INSERT INTO logins VALUES (1)", desk("LAST_INSERT_ID()")], "LAST_INSERT_ID.*in a variable"]
@@ -192,26 +199,58 @@ describe("what onConnect leaves", () => {
     })
   )
 
-  for (const write of ["INSERT INTO notes VALUES (1)", "UPDATE desk, items SET value = 2, n = n + 0"]) {
-    it.scopedLive(`is refused where a temporary table would lack what a write put there: ${write}`, () =>
-      Effect.map(Effect.flip(setUpBy([desk("UUID() AS id, 1"), write])), (error) =>
-        expect(error).toMatchObject(refusal(`desk(.value)? again without "${write.slice(0, 17)}`))
-      )
+  for (const [what, ...texts] of [
+    ["what a trigger put there", desk("UUID() AS id, 1"), "INSERT INTO notes VALUES (1)"],
+    ["what a join put there", desk("UUID() AS id, 1"), "UPDATE desk, items SET value = 2, n = n + 0"],
+    ["random values and clocks", desk("UUID() AS id, NOW(6) AS at, RAND()"), "INSERT INTO logins VALUES (1)"],
+    ["more than fits one statement", `${desk("REPEAT(UUID(), 1000)")} FROM items a, items b, items c`],
+    [
+      "values of every kind, under unusual settings",
+      "SET time_zone = '+05:30', sql_mode = 'ANSI_QUOTES,NO_AUTO_VALUE_ON_ZERO,NO_BACKSLASH_ESCAPES'",
+      `CREATE TEMPORARY TABLE "desk" (id int AUTO_INCREMENT PRIMARY KEY, "é b" float, c double, d decimal(30, 10), e timestamp(6) NULL,
+        f bit(9), g varbinary(9), h text CHARSET utf8mb4, i text CHARSET latin1, j enum('2', '1'), k set('a', 'b'), l json, m point,
+        n date, o year, p bigint unsigned, q char(3), r double AS (c * 2), s time(3) DEFAULT '-1:2:3.4')`,
+      `INSERT INTO desk (id, "é b", c, d, e, f, g, h, i, j, k, l, m, n, o, p, q) VALUES (0, 1.2345678, RAND(), -0.0000000001, NOW(6),
+        b'100000001', X'FF0027', '😀\\', 'é', '1', 'a,b', '{"a": [1.0, null]}', POINT(1, 2), '0000-00-00', 0, 18446744073709551615, '')`,
+      "INSERT INTO desk (q) VALUES ('a'), ('b')",
+      "DELETE FROM desk WHERE q = 'b'"
+    ]
+  ]) {
+    it.scopedLive(`has the very rows that onConnect saw last: ${what}`, () =>
+      Effect.gen(function* () {
+        yield* mayListVariables
+        // A prepared statement gives exact numbers. The definition has the next id.
+        const lookAtRows = ({ client }) =>
+          Effect.promise(async () => [
+            (await client.promise().execute("SELECT * FROM desk"))[0],
+            (await client.promise().query("SHOW CREATE TABLE desk"))[0]
+          ])
+        const seen = []
+        const onConnect = (it) =>
+          Effect.forEach(texts, (text) => it.query(text)).pipe(
+            Effect.andThen(lookAtRows(it)),
+            Effect.map((rows) => seen.push(rows))
+          )
+        const pool = yield* single({ onConnect, dateStrings: true, supportBigNumbers: true })
+        const loan = pool.use((it) => Effect.tap(lookAtRows(it), it.query("DELETE FROM desk")))
+        expect(yield* Effect.replicateEffect(loan, 3)).toEqual(Array(3).fill(seen[0]))
+        expect([seen.length, seen[0][0].length > 0]).toEqual([1, true])
+      })
     )
   }
 
-  it.scopedLive("may have a temporary table with a clock that ticks during the set-up, beside a write", () =>
-    Effect.gen(function* () {
-      const tick = "INSERT INTO logins SELECT SLEEP(1.05 - MICROSECOND(NOW(6)) / 1000000)"
-      const pool = yield* setUpBy([desk("UNIX_TIMESTAMP()"), tick])
-      expect(yield* ask(pool, "SELECT count(*) AS value FROM desk")).toBe(1)
-    })
+  it.scopedLive("is refused where a temporary table is too large to send for every loan", () =>
+    Effect.map(Effect.flip(setUpBy(`${desk("REPEAT('x', 3000000)")} FROM items`)), (error) =>
+      expect(error).toMatchObject(refusal("over 16 MB"))
+    )
   )
 
-  it.scopedLive("may have a temporary table that differs each time, beside a write", () =>
+  it.scopedLive("on MariaDB, has a temporary sequence that never goes back", () =>
     Effect.gen(function* () {
-      const pool = yield* setUpBy([desk("UUID()"), "INSERT INTO logins VALUES (1)"])
-      expect(yield* after(pool, "DELETE FROM desk", "SELECT count(*) AS value FROM desk")).toEqual([1, 1])
+      if (!server.isMariadb) notRun("Oracle's MySQL has no sequences")
+      const pool = yield* setUpBy(["CREATE TEMPORARY SEQUENCE tickets NOCACHE", "DO NEXTVAL(tickets)"])
+      const draw = "SELECT NEXTVAL(tickets) AS value"
+      expect(yield* after(pool, draw, draw)).toEqual([2, 2])
     })
   )
 

@@ -1,7 +1,7 @@
 import { describe, expect, it } from "@effect/vitest"
 import { Effect } from "#support/effect"
 import { PgPool } from "effect-connection-pool/pg"
-import { ask, bouncerTo, useServer } from "../support/live.js"
+import { ask, bouncerTo, useServer, valueOf } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 
 const routine = (name, body) => `CREATE FUNCTION ${name}() RETURNS void LANGUAGE plpgsql AS $$ BEGIN ${body}; END $$`
@@ -24,7 +24,8 @@ const server = useServer(
   CREATE TABLE notes (n int);
   CREATE FUNCTION on_note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM fill_desk(); RETURN NEW; END $$;
   CREATE TRIGGER on_note BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION on_note();
-  RESET ROLE; CREATE ROLE guest; GRANT guest TO app`
+  RESET ROLE; CREATE ROLE guest; GRANT guest TO app;
+  ${routine("make_guarded_desk", `${MAKE_DESK}; GRANT SELECT ON desk TO app`)}; ALTER FUNCTION make_guarded_desk SECURITY DEFINER`
 )
 
 describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never written again, %s", (how) => {
@@ -124,10 +125,105 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
   )
 
   for (const write of ["INSERT INTO notes VALUES", `WITH it AS (${LOG_IN}) INSERT INTO desk VALUES`]) {
-    it.scopedLive(`and a write that also fills a temporary table is refused: ${write}`, () =>
-      Effect.map(Effect.flip(open(MAKE_DESK, `${write} (8)`)), ({ message }) =>
-        expect(message).toContain(`the rows of desk again without "${write.slice(0, 20)}`)
-      )
+    it.scopedLive(`and a write that also fills a temporary table runs once: ${write}`, () =>
+      Effect.gen(function* () {
+        yield* server.sql("TRUNCATE notes")
+        const look = ask(yield* open(MAKE_DESK, `${write} (8)`), "SELECT array_agg(value) AS value FROM desk")
+        expect(yield* Effect.replicateEffect(look, 3)).toEqual(Array(3).fill([7, 8]))
+        expect(yield* server.sql("TABLE logins UNION ALL TABLE notes")).toHaveLength(1)
+      })
+    )
+  }
+
+  const STAMP =
+    "CREATE FUNCTION pg_temp.stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n = random(); RETURN NEW; END'"
+  for (const [what, ...texts] of [
+    ["random values and clocks", "CREATE TEMP TABLE desk AS SELECT random(), clock_timestamp(), gen_random_uuid()"],
+    ["a copy of a table that has changed since", LOG_IN, "CREATE TEMP TABLE desk AS TABLE logins", LOG_IN],
+    [
+      "values of every kind, under unusual settings",
+      "SET DateStyle = 'SQL, DMY'; SET IntervalStyle = sql_standard; SET extra_float_digits = -5; SET TimeZone = 'Asia/Kolkata'",
+      `CREATE TYPE pg_temp.mood AS ENUM ('ok'); CREATE TYPE pg_temp.pair AS (a int, b text)`,
+      `CREATE TEMP TABLE desk AS SELECT 0.1::float8 + 0.2 "a ""b", date '2001-02-03' b, now() c, interval '-1 day +2 hours' d,
+        '\\xff00'::bytea e, '{"b": 1,  "a": null}'::json f, 'null'::jsonb g, NULL::jsonb h, '[0:1]={NULL,"é😀"}'::text[] i, '' j,
+        'a'::char(3) k, 'ok'::mood l, ROW(NULL, NULL)::pair m, 'NaN'::numeric n, B'01' o, '10.0.0.1'::inet p, 'logins'::regclass q`
+    ],
+    [
+      "identity and generated columns, and keys that refer to each other",
+      "CREATE TEMP TABLE desk (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, other int)",
+      "CREATE TEMP TABLE other (id int PRIMARY KEY REFERENCES desk DEFERRABLE INITIALLY DEFERRED)",
+      "ALTER TABLE desk ADD FOREIGN KEY (other) REFERENCES other",
+      "INSERT INTO desk DEFAULT VALUES; INSERT INTO other VALUES (1); INSERT INTO desk (other) VALUES (1)"
+    ],
+    [
+      "what its trigger wrote",
+      `CREATE TEMP TABLE desk (n float8); ${STAMP}`,
+      "CREATE TRIGGER stamp BEFORE INSERT ON desk FOR EACH ROW EXECUTE FUNCTION pg_temp.stamp()",
+      "INSERT INTO desk VALUES (1)"
+    ],
+    [
+      "a key that needs an earlier DELETE",
+      "CREATE TEMP TABLE desk AS VALUES (1), (1), (2)",
+      "DELETE FROM desk WHERE column1 = 1",
+      "ALTER TABLE desk ADD PRIMARY KEY (column1)"
+    ],
+    ["a rewritten column", MAKE_DESK, "ALTER TABLE desk ALTER value TYPE text", LOG_IN],
+    ["a rollback", MAKE_DESK, "BEGIN", "DELETE FROM desk", "ROLLBACK"],
+    [
+      "a fresh start",
+      MAKE_DESK,
+      "PREPARE p AS SELECT",
+      "DEALLOCATE ALL",
+      "DISCARD TEMP",
+      "CREATE /* ( */ TEMP TABLE desk AS SELECT 'x' a"
+    ],
+    ["another owner", "SET ROLE guest", "CREATE TEMP TABLE desk AS SELECT random()"]
+  ]) {
+    it.scopedLive(`and every loan finds the very rows that onConnect saw last: ${what}`, () =>
+      Effect.gen(function* () {
+        const { url } = how === "directly" ? server : yield* bouncerTo(server, 2)
+        const look = (it) => valueOf(it, "SELECT array_agg(desk::text) AS value FROM desk")
+        const seen = []
+        const onConnect = (it) =>
+          Effect.forEach(texts, (text) => it.query(text)).pipe(
+            Effect.andThen(look(it)),
+            Effect.map((rows) => seen.push(rows))
+          )
+        const pool = yield* PgPool.make({ url, maxSize: 1, onConnect })
+        const loan = pool.transaction((it) => Effect.tap(look(it), it.query("TRUNCATE desk CASCADE")))
+        expect(yield* Effect.replicateEffect(loan, 3)).toEqual(Array(3).fill(seen[0]))
+        expect(seen).toEqual([expect.any(Array)])
+      })
+    )
+  }
+
+  it.scopedLive("and a table of a routine's definer is filled by that routine, or refused beside a write", () =>
+    Effect.gen(function* () {
+      const look = ask(yield* open("SELECT make_guarded_desk()"), "TABLE desk")
+      expect(yield* Effect.replicateEffect(look, 2)).toEqual([7, 7])
+      expect((yield* Effect.flip(open("SELECT make_guarded_desk()", LOG_IN))).message).toMatch(/desk.*INTO logins/)
+    })
+  )
+
+  it.scopedLive("and what it does to stored routines is not done again", () =>
+    Effect.gen(function* () {
+      const answer = (n) => `CREATE OR REPLACE FUNCTION answer() RETURNS int LANGUAGE sql AS 'SELECT ${n}'`
+      const pool = yield* open(answer(1), MAKE_DESK, "CREATE INDEX ON desk (value)")
+      yield* pool.query(answer(2))
+      expect(yield* ask(pool, "SELECT answer() AS value")).toBe(2)
+    })
+  )
+
+  for (const [problem, ...texts] of [
+    [
+      /over 16 MB.*ordinary table, or set reset: "never"[^.]*\.$/,
+      "CREATE TEMP TABLE desk AS SELECT repeat('x', 17000000)"
+    ],
+    [/same desk.at again/, "CREATE TEMP TABLE desk (at timestamptz DEFAULT 'now')"],
+    [/cannot be copied.*"positive"/, MAKE_DESK, "ALTER TABLE desk ADD CONSTRAINT positive CHECK (value < 0) NOT VALID"]
+  ]) {
+    it.scopedLive(`and a table that cannot come back the same is refused: ${texts.at(-1)}`, () =>
+      Effect.map(Effect.flip(open(...texts)), ({ message }) => expect(message).toMatch(problem))
     )
   }
 
