@@ -7,7 +7,7 @@ import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import type { QueryError } from "./session/QueryError.js"
-import type { TransactionOptions } from "./session/transaction.js"
+import type { TransactionOptions } from "./session/transactions/transaction.js"
 
 export type { TransactionOptions, MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
 

@@ -9,7 +9,7 @@ import { layerFromConfig } from "./pool/readOptions.js"
 import type { MysqlConnection } from "./mysql/start.js"
 import { connectionOn, type Transaction, transactionOn } from "./sql/transaction.js"
 
-export type { TransactionOptions } from "./session/transaction.js"
+export type { TransactionOptions } from "./session/transactions/transaction.js"
 export type { Options } from "#effect/sql/mysql"
 export { unwrapPoolError } from "./sql/unwrapPoolError.js"
 

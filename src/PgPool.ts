@@ -7,10 +7,10 @@ import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import { type PgConnection, type PgOptions, startPg } from "./postgres/start.js"
 import type { QueryError } from "./session/QueryError.js"
-import type { TransactionOptions } from "./session/transaction.js"
+import type { TransactionOptions } from "./session/transactions/transaction.js"
 
-export type { GivenSettings as Settings } from "./session/requestSettings.js"
-export { withSettings } from "./session/withSettings.js"
+export type { GivenSettings as Settings } from "./session/settings/requestSettings.js"
+export { withSettings } from "./session/settings/withSettings.js"
 export type { TransactionOptions, PgConnection as Connection, PgOptions as Options }
 
 /** A pool of PostgreSQL connections. */

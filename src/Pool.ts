@@ -7,9 +7,9 @@ import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
 import { refuseSoon } from "./pool/fibers.js"
 import { reveal } from "./pool/readOptions.js"
-import { type PendingItem, type PoolInternals } from "./postgres/internals.js"
+import { type PendingItem, type PoolInternals } from "./postgres/compat/internals.js"
 import type { PgWire } from "./postgres/PgWire.js"
-import { statementOf } from "./postgres/rawQuery.js"
+import { statementOf } from "./postgres/compat/rawQuery.js"
 import { runningPools, type RunningPg, startPg } from "./postgres/start.js"
 import { type Hook, listenersOf } from "./promise/connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
@@ -18,8 +18,8 @@ import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgCo
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import { endView, makeView, termsOf } from "./promise/view.js"
-import { type GivenSettings, RequestSettings } from "./session/requestSettings.js"
-import type { Remedies } from "./session/standalone.js"
+import { type GivenSettings, RequestSettings } from "./session/settings/requestSettings.js"
+import type { Remedies } from "./session/statements/standalone.js"
 
 const shared = Symbol("shared")
 type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
@@ -114,7 +114,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     const lending = new Lending(backing, {
       remedies,
       lent: (borrowed, client) => lend(this, borrowed, client),
-      rode: (callback, result) => callback(undefined, answering(result), nothing),
+      batched: (callback, result) => callback(undefined, answering(result), nothing),
       refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
       connectHooks: () => {
         const { onConnect, verify } = config

@@ -13,7 +13,7 @@ import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
-import type { Remedies } from "./session/standalone.js"
+import type { Remedies } from "./session/statements/standalone.js"
 
 /** Private fields would be out of reach through a `Proxy` of the pool. */
 const own = Symbol("own")

@@ -1,7 +1,7 @@
 import type { Cause, Effect, Scope } from "effect"
 import { type Fiber, hasDies, hasFails, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
-import type { Read, Seat } from "../core/Seat.js"
+import type { Read, BatchedRead } from "../batch/BatchedRead.js"
 import type { Lifecycle } from "./PoolOptions.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
@@ -30,10 +30,10 @@ export interface Activity {
 }
 
 /** How a kind of connection runs the reads of several callers at once. */
-export interface Packets<C, A> {
-  canCarry(connection: C): boolean
+export interface Batching<C, A> {
+  canBatch(connection: C): boolean
   /** Calls `done` once the connection has answered or failed, with true if it has run out of time. */
-  carry(handle: A, seats: ReadonlyArray<Seat>, done: (timedOut: boolean) => void): void
+  runBatch(handle: A, batchedReads: ReadonlyArray<BatchedRead>, done: (timedOut: boolean) => void): void
   /** Asks the server to stop. Its answer shows which reads had ended. */
   cancel(handle: A): void
   /** With its literals removed. */
@@ -57,7 +57,7 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly isAnswered?: () => boolean
   /** The pool has no connection and no caller, and should be small. */
   readonly rest?: () => void
-  readonly packets?: Packets<C, A> | undefined
+  readonly batching?: Batching<C, A> | undefined
 }
 
 /** Lends the connection itself, and cannot see what is done with it. */

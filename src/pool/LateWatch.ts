@@ -1,5 +1,5 @@
 import { Effect } from "effect"
-import { LONGEST_RUN } from "../core/Pace.js"
+import { LONGEST_RUN } from "../batch/QueryStats.js"
 import { nextTurn } from "./fibers.js"
 import { Latch } from "./Latch.js"
 import type { CallerLoan, Lent, Parts } from "./parts.js"

@@ -4,7 +4,7 @@ import { type Cause, Effect, Exit, Option, Scope } from "effect"
 import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
 import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
-import type { Read } from "../core/Seat.js"
+import type { Read } from "../batch/BatchedRead.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
@@ -24,7 +24,7 @@ export interface Taker<A> {
   /** `end` must be called, once. Before that, `leave` may give up the caller's place under `maxWait`. */
   lent(handle: A, end: (outcome: Outcome) => void, leave: () => void): void
   /** A packet has run its read. */
-  rode(result: unknown): void
+  batched(result: unknown): void
   refused(error: ConnectionPoolError): void
 }
 
@@ -114,7 +114,7 @@ export class Lender<A> {
       if (!loan.refusal && !loan.ride?.served) return void (loan.resume = () => process.nextTick(step))
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
-      else taker.rode(loan.ride!.served!.value)
+      else taker.batched(loan.ride!.served!.value)
     }
     this.request(loan)
     if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, leave)

@@ -1,8 +1,8 @@
 // A packet, from top to bottom: `board`, the kind's `carry`, `alight`. To the rest of the pool it is one loan.
 import { Exit } from "effect"
-import { chooseRiders } from "../core/chooseRiders.js"
+import { chooseBatch } from "../batch/chooseBatch.js"
 import type { Disposition, Slot } from "../core/model.js"
-import type { Seat } from "../core/Seat.js"
+import type { BatchedRead } from "../batch/BatchedRead.js"
 import type { Outcome } from "./ConnectionKind.js"
 import { LateWatch } from "./LateWatch.js"
 import { CallerLoan, type Lent, type Parts } from "./parts.js"
@@ -33,31 +33,33 @@ export class Sharing {
     const { state, kind, background } = this.parts
     if (state.waiters.size === 0 || first.phase !== "granted") return false
     const connection = this.connections.get(first.slot!)
-    if (!kind.packets?.canCarry(connection)) return false
+    if (!kind.batching?.canBatch(connection)) return false
     const now = background.now()
-    const riders = chooseRiders(state, first, ({ ride }) =>
-      ride && ride.setbacks < MOST_SETBACKS && ride.read.fits(connection) ? ride.read.pace.fare(now) : Infinity
+    const riders = chooseBatch(state, first, ({ ride }) =>
+      ride && ride.setbacks < MOST_SETBACKS && ride.read.fits(connection)
+        ? ride.read.queryStats.estimatedMillis(now)
+        : Infinity
     )
     if (riders.length === 1) return false
 
-    const seats = riders.map((loan): Seat => {
+    const batchedReads = riders.map((loan): BatchedRead => {
       const { read } = loan.ride!
       this.callers.trace(loan, now - loan.since)
       return {
         read,
         context: loan.context!,
         owner: loan.owner,
-        fare: read.pace.fare(now),
+        estimatedMillis: read.queryStats.estimatedMillis(now),
         outcome: undefined,
         result: undefined
       }
     })
     const packet = new CallerLoan(first.site, Exit.succeed, false, "usual", first.owner, false, undefined)
     const handle = kind.lend(connection, undefined)
-    packet.lent = { connection, handle, span: undefined, aboard: { riders, seats } }
+    packet.lent = { connection, handle, span: undefined, aboard: { riders, batchedReads } }
     state.board(packet, riders)
     this.watch.setOut(packet.lent, now)
-    kind.packets.carry(handle, seats, (timedOut) => this.alight(packet, timedOut))
+    kind.batching.runBatch(handle, batchedReads, (timedOut) => this.alight(packet, timedOut))
     return true
   }
 
@@ -67,27 +69,30 @@ export class Sharing {
     const { lent } = packet
     if (!lent) return
     packet.lent = undefined
-    const { riders, seats } = lent.aboard!
+    const { riders, batchedReads } = lent.aboard!
     const late = timedOut || lent.late
     transition((now) => {
       const held = now - packet.since
       const millis = this.queryMillis(lent, now)
-      const isWhole = !late && seats.every(({ outcome }) => outcome === "served")
-      const share = isWhole ? this.watch.costOf(packet, millis) / seats.reduce((sum, { fare }) => sum + fare, 0) : NaN
+      const isWhole = !late && batchedReads.every(({ outcome }) => outcome === "served")
+      const share = isWhole
+        ? this.watch.costOf(packet, millis) /
+          batchedReads.reduce((sum, { estimatedMillis }) => sum + estimatedMillis, 0)
+        : NaN
       const unserved: Array<CallerLoan> = []
       riders.forEach((loan, index) => {
-        const { read, fare, outcome, result } = seats[index]!
-        if (late) read.pace.wasInLatePacket(seats.length)
-        else if (isWhole) read.pace.travelled(fare, share < 1 ? share : 1)
-        else if (outcome === "wrote") read.pace.wrote()
-        else if (outcome === "failed") read.pace.failed()
+        const { read, estimatedMillis, outcome, result } = batchedReads[index]!
+        if (late) read.queryStats.wasInLatePacket(batchedReads.length)
+        else if (isWhole) read.queryStats.travelled(estimatedMillis, share < 1 ? share : 1)
+        else if (outcome === "wrote") read.queryStats.wrote()
+        else if (outcome === "failed") read.queryStats.failed()
         if (outcome !== "served" && loan.phase === "riding") {
           loan.ride!.setbacks += late || outcome ? MOST_SETBACKS : 1
           return unserved.push(loan)
         }
         // Each caller counts as a loan that had its part of the connection's time.
         monitor.lent(Math.max(0, packet.since - loan.since))
-        monitor.returned(loan.site, held / seats.length, millis / seats.length, now)
+        monitor.returned(loan.site, held / batchedReads.length, millis / batchedReads.length, now)
         loan.ride!.served = Exit.succeed(result) as Exit.Success<unknown, never>
         state.release(loan, "keep", false, now)
         return this.callers.wake(loan)
@@ -99,10 +104,10 @@ export class Sharing {
 
   /** A read that had a connection to itself has ended. */
   ranAlone(loan: CallerLoan, lent: Lent, outcome: Outcome, disposition: Disposition, now: number): void {
-    const { pace } = loan.ride!.read
+    const { queryStats } = loan.ride!.read
     // Where the connection is in doubt, the wait says nothing of the statement.
-    if (lent.late) pace.endedLate(disposition === "ping" ? 0 : this.watch.runTime(lent, now), now)
-    else if (outcome === "success") pace.ranAlone(this.watch.costOf(loan, this.queryMillis(lent, now)))
+    if (lent.late) queryStats.endedLate(disposition === "ping" ? 0 : this.watch.runTime(lent, now), now)
+    else if (outcome === "success") queryStats.ranAlone(this.watch.costOf(loan, this.queryMillis(lent, now)))
   }
 
   private queryMillis({ connection }: Lent, now: number): number {
@@ -113,7 +118,7 @@ export class Sharing {
     const lent = loan.lent!
     if (lent.late) return this.alight(loan, true)
     lent.late = true
-    if (loan.ride) loan.ride.read.pace.becameLate()
-    else this.parts.kind.packets!.cancel(lent.handle)
+    if (loan.ride) loan.ride.read.queryStats.becameLate()
+    else this.parts.kind.batching!.cancel(lent.handle)
   }
 }

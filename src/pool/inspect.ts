@@ -97,7 +97,7 @@ const reportCallers = (
   const riders = loan.lent?.aboard?.riders
   if (!riders) return [report]
   return riders.map(({ site, owner, ride }) => {
-    const [statement, span] = [parts.kind.packets!.describe(ride!.read), owner && spanOf(owner)]
+    const [statement, span] = [parts.kind.batching!.describe(ride!.read), owner && spanOf(owner)]
     const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
     const route = routeOf(span, owner)
     return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: riders.length }

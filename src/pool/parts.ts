@@ -3,7 +3,7 @@ import type { Effect, Exit, Tracer } from "effect"
 import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
-import type { Read, Seat } from "../core/Seat.js"
+import type { Read, BatchedRead } from "../batch/BatchedRead.js"
 import type { Monitor } from "../diagnostics/Monitor.js"
 import type { Site } from "../diagnostics/site.js"
 import type { Settings } from "../options/settings.js"
@@ -29,7 +29,7 @@ export interface Lent {
   readonly handle: unknown
   readonly span: Tracer.AnySpan | undefined
   /** Those for whom a packet holds the connection. */
-  readonly aboard?: { readonly riders: ReadonlyArray<CallerLoan>; readonly seats: ReadonlyArray<Seat> }
+  readonly aboard?: { readonly riders: ReadonlyArray<CallerLoan>; readonly batchedReads: ReadonlyArray<BatchedRead> }
   /** A read or a packet that is taking long. */
   late?: true
   stallsBefore?: number

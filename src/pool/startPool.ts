@@ -83,7 +83,7 @@ class Running<C, A> implements RunningPool<C, A> {
     timers.add("leak timer", () => timers.leaks())
     timers.add("recorder", () => recorder.step())
     if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
-    if (kind.packets) timers.add("watch for late reads", () => lender.sharing.watch.steps())
+    if (kind.batching) timers.add("watch for late reads", () => lender.sharing.watch.steps())
     timers.add("alarm", () => timers.alarm(rejections))
     this.pool = expose(parts, lender, keepers, recorder, this)
     ;({ use: this.use, get: this.get, take: this.take } = lender)

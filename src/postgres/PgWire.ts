@@ -2,27 +2,38 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import pg from "pg"
 import type { Endpoint } from "../options/target.js"
-import type { Ask, Done, Link, RawCall, Run, Seat, ServerState, Statement, Terms, TextRow } from "../session/Wire.js"
+import type {
+  Ask,
+  Done,
+  Link,
+  RawCall,
+  Run,
+  BatchedRead,
+  ServerState,
+  Statement,
+  Terms,
+  TextRow
+} from "../session/Wire.js"
 import type { Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { askEach } from "./askEach.js"
-import { describeUnexplained, type Given, NEW_SESSION, readGiven } from "./baseline.js"
-import { requestCancel } from "./cancel.js"
-import { Carriage } from "./Carriage.js"
-import { UNBOUND, watchChannelBinding } from "./channelBinding.js"
-import { Cleaner, type CleanerEvents } from "./Cleaner.js"
-import { Conductor, HAS_WRITTEN } from "./Conductor.js"
-import { configFor } from "./dial.js"
-import { READ_ONLY_TRANSACTION } from "./frame.js"
-import { Handover } from "./Handover.js"
-import { internalsOf, layerTypeParsers, type Protocol, READ_TIMEOUT } from "./internals.js"
-import { keepSetUp } from "./keepSetUp.js"
-import { Packets } from "./Packets.js"
-import { holdQuery } from "./rawQuery.js"
-import { COUNT_SEQUENCES } from "./Sequences.js"
-import { Submitter } from "./Submitter.js"
-import { type Findings, tryCleaning } from "./tryCleaning.js"
-import { Unanswered } from "./Unanswered.js"
+import { askEach } from "./connect/askEach.js"
+import { describeUnexplained, type Given, NEW_SESSION, readGiven } from "./reset/baseline.js"
+import { requestCancel } from "./connect/cancel.js"
+import { ReadBatch } from "./batch/ReadBatch.js"
+import { UNBOUND, watchChannelBinding } from "./connect/channelBinding.js"
+import { Cleaner, type CleanerEvents } from "./reset/Cleaner.js"
+import { StatementPlanner, HAS_WRITTEN } from "./statements/StatementPlanner.js"
+import { configFor } from "./connect/dial.js"
+import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
+import { Handover } from "./compat/Handover.js"
+import { internalsOf, layerTypeParsers, type Protocol, READ_TIMEOUT } from "./compat/internals.js"
+import { keepSetUp } from "./reset/keepSetUp.js"
+import { Pipeline } from "./protocol/Pipeline.js"
+import { holdQuery } from "./compat/rawQuery.js"
+import { COUNT_SEQUENCES } from "./reset/Sequences.js"
+import { Submitter } from "./compat/Submitter.js"
+import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
+import { Unanswered } from "./batch/Unanswered.js"
 
 /** A text with several statements has several results. */
 export type PgResult = pg.QueryResult | Array<pg.QueryResult>
@@ -46,11 +57,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   readonly present = lastResult
   isConsole = false
   private readonly protocol: Protocol
-  private readonly packets: Packets
-  private readonly conductor: Conductor
+  private readonly pipeline: Pipeline
+  private readonly planner: StatementPlanner
   private readonly handover: Handover
   private readonly submitter: Submitter
-  private readonly carriage: Carriage
+  private readonly readBatch: ReadBatch
   private readonly unanswered: Unanswered
   private readonly lacksBinding: ((event: string, message: unknown) => boolean) | undefined
   private cleaner: Cleaner | undefined = undefined
@@ -73,7 +84,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const client = (this.client = new (config.Client ?? pg.Client)(configFor(config, endpoint)))
     this.protocol = internalsOf(client).connection
     if (!this.protocol) throw new Error("option Client must extend pg's own Client; pg-native's cannot be cleaned")
-    this.packets = new Packets(
+    this.pipeline = new Pipeline(
       this.protocol,
       (event, message, isPgs) => this.watch(event, message, isPgs),
       (error) => {
@@ -83,12 +94,12 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.destroy(error)
       }
     )
-    this.handover = new Handover(client, this.packets)
-    this.conductor = new Conductor(this.packets, context, events, (error) => this.fail(error))
-    const submitter = new Submitter(client, this.handover, this.conductor, context.classify)
+    this.handover = new Handover(client, this.pipeline)
+    this.planner = new StatementPlanner(this.pipeline, context, events, (error) => this.fail(error))
+    const submitter = new Submitter(client, this.handover, this.planner, context.classify)
     this.submitter = submitter
     this.unanswered = new Unanswered(client)
-    this.carriage = new Carriage(client, this.handover, (statement, callback) =>
+    this.readBatch = new ReadBatch(client, this.handover, (statement, callback) =>
       this.unanswered.add((answer) => submitter.query(statement, answer), callback)
     )
     if (config.requireChannelBinding) this.lacksBinding = watchChannelBinding(() => this.socket instanceof TLSSocket)
@@ -97,9 +108,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     client.on("end", () => {
       const error = new Error("the connection has ended")
       events.died(error)
-      this.conductor.stopRenewingPin()
+      this.planner.stopRenewingPin()
       this.unanswered.end()
-      submitter.failAll(this.lastError ?? error, this.packets.deliver)
+      submitter.failAll(this.lastError ?? error, this.pipeline.deliver)
     })
   }
 
@@ -112,11 +123,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get link(): Link {
-    return this.conductor.link
+    return this.planner.link
   }
 
   get transaction(): "none" | "open" {
-    return this.conductor.transaction === "none" ? "none" : "open"
+    return this.planner.transaction === "none" ? "none" : "open"
   }
 
   get paused(): boolean {
@@ -132,13 +143,13 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get cleaning(): boolean {
-    return !this.packets.idle
+    return !this.pipeline.idle
   }
 
-  get canCarry(): boolean {
-    const { cleaner, carriage, submitter, client } = this
+  get canBatch(): boolean {
+    const { cleaner, readBatch, submitter, client } = this
     return (
-      cleaner?.settings !== undefined && !carriage.refused && !submitter.hasOwnQuery && !internalsOf(client).pipeline
+      cleaner?.settings !== undefined && !readBatch.refused && !submitter.hasOwnQuery && !internalsOf(client).pipeline
     )
   }
 
@@ -154,7 +165,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    if (statement.seats) this.carry(statement.seats, traits, done)
+    if (statement.batchedReads) this.runBatch(statement.batchedReads, traits, done)
     else this.submitter.send(statement, traits, done)
   }
 
@@ -163,15 +174,15 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     else raw.refuse(new Error(READ_TIMEOUT))
   }
 
-  private carry(seats: ReadonlyArray<Seat>, traits: Traits, done: Done<PgResult>): void {
-    const reads = this.carriage.load(seats, this.cleaner!.settings!, this.link === "direct")
+  private runBatch(batchedReads: ReadonlyArray<BatchedRead>, traits: Traits, done: Done<PgResult>): void {
+    const reads = this.readBatch.load(batchedReads, this.cleaner!.settings!, this.link === "direct")
     const arrive = (error?: Error): void => (this.unanswered.end(), done(error))
-    if (reads) this.conductor.sendReads(reads, traits, arrive)
+    if (reads) this.planner.sendReads(reads, traits, arrive)
     else process.nextTick(arrive)
   }
 
   beginLater(terms: Terms): void {
-    this.conductor.beginLater(terms)
+    this.planner.beginLater(terms)
   }
 
   textRows(result: PgResult): ReadonlyArray<TextRow> {
@@ -200,10 +211,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
     this.submitter.takeOver()
-    if (this.context.reset === "never" || this.isConsole) return this.conductor.use(link, undefined)
+    if (this.context.reset === "never" || this.isConsole) return this.planner.use(link, undefined)
     if (this.cleaner) {
       this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
-      this.conductor.endLoan()
+      this.planner.endLoan()
       this.cleaner.owe()
       await this.clean()
       return
@@ -211,7 +222,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const events: CleanerEvents = {
       deallocated: () => {
         this.protocol.parsedStatements = {}
-        this.carriage.deallocated()
+        this.readBatch.deallocated()
       },
       ranIn: (pid) => this.ranIn(pid)
     }
@@ -219,7 +230,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const [snapshot, sequences, written] = await askEach(run, [NEW_SESSION, COUNT_SEQUENCES, HAS_WRITTEN])
     this.given = await readGiven(run, snapshot, this.reported)
     if (sequences) cleaner.sequences.counted(sequences)
-    this.conductor.tellsWrites = written !== undefined
+    this.planner.tellsWrites = written !== undefined
     this.use(link, (this.cleaner = cleaner))
     const loss = (): unknown => this.socket.destroyed && (this.lastError ?? true)
     await tryCleaning({ cleaner, link, run, clean: () => this.clean(), loss })
@@ -230,24 +241,24 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     cleaner.keepGiven(link === "shared" ? ofSharedSession : ofOwnSession)
     if (link === "shared" && unexplained.length > 0)
       this.context.warnOnce("given", () => describeUnexplained(unexplained))
-    this.conductor.use(link, cleaner)
+    this.planner.use(link, cleaner)
   }
 
   endLoan(): boolean {
     this.dropTypeParsers?.()
     this.dropTypeParsers = undefined
-    return this.conductor.endLoan()
+    return this.planner.endLoan()
   }
 
   cleanUnwatched(): void {
-    if (this.cleaner?.owed && this.packets.idle) this.conductor.clean((error) => error && this.fail(error))
+    if (this.cleaner?.owed && this.pipeline.idle) this.planner.clean((error) => error && this.fail(error))
   }
 
   clean(): Promise<boolean> {
     return new Promise((resolve, reject) => {
       const closed = (): void => reject(this.lastError ?? new Error("the connection has ended"))
       this.socket.once("close", closed)
-      this.conductor.clean((error) => (this.socket.off("close", closed), error ? reject(error) : resolve(false)))
+      this.planner.clean((error) => (this.socket.off("close", closed), error ? reject(error) : resolve(false)))
     })
   }
 
@@ -292,7 +303,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.lastError = undefined
         return false
       case "parameterStatus":
-        if (this.packets.isLoggingIn) this.reported[message.parameterName] = message.parameterValue
+        if (this.pipeline.isLoggingIn) this.reported[message.parameterName] = message.parameterValue
         if (message.parameterName === "server_version") this.isConsole = message.parameterValue.endsWith("/bouncer")
         if (message.parameterName === "session_authorization") this.cleaner?.noteLogin()
         if (message.parameterName !== "in_hot_standby") return false

@@ -2,9 +2,9 @@ import pg from "pg"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
 import type { Quoting } from "../sqltext/redact.js"
-import { UNBOUND } from "./channelBinding.js"
+import { UNBOUND } from "./connect/channelBinding.js"
 import { type PgConfig, PgWire } from "./PgWire.js"
-import type { Findings } from "./tryCleaning.js"
+import type { Findings } from "./reset/tryCleaning.js"
 
 const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
 const serverAddress = "concat(inet_server_addr(), ':', inet_server_port())"
@@ -24,7 +24,7 @@ const quoting = (error: unknown): Quoting => {
 
 const common: Omit<Dialect<PgWire>, "createWire"> = {
   syntax: "postgres",
-  carriesPackets: true,
+  batchesReads: true,
   // A server in single-user mode, as PGlite is, has one session for all its clients.
   identitySql: (select) => `SELECT pid,
       current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int

@@ -7,7 +7,7 @@ import type { QueryError } from "../session/QueryError.js"
 import type { Session } from "../session/Session.js"
 import { type DatabasePool, startDatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { PgWire } from "./PgWire.js"
-import { type PgExtras, type PgFields, type PgPlan, planPg } from "./plan.js"
+import { type PgExtras, type PgFields, type PgPlan, planPg } from "./connect/plan.js"
 
 /** A borrowed connection. Its members refuse work once the loan has ended. */
 export interface PgConnection {

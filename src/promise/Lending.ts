@@ -9,7 +9,7 @@ import type { Taker } from "../pool/startPool.js"
 import { hasOwnQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
-import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/standalone.js"
+import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
@@ -35,7 +35,7 @@ export interface Borrowed {
 /** What differs between the pools that are stood in for. A call gets one of the first three, on a later tick. */
 export interface Face<Client> {
   lent(borrowed: Borrowed, client: Client): void
-  rode?(callback: Callback, result: unknown): void
+  batched?(callback: Callback, result: unknown): void
   refused(callback: Callback, error: unknown): void
   readonly remedies: Remedies
   connectHooks(): Array<Hook>
@@ -56,7 +56,7 @@ const LEFT_OPEN = "A cursor or stream was left open at its release, so its conne
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
   readonly known = new WeakMap<Session, Known<W>>()
-  private readonly mayCarry = (session: Session): boolean => this.known.has(session) && !hasOwnQuery(session)
+  private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !hasOwnQuery(session)
 
   constructor(
     readonly backing: Backing<W>,
@@ -73,7 +73,7 @@ export class Lending<W extends Wire> {
     this.calls.begun()
     const refusal = text && checkStandalone(context, text, site, this.face.remedies)
     if (refusal) refuseSoon((error) => borrow.refused(error), refusal)
-    else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayCarry), borrow)
+    else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
   }
 
   /** Calls that were made before this still get their turn. */
@@ -104,11 +104,11 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.request.runInAsyncScope(() => face.refused(this.callback, error instanceof ConnectError ? error.cause : error))
   }
 
-  rode(result: unknown): void {
+  batched(result: unknown): void {
     const { calls, face } = this.lending
     calls.served()
     calls.ended()
-    face.rode!(this.callback, result)
+    face.batched!(this.callback, result)
   }
 
   /** 2. It has been given a connection. */

@@ -1,7 +1,7 @@
 import { AsyncResource } from "node:async_hooks"
 import type { Site } from "../diagnostics/site.js"
 import { property } from "../diagnostics/words.js"
-import type { RequestSettings } from "../session/requestSettings.js"
+import type { RequestSettings } from "../session/settings/requestSettings.js"
 import type { Session } from "../session/Session.js"
 import type { Statement } from "../session/Wire.js"
 

@@ -2,7 +2,7 @@ import { EventEmitter } from "node:events"
 import { Effect } from "effect"
 import { awaiting, nextTurn, within } from "../pool/fibers.js"
 import type { Session } from "../session/Session.js"
-import { setUpSession } from "../session/setUp.js"
+import { setUpSession } from "../session/connect/setUp.js"
 import { idle } from "../session/upkeep.js"
 
 export type Hook = (client: any) => unknown

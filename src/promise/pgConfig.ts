@@ -4,7 +4,7 @@ import { BadOption } from "../options/rules.js"
 import { sizeOf } from "../options/url.js"
 import { isWorker } from "../options/workers.js"
 import { configError } from "../pool/errors.js"
-import { parsePgUrl, type PgExtras } from "../postgres/plan.js"
+import { parsePgUrl, type PgExtras } from "../postgres/connect/plan.js"
 import type { PgOptions } from "../postgres/start.js"
 import { limit, type OwnOptions } from "./ownPool.js"
 

@@ -1,6 +1,6 @@
 // A view is a pool that shares its parent's connections, and carries a request's terms itself.
 import type { EventEmitter } from "node:events"
-import type { RequestSettings } from "../session/requestSettings.js"
+import type { RequestSettings } from "../session/settings/requestSettings.js"
 
 export interface ViewTerms {
   readonly settings: RequestSettings | undefined

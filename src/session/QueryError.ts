@@ -2,7 +2,7 @@ import { Data, Option } from "effect"
 import { describeError, formatMillis, property } from "../diagnostics/words.js"
 import { type Quoting, redact, redactMessage, type Sent } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
-import { SettingsRefusal } from "./requestSettings.js"
+import { SettingsRefusal } from "./settings/requestSettings.js"
 
 /** A statement did not succeed. Neither this error nor its `cause` prints a query value. */
 export class QueryError extends Data.TaggedError("QueryError")<{

@@ -4,11 +4,11 @@ import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
 import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
 import { redact } from "../sqltext/redact.js"
-import { Holdings } from "./Holdings.js"
+import { Holdings } from "./statements/Holdings.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
-import type { Savepoints } from "./Savepoints.js"
-import { Server } from "./Server.js"
-import { type Answer, Job, StatementQueue } from "./StatementQueue.js"
+import type { Savepoints } from "./transactions/Savepoints.js"
+import { Server } from "./connect/Server.js"
+import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
 
 /**
@@ -52,7 +52,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** Set once its loan has a nested transaction. */
   savepoints: Savepoints | undefined = undefined
   private readonly queue: StatementQueue
-  private readonly mourners = new Set<() => void>()
+  private readonly closeListeners = new Set<() => void>()
   #failure: Failure | undefined = undefined
   #spoiled = false
   #discarded = false
@@ -200,7 +200,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
   interruptRunning(): void {
     const { current } = this.queue
-    if (current?.statement.seats && !this.server.met.identity)
+    if (current?.statement.batchedReads && !this.server.met.identity)
       return void this.context.startTimer(PROXY_PATIENCE, () => current === this.queue.current && this.cancelRunning())
     const traits = this.running && this.context.classify(this.running.text)
     if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
@@ -293,8 +293,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
       current.answer(error)
     }
     for (const job of waiting) this.turnAway(job)
-    for (const mourner of this.mourners) mourner()
-    this.mourners.clear()
+    for (const listener of this.closeListeners) listener()
+    this.closeListeners.clear()
   }
 
   private turnAway(job: Job): void {
@@ -307,8 +307,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** Gives a way to stop listening. */
   whenDead(callback: () => void): () => void {
     if (this.#failure) callback()
-    else this.mourners.add(callback)
-    return () => this.mourners.delete(callback)
+    else this.closeListeners.add(callback)
+    return () => this.closeListeners.delete(callback)
   }
 
   whenIdle(callback: () => void): void {

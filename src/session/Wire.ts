@@ -1,12 +1,12 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
-import type { Pace } from "../core/Pace.js"
-import type * as Core from "../core/Seat.js"
+import type { QueryStats } from "../batch/QueryStats.js"
+import type * as Core from "../batch/BatchedRead.js"
 import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
-import type { RequestSettings } from "./requestSettings.js"
+import type { RequestSettings } from "./settings/requestSettings.js"
 
 /** A call that a borrower made on the driver's own client, held back until its turn. The driver answers it. */
 export interface RawCall {
@@ -53,14 +53,14 @@ export interface Statement {
   readonly settings?: RequestSettings | undefined
   readonly raw?: RawCall
   /** It stands for a packet of these reads. */
-  readonly seats?: ReadonlyArray<Seat>
+  readonly batchedReads?: ReadonlyArray<BatchedRead>
 }
 
 export interface Read extends Core.Read {
   readonly statement: Statement
 }
 
-export interface Seat extends Core.Seat<Read> {
+export interface BatchedRead extends Core.BatchedRead<Read> {
   settings?: RequestSettings | undefined
 }
 
@@ -107,7 +107,7 @@ export interface WireContext {
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   readonly classify: Classify
   /** What is known of a read that may travel in packets. */
-  readonly paceOf: (traits: Traits) => Pace | undefined
+  readonly queryStatsOf: (traits: Traits) => QueryStats | undefined
   readonly now: () => number
   /** Logs a warning the first time that it sees `key`. */
   readonly warnOnce: (key: string, message: () => string) => void
@@ -153,7 +153,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   /** A cleaning that went by itself has not been answered. */
   readonly cleaning: boolean
   /** `send` takes a statement with `seats`, and can keep its reads from one another. */
-  readonly canCarry?: boolean
+  readonly canBatch?: boolean
   /** A pooler itself answers, which takes no SQL and keeps no session. */
   readonly isConsole?: boolean
   connect(): Promise<unknown>
@@ -191,7 +191,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
 /** What is the same for all wires to one family of servers. */
 export interface Dialect<W extends Wire = Wire> {
   readonly syntax: Syntax
-  readonly carriesPackets?: boolean
+  readonly batchesReads?: boolean
   createWire(endpoint: Endpoint, password: string | undefined, events: WireEvents, context: WireContext): W
   /**
    * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.

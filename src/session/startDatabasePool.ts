@@ -12,27 +12,27 @@ import { SharedBudget } from "../pool/SharedBudget.js"
 import { type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
 import { CannotClean } from "./CannotClean.js"
-import { Connector, isCertificateError } from "./Connector.js"
+import { Connector, isCertificateError } from "./connect/Connector.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
-import { CANCEL_WAIT, Inquirer } from "./Inquirer.js"
+import { CANCEL_WAIT, Canceller } from "./cancel/Canceller.js"
 import { LentConnection } from "./LentConnection.js"
 import type { QueryError } from "./QueryError.js"
-import { Paces, packetsOf } from "./reads.js"
-import { RefusedWrites } from "./RefusedWrites.js"
+import { QueryStatsByText, batchingOf } from "./statements/batching.js"
+import { RefusedWrites } from "./connect/RefusedWrites.js"
 import type { Session, SessionContext } from "./Session.js"
-import { setUpSession } from "./setUp.js"
-import { watchSilence } from "./silence.js"
-import { checkStandalone, type Remedies } from "./standalone.js"
-import { transact, type TransactionOptions } from "./transaction.js"
+import { setUpSession } from "./connect/setUp.js"
+import { watchSilence } from "./liveness/silence.js"
+import { checkStandalone, type Remedies } from "./statements/standalone.js"
+import { transact, type TransactionOptions } from "./transactions/transaction.js"
 import { ping, reset, takeBack } from "./upkeep.js"
 import type { Plan, Read, Statement, TextRow, Wire } from "./Wire.js"
-import { currentSettings } from "./withSettings.js"
+import { currentSettings } from "./settings/withSettings.js"
 
 /** A database pool, with the parts that the integrations build on. */
 export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends RunningPool<Session<W>, LentConnection<W>> {
   readonly plan: P
   readonly context: SessionContext<W>
-  readonly inquirer: Inquirer
+  readonly canceller: Canceller
   readonly pool: RunningPool<Session<W>, LentConnection<W>>["pool"] & {
     readonly query: Query
     readonly transaction: Transaction<W>
@@ -85,14 +85,14 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
 
     const budget = SharedBudget.of(settings.budget)
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
-    const inquirer: Inquirer = new Inquirer(background, {
+    const canceller: Canceller = new Canceller(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
       place: (patience, insists) => budget?.place(patience, insists) ?? Effect.succeed(true),
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
-    yield* Effect.addFinalizer(() => inquirer.sides.close)
-    const paces = new Paces()
+    yield* Effect.addFinalizer(() => canceller.sides.close)
+    const queryStatsByText = new QueryStatsByText()
     const context: SessionContext<W> = {
       dialect,
       watchesWrites,
@@ -102,13 +102,13 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       queryTimeout: own.queryTimeout,
       silenceCheckInterval: own.silenceCheckInterval,
       classify: makeClassifier(dialect.syntax, own.harmlessFunctions),
-      paceOf: (traits) => paces.of(traits),
+      queryStatsOf: (traits) => queryStatsByText.of(traits),
       warnOnce: warningsOnce(background),
-      cancel: inquirer.cancel,
+      cancel: canceller.cancel,
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
-    const connector = new Connector(context, plan.target, inquirer, budget === undefined)
+    const connector = new Connector(context, plan.target, canceller, budget === undefined)
     const open = Effect.flatMap(secret, (password) => connector.open(password))
     const refusals = new RefusedWrites(background, settings, {
       pingIdle: Effect.suspend(() => running?.timers.pingIdle ?? Effect.void),
@@ -130,7 +130,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       acquire: Effect.gen(function* () {
         const session = yield* open
         if (onConnect) yield* setUpSession(session, onConnect)
-        session.server.watchWrites(refusals, () => Boolean(session.running?.readOnly ?? session.running?.seats))
+        session.server.watchWrites(refusals, () => Boolean(session.running?.readOnly ?? session.running?.batchedReads))
         const { identity } = session.server.met
         if (uncheckedInstances && identity) yield* warnIfCrowded(uncheckedInstances, settings.maxSize, identity)
         uncheckedInstances = undefined
@@ -147,15 +147,16 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       roundTrip: (session) => session.server.met.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
-      packets: dialect.carriesPackets && own.shareReads && own.reset === "auto" ? packetsOf(dialect.syntax) : undefined
+      batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect.syntax) : undefined
     }
     running = yield* startPool(settings, kind, background)
     const interval = own.silenceCheckInterval
-    if (interval < Infinity) running.timers.add("silence watch", () => watchSilence(running!, inquirer, interval))
+    if (interval < Infinity) running.timers.add("silence watch", () => watchSilence(running!, canceller, interval))
 
     const readOf: DatabasePool<W>["readOf"] = (statement, fits = anywhere) => {
-      const pace = kind.packets && typeof statement.text === "string" && paces.note(context.classify(statement.text))
-      return pace ? { statement, pace, fits } : undefined
+      const queryStats =
+        kind.batching && typeof statement.text === "string" && queryStatsByText.note(context.classify(statement.text))
+      return queryStats ? { statement, queryStats, fits } : undefined
     }
     const { use, pool } = running
     const runAlone = ({ site, statement }: { site: Site | undefined; statement: Statement }): ReturnType<Query> => {
@@ -173,7 +174,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       pool: Object.assign(pool, { query, transaction }),
       plan,
       context,
-      inquirer,
+      canceller,
       readOf
     })
   })

@@ -4,7 +4,7 @@ import type { Site } from "../diagnostics/site.js"
 import { refuse } from "../pool/fibers.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
-import { checkStandalone, type Remedies } from "../session/standalone.js"
+import { checkStandalone, type Remedies } from "../session/statements/standalone.js"
 import type { Statement } from "../session/Wire.js"
 import type { Backend, Route } from "./Backend.js"
 

@@ -4,8 +4,8 @@ import { catchCause, errorOf, withFiber } from "#effect"
 import { Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import { QueryError } from "../session/QueryError.js"
-import { nested, readTerms, retrying, type TransactionOptions } from "../session/transaction.js"
-import { currentSettings } from "../session/withSettings.js"
+import { nested, readTerms, retrying, type TransactionOptions } from "../session/transactions/transaction.js"
+import { currentSettings } from "../session/settings/withSettings.js"
 import { type Borrowers, borrowersOf, SITE_DEPTH } from "./withSites.js"
 
 export interface Transaction<Failure, Client> {

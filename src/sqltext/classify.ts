@@ -114,7 +114,7 @@ export class Traits {
   }
 
   /** It is one plain read, of the kind that is worth trying in a packet. */
-  get mayTravel(): boolean {
+  get mayBatch(): boolean {
     return this.single && readVerbs.has(this.verb) && !noticesPackets.test(this.sql) && this.onlyReads
   }
 

@@ -16,7 +16,7 @@ import {
   isReading,
   giveQuery,
   takeQueries
-} from "../../src/postgres/internals.js"
+} from "../../src/postgres/compat/internals.js"
 import { notRun } from "../support/external.js"
 import { ask, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"

@@ -112,7 +112,7 @@ describe("what is remembered of texts", () => {
   })
 
   it("lets only one plain read travel", () => {
-    const travels = (sql) => traitsOf(pgSyntax, sql).mayTravel
+    const travels = (sql) => traitsOf(pgSyntax, sql).mayBatch
     const reads = ["SELECT count(*) FROM t WHERE a = $1;", "/* x */ WITH a AS (SELECT 1) TABLE a", "VALUES (1)"]
     const others = [
       "SELECT 1; SELECT 2",

@@ -3,7 +3,7 @@ import { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
 import type { Duplex } from "node:stream"
 import pg from "pg"
-import { internalsOf, type Protocol } from "../../postgres/internals.js"
+import { internalsOf, type Protocol } from "../../postgres/compat/internals.js"
 import type { PgConfig } from "../../postgres/PgWire.js"
 
 const HEADER = 5

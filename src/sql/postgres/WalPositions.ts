@@ -90,7 +90,7 @@ export class WalPositions {
   }
 
   private askPrimary(): Effect.Effect<void, unknown> {
-    const { use, context, inquirer, settings, connections } = this.primary
+    const { use, context, canceller, settings, connections } = this.primary
     const ask = (session: Session): Effect.Effect<void, unknown> =>
       awaiting(() => {
         const [{ writes }, askedAt] = [context.seen, context.now()]
@@ -105,7 +105,7 @@ export class WalPositions {
     // Reads that replicas could serve must not queue behind the primary's work.
     const peer = connections()[0]?.server.met.peer
     if (hasRoom(this.primary) || !peer) return inPool
-    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", inquirer.aside(peer, ask)))
+    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", canceller.aside(peer, ask)))
     return catchAll(aside, () => inPool)
   }
 

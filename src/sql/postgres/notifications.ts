@@ -7,7 +7,7 @@ import { awaiting, within } from "../../pool/fibers.js"
 import { Latch } from "../../pool/Latch.js"
 import { type LentPg, type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
 import { ping } from "../../session/upkeep.js"
-import { currentSettings } from "../../session/withSettings.js"
+import { currentSettings } from "../../session/settings/withSettings.js"
 
 export type ChannelEvent =
   /** The server is delivering from now on. */

@@ -2,7 +2,7 @@ import { Effect, Redacted, type Scope } from "effect"
 import { definedFields } from "../../options/settings.js"
 import type { ConnectError, PoolConfigError } from "../../pool/errors.js"
 import { checkOptions, type Secret } from "../../pool/readOptions.js"
-import { parsePgUrl, type PgPlan } from "../../postgres/plan.js"
+import { parsePgUrl, type PgPlan } from "../../postgres/connect/plan.js"
 import { type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
 
 /** A URL, or driver options. What it leaves out is as for the primary. */

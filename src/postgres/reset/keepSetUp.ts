@@ -1,0 +1,100 @@
+import pg from "pg"
+import { CannotClean, refuseRows } from "../../session/CannotClean.js"
+import type { Link, Run, Statement, WireContext } from "../../session/Wire.js"
+import type { Classify } from "../../sqltext/classify.js"
+import { redact } from "../../sqltext/redact.js"
+import { split } from "../../sqltext/split.js"
+import { COMPUTED_NAME, takeSnapshot, toRestore, USERS_OWN } from "./baseline.js"
+import type { Cleaner, SetUpSteps } from "./Cleaner.js"
+import { BEGIN, COMMIT } from "../statements/frame.js"
+import { type Step, step } from "../protocol/Pipeline.js"
+import { chooseRepeats, guarded, runInTransaction } from "./repeats.js"
+import { readContents, readDefinitions } from "./temporaryTables.js"
+
+/** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
+const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
+  const calls = (kind: string): string => locks.map((lock) => `pg_catalog.pg_try_advisory_${kind}${lock}`).join(" AND ")
+  // It fails if a borrower has given one up and a rival has it now.
+  return locks.length === 0
+    ? { before: [], after: [] }
+    : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }
+}
+
+/** Whether a text matches a pattern, or any routine does that it reaches by name: directly, or through views and triggers. */
+const REACHES_CODE = `WITH RECURSIVE named (name, routine, view) AS (
+    SELECT proname::text || '(', oid, NULL::oid FROM pg_catalog.pg_proc WHERE ${USERS_OWN}
+    UNION ALL SELECT relname::text, tgfoid, NULL FROM pg_catalog.pg_trigger JOIN pg_catalog.pg_class it ON it.oid = tgrelid
+      WHERE NOT tgisinternal
+    UNION ALL SELECT relname::text, NULL, oid FROM pg_catalog.pg_class WHERE relkind = 'v' AND ${USERS_OWN}
+  ), reached (code) AS (
+    SELECT $1::text COLLATE "C"
+    UNION SELECT coalesce((SELECT prosrc FROM pg_catalog.pg_proc WHERE oid = routine), pg_catalog.pg_get_viewdef(view))
+    FROM named, reached WHERE pg_catalog.strpos(pg_catalog.lower(code), pg_catalog.lower(name)) > 0
+      AND (name LIKE '%(' OR pg_catalog.lower(name) = ANY (pg_catalog.regexp_split_to_array(pg_catalog.lower(code), '[^[:alnum:]_]+'))))
+  SELECT pg_catalog.bool_or(code ~* $2) FROM reached`
+
+/** The statements of a set-up that make settings whose names are known only when they run. */
+const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classify: Classify): Promise<Set<string>> => {
+  const found = new Set<string>()
+  for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
+    if (!classify(text).isQuery && !classify(text).callsRoutine) continue
+    const [[reaches] = []] = await run({ text: REACHES_CODE, values: [text, COMPUTED_NAME], pins: true })
+    if (reaches === "t") found.add(text)
+  }
+  return found
+}
+
+/** Has every cleaning bring back what `setUp` has left in the session. Gives the channels that it listens on. */
+export const keepSetUp = async (
+  run: Run,
+  cleaner: Cleaner,
+  setUp: ReadonlyArray<Statement>,
+  { classify, resetTimeout }: WireContext,
+  link: Link
+): Promise<ReadonlyArray<string>> => {
+  const left = await takeSnapshot(run, setUp)
+  const wanted = left.mayHaveObjects ? await readDefinitions(run) : new Map<string, string>()
+  const contents = wanted.size > 0 ? await readContents(run).catch(refuseRows) : undefined
+  const locks = keepingLocks(link === "shared" ? [] : left.locks)
+  const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
+  const computing = left.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
+  const mayBeNeeded = (text: string): boolean =>
+    computing.has(text) ||
+    new RegExp(COMPUTED_NAME, "i").test(text) ||
+    (left.routinesComputeNames && classify(text).callsRoutine)
+  const repeats =
+    wanted.size === 0 && computing.size === 0 && !setUp.some(({ text }) => mayBeNeeded(text))
+      ? (clean(), [])
+      : await chooseRepeats(setUp, { run, classify, clean, mayBeNeeded, wanted, filledByRepeats: contents?.notOurs })
+  for (const { text } of repeats) computing.delete(text)
+  for (const text of computing) {
+    throw new CannotClean(
+      `"${redact(text, "postgres").trim()}" in the connection's set-up makes settings whose names the pool cannot know, and cannot be repeated without changing data`,
+      "change the data in a statement of its own"
+    )
+  }
+  const refills = contents?.refill.length ? [contents.refill] : []
+  for (const refill of refills) await runInTransaction(run, refill).catch(refuseRows)
+
+  const { settings } = await takeSnapshot(run, setUp)
+  // A table that they read may be locked, and the borrower behind them must not wait for that.
+  const deadline = resetTimeout < 2 ** 31 ? [step(`SET LOCAL lock_timeout = ${Math.ceil(resetTimeout)}`)] : []
+  // Each has a transaction of its own, so that a guard sees only its locks, and local settings end with it.
+  const transactions = [...repeats.map(guarded), ...refills].flatMap((statements): Array<Step> => [
+    ...deadline,
+    ...statements.map(({ text, values }) => step(text, values)),
+    COMMIT,
+    BEGIN
+  ])
+  cleaner.keepSetUp({
+    before: locks.before,
+    after: [
+      ...locks.after,
+      ...left.channels.map((channel) => step(`LISTEN ${pg.escapeIdentifier(channel)}`)),
+      ...(transactions.length > 0 ? [COMMIT, BEGIN, ...transactions] : [])
+    ],
+    settings: toRestore(left.settings, settings),
+    prepares: setUp.some(({ text }) => classify(text).prepares)
+  })
+  return left.channels
+}
