@@ -31,13 +31,13 @@ const NOT_ITS_OWN =
 export class LentConnection<W extends Wire = Wire> {
   /** How many `withSettings` are under way inside the loan. */
   innerSettings = 0
-  /** Set once it has a transaction that nested ones are to join. */
-  terms: Terms | undefined = undefined
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
   #readOnly = false
   /** Itself, or the one that it is a view of. */
-  #loan: { readonly terms: Terms | undefined } = this
+  #loan: LentConnection<W> = this
+  #terms: Terms | undefined = undefined
+  #savepoints: Savepoints | undefined = undefined
   /** It is lent to Promise code, whose calls have nothing to do with the fiber that happens to be running. */
   #ignoresFibers = false
   /** Where a `withSettings` that concerns its client would be counted. */
@@ -65,7 +65,7 @@ export class LentConnection<W extends Wire = Wire> {
     const fiber = this.#enclosing === this && !this.#ignoresFibers ? runningFiber() : undefined
     const settings = fiber && currentSettings.get(fiber)
     if (settings && settings !== this.#settings && !this.#session.settingUp) return this.view(settings, false).client
-    const reader = this.#session.savepoints && runningFiber()
+    const reader = this.#loan.#savepoints && runningFiber()
     const savepoint = reader && currentSavepoint.get(reader)
     if (savepoint) return this.#guardUnder(savepoint).client
     this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
@@ -134,7 +134,8 @@ export class LentConnection<W extends Wire = Wire> {
       const answered = callback<A, QueryError>((resume) => {
         if (this.#revoked) return resume(refuse(released()))
         if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
-        const loss = session.savepoints?.note(session.context.classify((statement.serves ?? statement).text), fiber)
+        const savepoints = this.#loan.#savepoints
+        const loss = savepoints?.note(session.context.classify((statement.serves ?? statement).text), fiber)
         if (loss) return resume(refuse(loss))
         // One that has to queue runs in the state that those before it leave.
         const wasOpen = session.busy ? undefined : session.inTransaction()
@@ -164,30 +165,28 @@ export class LentConnection<W extends Wire = Wire> {
     if (this.#ignoresFibers) return this.#shape(statement, undefined)
     // Once Promise code has awaited, there is no fiber to ask.
     const fiber = runningFiber()
-    const { savepoints, context } = this.#session
-    const traits = context.classify(statement.text)
-    if (this.#loan.terms && (traits.transaction === "open" || traits.transaction === "ended"))
-      return refused(NOT_ITS_OWN)
-    savepoints?.noteWrite(traits, fiber ? currentSavepoint.get(fiber) : savepoint)
+    const traits = this.#session.context.classify(statement.text)
+    if (this.terms && (traits.transaction === "open" || traits.transaction === "ended")) return refused(NOT_ITS_OWN)
+    this.#loan.#savepoints?.noteWrite(traits, fiber ? currentSavepoint.get(fiber) : savepoint)
     return this.#shape(
       statement,
       fiber ? currentSettings.get(fiber) : this.#enclosing.innerSettings > 0 ? unsure : undefined
     )
   }
 
-  /** Opens a transaction. Where its BEGIN can travel with the first statement, the call itself is all it takes. */
-  begin(terms: Terms, isJoined = false): Effect.Effect<unknown, QueryError> {
-    const { wire } = this.#session
-    if (isJoined) this.terms = terms
-    if (wire.beginLater) return (this.#revoked || wire.beginLater(terms), Exit.void)
-    const begin = this.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
-    if (!terms.isolation) return begin
-    return Effect.andThen(this.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), begin)
+  /** The isolation and access mode of the transaction that this library has opened on the loan, if it has. */
+  get terms(): Terms | undefined {
+    return this.#loan.#terms
   }
 
-  /** Goes round each nested transaction. */
-  nest<A, E, R>(nested: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> {
-    return this.#revoked ? nested : (this.#session.savepoints ??= new Savepoints()).watch(nested)
+  /** From now on a nested transaction joins this one, and the raw client may not begin or end one of its own. */
+  enterTransaction(terms: Terms): void {
+    this.#loan.#terms = terms
+  }
+
+  /** The loan's nested transactions. Made on first use, so that other loans pay nothing for them. */
+  get savepoints(): Savepoints {
+    return (this.#loan.#savepoints ??= new Savepoints())
   }
 
   revoke(): void {

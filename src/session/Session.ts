@@ -4,9 +4,8 @@ import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
 import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
 import { redact } from "../sqltext/redact.js"
-import { Holdings } from "./statements/Holdings.js"
+import { LocksAndChannels } from "./statements/LocksAndChannels.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
-import type { Savepoints } from "./transactions/Savepoints.js"
 import { Server } from "./connect/Server.js"
 import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
@@ -45,12 +44,10 @@ export interface Failure {
 export class Session<W extends Wire = Wire> implements WireEvents {
   readonly wire: W
   readonly server: Server
-  /** How many wait on `lost`. */
-  watchers = 0
-  /** How many Effect streams are open. Their readers may be at work on the last rows, and their scopes will end them. */
-  readers = 0
-  /** Set once its loan has a nested transaction. */
-  savepoints: Savepoints | undefined = undefined
+  /** How many callers wait on `connection.lost`. */
+  private lossWatchers = 0
+  /** How many Effect streams are open. A reader may still be working on the last rows, so the loan is not idle. */
+  private openStreams = 0
   private readonly queue: StatementQueue
   private readonly closeListeners = new Set<() => void>()
   #failure: Failure | undefined = undefined
@@ -65,7 +62,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private stopTimer: (() => void) | undefined = undefined
   private cleaningScheduled = false
   private overdue: Job | undefined = undefined
-  private readonly holdings = new Holdings()
+  private readonly locksAndChannels = new LocksAndChannels()
   /** How far a resting stream had come when it was last looked at. */
   private traffic: { readonly progress: number; readonly at: number } | undefined = undefined
   private writtenBefore = 0
@@ -113,7 +110,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
       this.#begun++
       this.#latestText = (statement.serves ?? statement).text
       this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
-      if (!statement.last) this.holdings.note(traits)
+      if (!statement.last) this.locksAndChannels.note(traits)
     }
     this.wire.send(statement, traits, (error, result) => this.finish(job, error, result))
   }
@@ -200,7 +197,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
   interruptRunning(): void {
     const { current } = this.queue
-    if (current?.statement.batchedReads && !this.server.met.identity)
+    if (current?.statement.batchedReads && !this.server.info.identity)
       return void this.context.startTimer(PROXY_PATIENCE, () => current === this.queue.current && this.cancelRunning())
     const traits = this.running && this.context.classify(this.running.text)
     if (!(traits?.single && traits.controlsTransaction)) this.cancelRunning()
@@ -220,8 +217,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.lastIsNext = false
     this.#begun = 0
     this.#settingsUse = "none"
-    this.holdings.clear()
-    this.savepoints = undefined
+    this.locksAndChannels.clear()
     this.#latestText = undefined
   }
 
@@ -309,6 +305,22 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (this.#failure) callback()
     else this.closeListeners.add(callback)
     return () => this.closeListeners.delete(callback)
+  }
+
+  /** Like `whenDead`, for a borrower: a loan that waits for this is not a leak. Call the result exactly once. */
+  watchLoss(callback: () => void): () => void {
+    this.lossWatchers++
+    const stopListening = this.whenDead(callback)
+    return () => {
+      this.lossWatchers--
+      stopListening()
+    }
+  }
+
+  /** The loan counts as active until the result is called. */
+  openStream(): () => void {
+    this.openStreams++
+    return () => this.openStreams--
   }
 
   whenIdle(callback: () => void): void {
@@ -408,7 +420,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   activeAt(now: number): number {
-    if (this.readers > 0) return now
+    if (this.openStreams > 0) return now
     if (!this.running) return this.queue.lastEndedAt
     if (!this.wire.paused) return now
     const { progress } = this.wire
@@ -417,19 +429,21 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   get isKept(): boolean {
-    return this.holdings.any || this.watchers > 0
+    return this.locksAndChannels.any || this.lossWatchers > 0
   }
 
   /** Its borrower waits on a channel or under a lock. On MySQL a question would change what `ROW_COUNT()` gives. */
   get isListening(): boolean {
-    return this.holdings.any && this.context.dialect.holdingsSql !== undefined && this.wire.transaction === "none"
+    return (
+      this.locksAndChannels.any && this.context.dialect.holdingsSql !== undefined && this.wire.transaction === "none"
+    )
   }
 
   /** Only at rest, where the question cannot disturb the borrower. */
   confirmKept(): void {
     const { holdingsSql } = this.context.dialect
     if (holdingsSql && !this.busy && this.wire.transaction === "none")
-      this.holdings.confirm(() => this.ask(holdingsSql))
+      this.locksAndChannels.confirm(() => this.ask(holdingsSql))
   }
 
   inTransaction(): boolean {

@@ -91,7 +91,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
-    yield* Effect.addFinalizer(() => canceller.sides.close)
+    yield* Effect.addFinalizer(() => canceller.close)
     const queryStatsByText = new QueryStatsByText()
     const context: SessionContext<W> = {
       dialect,
@@ -131,7 +131,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         const session = yield* open
         if (onConnect) yield* setUpSession(session, onConnect)
         session.server.watchWrites(refusals, () => Boolean(session.running?.readOnly ?? session.running?.batchedReads))
-        const { identity } = session.server.met
+        const { identity } = session.server.info
         if (uncheckedInstances && identity) yield* warnIfCrowded(uncheckedInstances, settings.maxSize, identity)
         uncheckedInstances = undefined
         return session
@@ -144,7 +144,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       // A dead session refuses work anyway, and gives the better reason.
       takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session,
-      roundTrip: (session) => session.server.met.roundTrip,
+      roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
       batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect.syntax) : undefined

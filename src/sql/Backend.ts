@@ -5,6 +5,7 @@ import type { Pull } from "../effect/shapes.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
+import { begin, sendBegin } from "../session/transactions/transaction.js"
 import type { ResultOf, Statement, Terms, Wire } from "../session/Wire.js"
 
 export type Work<A, R> = Effect.Effect<A, unknown, R>
@@ -38,6 +39,6 @@ export interface Backend<E, W extends Wire = Wire> {
 export const directRoute = <W extends Wire>({ use, get, readOf, settings }: DatabasePool<W>): Route<W> => ({
   use: (site, f, alone) => use(site, f, settings.dropInTimeout, alone && readOf(alone)),
   get: (site, endsWithOwner) => get(site, settings.dropInTimeout, endsWithOwner),
-  begin: (lent, terms) => lent.begin(terms ?? {}, terms !== undefined),
+  begin: (lent, terms) => (terms ? begin(lent, terms) : sendBegin(lent, {})),
   run: (lent, statement) => lent.run(statement)
 })

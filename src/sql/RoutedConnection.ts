@@ -18,8 +18,8 @@ const remedies: Remedies = {
 
 const asReader = ({ session }: LentConnection): Effect.Effect<unknown, never, Scope.Scope> =>
   Effect.acquireRelease(
-    Effect.sync(() => session.readers++),
-    () => Effect.sync(() => session.readers--)
+    Effect.sync(() => session.openStream()),
+    (close) => Effect.sync(close)
   )
 
 /** An SQL client's `Connection`. It runs statements on the lent connection or, when there is none, borrows for each. */

@@ -71,7 +71,7 @@ export const transact = <A, E, R>(
       const outer = transactionOf(backend, fiber)
       if (outer) {
         outer.siblings ??= Effect.unsafeMakeSemaphore(1)
-        return outer.siblings.withPermits(1)(outer.lent.nest(enter(outer.lent, outer.depth + 1)))
+        return outer.siblings.withPermits(1)(outer.lent.savepoints.watch(enter(outer.lent, outer.depth + 1)))
       }
       // A pool error from the body is the user's own, and passes through as it is.
       let borrowed = false

@@ -84,7 +84,7 @@ export const transactions = (backend: Backend4): Transactions => {
     }),
     begin: (connection, text, restore) => {
       const { lent, route, terms } = Object.assign(open.get(connection)!, { restore })
-      lent.terms = terms
+      lent.enterTransaction(terms)
       if (text === undefined) return finished(restore(route.begin(lent, terms)))
       const own = route.run(lent, { text })
       const isMysql = lent.session.context.dialect.syntax === "mysql"
@@ -123,7 +123,7 @@ export const transactions = (backend: Backend4): Transactions => {
       const whole = Effect.provideService(stock.withTransaction(body), CurrentCall, call)
       return Effect.withFiber((fiber) => {
         const [connection] = Context.getOrUndefined(fiber.context, stock.transactionService) ?? []
-        return connection ? open.get(connection)!.lent.nest(whole) : whole
+        return connection ? open.get(connection)!.lent.savepoints.watch(whole) : whole
       })
     },
     afterCommit:

@@ -36,12 +36,12 @@ export interface Others {
 /** What the server that `other` has reached says of `session`. */
 export const statusOf = async (session: Session, other: Session): Promise<string | null | undefined> => {
   const silentSeconds = Math.ceil((session.silentMillis + CLOCK_SLACK) / 1_000)
-  return (await other.ask(session.context.dialect.statusSql(session.server.met.identity!, silentSeconds)))[0]
+  return (await other.ask(session.context.dialect.statusSql(session.server.info.identity!, silentSeconds)))[0]
 }
 
 /** The way to cancel that needs no login. A proxy may pass it on at any later time. */
 export const requestCancel = ({ wire, server }: Session): Task =>
-  Effect.tryPromise({ try: async (signal) => wire.requestCancel?.(server.met.peer, signal), catch: (error) => error })
+  Effect.tryPromise({ try: async (signal) => wire.requestCancel?.(server.info.peer, signal), catch: (error) => error })
 
 /** Only sees whether the server can be reached, which opens no session there. */
 const knock = (
@@ -58,7 +58,7 @@ const knock = (
 
 /** Asks about a session, and stops it, from another session on its server. */
 export class Canceller {
-  readonly sides: SideSessions
+  private readonly sides: SideSessions
   /** The servers that a probe got nothing from, until a login succeeds there. */
   private readonly silent = new Set<string>()
 
@@ -67,6 +67,10 @@ export class Canceller {
     private readonly others: Others
   ) {
     this.sides = new SideSessions(background)
+  }
+
+  get close(): Effect.Effect<void> {
+    return this.sides.close
   }
 
   isSilent(peer: Endpoint): boolean {
@@ -78,7 +82,7 @@ export class Canceller {
   }
 
   /** Unless it is `vital`, it takes a place only if one is free. */
-  aside<A>(peer: Endpoint, f: (side: Session) => Task<A>, vital = false): Task<A> {
+  withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, vital = false): Task<A> {
     const { place, dial } = this.others
     const dialling = Effect.flatMap(place(vital ? VITAL_WAIT : 0, vital), (has) =>
       has ? dial(peer) : Effect.fail("the budget has no place for a login")
@@ -89,7 +93,7 @@ export class Canceller {
   /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */
   probe({ server, wire }: Session, f: (other: Session) => Task): Effect.Effect<boolean> {
     let socket: Socket | undefined
-    const { peer } = server.met
+    const { peer } = server.info
     const login = Effect.flatMap(
       this.others.dial(peer, (made) => (socket = made)),
       f
@@ -109,7 +113,7 @@ export class Canceller {
 
   /** Stops the session, or its running statement. The server confirms this. */
   stop(session: Session, what: "statement" | "session", stillNeeded: () => boolean = () => true): Task {
-    const { identity, peer } = session.server.met
+    const { identity, peer } = session.server.info
     if (!identity) return Effect.fail("the session cannot be found on the server")
     // After a restart or behind a load balancer, the same id may be somebody else's.
     const stopFrom = (other: Session): Task =>
@@ -124,7 +128,7 @@ export class Canceller {
     let loggedIn = false
     return Effect.catchIf(
       // Without that login MySQL cannot stop a statement, which would then commit after its caller has had an error.
-      this.aside(peer, (side) => ((loggedIn = true), stopFrom(side)), !session.wire.requestCancel),
+      this.withSideSession(peer, (side) => ((loggedIn = true), stopFrom(side)), !session.wire.requestCancel),
       () => !loggedIn && !session.wire.requestCancel && stillNeeded(),
       (error) => Effect.mapError(this.others.borrow(stopFrom), () => error)
     )

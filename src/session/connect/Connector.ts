@@ -72,8 +72,8 @@ export class Connector<W extends Wire> {
         ? catchAll(this.choose("standby", password), () => this.choose("any", password))
         : this.choose(role, password)
     return Effect.tap(chosen, ({ server, endpoint, ask, wire, runOwn }) => {
-      const second = Effect.map(this.dial(server.met.peer, password), (other) => other.ask)
-      const isDirect = server.met.identity !== undefined || wire.isConsole
+      const second = Effect.map(this.dial(server.info.peer, password), (other) => other.ask)
+      const isDirect = server.info.identity !== undefined || wire.isConsole
       const link = isDirect ? Effect.succeed("direct" as const) : this.proxies.ofProxy(endpoint, ask, second)
       return Effect.flatMap(link, (link) => awaiting(() => wire.adopt(runOwn, link, [])))
     })
@@ -82,7 +82,7 @@ export class Connector<W extends Wire> {
   private choose(role: ServerRole, password: string | undefined): Opening<W> {
     const fitting: Array<Session> = []
     const check = async (session: Session): Promise<void> => {
-      const state = await this.meet(session)
+      const state = await this.identify(session)
       if (!fitsRole(state, role)) throw new Error(`the server is not ${role}`)
       session.server.accept(state)
       fitting.push(session)
@@ -97,7 +97,7 @@ export class Connector<W extends Wire> {
   }
 
   /** Asks what the server is and which session we have there, in one round trip. */
-  private async meet({ wire, ask, endpoint, server }: Session): Promise<ServerState> {
+  private async identify({ wire, ask, endpoint, server }: Session): Promise<ServerState> {
     const { dialect, now } = this.context
     const begun = now()
     let identity: TextRow = []
@@ -114,7 +114,7 @@ export class Connector<W extends Wire> {
     const routed = state.relayed && (await this.proxies.isRouted(endpoint, ask))
     const isOurs = !routed && identity[0] === wire.sessionId && !identity.includes(null)
     const peer = { ...endpoint, address: wire.socket.remoteAddress }
-    server.meet({ peer, identity: isOurs ? identity : undefined, roundTrip })
+    server.identify({ peer, identity: isOurs ? identity : undefined, roundTrip })
     return state
   }
 
@@ -161,7 +161,7 @@ export class Connector<W extends Wire> {
       const leftRunning = session.failure?.leftRunning
       const lingers = !parted && (leftRunning || wire.dirty || wire.transaction !== "none")
       // To wait for a silent server would keep the session's place from one on another host.
-      if (lingers && !canceller.isSilent(session.server.met.peer)) {
+      if (lingers && !canceller.isSilent(session.server.info.peer)) {
         wire.socket.cork()
         const evict = catchAll(canceller.stop(session, "session"), () =>
           leftRunning ? requestCancel(session) : Effect.void

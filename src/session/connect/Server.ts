@@ -2,7 +2,7 @@ import type { Endpoint } from "../../options/target.js"
 import type { ServerState, TextRow } from "../Wire.js"
 
 /** What a session found when it connected. */
-export interface Meeting {
+export interface ServerInfo {
   /** The very server that it reached. Its name may lead elsewhere by now. */
   readonly peer: Endpoint
   /** From `Dialect.identitySql`. Unknown behind a proxy, where the server's session may not be ours. */
@@ -22,7 +22,7 @@ interface RefusedWrites {
 
 /** What is known of a session's server, and whether that is still what it was when the session was first lent. */
 export class Server {
-  #met: Meeting
+  #info: ServerInfo
   #state: ServerState | undefined = undefined
   /** Before its set-up, which may have made the session read-only on purpose. */
   private wasReadOnlyAtLogin = false
@@ -35,15 +35,15 @@ export class Server {
     /** `sawWritable` is whether the pool's latest connect reached a writable server. */
     private readonly pool: { sawWritable: boolean }
   ) {
-    this.#met = { peer, roundTrip: 0 }
+    this.#info = { peer, roundTrip: 0 }
   }
 
-  get met(): Meeting {
-    return this.#met
+  get info(): ServerInfo {
+    return this.#info
   }
 
-  meet(meeting: Meeting): void {
-    this.#met = meeting
+  identify(info: ServerInfo): void {
+    this.#info = info
   }
 
   /** Unknown until it has connected. */

@@ -1,6 +1,6 @@
-import { Effect, Exit } from "effect"
-import { callback } from "#effect"
+import { Effect } from "effect"
 import { awaiting, sleepAwake } from "../../pool/fibers.js"
+import { Latch } from "../../pool/Latch.js"
 import { type QueryError, released, sessionLost } from "../QueryError.js"
 import type { Session } from "../Session.js"
 
@@ -21,19 +21,15 @@ const keepAsking = (session: Session): Effect.Effect<never> =>
 
 /** Fails when the session dies or its loan ends. Either way, what it held on the server is gone. */
 export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.Effect<never, QueryError> => {
-  const loss = callback<never, QueryError>((resume) => {
-    const stop = (): void => {
-      for (const each of stops.splice(0)) each()
-    }
-    const fail = (): void => (
-      stop(),
-      resume(Exit.fail(session.failure ? sessionLost(session.failure.cause) : released()))
-    )
-    const stops: Array<() => unknown> = [() => session.watchers--]
-    session.watchers++
-    stops.push(session.whenDead(fail), whenReleased(fail))
-    return Effect.sync(stop)
-  })
+  const loss = Effect.acquireUseRelease(
+    Effect.sync(() => {
+      const ended = new Latch()
+      return { ended, stops: [session.watchLoss(ended.open), whenReleased(ended.open)] }
+    }),
+    ({ ended }) =>
+      Effect.flatMap(ended.await, () => Effect.fail(session.failure ? sessionLost(session.failure.cause) : released())),
+    ({ stops }) => Effect.sync(() => stops.forEach((stop) => stop()))
+  )
   if (session.context.silenceCheckInterval === Infinity) return loss
   return Effect.raceFirst(Effect.interruptible(loss), Effect.interruptible(keepAsking(session)))
 }

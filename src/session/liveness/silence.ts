@@ -24,7 +24,7 @@ const measureSlowness = async ({ ask, context }: Session): Promise<number> => {
   return Math.max(1, (MARGIN * (context.now() - begun) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
 }
 
-const serverOf = ({ server }: Session): string => addressOf(server.met.peer)
+const serverOf = ({ server }: Session): string => addressOf(server.info.peer)
 
 /**
  * One round of the watch for sockets that have gone silent. Only the server can tell those from slow statements, so a
@@ -58,7 +58,7 @@ export const watchSilence = (
       const before = neighbours.map(({ wire }) => wire.socket.bytesRead)
       // Those that have only just begun to wait will have done so for the whole probe.
       const waits = neighbours.map((session) => SilenceTimer.observe(session, undefined, 0))
-      const known = stuck.filter(({ server }) => server.met.identity)
+      const known = stuck.filter(({ server }) => server.info.identity)
       const asking = canceller.probe(stuck[0], (other) =>
         Effect.forEach(known, (session) => examine(session, other), { concurrency: "unbounded", discard: true })
       )

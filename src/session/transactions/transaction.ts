@@ -60,6 +60,24 @@ export const retrying = <A, E, R>(
   )
 }
 
+/** Sends BEGIN. On PostgreSQL it goes in the same write as the first statement, so there is nothing to wait for. */
+export const sendBegin = (lent: LentConnection, terms: Terms): Effect.Effect<unknown, QueryError> => {
+  const { wire } = lent.session
+  if (wire.beginLater) {
+    if (!lent.revoked) wire.beginLater(terms)
+    return Exit.void
+  }
+  const begin = lent.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
+  if (!terms.isolation) return begin
+  return Effect.andThen(lent.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), begin)
+}
+
+/** Opens a transaction that nested ones will join. */
+export const begin = (lent: LentConnection, terms: Terms): Effect.Effect<unknown, QueryError> => {
+  lent.enterTransaction(terms)
+  return sendBegin(lent, terms)
+}
+
 /** Runs `body` and then `commit`, or else `rollBack`, whose own failure says less than the first. */
 const enclose = <A, E, R>(
   begin: Effect.Effect<unknown, QueryError>,
@@ -129,7 +147,7 @@ const underSavepoint = <A, E, R>(
   const begin = Effect.andThen(checkNested(lent, terms), lent.run({ text: name }))
   const inside = currentLevel.update(body, (outer) => ({ lent, turns: makeSemaphore(1), names, outer }))
   const commit = Effect.uninterruptible(lent.run(release))
-  return lent.nest(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
+  return lent.savepoints.watch(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
 }
 
 /** Runs `body` under a savepoint. */
@@ -173,7 +191,7 @@ export const transact = <W extends Wire, X, A, E, R>(
     // After an interruption the pool rolls back, so that the caller need not wait.
     const attempt = use((lent) =>
       enclose(
-        lent.begin(terms, true),
+        begin(lent, terms),
         Effect.suspend(() => f(lent)),
         lent.run({ text: "COMMIT", last: true }),
         (interrupted) => (interrupted ? Exit.void : lent.run({ text: "ROLLBACK", last: true }))

@@ -103,9 +103,9 @@ export class WalPositions {
       })
     const inPool = use(undefined, ({ session }) => ask(session))
     // Reads that replicas could serve must not queue behind the primary's work.
-    const peer = connections()[0]?.server.met.peer
+    const peer = connections()[0]?.server.info.peer
     if (hasRoom(this.primary) || !peer) return inPool
-    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", canceller.aside(peer, ask)))
+    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", canceller.withSideSession(peer, ask)))
     return catchAll(aside, () => inPool)
   }
 

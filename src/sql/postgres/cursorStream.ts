@@ -6,7 +6,7 @@ import { lastResult } from "../../postgres/PgWire.js"
 import type { LentPg } from "../../postgres/start.js"
 import { Names } from "../../session/statements/Names.js"
 import type { QueryError } from "../../session/QueryError.js"
-import { currentSavepoint, isUndone, Savepoints } from "../../session/transactions/Savepoints.js"
+import { currentSavepoint, isUndone } from "../../session/transactions/Savepoints.js"
 import { Job } from "../../session/statements/StatementQueue.js"
 import type { Statement } from "../../session/Wire.js"
 import { Scanner, words } from "../../sqltext/tokens.js"
@@ -35,9 +35,9 @@ const isQuery = (sql: string): boolean => {
 /** From an error in a nested transaction until its rollback, the server refuses the statements beside it too. */
 const pastRollbacks = <A>(lent: LentPg, statement: Effect.Effect<A, QueryError>): Effect.Effect<A, QueryError> =>
   withFiber((fiber) => {
-    const earlier = lent.session.savepoints?.endBeside(fiber)
+    const earlier = lent.savepoints.endBeside(fiber)
     return catchAll(statement, (error) => {
-      const end = error.code === ABORTED && (lent.session.savepoints?.endBeside(fiber) ?? earlier)
+      const end = error.code === ABORTED && (lent.savepoints.endBeside(fiber) ?? earlier)
       if (!end) return Effect.fail(error)
       return Effect.flatMap(within(ROLLBACK_WAIT, "The rollback", end), (waited) =>
         Exit.isSuccess(waited) ? pastRollbacks(lent, statement) : Effect.fail(error)
@@ -89,8 +89,7 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
       yield* Effect.all([leave, Effect.suspend(() => route.begin(lent)), lent.run(MAY_IDLE), declare])
     } else {
       // A cursor goes with the savepoint under which it was declared, and to wait for the end of that could deadlock.
-      const savepoints = (lent.session.savepoints ??= new Savepoints())
-      const isDeclared = yield* savepoints.whileSteady((isBeside) =>
+      const isDeclared = yield* lent.savepoints.whileSteady((isBeside) =>
         isBeside ? Exit.succeed(false) : Effect.as(declare, true)
       )
       if (!isDeclared) {

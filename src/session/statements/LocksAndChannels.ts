@@ -2,7 +2,7 @@ import type { Traits } from "../../sqltext/classify.js"
 import type { TextRow } from "../Wire.js"
 
 /** What shows that a loan is meant to last: the channels and locks that its statements have taken. */
-export class Holdings {
+export class LocksAndChannels {
   private count = 0
   private isConfirmed = false
 
