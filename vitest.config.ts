@@ -1,3 +1,4 @@
+import { availableParallelism } from "node:os"
 import { fileURLToPath } from "node:url"
 import { defineConfig, type Plugin } from "vitest/config"
 import { buildPage } from "./scripts/buildPage.js"
@@ -39,7 +40,7 @@ export const project = (version: 3 | 4, kind: "unit" | "servers") => ({
     name: `${kind}-${version}`,
     include: [kind === "unit" ? "test/**/*.test.ts" : needServers],
     exclude: [...(kind === "unit" ? [needServers] : []), ...(version === 4 ? runOnce : ["**/effect4.test.ts"])],
-    globalSetup: kind === "unit" ? [] : "test/support/install.ts",
+    globalSetup: kind === "unit" ? [] : "test/support/globalSetup.ts",
     setupFiles: "test/support/skipNotRun.ts",
     testTimeout: 60_000,
     maxConcurrency: 16,
@@ -53,6 +54,8 @@ export default defineConfig({
     reporters: ["default", "./test/support/NotRunReporter.ts"],
     // Every file makes the database `app` anew, so files take turns on a server that the environment points at.
     fileParallelism: !process.env.TEST_POSTGRES_URL && !process.env.TEST_MYSQL_URL,
+    // Most tests wait for a server or a timer, so it pays to run more files than there are cores.
+    maxWorkers: Math.min(2 * availableParallelism(), 12),
     projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]
   }
 })

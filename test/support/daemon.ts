@@ -1,9 +1,10 @@
 import { type ChildProcess, execFile, spawn } from "node:child_process"
 import { once } from "node:events"
-import { chownSync, mkdtempSync, rmSync, writeFileSync } from "node:fs"
-import { type AddressInfo, createServer } from "node:net"
+import { chownSync, existsSync, mkdtempSync, writeFileSync } from "node:fs"
+import { rename, rm } from "node:fs/promises"
+import { createServer, type Server } from "node:net"
 import { tmpdir } from "node:os"
-import { join } from "node:path"
+import { basename, join } from "node:path"
 import { setTimeout as sleep } from "node:timers/promises"
 import { promisify } from "node:util"
 import { isRoot, pathOf, type Program } from "./programs.js"
@@ -11,23 +12,51 @@ import { isRoot, pathOf, type Program } from "./programs.js"
 // Database servers refuse to run as root, so root runs them as nobody.
 const owner = isRoot ? { uid: 65534, gid: 65534 } : undefined
 
-const bind = (port: number) =>
-  new Promise<number | undefined>((resolve) => {
+const exec = promisify(execFile)
+
+/** Gives a listener on `port`, or nothing if the port is in use. */
+const listenOn = (port: number) =>
+  new Promise<Server | undefined>((resolve) => {
     const server = createServer().on("error", () => resolve(undefined))
-    server.listen(port, "127.0.0.1", () => {
-      const bound = (server.address() as AddressInfo).port
-      server.close(() => resolve(bound))
-    })
+    server.listen(port, "127.0.0.1", () => resolve(server.unref()))
   })
 
+// The ports from 10,000 to 30,000, which is below the range that the kernel gives to outgoing connections.
+const [FIRST_PORT, BLOCKS, BLOCK_SIZE] = [10_000, 500, 40]
+
+/** Listens on a block's first port until this process ends, which keeps other test processes out of the block. */
+const claimBlock = async (block: number): Promise<number> => {
+  const first = FIRST_PORT + (block % BLOCKS) * BLOCK_SIZE
+  return (await listenOn(first)) ? first : claimBlock(block + 1)
+}
+
+let ownBlock: Promise<number> | undefined
 let portsTaken = 0
 
+/** A port that no other test takes, even while its server is stopped. */
+export const freePort = async (): Promise<number> => {
+  const port = (await (ownBlock ??= claimBlock(process.pid))) + 1 + (portsTaken++ % (BLOCK_SIZE - 1))
+  const listener = await listenOn(port)
+  if (!listener) return freePort()
+  await once(listener.close(), "close")
+  return port
+}
+
 /**
- * A port that stays free while its server is restarted: below the range that the kernel gives to outgoing
- * connections, and in a block that belongs to this process.
+ * Fills the data directory `data`. Only the first server of a test run calls `create`. Later ones copy what it made,
+ * which takes a fifth of the time.
  */
-export const freePort = async (): Promise<number> =>
-  (await bind(10_000 + (process.pid % 500) * 40 + (portsTaken++ % 40))) ?? freePort()
+const copyOrCreate = async (name: string, data: string, create: () => Promise<unknown>) => {
+  const templates = process.env.TEST_TEMPLATES
+  if (!templates) return create()
+  const template = join(templates, name)
+  if (existsSync(template)) return exec("cp", ["-Rp", template, data])
+  await create()
+  // The rename keeps other processes from seeing half a copy. It fails if one of them was first.
+  const copy = join(mkdtempSync(join(templates, "copy-")), name)
+  await exec("cp", ["-Rp", data, copy])
+  await rename(copy, template).catch(() => {})
+}
 
 /** A throwaway folder, and the programs that run in it. */
 export const makeWorkshop = () => {
@@ -42,10 +71,15 @@ export const makeWorkshop = () => {
   const killOnExit = () => child?.kill("SIGKILL")
   process.once("exit", killOnExit)
 
+  const run = (program: Program, args: Array<string>) => exec(pathOf(program), args, options)
+
   return {
     dir,
     stop,
-    run: (program: Program, args: Array<string>) => promisify(execFile)(pathOf(program), args, options),
+    run,
+    /** Makes the subfolder `data` as `program` does. Every call for one program must give the same settings. */
+    initialize: (program: Program, args: Array<string>) =>
+      copyOrCreate(basename(program), join(dir, "data"), () => run(program, args)),
     write: (name: string, text: string) => {
       writeFileSync(join(dir, name), text, { mode: 0o600 })
       if (owner) chownSync(join(dir, name), owner.uid, owner.gid)
@@ -60,15 +94,15 @@ export const makeWorkshop = () => {
         try {
           return await probe()
         } catch (cause) {
-          if (!isRunning() || attempt > 1_200) throw new Error(`${program} did not start:\n${log}`, { cause })
-          await sleep(50)
+          if (!isRunning() || attempt > 3_000) throw new Error(`${program} did not start:\n${log}`, { cause })
+          await sleep(20)
         }
       }
     },
     remove: async (signal: NodeJS.Signals) => {
       await stop(signal)
       process.off("exit", killOnExit)
-      rmSync(dir, { recursive: true, force: true })
+      await rm(dir, { recursive: true, force: true })
     }
   }
 }

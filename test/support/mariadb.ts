@@ -61,7 +61,11 @@ const mariadbIn = (workshop: Workshop) => {
   const binlog = TEST_MYSQL_BINLOG ? ["--log-bin=binlog", "--server-id=1"] : []
   return {
     install: () =>
-      workshop.run("mariadb-install-db", [...common, "--auth-root-authentication-method=normal", "--skip-test-db"]),
+      workshop.initialize("mariadb-install-db", [
+        ...common,
+        "--auth-root-authentication-method=normal",
+        "--skip-test-db"
+      ]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
       workshop.serve("mariadbd", [...common, ...binlog, ...args], probe)
   }
@@ -76,7 +80,7 @@ const mysqldIn = (workshop: Workshop, program: Program) => {
   ]
   const own = ["--mysqlx=OFF", "--secure-file-priv=NULL", "--sync-binlog=0"]
   return {
-    install: () => workshop.run(program, [...common, "--initialize-insecure"]),
+    install: () => workshop.initialize(program, [...common, "--initialize-insecure"]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
       workshop.serve(program, [...common, ...own, ...args], probe)
   }

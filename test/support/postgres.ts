@@ -26,7 +26,7 @@ export const startPostgres = async ({
       `-h 127.0.0.1 -p ${primary.port} -U postgres -D ${data} -R -c fast -N`.split(" ")
     )
   } else {
-    await workshop.run("initdb", `-D ${data} -U postgres -A trust -E UTF8 --locale C --no-sync`.split(" "))
+    await workshop.initialize("initdb", `-D ${data} -U postgres -A trust -E UTF8 --locale C --no-sync`.split(" "))
   }
   const access = ["local all postgres trust", "host all,replication postgres 127.0.0.1/32 trust"]
   const logins = ["local all all scram-sha-256", "host all all 127.0.0.1/32 scram-sha-256"]

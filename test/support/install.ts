@@ -1,3 +1,0 @@
-import { install } from "./programs.js"
-
-export const setup = () => install()
