@@ -23,7 +23,7 @@ const quiet = {
   npm_config_update_notifier: "false",
   WRANGLER_SEND_METRICS: "false",
   WRANGLER_SEND_ERROR_REPORTS: "false",
-  // It is the banner that checks for updates.
+  // Showing the banner would also check for updates.
   WRANGLER_HIDE_BANNER: "true",
   XDG_CONFIG_HOME: join(work, "config")
 }
@@ -77,7 +77,7 @@ beforeAll(async () => {
     await postgres.admin("GRANT ALL ON notes TO app")
     servers.push(await startPgBouncer(postgres, 2))
     Object.assign(urls, { PGBOUNCER_URL: servers[2].url, POSTGRES_CA: read(postgres.caFile) })
-    // Miniflare has workerd trust it.
+    // Miniflare tells workerd to trust this certificate.
     vi.stubEnv("NODE_EXTRA_CA_CERTS", postgres.caFile)
   }
   const installAll = async () => {
@@ -200,7 +200,7 @@ describe.each([3, 4])("Effect %i", (version) => {
         compatibilityDate: config.compatibility_date,
         compatibilityFlags: config.compatibility_flags,
         bindings: { ...urls, DATABASE_URL: urls.POSTGRES_URL },
-        durableObjects: entry === "worker.js" ? { KEEPER: "Keeper" } : {}
+        durableObjects: entry === "worker.js" ? { POOL_HOLDER: "PoolHolder" } : {}
       })
       workers.push(worker)
       await worker.ready

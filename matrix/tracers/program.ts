@@ -73,15 +73,15 @@ const onEffectPool = Effect.gen(function* () {
   return { answers: yield* Effect.promise(() => serve((name) => Effect.runPromise(request(name)))) }
 })
 
-/** Reads that wait for the only connection, and so share a round trip. The third one fails. */
-const onSharedReads = Effect.gen(function* () {
+/** Reads that wait for the only connection, and so are batched. The third one fails. */
+const onBatchedReads = Effect.gen(function* () {
   const pool = yield* PgPool.PgPool
   const divide = (divisor, mark = "a request's read") =>
     pool.query("SELECT 6 / $1::int AS quotient, $2::text AS mark", [divisor, mark]).pipe(
       Effect.map(({ rows }) => rows[0].quotient),
       Effect.orElseSucceed(() => "failed")
     )
-  // A text shares only once it is known to be quick.
+  // A statement is batched only once it is known to be quick.
   for (let round = 0; round < 50; round++) yield* divide(1, "a warm-up")
   const answers = yield* Effect.promise(() => serve((name) => Effect.runPromise(divide(name === "c" ? 0 : 2))))
   return { answers }
@@ -93,6 +93,6 @@ const programs = {
   driver: () => onPromisePool(false),
   ours: () => onPromisePool(true),
   effect: () => run(onEffectPool),
-  shared: () => run(onSharedReads)
+  batched: () => run(onBatchedReads)
 }
 console.log(JSON.stringify(await programs[kind]()))

@@ -65,12 +65,12 @@ describe.each([postgres, mariadb])("$name", (db) => {
 
     if (db !== postgres) return
 
-    it.each([3, 4])("on Effect %d, a read that fails in a shared round trip leaves no span open", async (effect) => {
+    it.each([3, 4])("on Effect %d, a read that fails in a batch leaves no span open", async (effect) => {
       const proxy = await startProxy(server.port)
       onTestFinished(proxy.close)
       const readsInWrites = []
       proxy.rewrite = (sent) => (readsInWrites.push(sent.split("a request's read").length - 1), sent)
-      const { answers, spans } = await run("shared", effect, server.urlAt(proxy.port))
+      const { answers, spans } = await run("batched", effect, server.urlAt(proxy.port))
 
       expect(answers).toEqual([3, 3, "failed", 3, 3, 3])
       expect(Math.max(...readsInWrites)).toBeGreaterThan(1)

@@ -1,4 +1,4 @@
-// Callers that wait together, and so share packets, must each get what they would from a connection of their own.
+// Callers that wait together, and so are batched, must each get what they would from a connection of their own.
 import fc from "fast-check"
 import { Context, Effect } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
@@ -6,7 +6,7 @@ import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
 import { describe, expect, it } from "@effect/vitest"
 import { bouncerTo, useServer } from "../support/live.js"
-import { guestRole, hidingSchema, prove, together } from "../support/packets.js"
+import { guestRole, hidingSchema, warmUp, together } from "../support/batching.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -28,7 +28,7 @@ const anyOrder = [
   ["SELECT (@@@ $1::text) <> '' AS wrote", ["nothing"], fc.tuple(fc.constantFrom("write", "draw", "nothing"))],
   ["INSERT INTO log VALUES ($1)", [0], fc.tuple(fc.nat(3))]
 ]
-/** Only on one connection is it certain which writes come before it. */
+/** Adds a count, which is predictable only on one connection, where the order of writes is fixed. */
 const inOrder = [...anyOrder, ["SELECT count(*)::int AS n FROM log", [], fc.constant([])]]
 
 const codeOf = (error) => ({ error: error.code ?? error.cause?.code ?? error.reason?.cause?.code })
@@ -47,16 +47,16 @@ const plainly = (calls) =>
     return results
   })
 
-describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (place) => {
+describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (target) => {
   for (const maxSize of [1, 3]) {
     const statements = maxSize === 1 ? inOrder : anyOrder
     it.scoped(`agree with the plain driver, in a pool of ${maxSize}`, () =>
       Effect.gen(function* () {
-        const { url } = place === "PgBouncer" ? yield* bouncerTo(server, 2) : server
+        const { url } = target === "PgBouncer" ? yield* bouncerTo(server, 2) : server
         const call = fc.oneof(
           ...statements.map(([text, , values]) => fc.record({ text: fc.constant(text), values, way: fc.nat(2) }))
         )
-        let shared = 0
+        let batched = 0
         for (const calls of fc.sample(fc.array(call, { minLength: 20, maxLength: 50 }), settings)) {
           const expected = [yield* Effect.zipRight(afresh, plainly(calls)), yield* stored]
           // A new pool, which has yet to learn which texts write.
@@ -73,19 +73,19 @@ describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (place) =
                   catch: (error) => error
                 })
             ]
-            const witness = ways[0]("SELECT shared FROM travel")
-            yield* prove(witness, ...statements.map(([text, values]) => ways[2](text, values)))
+            const witness = ways[0]("SELECT batched FROM batching")
+            yield* warmUp(witness, ...statements.map(([text, values]) => ways[2](text, values)))
             yield* afresh
             const callers = calls.map(({ way, text, values }) =>
               Effect.catchAll(ways[way](text, values), (error) => Effect.succeed(codeOf(error)))
             )
             const [[first], , ...results] = yield* together(pool, [witness, witness, ...callers])
-            if (first.shared) shared++
+            if (first.batched) batched++
             return [results, yield* stored]
           })
           expect(yield* Effect.scoped(actual), JSON.stringify(calls)).toEqual(expected)
         }
-        expect(shared).toBe(settings.numRuns)
+        expect(batched).toBe(settings.numRuns)
       })
     )
   }

@@ -23,7 +23,7 @@ const plainClient = async (url) => {
   return client
 }
 
-/** On Effect 4 it is not pg that the SQL client stands in for, and the values differ. */
+/** Effect 4's stock PostgreSQL client does not use pg, so its values differ from the plain driver's. */
 const stockClient = (url) => {
   const runtime = ManagedRuntime.make(pgSql.stock.layer({ url: Redacted.make(url), maxConnections: 1, prepare: false }))
   const query = (text, values) =>
@@ -44,7 +44,7 @@ const onPostgres = {
     return {
       run: async ({ sql, values }) => {
         const result = await client.query(sql, values)
-        // The one difference that is meant.
+        // The one intended difference: the pool fails a COMMIT that the server turned into a rollback.
         if (result.command === "ROLLBACK" && sql.endsWith("COMMIT")) throw { code: "25P02" }
         return result
       },
@@ -167,7 +167,7 @@ describe.each([
           afresh,
           play(loans, (loans) => Effect.forEach(loans, plainly))
         )
-        // Loans that are already waiting carry the last one's cleaning. The others find it done, or on its way.
+        // A waiting loan sends the previous loan's cleaning with its first statement. A later one finds it sent.
         const inQueue = (loan) =>
           Effect.zipLeft(
             Effect.fork(ours(loan)),

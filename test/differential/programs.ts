@@ -145,7 +145,7 @@ export const mariadb = {
 
 const control = (...statements) => kind("controls", fixed(...statements))
 
-/** As a standalone statement, one of these is refused on purpose. */
+/** Statements that only change the session. The pool refuses them outside a loan, where they could not last. */
 const onlySets = /^(SET (?!LOCAL)|SELECT set_config|CREATE TEMP|PREPARE |DECLARE .* HOLD|USE |LISTEN )/
 
 /** Loans of every shape, through every entry point in `ways`. */

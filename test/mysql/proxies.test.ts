@@ -58,7 +58,7 @@ const outcomeOn = (relay) =>
 const vitess = () => (command) =>
   /^SET\b.*\blast_insert_id\b|\bINTO @|^SET R/i.test(command.sql) ? "refuse" : undefined
 
-/** A SET that it cannot parse ties the session to the writer until a reset, and its rules send each SELECT to a reader. */
+/** This proxy sends each SELECT to a reader, unless a SET that it cannot parse has tied the session to the writer. */
 const proxySql = () => {
   const known = "(@@session.)?(time_zone|sql_mode|character_set_\\w+|collation_connection) = '[^']*'"
   const parsed = new RegExp(`^SET ${known}(, ${known})*$`)
@@ -104,7 +104,7 @@ describe.each([
     Effect.gen(function* () {
       const watcher = yield* relayWith(() => () => undefined, options)
       yield* Effect.scoped(poolOn(watcher))
-      // These are sent with reset: "never" too.
+      // This leaves out the commands that the pool sends even with reset: "never".
       const isOurs = ({ command, sql }) =>
         ![COM.QUIT, COM.PING].includes(command) && !/^SET time_zone|@@global.read_only/.test(sql)
       const ours = new Map(watcher.commands.filter(isOurs).map((each) => [each.sql || each.command, each]))

@@ -88,7 +88,7 @@ for (const [maxSize, callers, pause] of [
   )
 }
 
-it.scoped("twenty times as many busy tenants as places all get their turn in time", () =>
+it.scoped("twenty times as many busy tenants as permits all get their turn in time", () =>
   Effect.gen(function* () {
     const names = Array.from({ length: 40 }, (_, index) => `tenant-${index}`)
     const { pools } = yield* poolsOn(2, names, { closeTimeout: 0 })
@@ -114,7 +114,7 @@ it.scoped("a timeout says that the budget ran out, and which pools and lines hol
   })
 )
 
-it.scoped("a tenant whose connects hang keeps one place at most from the others", () =>
+it.scoped("a tenant whose connects hang keeps one permit at most from the others", () =>
   Effect.gen(function* () {
     const { pools, drivers } = yield* poolsOn(3, ["dead", "b", "c"], { waitTimeout: 9_000, closeTimeout: 0 })
     yield* drivers[0].next("connect", TestDriver.hang, TestDriver.hang, TestDriver.hang)
@@ -261,7 +261,7 @@ const play = (maxSize, resets, steps) =>
     expect(yield* Effect.andThen(settle, budget.stats)).toEqual({ open: 0, waiting: 0 })
   }).pipe(seeded("budget"), (effect) => withLogger(effect, () => {}), onTestClock, Effect.runPromise)
 
-it("never exceeds its budget, loses a place or strands a caller, under random borrows, faults and closes", () =>
+it("never exceeds its budget, loses a permit or strands a caller, under random borrows, faults and closes", () =>
   fc.assert(fc.asyncProperty(fc.integer({ min: 1, max: 4 }), fc.boolean(), steps, play), {
     seed: 20261231,
     numRuns: 120

@@ -129,7 +129,7 @@ describe("connecting", () => {
   it.scoped("connections that die as soon as they open do not cause a busy loop", () =>
     Effect.gen(function* () {
       for (const maxSize of [1, 2, 5]) {
-        // They stop dying in the end, so that a busy loop fails the test rather than hanging it.
+        // Connections stop dying after 500, so that a busy loop fails the test rather than hanging it.
         const awaitDeath = ({ id }) => (id < 500 ? Effect.void : TestDriver.hang)
         const { driver } = yield* fakePool({ maxSize, awaitDeath })
         yield* advanceBy(100, 10)

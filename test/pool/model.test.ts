@@ -126,10 +126,10 @@ const play = (options, steps) =>
     for (const [kind, argument] of steps) {
       yield* Effect.zipRight(actions[kind](argument), settle)
       const [stats, counts] = [yield* pool.stats, yield* driver.counts]
-      const places = stats.total + stats.connecting + stats.closing
+      const slots = stats.total + stats.connecting + stats.closing
       // After a resize the surplus may only shrink.
-      expect(places).toBeLessThanOrEqual(Math.max(allowed, stats.maxSize))
-      allowed = places
+      expect(slots).toBeLessThanOrEqual(Math.max(allowed, stats.maxSize))
+      allowed = slots
       expect(counts.open).toBe(stats.total)
       const waiting = live().filter(({ got }) => !got)
       expect(stats.pending).toBe(waiting.length)

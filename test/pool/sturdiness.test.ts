@@ -52,7 +52,7 @@ describe("late timers", () => {
   )
 })
 
-describe("a chore that hangs", () => {
+describe("a task that hangs", () => {
   it.scoped("a slow reset does not keep a caller from the idle connections", () =>
     Effect.gen(function* () {
       const { pool, driver } = yield* fakePool({ resets: true })
@@ -123,7 +123,7 @@ describe("one user's fault is no other's", () => {
         )
       )
       yield* settle
-      // This one is slow to come for its connection.
+      // This borrower's fiber is slow to resume once it has been given a connection.
       const first = yield* sluggish(hold(pool))
       yield* settle
       const second = yield* hold(pool)

@@ -28,7 +28,7 @@ describe("behind a pooler", () => {
     CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON items INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION at_commit()`
   )
   /** A client that cleans nothing, and so sees whatever we leave. */
-  const stranger = ({ url }) =>
+  const otherClient = ({ url }) =>
     Effect.map(
       Effect.acquireRelease(
         Effect.sync(() => new pg.Pool({ connectionString: url })),
@@ -43,7 +43,7 @@ describe("behind a pooler", () => {
       const bouncer = yield* bouncerTo(server, 3)
       const { sql, context } = yield* connect(PgSql, bouncer.url, { maxSize: 2 })
       const pool = Context.get(context, PgPool.PgPool)
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const [insert, failsAtCommit] = ["INSERT INTO items DEFAULT VALUES", "INSERT INTO items (n) VALUES (1)"]
       const writers = [
         loan(pool, "BEGIN", SET, "COMMIT"),
@@ -79,7 +79,7 @@ describe("behind a pooler", () => {
       const bouncer = yield* bouncerTo(server, 3)
       const onConnect = ({ query }) => query("SET app.x = 'mine'")
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 2, onConnect, application_name: "shop" })
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const given = "SELECT current_setting('application_name') AS value"
       yield* pool.use((connection) =>
         Effect.gen(function* () {
@@ -102,21 +102,21 @@ describe("behind a pooler", () => {
     withLogs(function* (logs) {
       yield* server.during("CREATE ROLE guest; GRANT guest TO app", "DROP ROLE guest")
       const bouncer = yield* bouncerTo(server, 3)
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const WHO = "SELECT current_user || ' ' || current_setting('search_path') AS value FROM pg_sleep(0.1)"
       yield* look("SELECT set_config('role', 'guest', false), set_config('search_path', 'theirs', false)")
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 3 })
-      for (const who of [valueOf(pool, WHO), (yield* stranger(bouncer))(WHO)])
+      for (const who of [valueOf(pool, WHO), (yield* otherClient(bouncer))(WHO)])
         expect(yield* Effect.replicateEffect(who, 3, { concurrency: 3 })).toEqual(Array(3).fill('app "$user", public'))
       expect(logs).toEqual([expect.stringMatching(/role\).*connect_query.*onConnect/)])
     })
   )
 
-  it.scopedLive("a script has its settings, and its errors their place in its text", () =>
+  it.scopedLive("a script has its settings, and its errors their position in its text", () =>
     Effect.gen(function* () {
       const bouncer = yield* bouncerTo(server, 2)
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const run = (text) => PgPool.withSettings(valueOf(pool, text), { "app.x": "tenant" })
       expect(yield* run(`BEGIN; COMMIT; ${LOOK}`)).toBe("tenant")
       for (const text of ["BEGIN; COMMIT; SELECT nonsense", "BEGIN; COMMIT; nonsense"]) {
@@ -157,7 +157,7 @@ describe("behind a pooler", () => {
   it.scopedLive("reads that wait for the pooler cost no connection, and cause no error event", () =>
     Effect.gen(function* () {
       const bouncer = yield* bouncerTo(server, 1)
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const errors = []
       const pool = new Pool({ connectionString: bouncer.url, max: 2 }).on("error", (error) => errors.push(error))
       yield* Effect.addFinalizer(() => Effect.promise(() => pool.end()))
@@ -187,16 +187,16 @@ describe("behind a pooler", () => {
       })
   )
 
-  it.scopedLive("a statement is one packet with one Sync, and gives the pooler its session back", () =>
+  it.scopedLive("a statement is one write with one Sync, and gives the pooler its session back", () =>
     Effect.gen(function* () {
       const bouncer = yield* bouncerTo(server, 1)
       const proxy = yield* proxyTo(bouncer)
       const pool = yield* PgPool.make({ url: server.urlAt(proxy.port), maxSize: 1, validateAfter: Infinity })
-      const look = yield* stranger(bouncer)
-      Object.assign(proxy, { packets: 0, sent: "" })
+      const look = yield* otherClient(bouncer)
+      Object.assign(proxy, { writes: 0, sent: "" })
       yield* pool.use(({ query }) => Effect.all([query("SELECT 1"), look(LOOK), query("SELECT $1", [1]), look(LOOK)]))
       yield* Effect.sleep(20)
-      expect([proxy.packets, proxy.sent.split("S\0\0\0\x04").length - 1]).toEqual([2, 2])
+      expect([proxy.writes, proxy.sent.split("S\0\0\0\x04").length - 1]).toEqual([2, 2])
     })
   )
 
@@ -204,7 +204,7 @@ describe("behind a pooler", () => {
     Effect.gen(function* () {
       const bouncer = yield* bouncerTo(server, 2)
       const pool = yield* PgPool.make({ url: bouncer.url, maxSize: 1 })
-      const look = yield* stranger(bouncer)
+      const look = yield* otherClient(bouncer)
       const failing = ["VACUUM nonsense", "SAVEPOINT s", "BEGIN; COMMIT; SELECT nonsense"]
       const seen = yield* pool.use((c) =>
         Effect.zipRight(
@@ -255,7 +255,7 @@ describe("behind a pooler", () => {
       const active = Effect.map(server.sql(postgres.sessions), (rows) =>
         rows.flatMap(({ running }) => running ?? []).sort()
       )
-      // A packet of reads may have been late in the pooler's queue, and its cancel have cost a connection.
+      // A batch may have been late in the pooler's queue, and cancelling it may have cost a connection.
       const stats = Context.get(context, PgPool.PgPool).stats
       const { closed } = yield* eventually(stats, ({ checking }) => expect(checking).toBe(0))
       const [victim, bystander] = yield* Effect.forEach([30, 2], (seconds) =>

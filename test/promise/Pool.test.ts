@@ -377,7 +377,7 @@ describe("where Pool goes further", () => {
     }
   })
 
-  it("counts callers against maxWait, and frees their places", async () => {
+  it("counts callers against maxWait, and frees their positions in the queue", async () => {
     const pool = open({ max: 1, maxWait: 1 })
     for (let round = 0; round < 3; round++) {
       const outcomes = await Promise.allSettled([1, 2, 3].map(() => pool.query("SELECT 1")))

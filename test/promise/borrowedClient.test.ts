@@ -133,7 +133,7 @@ it.scopedLive("a Pool.from that has ended is not kept by the connections that it
     const ended = yield* Effect.replicateEffect(Effect.promise(useOnce), 50)
     setFlagsFromString("--expose-gc")
     yield* Effect.andThen(Effect.sleep(10), Effect.sync(runInNewContext("gc")))
-    // The call sites of the latest loans have theirs on their stacks.
+    // A few pools stay reachable, from the stack traces captured for the latest loans.
     expect(ended.filter((pool) => pool.deref()).length).toBeLessThan(10)
   })
 )

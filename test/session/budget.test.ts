@@ -67,12 +67,12 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
         expect(all.filter(({ running }) => running?.includes("30"))).toEqual([])
       )
       expect(Number(yield* ask(slow, "SELECT 1 AS value"))).toBe(1)
-      // MySQL's KILL needs a login, which does not wait long for a place.
+      // MySQL's KILL needs a login, which does not wait long for a permit.
       expect(Math.max(...counts)).toBeLessThanOrEqual(db === postgres ? 2 : 3)
     })
   )
 
-  it.scopedLive("stops a write that has timed out, even when every place is taken", () =>
+  it.scopedLive("stops a write that has timed out, even when every permit is taken", () =>
     Effect.gen(function* () {
       yield* server.sql("CREATE TABLE slow (id int); GRANT ALL ON slow TO app")
       const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })
@@ -86,7 +86,7 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
     })
   )
 
-  it.scopedLive("takes places back from tenants whose server never answers", () =>
+  it.scopedLive("takes permits back from tenants whose server never answers", () =>
     Effect.gen(function* () {
       const silent = createServer(() => {}).listen(0, "127.0.0.1")
       yield* Effect.acquireRelease(
@@ -109,7 +109,7 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
   )
 
   if (db === postgres) {
-    it.scopedLive("keeps loans apart behind PgBouncer, which it has no place to probe", () =>
+    it.scopedLive("keeps loans apart behind PgBouncer, which it has no permit to probe", () =>
       Effect.gen(function* () {
         const { url } = yield* bouncerTo(server, 1)
         const budget = yield* ConnectionPool.makeBudget({ maxSize: 1 })

@@ -98,7 +98,7 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
           })
         const url = server.urlAt(proxy.address().port)
         yield* Effect.scoped(Effect.flatMap(db.Pool.make({ url, maxSize: 1 }), overtaken))
-        // With no login to be had, the request is the only way.
+        // The server allows no second login, so only a CancelRequest can stop the statement.
         yield* limitedTo(1)
         yield* overtaken(yield* db.Pool.make({ url, maxSize: 1 }))
         expect(proxy.cancels).toBeGreaterThan(0)
@@ -118,7 +118,7 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
     })
   )
 
-  it.scopedLive("after a restart, a stranger with our old id is left alone", () =>
+  it.scopedLive("after a restart, another client with our old id is left alone", () =>
     Effect.gen(function* () {
       // Through the Unix socket, every client has the same address.
       const proxy = yield* proxyTo({ port: server.socket })
@@ -128,17 +128,17 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
       proxy.stall()
       const stalled = yield* Effect.fork(connection.query("SELECT 1"))
       yield* Effect.all([Effect.sleep(1_000), Effect.promise(server.stop), Effect.promise(server.start)])
-      const stranger = yield* Effect.promise(async () => {
+      const otherClient = yield* Effect.promise(async () => {
         for (let attempt = 0; attempt < id; attempt++) {
           const other = await mysql.createConnection({ uri: server.url, socketPath: server.socket })
           if (other.threadId === id) return other
           await other.end()
         }
       })
-      const sleeping = stranger.query(db.sleep(1.5))
+      const sleeping = otherClient.query(db.sleep(1.5))
       yield* Fiber.interrupt(stalled)
       expect((yield* Effect.promise(() => sleeping))[0]).toEqual([{ value: 0 }])
-      yield* Effect.promise(() => stranger.end())
+      yield* Effect.promise(() => otherClient.end())
     })
   )
 })

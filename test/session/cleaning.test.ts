@@ -150,7 +150,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     })
   )
 
-  it.scopedLive("under load, each statement is one packet, cleaning and all", () =>
+  it.scopedLive("under load, each statement is one write, cleaning and all", () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const options = { maxSize: 1, validateAfter: Infinity, onConnect: (c) => c.query(db.setVariable("mine")) }
@@ -165,9 +165,9 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
         // On MySQL the cleaning drops prepared statements.
         for (const way of db === pgSql ? [...ways, client`SELECT ${1}`] : ways) {
           yield* Effect.all([way, way, Effect.sleep(20)])
-          proxy.packets = 0
+          proxy.writes = 0
           yield* Effect.forEach(Array(50), () => way, { concurrency: 10 })
-          expect(proxy.packets).toBeLessThanOrEqual(51)
+          expect(proxy.writes).toBeLessThanOrEqual(51)
         }
       }
     })
@@ -311,7 +311,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       })
     )
 
-    it.scopedLive("a statement that shared a packet with the cleaning leaves its row count to be read", () =>
+    it.scopedLive("a statement that was sent in one write with the cleaning leaves its row count to be read", () =>
       Effect.gen(function* () {
         const pool = yield* single()
         const count = pool.use((c) =>

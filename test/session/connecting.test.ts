@@ -137,7 +137,7 @@ describe.each([postgres, mariadb])("connecting to $name", (db) => {
   it.scopedLive("a private CA beside a URL with sslmode is used, and a wrong one or none is refused", () =>
     Effect.gen(function* () {
       const url = `${server.url}?sslmode=require`
-      const stranger = yield* Effect.promise(() => makeCertificate(server.workshop, "stranger"))
+      const untrusted = yield* Effect.promise(() => makeCertificate(server.folder, "untrusted"))
       const trusting = [
         { url, ssl: { ca: readFileSync(server.caFile, "utf8") } },
         { url: `${server.url}?sslmode=verify-full&sslrootcert=${server.caFile}` },
@@ -149,7 +149,7 @@ describe.each([postgres, mariadb])("connecting to $name", (db) => {
         yield* Effect.ignore(Effect.timeout(ask(pool, db.sleep(30)), 100))
         expect((yield* Effect.zipRight(home(pool), pool.stats)).opened).toBe(1)
       }
-      for (const ssl of [{ ca: readFileSync(stranger.cert, "utf8") }, undefined]) {
+      for (const ssl of [{ ca: readFileSync(untrusted.cert, "utf8") }, undefined]) {
         const error = yield* Effect.flip(home(yield* db.Pool.make({ url, ssl, minSize: 0 })))
         expect(error).toMatchObject({ _tag: "ConnectError", message: expect.stringMatching(/certificate.*ssl\.ca/) })
       }

@@ -144,7 +144,7 @@ describe.each([postgres, mariadb])("hand-over on $name", (db) => {
         expect(yield* pool.use((connection) => Effect.zipRight(connection.query(leave), see(connection)))).not.toEqual(
           before
         )
-        // Without the look, which might itself call for a reset; and through the raw client too.
+        // Again without `see` in the same loan, since that could itself cause a reset; and through the raw client.
         for (const run of [(c) => c.query(leave), (c) => Effect.promise(() => db.rawQuery(c.client, leave))]) {
           yield* pool.use(run)
           expect(yield* pool.use(see)).toEqual(before)

@@ -12,7 +12,7 @@ describe.each([postgres, mariadb])("a refused write on $name", (db) => {
   const [first, second] = [useServer(db.start, schema), useServer(db.start, schema)]
   const demote = Effect.suspend(() => first.during(db.readOnly(true), db.readOnly(false)))
   const INSERT = "INSERT INTO notes VALUES (1)"
-  /** Checks wait half of this for the extra login, which a busy machine can make slow. */
+  /** The pool waits half of this for the login that checks the server, which a busy machine can make slow. */
   const pingTimeout = 10_000
 
   const pools = {
@@ -53,7 +53,7 @@ describe.each([postgres, mariadb])("a refused write on $name", (db) => {
         const { proxy, fill, failures } = yield* open(logs)
         yield* Effect.all([fill, demote])
         proxy.targetPort = second.port
-        // A ping may find it first.
+        // A ping may notice the read-only server before any write does.
         expect(yield* failures).toBeLessThanOrEqual(1)
       })
     )

@@ -68,7 +68,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
       const [own, rollback] = yield* failuresOf(
         sql.withTransaction(Effect.zipRight(killSelf(sql), Effect.fail("mine")))
       )
-      // The stock transaction of Effect 4 has no place for the failure of its rollback.
+      // Effect 4's stock transaction has no way to report that its rollback failed.
       for (const error of version === 3 ? [begin, commit, rollback] : [begin, commit])
         expect([error._tag, causeOf(error).reason]).toEqual(["SqlError", "connection-lost"])
       yield* sql.withTransaction(add(3))

@@ -25,7 +25,7 @@ const outcome = (effect) =>
     })
   })
 
-/** Gives what both clients made of `program`, having checked that it is the same. */
+/** Runs `program` on both clients, checks that the results are the same, and gives that result. */
 const comparer = (db, server) => (program, options) =>
   Effect.gen(function* () {
     const through = (module) =>
@@ -556,7 +556,7 @@ describe("sql-pg 4", () => {
 
   it.scopedLive("connectRetrySchedule waits for a server that comes late", () =>
     Effect.gen(function* () {
-      // A proxy stands in for it: the stock client gives up if it meets a server that is still starting.
+      // A proxy plays the late server: the stock client gives up if it meets a server that is still starting.
       const port = yield* Effect.promise(freePort)
       const late = Effect.delay(proxyTo(server, "127.0.0.1", port), 400)
       const program = (sql) => Effect.as(Effect.all([sql`SELECT 1`, late], { concurrency: 2 }), "served")

@@ -281,7 +281,7 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
     })
   )
 
-  it.scopedLive("BEGIN travels with a transaction's first statement, and readOnly needs no packet of its own", () =>
+  it.scopedLive("BEGIN is sent with a transaction's first statement, and readOnly needs no write of its own", () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const { sql } = yield* client({ validateAfter: Infinity }, server.urlAt(proxy.port))
@@ -290,15 +290,15 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
         sql`SHOW transaction_isolation`
       )
       expect(yield* sql.withTransaction(isolated)).toEqual([{ transaction_isolation: "serializable" }])
-      for (const [work, packets] of [
+      for (const [work, writes] of [
         [sql.withTransaction(sql`SELECT ${1}`), 2],
         [db.ours.readOnly(sql`SELECT ${1}`), 1],
         [db.ours.readOnly(sql`SELECT 1`), 1]
       ]) {
         yield* Effect.sleep(20)
-        proxy.packets = 0
+        proxy.writes = 0
         yield* Effect.forEach(Array(20), () => work, { concurrency: 5 })
-        expect(proxy.packets).toBeLessThanOrEqual(20 * packets + 1)
+        expect(proxy.writes).toBeLessThanOrEqual(20 * writes + 1)
       }
     })
   )

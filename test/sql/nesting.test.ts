@@ -13,7 +13,7 @@ describe.each([pgSql, mysqlSql])("beside a nested transaction on $name", (db) =>
       return { ...client, pool: Context.get(client.context, db.tag) }
     })
   const count = (stream) => Effect.map(Stream.runCollect(stream), (rows) => [...rows].length)
-  /** Starts a nested transaction that runs `first`, and fails when the effect that this gives is run. */
+  /** Starts a nested transaction that runs `first` and then waits. Running the returned effect makes it fail. */
   const doomed = (transact, first) =>
     Effect.gen(function* () {
       const [begun, done] = [yield* Deferred.make(), yield* Deferred.make()]
@@ -22,7 +22,7 @@ describe.each([pgSql, mysqlSql])("beside a nested transaction on $name", (db) =>
       yield* Deferred.await(begun)
       return Effect.andThen(Deferred.succeed(done, 0), Fiber.await(fiber))
     })
-  /** As a query builder does, it makes the call from no fiber. */
+  /** Inserts through the raw client from outside any fiber, as a query builder does. */
   const later = (client, id) =>
     Effect.promise(() => Promise.resolve().then(() => db.rawQuery(client, `INSERT INTO items VALUES (${id})`)))
 

@@ -261,7 +261,7 @@ describe("read replicas", () => {
   it.scopedLive("a replica that has everything is used when the primary stands just past a page header", () =>
     Effect.gen(function* () {
       const { set, read, provide } = yield* client()
-      // The server's own records can come in between, so it is tried until none has.
+      // The server may write WAL records of its own after the switch, so this repeats until it has not.
       const attempt = Effect.gen(function* () {
         yield* Effect.zipRight(set(6), primary.sql("SELECT pg_switch_wal()"))
         const token = yield* provide(PgSql.writeToken)
@@ -277,7 +277,7 @@ describe("read replicas", () => {
 
   it.scopedLive("behind a pooler over two standbys, a read sees the write", () =>
     Effect.gen(function* () {
-      // The pooler's sessions go to the two in turn.
+      // The pooler's sessions alternate between the two standbys.
       const balancer = yield* proxyTo(replica)
       Object.defineProperty(balancer, "targetPort", { get: () => (balancer.accepted % 2 ? second : replica).port })
       const bouncer = yield* bouncerTo(balancer, 4)
@@ -306,7 +306,7 @@ describe("read replicas", () => {
     })
   )
 
-  // Last, because it ends the primary.
+  // This test comes last, because it stops the primary.
   it.scopedLive("a pool that lists both follows a promotion", () =>
     Effect.gen(function* () {
       const pool = yield* PgPool.make({ url: primary.urlAt(replica.port, primary.port), waitTimeout: "30 seconds" })

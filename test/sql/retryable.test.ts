@@ -39,7 +39,7 @@ describe.each([pgSql, mysqlSql])("a failed statement on $name", (db) => {
     if (version === 4 && tag) expect([error.reason._tag, error.isRetryable]).toEqual([tag, true])
   }
   const retried = Effect.retry({ while: (error) => error.isRetryable === true, times: 2 })
-  // The stock MySQL client takes no lost connection for retryable.
+  // The stock MySQL client never calls a lost connection retryable.
   const lost = isPg && "ConnectionError"
 
   it.scopedLive("is not retryable when the reply to its COMMIT, or to itself, is lost", () =>

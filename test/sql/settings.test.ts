@@ -145,7 +145,7 @@ describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSett
     })
   )
 
-  it.scopedLive("commits nothing early, and leaves nothing to a stranger when the COMMIT fails", () =>
+  it.scopedLive("commits nothing early, and leaves nothing to another client when the COMMIT fails", () =>
     Effect.gen(function* () {
       const url = yield* urlOf
       const pool = yield* PgPool.make({ url, maxSize: 1, reset })
@@ -158,7 +158,7 @@ describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSett
       expect(yield* server.sql("SELECT FROM rivals WHERE id = 7")).toEqual([])
       if (reset === "never") return
 
-      const strangers = new pg.Pool({ connectionString: url })
+      const otherClients = new pg.Pool({ connectionString: url })
       let seen
       const skewed = (it) =>
         Effect.gen(function* () {
@@ -168,14 +168,14 @@ describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSett
             "BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO bank.ledger SELECT count(*) FROM bank.ledger; COMMIT"
           )
           // Behind the pooler one of them waits, and gets this session the moment that it is free.
-          seen = Promise.all([1, 2].map(async () => (await strangers.query(`${ME}, pg_sleep(0.5)`)).rows[0].value))
+          seen = Promise.all([1, 2].map(async () => (await otherClients.query(`${ME}, pg_sleep(0.5)`)).rows[0].value))
           yield* Effect.sleep(200)
         })
       const failure = yield* Effect.flip(
         withSettings(pool.transaction(skewed, { isolation: "serializable" }), tenant(2))
       )
       expect(failure).toMatchObject({ code: "40001", message: expect.stringContaining("COMMIT") })
-      expect(yield* Effect.promise(() => seen.finally(() => strangers.end()))).toEqual(["app:", "app:"])
+      expect(yield* Effect.promise(() => seen.finally(() => otherClients.end()))).toEqual(["app:", "app:"])
     })
   )
 
@@ -247,15 +247,15 @@ describe.each(["directly", "behind PgBouncer", 'with reset: "never"'])("withSett
     })
   )
 
-  it.scopedLive("keeps many tenants apart under load, in shared packets too, and leaves a stranger nothing", () =>
+  it.scopedLive("keeps many tenants apart under load, in batches too, and leaves another client nothing", () =>
     Effect.gen(function* () {
       const url = yield* urlOf
       const pool = yield* PgPool.make({ url, maxSize: 2, reset })
-      const stranger = new pg.Pool({ connectionString: url, max: 1 })
-      yield* Effect.addFinalizer(() => Effect.promise(() => stranger.end()))
+      const otherClient = new pg.Pool({ connectionString: url, max: 1 })
+      yield* Effect.addFinalizer(() => Effect.promise(() => otherClient.end()))
       const noon = "SELECT extract(epoch FROM '1970-01-01 12:00'::timestamptz)::int AS value"
       const request = (n) => {
-        if (n % 50 === 1) return Effect.map(raw({ client: stranger }), (seen) => [seen, "app:"])
+        if (n % 50 === 1) return Effect.map(raw({ client: otherClient }), (seen) => [seen, "app:"])
         if (n % 50 === 2)
           return Effect.map(Effect.flip(withSettings(me(pool), { role: "nobody" })), ({ code }) => [code, "22023"])
         if (n % 7 === 0) return Effect.map(me(pool), (seen) => [seen, "app:"])
@@ -290,7 +290,7 @@ it.scopedLive("names and values stay text, and statement_timeout and search_path
   })
 )
 
-it.scopedLive("settings travel in packets, at no cost in round trips", () =>
+it.scopedLive("reads with settings are batched, at no cost in round trips", () =>
   Effect.gen(function* () {
     const pool = yield* PgPool.make({ url: server.url, maxSize: 1 })
     const { socket } = yield* pool.use(({ session }) => Effect.succeed(session.wire))

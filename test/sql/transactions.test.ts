@@ -116,7 +116,7 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
           const { cause } = yield* Effect.exit(transact(beside(insert, end)))
           expect([String(cause), yield* stored]).toEqual([expect.stringContaining("was not committed"), []])
         }
-        // Nothing is lost by a read, by a write whose own part is rolled back too, or beside a success.
+        // These commit, since no write is lost: a read, a write that is rolled back anyway, and one beside a success.
         yield* transact(beside("SELECT id FROM items", Effect.fail("mine")))
         yield* transact(() => Effect.exit(transact(failAfter(beside(insert, Effect.fail("mine"))))))
         yield* transact(beside(insert, Effect.void))

@@ -111,8 +111,8 @@ describe("what is remembered of texts", () => {
     }
   })
 
-  it("lets only one plain read travel", () => {
-    const travels = (sql) => traitsOf(pgSyntax, sql).mayBatch
+  it("lets only a single plain read be batched", () => {
+    const mayBatch = (sql) => traitsOf(pgSyntax, sql).mayBatch
     const reads = ["SELECT count(*) FROM t WHERE a = $1;", "/* x */ WITH a AS (SELECT 1) TABLE a", "VALUES (1)"]
     const others = [
       "SELECT 1; SELECT 2",
@@ -125,6 +125,6 @@ describe("what is remembered of texts", () => {
       "SELECT pg_notify('a', 'b')",
       "EXPLAIN SELECT 1"
     ]
-    expect([...reads, ...others].filter(travels)).toEqual(reads)
+    expect([...reads, ...others].filter(mayBatch)).toEqual(reads)
   })
 })

@@ -59,7 +59,7 @@ const copyOrCreate = async (name: string, data: string, create: () => Promise<un
 }
 
 /** A throwaway folder, and the programs that run in it. */
-export const makeWorkshop = () => {
+export const makeServerFolder = () => {
   const dir = mkdtempSync(join(tmpdir(), "pool-test-"))
   if (owner) chownSync(dir, owner.uid, owner.gid)
   const options = { ...owner, cwd: dir, env: { PATH: process.env.PATH, HOME: dir, TMPDIR: dir } }
@@ -107,13 +107,13 @@ export const makeWorkshop = () => {
   }
 }
 
-export type Workshop = ReturnType<typeof makeWorkshop>
+export type ServerFolder = ReturnType<typeof makeServerFolder>
 
 /** A self-signed certificate for localhost, which is its own private CA. */
-export const makeCertificate = async (workshop: Workshop, name: string) => {
-  const [cert, key] = [join(workshop.dir, `${name}.crt`), join(workshop.dir, `${name}.key`)]
+export const makeCertificate = async (folder: ServerFolder, name: string) => {
+  const [cert, key] = [join(folder.dir, `${name}.crt`), join(folder.dir, `${name}.key`)]
   const request = `req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=${name}`
   const names = "subjectAltName=DNS:localhost,IP:127.0.0.1"
-  await workshop.run("openssl", [...request.split(" "), "-addext", names, "-keyout", key, "-out", cert])
+  await folder.run("openssl", [...request.split(" "), "-addext", names, "-keyout", key, "-out", cert])
   return { cert, key }
 }

@@ -1,4 +1,4 @@
-// For tests on a server that the environment points at, which they cannot restart, copy or give files to.
+// Skips tests that need to restart, copy or give files to a server, when the environment points at a running one.
 const PREFIX = "Not run: "
 
 export class NotRun extends Error {

@@ -23,7 +23,7 @@ export const useServer = (start, ...schema) => {
       Object.defineProperties(server, Object.getOwnPropertyDescriptors(await start()))
     } catch (error) {
       if (!(error instanceof NotRun)) throw error
-      for (const name of ["url", "port", "admin", "socket", "caFile", "workshop", "start", "stop"])
+      for (const name of ["url", "port", "admin", "socket", "caFile", "folder", "start", "stop"])
         Object.defineProperty(server, name, { get: () => notRun(error.reason) })
       return
     }

@@ -4,7 +4,7 @@
 //   TEST_MYSQL_URL=url   a running server, as its administrator. Suites must then run one at a time.
 import { join, resolve } from "node:path"
 import mysql from "mysql2/promise"
-import { freePort, makeCertificate, makeWorkshop, type Workshop } from "./daemon.js"
+import { freePort, makeCertificate, makeServerFolder, type ServerFolder } from "./daemon.js"
 import { notRun } from "./external.js"
 import { PASSWORD } from "./postgres.js"
 import type { Program } from "./programs.js"
@@ -56,42 +56,42 @@ const startWriter = (socketPath: string) => {
   return () => (clearInterval(timer), pool.end().catch(() => {}))
 }
 
-const mariadbIn = (workshop: Workshop) => {
-  const common = ["--no-defaults", `--datadir=${join(workshop.dir, "data")}`, "--innodb-log-file-size=8M"]
+const mariadbIn = (folder: ServerFolder) => {
+  const common = ["--no-defaults", `--datadir=${join(folder.dir, "data")}`, "--innodb-log-file-size=8M"]
   const binlog = TEST_MYSQL_BINLOG ? ["--log-bin=binlog", "--server-id=1"] : []
   return {
     install: () =>
-      workshop.initialize("mariadb-install-db", [
+      folder.initialize("mariadb-install-db", [
         ...common,
         "--auth-root-authentication-method=normal",
         "--skip-test-db"
       ]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
-      workshop.serve("mariadbd", [...common, ...binlog, ...args], probe)
+      folder.serve("mariadbd", [...common, ...binlog, ...args], probe)
   }
 }
 
-const mysqldIn = (workshop: Workshop, program: Program) => {
+const mysqldIn = (folder: ServerFolder, program: Program) => {
   const common = [
     "--no-defaults",
-    `--datadir=${join(workshop.dir, "data")}`,
+    `--datadir=${join(folder.dir, "data")}`,
     "--innodb-redo-log-capacity=8M",
     "--innodb-doublewrite=OFF"
   ]
   const own = ["--mysqlx=OFF", "--secure-file-priv=NULL", "--sync-binlog=0"]
   return {
-    install: () => workshop.initialize(program, [...common, "--initialize-insecure"]),
+    install: () => folder.initialize(program, [...common, "--initialize-insecure"]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
-      workshop.serve(program, [...common, ...own, ...args], probe)
+      folder.serve(program, [...common, ...own, ...args], probe)
   }
 }
 
 const startOwn = async () => {
-  const workshop = makeWorkshop()
+  const folder = makeServerFolder()
   const port = await freePort()
-  const socket = join(workshop.dir, "mysql.sock")
-  const tls = await makeCertificate(workshop, "server")
-  const daemon = TEST_MYSQLD ? mysqldIn(workshop, resolve(TEST_MYSQLD) as Program) : mariadbIn(workshop)
+  const socket = join(folder.dir, "mysql.sock")
+  const tls = await makeCertificate(folder, "server")
+  const daemon = TEST_MYSQLD ? mysqldIn(folder, resolve(TEST_MYSQLD) as Program) : mariadbIn(folder)
   const asAdmin = adminAt({ socketPath: socket, user: "root" })
   const args = [
     `--port=${port}`,
@@ -111,14 +111,14 @@ const startOwn = async () => {
   const stopWriter = TEST_MYSQL_BINLOG ? startWriter(socket) : undefined
   return {
     ...(await prepare(asAdmin, "127.0.0.1", port)),
-    workshop,
+    folder,
     socket,
     caFile: tls.cert,
     start: () => start().then(() => logInOnce("127.0.0.1", port)),
-    stop: () => workshop.stop("SIGTERM"),
+    stop: () => folder.stop("SIGTERM"),
     remove: async () => {
       await stopWriter?.()
-      await workshop.remove("SIGKILL")
+      await folder.remove("SIGKILL")
     }
   }
 }
@@ -149,7 +149,7 @@ const useRunning = async (uri: string) => {
     stop: "restart",
     socket: "reach the socket file of",
     caFile: "know the certificate of",
-    workshop: "make certificates for"
+    folder: "make certificates for"
   }
   for (const [name, need] of Object.entries(needs))
     Object.defineProperty(server, name, { get: () => notRun(`it must ${need} the server, which TEST_MYSQL_URL gave`) })

@@ -20,7 +20,7 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
     uploadRate: Infinity,
     accepted: 0,
     /** How many times clients have written. */
-    packets: 0,
+    writes: 0,
     /** A reply has been passed on since a client last wrote. */
     answered: true,
     /** Changes what clients send, as text of the same length. */
@@ -42,7 +42,7 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
       from?.on("error", () => {})
       from?.on("close", () => later(() => to?.end()))
       from?.on("data", (data: Buffer) => {
-        if (from === client) controls.packets++
+        if (from === client) controls.writes++
         if (from === client && controls.rewrite) data = Buffer.from(controls.rewrite(data.toString("latin1")), "latin1")
         if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
         if (from === client) controls.answered = false

@@ -28,7 +28,7 @@ const parse = (variable: string) => {
   return url
 }
 
-/** A test shows by its logins that it needs passwords or TLS. One for which `check` throws fails at once. */
+/** Runs `check` before every login, to see that a test needs passwords or TLS. If it throws, the login fails. */
 const checkLogins = (check: (client: pg.Client) => void) => {
   const connect = Reflect.get(pg.Client.prototype, "connect")
   pg.Client.prototype.connect = function (this: pg.Client, callback?: (error: unknown) => void) {
@@ -57,7 +57,7 @@ export const useRunningPostgres = async (password: string) => {
   }
   const altered = new Set<string>()
 
-  /** What a suite makes is younger than `app`, so this also clears up after a run that was killed. */
+  /** Drops `app` and every role and database made after it, so this also clears up after a run that was killed. */
   const clear = async () => {
     for (const name of altered) await asAdmin(`ALTER SYSTEM RESET ${name}`)
     await asAdmin("SELECT pg_reload_conf()")
@@ -88,7 +88,7 @@ export const useRunningPostgres = async (password: string) => {
   return {
     port: Number(adminUrl.port),
     url,
-    get workshop() {
+    get folder() {
       return notRun("needs the server's files")
     },
     get socket() {

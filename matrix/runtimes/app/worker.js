@@ -46,7 +46,7 @@ const ways = { plain: waysWith(pg, mysql), ours: waysWith(ourPg, ourMysql) }
 const resized = new ourPg.Pool({ ...forPg, waitTimeout: 1_000 })
 resized.options.max = 1
 
-export class Keeper extends DurableObject {
+export class PoolHolder extends DurableObject {
   pool = new ourPg.Pool({ ...forPg, max: 1 })
 
   async session() {
@@ -57,7 +57,7 @@ export class Keeper extends DurableObject {
 const routes = {
   observe: () => observe(env, { disableEval: true }),
   ask: ({ drivers, way, n }) => ways[drivers][way](n),
-  session: () => env.KEEPER.getByName("one").session(),
+  session: () => env.POOL_HOLDER.getByName("one").session(),
   overfill: async () => {
     await resized.connect()
     const refusal = await resized.query("SELECT 1").catch((error) => error._tag)

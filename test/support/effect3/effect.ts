@@ -43,7 +43,7 @@ export const interruptAt = (effect, operation) =>
     )
   )
 
-/** Its fibers are slow to go on after a wait. */
+/** Makes the effect's fibers slow to resume after a wait. */
 export const sluggish = (effect) =>
   Effect.withScheduler(
     effect,

@@ -2,9 +2,12 @@ import { vi } from "vitest"
 import { Effect, Exit, Fiber } from "#support/effect"
 import { settle } from "./fakePool.js"
 
-/** The text of a read says nothing of what these do. `travel.shared` is how a test sees that one was in a packet. */
+/**
+ * Views and an operator with side effects that a read's text does not show, as in `SELECT @@@ 'write'`. A batch runs
+ * in a read-only transaction, so `batching.batched` tells a test whether its read was batched.
+ */
 export const hidingSchema = `
-  CREATE VIEW travel AS SELECT current_setting('transaction_read_only') = 'on' AS shared;
+  CREATE VIEW batching AS SELECT current_setting('transaction_read_only') = 'on' AS batched;
   CREATE VIEW surroundings AS SELECT nullif(current_setting('app.tenant', true), '') AS tenant, current_user::text AS who,
     current_setting('TimeZone') AS zone, current_setting('search_path') AS path,
     (SELECT count(*)::int FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
@@ -41,8 +44,8 @@ export const guestRole = "CREATE ROLE guest; GRANT guest TO app"
 /** Waits in real time, whatever the clock. */
 export const until = (check) => Effect.promise(() => vi.waitFor(check, { timeout: 20_000, interval: 5 }))
 
-/** Has the pool see that each read is quick. */
-export const prove = (...reads) => Effect.forEach([...reads, ...reads], (read) => read, { discard: true })
+/** Runs each read twice. The pool batches only statements that it has seen to be quick. */
+export const warmUp = (...reads) => Effect.forEach([...reads, ...reads], (read) => read, { discard: true })
 
 /** Starts the callers in order while the pool is suspended, so that all of them wait. */
 export const queueUp = (pool, callers) =>

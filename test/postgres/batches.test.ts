@@ -1,4 +1,4 @@
-// On a clock that stands still every read is quick and none is late, however busy the machine is.
+// These tests use TestClock, so the pool measures every read as quick and no batch as late, however busy the machine is.
 import { AsyncLocalStorage } from "node:async_hooks"
 import { Context, Effect, exitOf, Fiber, Tracer } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
@@ -9,13 +9,13 @@ import { mariadb, postgres } from "../support/databases.js"
 import { advance, settle, stallableClock } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
-import { guestRole, hidingSchema, prove, queueUp, succeeded, together, until } from "../support/packets.js"
+import { guestRole, hidingSchema, warmUp, queueUp, succeeded, together, until } from "../support/batching.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
 const server = useServer(startPostgres, guestRole, `SET ROLE app; ${hidingSchema}`)
-const ACT = "SELECT @@@ $1::text AS did, shared FROM travel"
-const LOOK = "SELECT * FROM surroundings, travel"
+const ACT = "SELECT @@@ $1::text AS did, batched FROM batching"
+const LOOK = "SELECT * FROM surroundings, batching"
 
 const attempt = (promise) => Effect.tryPromise({ try: promise, catch: (error) => error })
 const codeOf = (error) => error.code ?? error.cause?.code ?? error.reason?.cause?.code ?? "refused"
@@ -57,7 +57,7 @@ const open = (way, url, options) =>
         { onSuccess: ([first]) => first, onFailure: codeOf }
       )
     const [act, look] = [(how) => row(ACT, [how]), row(LOOK)]
-    yield* prove(act("nothing"), look, look)
+    yield* warmUp(act("nothing"), look, look)
     return { sql, pool, rows, row, act, look }
   })
 
@@ -74,29 +74,29 @@ describe.each(
     [way, "PostgreSQL"],
     [way, "PgBouncer"]
   ])
-)("%s on %s", (way, place) => {
+)("%s on %s", (way, target) => {
   const start = (options) =>
     Effect.flatMap(
-      place === "PgBouncer" ? bouncerTo(server, options?.maxSize ?? 1) : Effect.succeed(server),
+      target === "PgBouncer" ? bouncerTo(server, options?.maxSize ?? 1) : Effect.succeed(server),
       ({ url }) => Effect.map(open(way, url, options), (opened) => ({ ...opened, url }))
     )
 
-  it.scoped("waiting reads share a packet, each has its own rows, and the pool counts callers", () =>
+  it.scoped("waiting reads are batched, each has its own rows, and the pool counts callers", () =>
     Effect.gen(function* () {
       const { pool, act } = yield* start()
       const before = yield* pool.stats
       const names = Array.from({ length: 30 }, (_, index) => `read ${index}`)
-      expect(yield* together(pool, names.map(act))).toEqual(names.map((did) => ({ did, shared: true })))
+      expect(yield* together(pool, names.map(act))).toEqual(names.map((did) => ({ did, batched: true })))
       expect(yield* pool.stats).toMatchObject({
         borrows: before.borrows + 30,
         releases: before.releases + 30,
         active: 0
       })
-      expect(yield* act("alone")).toEqual({ did: "alone", shared: false })
+      expect(yield* act("alone")).toEqual({ did: "alone", batched: false })
     })
   )
 
-  it.scoped("no read sees what a neighbour has set, and nothing outlasts the packet", () =>
+  it.scoped("no read sees what a neighbour has set, and nothing outlasts the batch", () =>
     Effect.gen(function* () {
       const onConnect = ({ query }) => query("SET app.tenant = 'ours'")
       for (const [options, tenant] of [
@@ -106,13 +106,13 @@ describe.each(
         const { pool, act, look, url } = yield* start(options)
         const deeds = ["set", "local", "role", "lock", "listen", "hold"]
         const all = yield* together(pool, [...deeds.flatMap((how) => [act(how), look]), act("set")])
-        expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, shared: true })))
-        if (place === "PgBouncer") {
-          const stranger = yield* plainClient(url)
-          expect(yield* ask(stranger, "SELECT * FROM surroundings")).toEqual([plain])
-          expect(yield* ask(stranger, "SELECT name FROM pg_prepared_statements")).toEqual([])
+        expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, batched: true })))
+        if (target === "PgBouncer") {
+          const otherClient = yield* plainClient(url)
+          expect(yield* ask(otherClient, "SELECT * FROM surroundings")).toEqual([plain])
+          expect(yield* ask(otherClient, "SELECT name FROM pg_prepared_statements")).toEqual([])
         }
-        expect(yield* look).toEqual({ ...plain, tenant, shared: false })
+        expect(yield* look).toEqual({ ...plain, tenant, batched: false })
         yield* until(async () =>
           expect(await server.admin("SELECT FROM pg_locks WHERE locktype = 'advisory'")).toEqual([])
         )
@@ -129,9 +129,9 @@ describe.each(
       ]) {
         const { pool, act, look } = yield* start()
         const [first, writer, last] = yield* together(pool, [look, act(how), look])
-        expect([first.shared, writer, last.who]).toEqual([true, { did, shared: false }, "app"])
-        yield* prove(act("nothing"))
-        expect((yield* together(pool, [act("again"), act("again")]))[1].shared).toBe(false)
+        expect([first.batched, writer, last.who]).toEqual([true, { did, batched: false }, "app"])
+        yield* warmUp(act("nothing"))
+        expect((yield* together(pool, [act("again"), act("again")]))[1].batched).toBe(false)
       }
       expect(yield* server.sql("SELECT * FROM log, (SELECT last_value FROM tickets) t")).toEqual([
         { n: 1, last_value: "1" }
@@ -148,23 +148,23 @@ describe.each(
         [unsendable, "refused"],
         ["deallocate", expect.objectContaining({ did: "deallocate" })]
       ]) {
-        yield* prove(act("nothing"), look)
+        yield* warmUp(act("nothing"), look)
         const all = yield* together(pool, [look, look, act(how), look, look])
         expect(all.splice(2, 1)).toEqual([outcome])
         expect(all).toEqual([
-          { ...plain, shared: true },
-          { ...plain, shared: true },
+          { ...plain, batched: true },
+          { ...plain, batched: true },
           expect.objectContaining(plain),
           expect.objectContaining(plain)
         ])
       }
       expect(yield* pool.stats).toMatchObject({ opened: 1 })
-      if (place === "PgBouncer")
+      if (target === "PgBouncer")
         expect(yield* ask(yield* plainClient(url), "SELECT name FROM pg_prepared_statements")).toEqual([])
     })
   )
 
-  it.scoped("a late packet is broken up, and its slow statement then travels alone", () =>
+  it.scoped("a late batch is broken up, and its slow statement then runs alone", () =>
     Effect.gen(function* () {
       const { pool, act, look } = yield* start({ maxSize: 2 })
       const rival = yield* plainClient(server.url)
@@ -176,28 +176,28 @@ describe.each(
       yield* until(() => expect(Effect.runSync(pool.stats).active).toBe(1))
       expect(succeeded(others.map(exitOf))).toBeLessThan(7)
       yield* advance(30)
-      // There its cancel comes later.
-      if (place === "PgBouncer") yield* Effect.andThen(advance(30), advance(500))
+      // Behind a pooler, the pool waits longer before it cancels a late batch.
+      if (target === "PgBouncer") yield* Effect.andThen(advance(30), advance(500))
       for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject(plain)
 
       yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, idle: 1, pending: 0 }))
       yield* blocked(1)
       yield* advance(200)
       yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-      expect(yield* Fiber.join(slow)).toEqual({ did: "block", shared: false })
-      yield* prove(act("nothing"))
+      expect(yield* Fiber.join(slow)).toEqual({ did: "block", batched: false })
+      yield* warmUp(act("nothing"))
       const next = yield* together(
         pool,
         Array(4)
           .fill([look, act("nothing")])
           .flat()
       )
-      expect([next[0].shared, next.filter(({ did, shared }) => did && shared)]).toEqual([true, []])
+      expect([next[0].batched, next.filter(({ did, batched }) => did && batched)]).toEqual([true, []])
     })
   )
 })
 
-describe("a packet", () => {
+describe("a batch", () => {
   const start = (options, way = "PgPool.query") => open(way, server.url, options)
   const holdLock = Effect.tap(
     Effect.suspend(() => plainClient(server.url)),
@@ -213,13 +213,13 @@ describe("a packet", () => {
       const proxy = yield* proxyTo(server)
       const { pool, row } = yield* open("PgPool.query", server.urlAt(proxy.port))
       const read = (n) => row("SELECT n FROM numbers WHERE n = $1", [n])
-      yield* prove(read(1))
+      yield* warmUp(read(1))
       yield* together(pool, [read(1), read(2)])
       proxy.sent = ""
       const numbers = Array.from({ length: 11 }, (_, n) => n + 1)
       expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
-      const [, packet] = proxy.sent.split("BEGIN READ ONLY")
-      const beforeSync = packet.slice(0, packet.indexOf("S\0\0\0\x04"))
+      const [, batch] = proxy.sent.split("BEGIN READ ONLY")
+      const beforeSync = batch.slice(0, batch.indexOf("S\0\0\0\x04"))
       expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
         11, 10
       ])
@@ -230,7 +230,7 @@ describe("a packet", () => {
     Effect.gen(function* () {
       const { act } = yield* start({ maxSize: 4 })
       const all = yield* Effect.all(Array(4).fill(act("now")), { concurrency: 4 })
-      expect(all).toEqual(Array(4).fill({ did: "now", shared: false }))
+      expect(all).toEqual(Array(4).fill({ did: "now", batched: false }))
     })
   )
 
@@ -247,7 +247,7 @@ describe("a packet", () => {
       ]) {
         const { pool, look } = yield* start(options)
         expect(yield* together(pool, [look, look, look])).toEqual(
-          Array(3).fill(expect.objectContaining({ shared: false }))
+          Array(3).fill(expect.objectContaining({ batched: false }))
         )
       }
     })
@@ -267,7 +267,7 @@ describe("a packet", () => {
         [row("SELECT * FROM audited"), { visit: 1 }]
       ]
       for (const [read, expected] of reads) {
-        yield* prove(read, read)
+        yield* warmUp(read, read)
         expect(yield* together(pool, [read, read])).toEqual([expected, expected])
       }
     })
@@ -295,7 +295,7 @@ describe("a packet", () => {
       const { pool, act, look } = yield* open("PgPool.query", url)
       const draw = together(pool, [act("seed"), act("random"), act("login"), look])
       const [[, one, , seen], [, two]] = [yield* draw, yield* draw]
-      expect([one.did === two.did, seen.who, seen.shared]).toEqual([false, "postgres", true])
+      expect([one.did === two.did, seen.who, seen.batched]).toEqual([false, "postgres", true])
     })
   )
 
@@ -316,12 +316,12 @@ describe("a packet", () => {
     })
   )
 
-  it.scoped("on an only connection passes no write, and elsewhere keeps a transaction waiting for one packet", () =>
+  it.scoped("on an only connection passes no write, and elsewhere keeps a transaction waiting for one batch", () =>
     Effect.gen(function* () {
       yield* server.sql("TRUNCATE log")
       const { pool, row } = yield* start()
       const count = Effect.map(row("SELECT count(*)::int AS n FROM log"), ({ n }) => n)
-      yield* prove(count)
+      yield* warmUp(count)
       const insert = row("INSERT INTO log VALUES (1)")
       expect(yield* together(pool, [count, count, insert, count, count])).toEqual([0, 0, undefined, 1, 1])
 
@@ -345,7 +345,7 @@ describe("a packet", () => {
       yield* untilBlocked
       yield* Effect.forEach([first, third], Fiber.interrupt)
       yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-      expect([(yield* Fiber.join(slow)).shared, (yield* Fiber.join(last)).shared]).toEqual([true, true])
+      expect([(yield* Fiber.join(slow)).batched, (yield* Fiber.join(last)).batched]).toEqual([true, true])
       const { borrows, releases, opened } = yield* pool.stats
       expect([borrows - releases, opened]).toEqual([0, 1])
     })
@@ -408,7 +408,7 @@ describe("a packet", () => {
         span: (...args) => spans[spans.push(native.span(...args)) - 1]
       })
       const request = (name) => Effect.withTracer(Effect.withSpan(act(name), name), tracer)
-      expect((yield* together(pool, ["a", "b"].map(request)))[1].shared).toBe(true)
+      expect((yield* together(pool, ["a", "b"].map(request)))[1].batched).toBe(true)
       const rootOf = (span) => (span.parent._tag === "Some" ? rootOf(span.parent.value) : span.name)
       expect(spans.filter(({ name }) => name === "pool.wait").map(rootOf)).toEqual(["a", "b"])
       expect(spans.filter(({ attributes }) => attributes.get("db.query.text") === ACT).map(rootOf)).toEqual(["a", "b"])
@@ -451,7 +451,7 @@ describe("a packet", () => {
         command: "SELECT",
         rowCount: 1,
         fields: alone.fields,
-        rows: [{ did: "plain", shared: true }]
+        rows: [{ did: "plain", batched: true }]
       })
     })
   )
@@ -466,10 +466,10 @@ describe("a packet", () => {
       })
       yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
       const { pool, row } = yield* start({}, "Pool.query")
-      const read = row("SELECT current_query_text AS text, shared FROM travel, whoami")
-      yield* prove(read)
+      const read = row("SELECT current_query_text AS text, batched FROM batching, whoami")
+      yield* warmUp(read)
       expect(yield* together(pool, [read, read])).toEqual(
-        Array(2).fill({ text: expect.stringMatching(/traced ..$/), shared: true })
+        Array(2).fill({ text: expect.stringMatching(/traced ..$/), batched: true })
       )
     })
   )
@@ -488,7 +488,7 @@ describe("a packet", () => {
         Fiber.join(slow)
       ])
       yield* advance(1_000)
-      expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ shared: true }, { shared: true }])
+      expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ batched: true }, { batched: true }])
     })
   )
 
@@ -496,7 +496,7 @@ describe("a packet", () => {
     Effect.gen(function* () {
       const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
       const act = (how) => promised.query(ACT, [how]).catch(({ reason }) => reason ?? "ended")
-      yield* Effect.zipRight(holdLock, prove(Effect.promise(() => act("nothing"))))
+      yield* Effect.zipRight(holdLock, warmUp(Effect.promise(() => act("nothing"))))
       const blocked = act("block")
       yield* Effect.zipRight(
         untilBlocked,
@@ -511,8 +511,8 @@ describe("a packet", () => {
       const { pool } = yield* start()
       const promised = Pool.from(pool).on("acquire", (client) => void client.query("SET app.tenant = 'theirs'"))
       const look = attempt(async () => (await promised.query(LOOK)).rows[0])
-      yield* prove(look)
-      expect(yield* together(pool, [look, look])).toEqual(Array(2).fill({ ...plain, tenant: "theirs", shared: false }))
+      yield* warmUp(look)
+      expect(yield* together(pool, [look, look])).toEqual(Array(2).fill({ ...plain, tenant: "theirs", batched: false }))
     })
   )
 })
@@ -539,13 +539,13 @@ describe.each([postgres, mariadb])("pool.query on $name", (db) => {
 describe("with a replica", () => {
   const replica = useServer(() => startPostgres({ primary: server }))
 
-  it.scoped("its reads share packets there, and still see this client's writes", () =>
+  it.scoped("its reads are batched there, and still see this client's writes", () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(replica)
       const { sql, provide } = yield* connect(PgSql, server.url, { maxSize: 1, replicas: [replica.urlAt(proxy.port)] })
       const [pool] = yield* provide(PgSql.replicaPools)
       const read = (options) => PgSql.readOnly(sql`SELECT count(*)::int AS n FROM log`, options)
-      yield* prove(read({ stale: true }), read({ stale: true }))
+      yield* warmUp(read({ stale: true }), read({ stale: true }))
       proxy.sent = ""
       const [[before]] = yield* together(pool, Array(5).fill(read({ stale: true })))
       expect(proxy.sent.split("BEGIN READ ONLY")).toHaveLength(2)
