@@ -5,7 +5,7 @@ import type { Pull } from "../effect/shapes.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
-import { begin, sendBegin } from "../session/transactions/transaction.js"
+import { begin } from "../session/transactions/transaction.js"
 import type { ResultOf, Statement, Terms, Wire } from "../session/Wire.js"
 
 export type Work<A, R> = Effect.Effect<A, unknown, R>
@@ -16,8 +16,7 @@ export interface Route<W extends Wire = Wire> {
   /** `alone` is given when `f` does nothing but run it. It may then travel in a packet instead. */
   use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>, alone?: Statement): Work<A, R>
   get(site: Site | undefined, endsWithOwner?: boolean): Effect.Effect<LentConnection<W>, unknown, Scope.Scope>
-  /** With `terms`, nested transactions join it. */
-  begin(lent: LentConnection<W>, terms?: Terms): Effect.Effect<unknown, QueryError>
+  begin(this: void, lent: LentConnection<W>, terms: Terms): Effect.Effect<unknown, QueryError>
   run(lent: LentConnection<W>, statement: Statement): Effect.Effect<ResultOf<W>, QueryError>
 }
 
@@ -39,6 +38,6 @@ export interface Backend<E, W extends Wire = Wire> {
 export const directRoute = <W extends Wire>({ use, get, readOf, settings }: DatabasePool<W>): Route<W> => ({
   use: (site, f, alone) => use(site, f, settings.dropInTimeout, alone && readOf(alone)),
   get: (site, endsWithOwner) => get(site, settings.dropInTimeout, endsWithOwner),
-  begin: (lent, terms) => (terms ? begin(lent, terms) : sendBegin(lent, {})),
+  begin,
   run: (lent, statement) => lent.run(statement)
 })

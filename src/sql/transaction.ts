@@ -1,10 +1,10 @@
 // `transaction` and `connection`, for the client of either database and either version of Effect.
 import { Effect, type Scope } from "effect"
-import { catchCause, errorOf, withFiber } from "#effect"
+import { withFiber } from "#effect"
 import { Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
-import { QueryError } from "../session/QueryError.js"
-import { nested, readTerms, retrying, type TransactionOptions } from "../session/transactions/transaction.js"
+import { retryConflicts } from "../session/transactions/retry.js"
+import { readTerms, type TransactionOptions } from "../session/transactions/transaction.js"
 import { currentSettings } from "../session/settings/withSettings.js"
 import { type Borrowers, borrowersOf, SITE_DEPTH } from "./withSites.js"
 
@@ -28,19 +28,8 @@ export const transactionOn = <Failure, Client>(
     Effect.flatMap(innerParts(client), ({ backend, transact, lentIn }) => {
       const terms = readTerms(options)
       const at = backend.running.settings.captureSites ? site : undefined
-      return Effect.flatMap(withFiber(lentIn), (lent) => {
-        if (!lent) return retrying(transact(at, effect, terms), terms.retries)
-        if (!terms.isolation && !terms.readOnly) return transact(at, effect)
-        // The body's own errors pass as they are.
-        let isBodys = false
-        const body = Effect.onError(effect, () => Effect.sync(() => (isBodys = true)))
-        const checked = catchCause(nested(lent, terms, body), (cause) =>
-          !isBodys && errorOf(cause) instanceof QueryError
-            ? Effect.fail(backend.toSqlError(errorOf(cause)))
-            : Effect.failCause(cause)
-        )
-        return transact(at, checked)
-      })
+      const attempt = transact(at, effect, terms)
+      return Effect.flatMap(withFiber(lentIn), (outer) => (outer ? attempt : retryConflicts(attempt, terms.retries)))
     })
   return ((first: unknown, options?: TransactionOptions) => {
     const site = new Site(SITE_DEPTH)

@@ -12,7 +12,7 @@ import { RoutedConnection, type Transform } from "../../sql/RoutedConnection.js"
 import type { StockOptions } from "../../sql/stockOptions.js"
 import { type Borrowers, withSites } from "../../sql/withSites.js"
 import { type Fiber, withFiber } from "../fibers.js"
-import { commitWithoutScope } from "./commit.js"
+import { runWithoutScope } from "./runWithoutScope.js"
 import { transact, transactionOf } from "./transaction.js"
 
 /** A rejected statement has the driver's error as its `cause`, as with the stock clients. */
@@ -41,7 +41,7 @@ export const makeClient = <Extras extends object>(
     statements: (site, transforms) => {
       const [ownCompiler, transform] = transforms ? [compiler, transformRows] : [compiler.withoutTransform, undefined]
       const make = Statement.make(acquirerAt(site), ownCompiler, spanAttributes, transform)
-      const commit = commitWithoutScope(spanAttributes, (fiber, text, values) =>
+      const commit = runWithoutScope(spanAttributes, (fiber, text, values) =>
         connectionFor(fiber, site).execute(text, values, transform)
       )
       return Object.assign((...template: [TemplateStringsArray]) => Object.assign(make(...template), { commit }), {

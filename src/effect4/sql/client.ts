@@ -10,7 +10,7 @@ import type { StockOptions } from "../../sql/stockOptions.js"
 import { type Borrowers, SITE_DEPTH, withSites } from "../../sql/withSites.js"
 import type { Fiber } from "../fibers.js"
 import { type Backend4, Connection } from "./Connection.js"
-import { CurrentCall, transactions } from "./transactions.js"
+import { afterCommit, CurrentCall, lentOf, transact, transactionHooks } from "./transaction.js"
 
 /** Runs `hook` first thing in each loan, so no statement travels in a packet. */
 export const withHook = (route: Route, hook: Effect.Effect<void, never, Scope.Scope>): Route => ({
@@ -60,18 +60,19 @@ export const makeClient = <Extras extends object>(
     const backend: Backend4 = { ...given, routeFor }
     const { captureSites } = backend.running.settings
     const spanAttributes = Object.entries({ ...backend.attributes, ...options.spanAttributes })
-    const { hooks, lentIn, transact, afterCommit } = transactions(backend)
+    const hooks = transactionHooks(backend)
 
     const connectionAt = (site: Site | undefined): Effect.Effect<Connection, SqlError> =>
       Effect.withFiber((fiber) => {
         const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
         return transaction
-          ? Effect.map(lentIn(transaction), (lent) => new Connection(backend, routeFor(fiber), site, lent))
+          ? Effect.map(lentOf(transaction), (lent) => new Connection(backend, routeFor(fiber), site, lent))
           : Exit.succeed(new Connection(backend, routeFor(fiber), site, undefined))
       })
     const acquirer = Effect.flatMap(CurrentCall, ({ site }) => connectionAt(site))
     const stock: SqlClient.SqlClient = yield* SqlClient.make({ ...hooks, acquirer, driver, compiler, spanAttributes })
-    const { batch, withTransaction } = stock
+    // A copy, since some of these members are replaced below.
+    const original = { ...stock }
 
     const borrowers: Borrowers = {
       statements: (site, transforms) => {
@@ -82,10 +83,9 @@ export const makeClient = <Extras extends object>(
       backend,
       lentIn: (fiber) => {
         const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
-        return transaction ? lentIn(transaction) : Effect.undefined
+        return transaction ? lentOf(transaction) : Effect.undefined
       },
-      transact: (site, effect, terms = {}) =>
-        transact({ withTransaction, transactionService: stock.transactionService }, { site, terms }, effect),
+      transact: (site, effect, terms = {}) => transact(backend, original, { site, terms }, effect),
       reserve: (site) =>
         Effect.withFiber((fiber) => {
           const route = routeFor(fiber)
@@ -96,9 +96,9 @@ export const makeClient = <Extras extends object>(
         })
     }
     const members = Object.assign(stock, extras(connectionAt), {
-      afterCommit: afterCommit(stock),
+      afterCommit: (effect: Effect.Effect<void>) => afterCommit(original, effect),
       batch: (statements: Array<Statement.Statement<unknown>>) =>
-        Effect.provideService(batch(statements), CurrentCall, {
+        Effect.provideService(original.batch(statements), CurrentCall, {
           site: captureSites ? new Site(SITE_DEPTH) : undefined,
           terms: {}
         })

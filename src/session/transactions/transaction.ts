@@ -1,19 +1,15 @@
-// A transaction with options, from top to bottom. The SQL clients run their own, and share the parts.
-import { type Cause, Effect, Exit, Random } from "effect"
-import { catchCause, errorsOf, type Fiber, hasInterrupts, makeLocal, makeSemaphore, type Semaphore } from "#effect"
-import { withFiber } from "#effect"
-import { property } from "../../diagnostics/words.js"
-import type { Local } from "../../effect/shapes.js"
+// Transactions and savepoints, for the pools and the SQL clients. `enclose` decides between commit and rollback.
+import { type Cause, Effect, Exit } from "effect"
+import { hasDies, hasFails, withFiber } from "#effect"
 import { choice, count, read } from "../../options/rules.js"
-import { findInside } from "../../pool/errors.js"
 import { awaiting } from "../../pool/fibers.js"
 import { handlesAround } from "../../pool/lineage.js"
 import { readOptions } from "../../pool/readOptions.js"
 import { LentConnection } from "../LentConnection.js"
-import { Names } from "../statements/Names.js"
 import { type QueryError, refused } from "../QueryError.js"
 import type { SessionContext } from "../Session.js"
 import type { Isolation, Terms, Wire } from "../Wire.js"
+import { retryConflicts } from "./retry.js"
 
 export interface TransactionOptions {
   /** Default: the server's. */
@@ -23,14 +19,10 @@ export interface TransactionOptions {
   readonly retries?: number | undefined
 }
 
-/** The weakest comes first. */
+/** From the weakest to the strictest. */
 const isolations = ["read committed", "repeatable read", "serializable"] as const
-const FIRST_PAUSE = 10
-const LONGEST_PAUSE = 1_000
-/** The last is MariaDB's, under `innodb_snapshot_isolation`. */
-const conflicts = new Set<unknown>(["40001", "40P01", "ER_LOCK_DEADLOCK", "ER_CHECKREAD"])
 
-/** Throws `PoolConfigError`. */
+/** Checks the options, and throws `PoolConfigError` for a bad one. */
 export const readTerms = (options: TransactionOptions = {}): Terms & { readonly retries: number } =>
   readOptions({}, () => ({
     isolation: read("isolation", options.isolation, {
@@ -41,130 +33,139 @@ export const readTerms = (options: TransactionOptions = {}): Terms & { readonly 
     retries: read("retries", options.retries, count(0, 0))
   }))
 
-const isConflict = (cause: Cause.Cause<unknown>): boolean =>
-  !hasInterrupts(cause) &&
-  errorsOf(cause).some((error) => findInside(error, (it) => conflicts.has(property(it, "code"))))
+type Step = Effect.Effect<unknown, QueryError>
 
-/** The connection goes back for each pause, whose random length keeps two rivals from meeting again. */
-export const retrying = <A, E, R>(
-  attempt: Effect.Effect<A, E, R>,
-  retries: number,
-  longest = FIRST_PAUSE
-): Effect.Effect<A, E, R> => {
-  if (retries === 0) return attempt
-  const pause = Effect.flatMap(Random.next, (random) => Effect.sleep(random * longest))
-  return catchCause(attempt, (cause) =>
-    isConflict(cause)
-      ? Effect.flatMap(pause, () => retrying(attempt, retries - 1, Math.min(2 * longest, LONGEST_PAUSE)))
-      : Effect.failCause(cause)
-  )
-}
-
-/** Sends BEGIN. On PostgreSQL it goes in the same write as the first statement, so there is nothing to wait for. */
-export const sendBegin = (lent: LentConnection, terms: Terms): Effect.Effect<unknown, QueryError> => {
+/** On PostgreSQL, BEGIN goes in the same write as the first statement, so there is nothing to wait for. */
+export const begin = (lent: LentConnection, terms: Terms): Step => {
   const { wire } = lent.session
   if (wire.beginLater) {
     if (!lent.revoked) wire.beginLater(terms)
     return Exit.void
   }
-  const begin = lent.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
-  if (!terms.isolation) return begin
-  return Effect.andThen(lent.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), begin)
+  const start = lent.run({ text: terms.readOnly ? "START TRANSACTION READ ONLY" : "BEGIN" })
+  if (!terms.isolation) return start
+  return Effect.andThen(lent.run({ text: `SET TRANSACTION ISOLATION LEVEL ${terms.isolation}` }), start)
 }
 
-/** Opens a transaction that nested ones will join. */
-export const begin = (lent: LentConnection, terms: Terms): Effect.Effect<unknown, QueryError> => {
-  lent.enterTransaction(terms)
-  return sendBegin(lent, terms)
-}
+// The loan ends after either of these. If one fails or its caller is interrupted, the pool rolls back what is open.
+export const commit = (lent: LentConnection): Step => lent.run({ text: "COMMIT", last: true })
+export const rollBack = (lent: LentConnection): Step => lent.run({ text: "ROLLBACK", last: true })
 
-/** Runs `body` and then `commit`, or else `rollBack`, whose own failure says less than the first. */
-const enclose = <A, E, R>(
-  begin: Effect.Effect<unknown, QueryError>,
-  body: Effect.Effect<A, E, R>,
-  commit: Effect.Effect<unknown, QueryError>,
-  rollBack: (interrupted: boolean) => Effect.Effect<unknown, QueryError>
-): Effect.Effect<A, E | QueryError, R> =>
-  Effect.andThen(
-    begin,
-    Effect.onError(
-      Effect.tap(body, () => commit),
-      (cause) => Effect.exit(rollBack(hasInterrupts(cause)))
-    )
-  )
-
-/** A transaction or savepoint. Those inside it take turns, since to roll one back would undo the other's work too. */
-interface Level {
-  readonly lent: LentConnection
-  readonly turns: Semaphore
-  /** Shared by all the levels of a loan. */
-  readonly names: Names
-  readonly outer: Level | undefined
-}
-
-const currentLevel: Local<Level, Fiber> = makeLocal("effect-connection-pool/Savepoint")
-const outermost = new WeakMap<LentConnection, Level>()
-
-const levelOf = (lent: LentConnection, fiber: Fiber): Level => {
-  let level = currentLevel.get(fiber)
-  while (level && level.lent !== lent) level = level.outer
-  if (!level && !outermost.has(lent))
-    outermost.set(lent, { lent, turns: makeSemaphore(1), names: new Names("effect_connection_pool"), outer: undefined })
-  return level ?? outermost.get(lent)!
-}
-
-/** A nested transaction has the terms of the one round it, which may be stricter than it asks for. */
-const checkNested = (lent: LentConnection, { isolation, readOnly }: Terms): Effect.Effect<void, QueryError> =>
+/**
+ * Runs first under a nested transaction's savepoint. Isolation cannot change there, so it must be strict enough already.
+ * PostgreSQL can turn read-only until the savepoint is released, and MySQL cannot.
+ */
+export const applyNestedTerms = (lent: LentConnection, { isolation, readOnly }: Terms): Step =>
   Effect.gen(function* () {
     const { dialect } = lent.session.context
-    if (readOnly && !lent.terms?.readOnly && dialect.syntax === "mysql") {
+    if (readOnly && dialect.syntax === "mysql" && !lent.terms?.readOnly) {
       return yield* Effect.fail(refused("On MySQL a nested transaction cannot be read-only unless the outer one is."))
     }
-    if (!isolation) return
-    const ask = awaiting(() => lent.session.ask(dialect.isolationSql)) as Effect.Effect<Array<string>, QueryError>
-    const given = lent.terms?.isolation ?? (yield* ask).at(-1)!.toLowerCase().replace("-", " ")
-    if (isolations.indexOf(given as Isolation) >= isolations.indexOf(isolation)) return
-    const advice = "Give that isolation to the outermost one."
-    yield* Effect.fail(refused(`A nested transaction cannot be ${isolation} inside one that is ${given}. ${advice}`))
+    if (isolation) {
+      const ask = awaiting(() => lent.session.ask(dialect.isolationSql)) as Effect.Effect<Array<string>, QueryError>
+      const outer = lent.terms?.isolation ?? (yield* ask).at(-1)!.toLowerCase().replace("-", " ")
+      if (isolations.indexOf(outer as Isolation) < isolations.indexOf(isolation)) {
+        const problem = `A nested transaction cannot be ${isolation} inside one that is ${outer}.`
+        return yield* Effect.fail(refused(`${problem} Give that isolation to the outermost one.`))
+      }
+    }
+    if (readOnly && dialect.syntax === "postgres") yield* lent.run({ text: "SET TRANSACTION READ ONLY" })
   })
 
-const underSavepoint = <A, E, R>(
+/** How one API reports a transaction to its users. `X` is its type of error. */
+export interface Reporter<X> {
+  /** For the errors of BEGIN, COMMIT and the like. The body's own errors pass unchanged. */
+  readonly toError: (error: QueryError) => X
+  /** What to fail with when the body has failed and then its rollback has too. */
+  readonly addRollbackError: <E>(cause: Cause.Cause<E>, error: QueryError) => Cause.Cause<E | X>
+  readonly beforeEnd?: (end: "commit" | "rollback") => void
+}
+
+/** Makes a step as interruptible as the transaction's caller was. */
+export type Restore = <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
+
+/** What differs between a transaction and a savepoint. */
+interface Steps {
+  readonly begin: Step
+  readonly commit: (restore: Restore) => Step
+  readonly rollBack: (restore: Restore) => Step
+  /** Takes the place of `rollBack` for an interrupted caller, who does not wait for the server. */
+  readonly abandon?: () => void
+}
+
+const enclose = <A, E, R, X>(
+  steps: Steps,
+  body: Effect.Effect<A, E, R>,
+  reporter: Reporter<X>
+): Effect.Effect<A, E | X, R> =>
+  Effect.uninterruptibleMask((restore) => {
+    const fail = (error: QueryError): Exit.Exit<never, X> => Exit.fail(reporter.toError(error))
+    const onSuccess = (value: A): Effect.Effect<A, X> => {
+      reporter.beforeEnd?.("commit")
+      return Effect.matchEffect(steps.commit(restore), { onFailure: fail, onSuccess: () => Exit.succeed(value) })
+    }
+    const onFailure = (cause: Cause.Cause<E>): Effect.Effect<never, E | X> => {
+      reporter.beforeEnd?.("rollback")
+      const isInterruption = !hasFails(cause) && !hasDies(cause)
+      if (isInterruption) {
+        steps.abandon?.()
+        return Exit.failCause(cause)
+      }
+      return Effect.matchEffect(steps.rollBack(restore), {
+        onFailure: (error) => Exit.failCause(reporter.addRollbackError(cause, error)),
+        onSuccess: () => Exit.failCause(cause)
+      })
+    }
+    const run = Effect.matchCauseEffect(restore(body), { onFailure, onSuccess })
+    if (steps.begin === Exit.void) return run
+    return Effect.matchEffect(restore(steps.begin), { onFailure: fail, onSuccess: () => run })
+  })
+
+/** Runs `body` in a transaction that takes up the rest of the loan. `open` is `begin`, or a variant of it. */
+export const runOutermost = <A, E, R, X>(
   lent: LentConnection,
   terms: Terms,
   body: Effect.Effect<A, E, R>,
-  names: Names,
-  name: string
-): Effect.Effect<A, E | QueryError, R> => {
-  const narrows = terms.readOnly && lent.session.context.dialect.syntax === "postgres"
-  const narrow = narrows ? lent.run({ text: "SET TRANSACTION READ ONLY" }) : Exit.void
-  const release = { text: `RELEASE ${name}` }
-  const undoing = [{ text: `ROLLBACK TO ${name}` }, release]
-  // These must not be dropped, or the outer transaction would commit its work. An interrupted caller does not wait.
-  const rollBack = (interrupted: boolean): Effect.Effect<unknown, QueryError> =>
-    interrupted
-      ? Effect.sync(() => lent.revoked || undoing.forEach((statement) => lent.session.post(statement)))
-      : Effect.forEach(undoing, (statement) => lent.run(statement))
-  const begin = Effect.andThen(checkNested(lent, terms), lent.run({ text: name }))
-  const inside = currentLevel.update(body, (outer) => ({ lent, turns: makeSemaphore(1), names, outer }))
-  const commit = Effect.uninterruptible(lent.run(release))
-  return lent.savepoints.watch(enclose(begin, Effect.andThen(narrow, inside), commit, rollBack))
+  reporter: Reporter<X>,
+  open = begin
+): Effect.Effect<A, E | X, R> => {
+  lent.enterTransaction(terms)
+  const steps: Steps = {
+    begin: open(lent, terms),
+    commit: (restore) => restore(commit(lent)),
+    rollBack: (restore) => restore(rollBack(lent))
+  }
+  return enclose(steps, body, reporter)
 }
 
-/** Runs `body` under a savepoint. */
-export const nested = <A, E, R>(
+/** Runs `body` in a nested transaction. Unless it `releases` its savepoint, that stays until the outer one ends. */
+export const runNested = <A, E, R, X>(
   lent: LentConnection,
   terms: Terms,
-  body: Effect.Effect<A, E, R>
-): Effect.Effect<A, E | QueryError, R> =>
-  withFiber((fiber) => {
-    const { turns, names } = levelOf(lent, fiber)
-    const whole = Effect.acquireUseRelease(
-      Effect.sync(() => names.take()),
-      (name) => underSavepoint(lent, terms, body, names, `SAVEPOINT ${name}`),
-      (name) => Effect.sync(() => names.giveBack(name))
-    )
-    return turns.withPermits(1)(whole)
+  body: Effect.Effect<A, E, R>,
+  reporter: Reporter<X>,
+  releases = true
+): Effect.Effect<A, E | X, R> =>
+  lent.savepoints.nest((name) => {
+    const release = releases ? [`RELEASE SAVEPOINT ${name}`] : []
+    const undo = [`ROLLBACK TO SAVEPOINT ${name}`, ...release]
+    const runAll = (texts: Array<string>): Step => Effect.forEach(texts, (text) => lent.run({ text }))
+    // No interruption may drop the rollback, or the outer transaction would commit this one's work.
+    const steps: Steps = {
+      begin: lent.run({ text: `SAVEPOINT ${name}` }),
+      // PostgreSQL refuses RELEASE if the body has caught an error. The rollback then rescues the outer transaction.
+      commit: () => Effect.onError(runAll(release), () => Effect.exit(runAll(undo))),
+      rollBack: () => runAll(undo),
+      abandon: () => {
+        if (!lent.revoked) for (const text of undo) lent.session.post({ text })
+      }
+    }
+    const applyTerms = Effect.mapError(applyNestedTerms(lent, terms), reporter.toError)
+    return enclose(steps, Effect.andThen(applyTerms, body), reporter)
   })
+
+/** The pools fail with a plain `QueryError`, and after a failed rollback with the body's error alone. */
+const poolReporter: Reporter<QueryError> = { toError: (error) => error, addRollbackError: (cause) => cause }
 
 type Use<W extends Wire, X> = <A, E, R>(
   f: (lent: LentConnection<W>) => Effect.Effect<A, E, R>
@@ -179,23 +180,11 @@ export const transact = <W extends Wire, X, A, E, R>(
 ): Effect.Effect<A, E | X | QueryError, R> =>
   withFiber<A, E | X | QueryError, R>((fiber) => {
     const terms = readTerms(options)
-    const isOurs = (it: unknown): it is LentConnection<W> =>
-      it instanceof LentConnection && it.session.context === context && it.terms !== undefined
-    const open = handlesAround(fiber).find(isOurs)
-    if (open)
-      return nested(
-        open,
-        terms,
-        Effect.suspend(() => f(open))
-      )
-    // After an interruption the pool rolls back, so that the caller need not wait.
-    const attempt = use((lent) =>
-      enclose(
-        begin(lent, terms),
-        Effect.suspend(() => f(lent)),
-        lent.run({ text: "COMMIT", last: true }),
-        (interrupted) => (interrupted ? Exit.void : lent.run({ text: "ROLLBACK", last: true }))
-      )
-    )
-    return retrying(attempt, terms.retries)
+    const body = (lent: LentConnection<W>): Effect.Effect<A, E, R> => Effect.suspend(() => f(lent))
+    const hasTransaction = (handle: unknown): handle is LentConnection<W> =>
+      handle instanceof LentConnection && handle.session.context === context && handle.terms !== undefined
+    const outer = handlesAround(fiber).find(hasTransaction)
+    if (outer) return runNested(outer, terms, body(outer), poolReporter)
+    const attempt = use((lent) => runOutermost(lent, terms, body(lent), poolReporter))
+    return retryConflicts(attempt, terms.retries)
   })

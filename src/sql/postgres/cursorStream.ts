@@ -4,7 +4,7 @@ import type { Pull } from "../../effect/shapes.js"
 import { within } from "../../pool/fibers.js"
 import { lastResult } from "../../postgres/PgWire.js"
 import type { LentPg } from "../../postgres/start.js"
-import { Names } from "../../session/statements/Names.js"
+import { NamePool } from "../../session/statements/NamePool.js"
 import type { QueryError } from "../../session/QueryError.js"
 import { currentSavepoint, isUndone } from "../../session/transactions/Savepoints.js"
 import { Job } from "../../session/statements/StatementQueue.js"
@@ -22,7 +22,7 @@ const changeWords = words("insert update delete merge into")
 const ABORTED = "25P02"
 /** A nested transaction that has caught its own error may be waiting for the stream, and never roll back. */
 const ROLLBACK_WAIT = 5_000
-const cursorNames = new WeakMap<LentPg, Names>()
+const cursorNames = new WeakMap<LentPg, NamePool>()
 
 /** A cursor takes queries only, not statements that change data. */
 const isQuery = (sql: string): boolean => {
@@ -35,9 +35,9 @@ const isQuery = (sql: string): boolean => {
 /** From an error in a nested transaction until its rollback, the server refuses the statements beside it too. */
 const pastRollbacks = <A>(lent: LentPg, statement: Effect.Effect<A, QueryError>): Effect.Effect<A, QueryError> =>
   withFiber((fiber) => {
-    const earlier = lent.savepoints.endBeside(fiber)
+    const earlier = lent.savepoints.awaitOther(fiber)
     return catchAll(statement, (error) => {
-      const end = error.code === ABORTED && (lent.savepoints.endBeside(fiber) ?? earlier)
+      const end = error.code === ABORTED && (lent.savepoints.awaitOther(fiber) ?? earlier)
       if (!end) return Effect.fail(error)
       return Effect.flatMap(within(ROLLBACK_WAIT, "The rollback", end), (waited) =>
         Exit.isSuccess(waited) ? pastRollbacks(lent, statement) : Effect.fail(error)
@@ -58,7 +58,7 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
   if (!isQuery(statement.text)) return Effect.map(rowsOf(statement), handOutAll)
 
   return Effect.gen(function* () {
-    const names = cursorNames.get(lent) ?? cursorNames.set(lent, new Names("stream")).get(lent)!
+    const names = cursorNames.get(lent) ?? cursorNames.set(lent, new NamePool("stream")).get(lent)!
     const name = names.take()
     const savepoint = yield* withFiber((fiber) => Exit.succeed(currentSavepoint.get(fiber)))
     const ownsTransaction = !lent.session.inTransaction()
@@ -86,10 +86,10 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
       serves: statement
     })
     if (ownsTransaction) {
-      yield* Effect.all([leave, Effect.suspend(() => route.begin(lent)), lent.run(MAY_IDLE), declare])
+      yield* Effect.all([leave, Effect.suspend(() => route.begin(lent, {})), lent.run(MAY_IDLE), declare])
     } else {
       // A cursor goes with the savepoint under which it was declared, and to wait for the end of that could deadlock.
-      const isDeclared = yield* lent.savepoints.whileSteady((isBeside) =>
+      const isDeclared = yield* lent.savepoints.withoutNewSavepoints((isBeside) =>
         isBeside ? Exit.succeed(false) : Effect.as(declare, true)
       )
       if (!isDeclared) {

@@ -9,7 +9,7 @@ import { checkOptions } from "../../pool/readOptions.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
-import { begin, sendBegin } from "../../session/transactions/transaction.js"
+import { begin } from "../../session/transactions/transaction.js"
 import type { Route, Work } from "../Backend.js"
 import { admits, isKnownToAdmit, type Need } from "./admit.js"
 import { BEYOND, hasRoom, loadOf, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
@@ -137,7 +137,7 @@ export const makeReadRoutes = (
     isReadOnly: true,
     begin: (lent, terms) => {
       inReadOnlyTransaction.add(lent)
-      return (terms ? begin : sendBegin)(lent, { ...terms, readOnly: true })
+      return begin(lent, { ...terms, readOnly: true })
     },
     // On a replica too: it may be promoted at any moment.
     run: (lent, statement) =>

@@ -14,7 +14,7 @@ const spanOptions = { kind: "client", captureStackTrace: false } as const
  * What a statement does when it is run. The stock one opens a `Scope` for each, which our connections do not need
  * and which costs about a fifth of a one-row read. A statement transformer still takes the stock path.
  */
-export const commitWithoutScope = (spanAttributes: ReadonlyArray<readonly [string, unknown]>, execute: Execute) =>
+export const runWithoutScope = (spanAttributes: ReadonlyArray<readonly [string, unknown]>, execute: Execute) =>
   function (this: Runnable): Rows {
     return Effect.withFiberRuntime((fiber) => {
       if (Option.isSome(fiber.getFiberRef(Statement.currentTransformer))) {
