@@ -1,61 +1,69 @@
-/** The work that one packet may hold, in milliseconds. */
-export const PACKET_MILLIS = 10
-/** A read that needs more would leave no room for its like. */
-const QUICK = PACKET_MILLIS / 2
-/** A run that takes longer earns no longer a rest, which by then is ten minutes. */
+/** The expected work that one batch may hold, in milliseconds. */
+export const BATCH_MILLIS = 10
+/** A slower query is never batched: two of them would not fit. */
+const SLOWEST_BATCHED = BATCH_MILLIS / 2
+/** A run of this length keeps its query out of batches for ten minutes, which is the most. */
 export const LONGEST_RUN = 1_550
-/** What is left of a penalty after each read that comes back in time. */
-const FORGIVENESS = 0.999
+/** Each run that ends in time multiplies the penalty by this. */
+const PENALTY_DECAY = 0.999
 
-/** What the past runs of one statement say. It only chooses who travels, so being wrong costs nothing but time. */
+/**
+ * What the past runs of one SQL text say about its speed. It only decides which reads are batched, so a wrong
+ * estimate costs time and never correctness.
+ */
 export class QueryStats {
-  /** The least that it has been seen to need, beyond the round trip. */
-  private cost = Infinity
-  /** Stands in for a cost that has proved too hopeful. */
+  /** Its fastest run, less the round trip. */
+  private fastest = Infinity
+  /** A floor for the estimate, raised each time that the query is in a late batch. */
   private penalty = 0
+  /** How many of its runs are late and still going. */
   private lateRuns = 0
-  private restsUntil = -Infinity
+  private excludedUntil = -Infinity
 
-  /** It has to run alone, and succeed, before it travels. */
+  /** True until it has run alone and succeeded, and again after it has failed in a batch. */
   get unproven(): boolean {
-    return this.cost === Infinity
+    return this.fastest === Infinity
   }
 
-  /** The part of a packet that it takes up, or `Infinity` while it must go alone. */
+  /** How much of `BATCH_MILLIS` it takes up, or `Infinity` while it must run alone. */
   estimatedMillis(now: number): number {
-    const estimatedMillis = Math.max(this.cost, this.penalty)
-    return estimatedMillis > QUICK || this.lateRuns > 0 || now < this.restsUntil ? Infinity : estimatedMillis
+    const estimate = Math.max(this.fastest, this.penalty)
+    return estimate > SLOWEST_BATCHED || this.lateRuns > 0 || now < this.excludedUntil ? Infinity : estimate
   }
 
   ranAlone(millis: number): void {
-    this.cost = Math.min(this.cost, millis)
-    this.penalty *= FORGIVENESS
+    this.fastest = Math.min(this.fastest, millis)
+    this.penalty *= PENALTY_DECAY
   }
 
-  /** Its packet came back in time, after this share of the time that the fares allowed for. */
-  travelled(estimatedMillis: number, share: number): void {
-    if (!this.unproven) this.ranAlone(estimatedMillis * share)
+  /** Its batch ended in time, and `millis` is its part of that. */
+  ranInBatch(millis: number): void {
+    if (!this.unproven) this.ranAlone(millis)
   }
 
-  /** Nobody knows yet which of the packet's reads was slow. Should none be, the next packets are half the size. */
-  wasInLatePacket(reads: number): void {
-    if (!this.unproven) this.penalty = Math.max(2 * this.penalty, Math.min(QUICK, (2 * PACKET_MILLIS) / reads))
+  /**
+   * Nobody knows which of the batch's `reads` was slow, so each must run alone again. In case the batch was simply
+   * too large, the penalty halves the size of the next.
+   */
+  wasInLateBatch(reads: number): void {
+    if (!this.unproven) this.penalty = Math.max(2 * this.penalty, Math.min(SLOWEST_BATCHED, (2 * BATCH_MILLIS) / reads))
     this.failed()
   }
 
   failed(): void {
-    this.cost = Infinity
+    this.fastest = Infinity
   }
 
-  readonly wrote = (): void => void (this.restsUntil = Infinity)
+  /** A query that has written, as through a view that calls a function, is never batched again. */
+  readonly wrote = (): void => void (this.excludedUntil = Infinity)
 
   becameLate(): void {
     this.lateRuns++
   }
 
-  /** The rest grows with the square of the time: a hiccup of 30 ms costs a fifth of a second, and a second 4 minutes. */
+  /** A slow query is left out of batches for a while: 0.2 seconds after a 30 ms run, and 10 seconds after 200 ms. */
   endedLate(millis: number, now: number): void {
     this.lateRuns--
-    this.restsUntil = Math.max(this.restsUntil, now + Math.min(LONGEST_RUN, millis) ** 2 / 4)
+    this.excludedUntil = Math.max(this.excludedUntil, now + Math.min(LONGEST_RUN, millis) ** 2 / 4)
   }
 }

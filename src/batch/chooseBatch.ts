@@ -1,31 +1,34 @@
 import type { Loan } from "../core/model.js"
-import { PACKET_MILLIS } from "./QueryStats.js"
 import type { PoolState } from "../core/PoolState.js"
+import { BATCH_MILLIS } from "./QueryStats.js"
 
-const MOST_RIDERS = 64
+const MOST_READS = 64
 
-/** Who travels on the connection that `first` has been granted, in order of arrival. `Infinity` is the fare of none. */
+/**
+ * Picks the waiters whose reads run on the connection that `first` has been granted. They come in order of arrival,
+ * beginning with `first`. `estimateOf` gives a read's expected milliseconds, or `Infinity` if it cannot be batched.
+ */
 export const chooseBatch = <T extends Loan>(
   state: PoolState<T>,
   first: T,
   estimateOf: (loan: T) => number
 ): Array<T> => {
   const { waiters, open, limits } = state
-  const riders = [first]
-  let room = PACKET_MILLIS - estimateOf(first)
-  if (room < 0) return riders
-  // An even share of all callers, so that the work is spread over the server's cores.
-  const share = Math.ceil((waiters.size + state.riding + state.lent) / open)
-  const batchedReads = Math.min(share, MOST_RIDERS, limits.maxUses - first.slot!.uses + 1)
-  // With a connection each, that many earlier callers could still be running when a read is. So it may pass that many.
-  let mayPass = open - 1
+  const chosen = [first]
+  let millisLeft = BATCH_MILLIS - estimateOf(first)
+  if (millisLeft < 0) return chosen
+  // Callers are divided evenly among the connections, so that the work is spread over the server's cores.
+  const callersPerConnection = Math.ceil((waiters.size + state.batched + state.lent) / open)
+  const mostReads = Math.min(callersPerConnection, MOST_READS, limits.maxUses - first.slot!.uses + 1)
+  // Without batches, a read on a pool of 10 could overtake the 9 callers on the other connections. It may skip no more.
+  let maySkip = open - 1
   waiters.visit((loan) => {
-    if (riders.length >= batchedReads) return false
+    if (chosen.length >= mostReads) return false
     const estimatedMillis = estimateOf(loan)
-    if (estimatedMillis > room) return mayPass-- > 0
-    room -= estimatedMillis
-    riders.push(loan)
+    if (estimatedMillis > millisLeft) return maySkip-- > 0
+    millisLeft -= estimatedMillis
+    chosen.push(loan)
     return true
   })
-  return riders
+  return chosen
 }

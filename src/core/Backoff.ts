@@ -11,7 +11,7 @@ export interface ConnectFailure {
   readonly at: number
 }
 
-/** The pace of connects, shared by the whole pool. */
+/** Slows the whole pool's connects down while they are failing. */
 export class Backoff {
   /** The latest failure, until a connect succeeds. */
   failure: ConnectFailure | undefined = undefined

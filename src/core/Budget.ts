@@ -1,38 +1,40 @@
-// One limit on the slots of many pools, and every decision about who gets a place and who gives one up.
+// One limit on the connections of many pools. Each connection needs a permit, and this file decides which pool gets the
+// next permit and which pool has to close a connection to free one.
 import type { Slot } from "./model.js"
 
-/** How long a busy pool keeps a connection that it has opened while others have none. */
-const TURN = 250
-/** It is also this many times as long as the login took. */
-const LOGINS = 4
-/** With many such pools the turns are shorter, so that all have had one in about this time. */
-const ROUND = 1_000
+/** How long a busy pool may keep a new connection while other pools have none. */
+const TIME_SLICE = 250
+/** A time slice is at least this many times as long as the login took, so that logins do not take up all the time. */
+const LOGINS_PER_SLICE = 4
+/** When many pools have no connection, time slices shrink so that each pool gets one within about this time. */
+const FULL_ROTATION = 1_000
 /** A pool that borrows again this soon after a release is busy, and its idle connections are kept that long. */
 export const LINGER = 50
+/** If a close for another pool takes longer than this, a second connection is closed as well. */
 export const SLOW_CLOSE = 250
-/** How long a hung connect is held against a pool. */
-export const DOUBT = 30_000
+/** For this long after a hung connect, a pool queues behind others that hold as many permits. */
+export const HUNG_CONNECT_MEMORY = 30_000
 
-/** What a budget may ask of whatever takes its places. Each has a clock of its own. */
+/** What a budget needs from a pool, or from anything else that takes permits. Each has a clock of its own. */
 export interface Member {
   now(): number
-  /** The slot that it would miss least, if that is not in use. */
+  /** The slot that it can best do without: its longest-idle connection, or a hung connect. */
   spare(): Slot<unknown> | undefined
   giveUp(slot: Slot<unknown>): void
-  /** There is a place for it to take, if it still wants one. */
+  /** A permit is free. The member calls `take` if it still wants one. */
   offer(): void
   wakeBy(time: number): void
 }
 
 /** One member's part in a budget. */
 export class Share<Owner = unknown> {
-  /** Those that it holds, less those that it is giving up. */
-  places = 0
-  /** The line that it waits in. */
-  line: Set<Share<Owner>> | undefined = undefined
+  /** The permits that it holds, less those of connections that it is closing for other members. */
+  permits = 0
+  /** Set while it waits for a permit. */
+  queue: Set<Share<Owner>> | undefined = undefined
   isBusy = false
-  /** Its last connect has hung, so it comes after others that hold as many. */
-  isDoubted = false
+  /** Its last connect hung, so it queues behind others that hold as many permits. */
+  hadHungConnect = false
   private releasedAt = -Infinity
 
   constructor(
@@ -51,50 +53,55 @@ export class Share<Owner = unknown> {
   }
 }
 
-/** A place goes to the waiting member that has fewest, and among equals to the one that has waited longest. */
+/** A permit goes to the waiting member that has fewest, and among equals to the one that has waited longest. */
 export class Budget<Owner = unknown> {
   used = 0
   waiting = 0
   readonly holders = new Set<Share<Owner>>()
-  /** Those who wait, by the places that they hold. */
-  private readonly lines: Array<Set<Share<Owner>>> = []
-  /** Slots that are closing to make room. */
-  private readonly yielded = new Set<Slot<unknown>>()
-  private readonly writtenOff = new Set<Slot<unknown>>()
+  /**
+   * The waiting members, in order of priority: for each number of permits held, one queue without a hung connect and
+   * one with.
+   */
+  private readonly queues: Array<Set<Share<Owner>>> = []
+  /** Slots that are closing to free a permit. Each is counted on to serve one waiting member. */
+  private readonly closingForOthers = new Set<Slot<unknown>>()
+  /** Such slots that are no longer counted on. */
+  private readonly slowToClose = new Set<Slot<unknown>>()
   private releases = 0
+  /** False while nothing has changed since `makeRoom` last found nothing to close. */
   private mayHaveSpare = false
 
   constructor(readonly maxSize: number) {}
 
   take(share: Share<Owner>): boolean {
-    if (this.used >= this.maxSize || (this.inLine(0) ?? share) !== share) return false
+    if (this.used >= this.maxSize || (this.waiterAt(0) ?? share) !== share) return false
     this.used++
     this.setWaiting(share, false)
     this.add(share, 1)
     return true
   }
 
-  /** Takes a place though there is none. No other is given out until it is back. */
+  /** Takes a permit although none is free. No other is given out until the budget is within its limit again. */
   overdraw(share: Share<Owner>): void {
     this.used++
     this.add(share, 1)
   }
 
-  /** This slot is slow to close, so another has to make room in its stead. */
-  writeOff(slot: Slot<unknown>): void {
-    if (this.yielded.delete(slot)) this.writtenOff.add(slot)
+  /** This slot is slow to close, so another one will be closed too. */
+  markSlowToClose(slot: Slot<unknown>): void {
+    if (this.closingForOthers.delete(slot)) this.slowToClose.add(slot)
   }
 
   giveBack(share: Share<Owner>, slot?: Slot<unknown>): void {
     this.used--
-    if (!slot || !(this.yielded.delete(slot) || this.writtenOff.delete(slot))) this.add(share, -1)
+    if (!slot || !(this.closingForOthers.delete(slot) || this.slowToClose.delete(slot))) this.add(share, -1)
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {
-    const line = waits ? (this.lines[2 * share.places + Number(share.isDoubted)] ??= new Set()) : undefined
-    if (line === share.line) return
-    this.waiting += Number(waits) - Number(share.line?.delete(share) ?? false)
-    share.line = line?.add(share)
+    const queue = waits ? (this.queues[2 * share.permits + Number(share.hadHungConnect)] ??= new Set()) : undefined
+    if (queue === share.queue) return
+    this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)
+    share.queue = queue?.add(share)
     this.mayHaveSpare = true
   }
 
@@ -103,31 +110,37 @@ export class Budget<Owner = unknown> {
     slot.wasWanted = this.waiting > 0
   }
 
-  /** Some slot has come to rest, or has rested for longer. */
-  stir(): void {
+  /** A connection has become idle, or has been idle for longer, so `makeRoom` should look again. */
+  noteIdle(): void {
     this.mayHaveSpare = true
   }
 
   /** Whether a slot whose loan has ended must close, though its own pool may have callers for it. */
   claims(share: Share<Owner>, slot: Slot<unknown>, now: number): boolean {
-    const asker = this.inLine(this.yielded.size)
+    const asker = this.waiterAt(this.closingForOthers.size)
     if (!asker || asker === share || !this.isOwed(asker, share, slot, now)) return false
-    this.noteYield(share, slot)
+    this.noteClosing(share, slot)
     return true
   }
 
-  /** Does the next thing that the members' transitions have made possible, and says to whom. */
+  /**
+   * Offers a free permit, or closes one idle connection to free one. Returns the member whose state it may have
+   * changed.
+   */
   step(): Share<Owner> | undefined {
     if (this.waiting === 0) return undefined
     if (this.used >= this.maxSize) return this.mayHaveSpare ? this.makeRoom() : undefined
-    const first = this.inLine(0)!
+    const first = this.waiterAt(0)!
     first.member.offer()
     return first
   }
 
-  /** Closes the longest-idle slot that is not about to be needed, or else has that one's pool look again in time. */
+  /**
+   * Closes the longest-idle connection of any other pool. If a busy pool is about to need it again, sets that pool's
+   * alarm for the end of `LINGER` instead.
+   */
   private makeRoom(): Share<Owner> | undefined {
-    const asker = this.inLine(this.yielded.size)
+    const asker = this.waiterAt(this.closingForOthers.size)
     this.mayHaveSpare = false
     if (!asker) return undefined
     let best: { share: Share<Owner>; slot: Slot<unknown>; keptUntil: number } | undefined
@@ -138,7 +151,7 @@ export class Budget<Owner = unknown> {
       const lingers =
         slot.phase === "idle" &&
         share.isBusy &&
-        (asker.places > 0 || slot.wasWanted) &&
+        (asker.permits > 0 || slot.wasWanted) &&
         !this.isOwed(asker, share, slot, now)
       const keptUntil = lingers && now < slot.idleSince + LINGER ? slot.idleSince + LINGER : 0
       const isBetter = !best || (!keptUntil === !best.keptUntil ? slot.idleOrder < best.slot.idleOrder : !keptUntil)
@@ -147,38 +160,41 @@ export class Budget<Owner = unknown> {
     if (best?.keptUntil) {
       best.share.member.wakeBy(best.keptUntil)
     } else if (best) {
-      this.noteYield(best.share, best.slot)
+      this.noteClosing(best.share, best.slot)
       this.mayHaveSpare = true
       best.share.member.giveUp(best.slot)
     }
     return best?.share
   }
 
-  /** A difference of one is left alone, since to even it out would only turn it round. */
+  /**
+   * Whether `holder` must give this slot up for `asker`. With a difference of one permit the two would only swap roles,
+   * so that is left alone, unless `asker` has none and the holder's time slice is over.
+   */
   private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<unknown>, now: number): boolean {
-    if (holder.places - asker.places >= 2) return true
-    if (asker.places > 0) return false
+    if (holder.permits - asker.permits >= 2) return true
+    if (asker.permits > 0) return false
     const login = slot.openedAt - slot.startedAt
-    const fair = Math.max(login, (ROUND * this.maxSize) / asker.line!.size)
-    return now - slot.openedAt >= Math.min(Math.max(TURN, LOGINS * login), fair)
+    const fair = Math.max(login, (FULL_ROTATION * this.maxSize) / asker.queue!.size)
+    return now - slot.openedAt >= Math.min(Math.max(TIME_SLICE, LOGINS_PER_SLICE * login), fair)
   }
 
-  private noteYield(share: Share<Owner>, slot: Slot<unknown>): void {
-    this.yielded.add(slot)
+  private noteClosing(share: Share<Owner>, slot: Slot<unknown>): void {
+    this.closingForOthers.add(slot)
     this.add(share, -1)
   }
 
-  private add(share: Share<Owner>, places: number): void {
-    share.places += places
-    if (share.places > 0) this.holders.add(share)
+  private add(share: Share<Owner>, permits: number): void {
+    share.permits += permits
+    if (share.permits > 0) this.holders.add(share)
     else this.holders.delete(share)
-    if (share.line) this.setWaiting(share, true)
+    if (share.queue) this.setWaiting(share, true)
   }
 
-  /** The waiting member that has this many before it. */
-  private inLine(ahead: number): Share<Owner> | undefined {
+  /** The waiting member that has `ahead` others before it. */
+  private waiterAt(ahead: number): Share<Owner> | undefined {
     if (ahead >= this.waiting) return undefined
-    for (const line of this.lines) for (const share of line ?? []) if (ahead-- === 0) return share
+    for (const queue of this.queues) for (const share of queue ?? []) if (ahead-- === 0) return share
     return undefined
   }
 }

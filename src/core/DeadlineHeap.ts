@@ -2,7 +2,7 @@ interface Entry {
   heapIndex: number
 }
 
-/** A binary min-heap whose entries know their place, so that any of them can leave early. */
+/** A binary min-heap whose entries know their index, so that any of them can be removed. */
 export class DeadlineHeap<T extends Entry> {
   private readonly entries: Array<T> = []
 
@@ -38,7 +38,7 @@ export class DeadlineHeap<T extends Entry> {
     entry.heapIndex = index
   }
 
-  /** Returns the place that became free. */
+  /** Returns the index that became free. */
   private move(from: number, to: number): number {
     const entry = this.entries[from]!
     this.entries[to] = entry

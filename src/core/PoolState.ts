@@ -1,23 +1,23 @@
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
-import { type Budget, DOUBT, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
-import { Chores } from "./Chores.js"
-import { drawLifetime, idleDeadline, needsPing, retirement } from "./expiry.js"
-import type { Action, Check, Chore, CloseReason, Disposition, Limits, Rejection } from "./model.js"
+import { type Budget, HUNG_CONNECT_MEMORY, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
+import { drawLifetime, idleDeadline, needsPing, reasonToClose } from "./expiry.js"
+import type { Action, Check, Task, CloseReason, Disposition, Limits, Rejection } from "./model.js"
 import { Slot, type Loan } from "./model.js"
 import { blockOuterLoans, deadlockVictim } from "./nesting.js"
 import { QueueGrowth } from "./QueueGrowth.js"
 import { Shedding } from "./Shedding.js"
+import { StallClock } from "./StallClock.js"
+import { Tasks } from "./Tasks.js"
 import { WaitQueue } from "./WaitQueue.js"
 
-/** A connection that dies unused and younger than this was as good as refused. */
-const INFANCY = 1_000
-/** A busy process is this late for a timer. Any later, and it was stalled. */
-const LATENESS = 100
-/** A deadline is approached in this many steps, so that a stall before it shows as a late step. */
-const STEPS = 4
-const LONGEST_PATIENCE = 60_000
-/** How often an overdue waiter's reprieve is reviewed. */
-const REPRIEVE = 250
+/** A connection that dies unused within this time counts as a failed connect. */
+const EARLY_DEATH = 1_000
+/** The alarm may be this late in a process that is merely busy. Any later, and the process was stalled. */
+const STALL_TOLERANCE = 100
+/** A "patient" caller times out after this long, even if the queue is moving. */
+const LONGEST_PATIENT_WAIT = 60_000
+/** How often a waiter that is allowed to wait past its deadline is looked at again. */
+const RECHECK_OVERDUE = 250
 
 /**
  * All of the pool's decisions, with no I/O: time and randomness are passed in, and the work to be done is left in
@@ -31,34 +31,39 @@ export class PoolState<T extends Loan> {
   readonly backoff = new Backoff()
   readonly shedding = new Shedding((time) => this.waiters.countSince(time))
   readonly actions: Array<Action<T>> = []
-  /** `tick` has nothing to do before this time. */
-  due = Infinity
+  readonly clock = new StallClock(STALL_TOLERANCE)
   connecting = 0
   lent = 0
-  riding = 0
+  /** Callers whose reads are in a running batch. They neither wait nor hold a connection of their own. */
+  batched = 0
   checking = 0
   suspended = false
   closed = false
   share: Share<any> | undefined = undefined
-  /** The last time that the process did not run when something was due. */
-  stall: { readonly millis: number; readonly endedAt: number } | undefined = undefined
-  private readonly chores: Chores<T>
+  private readonly tasks: Tasks<T>
   /** When a waiter was last served, less any stall of the process. */
   private grantedAt = -Infinity
   private readonly growth = new QueueGrowth()
-  private infantDeaths = 0
+  /** How many connections in a row have died within `EARLY_DEATH`. */
+  private earlyDeaths = 0
   /** When the latest connect that succeeded began. */
-  private provedAt = -Infinity
+  private lastGoodConnectAt = -Infinity
+  /** When a hung connect was last given up to free its permit in a budget. */
   private hungAt = -Infinity
   private mayAbandonConnect = true
 
   constructor(
     readonly limits: Limits,
-    /** Asked while no connection is open: whether a connect is slow rather than hung. */
+    /** Whether the server has sent anything, which tells a slow connect from a hung one. */
     private readonly isAnswered?: () => boolean
   ) {
     this.waiters = new WaitQueue(limits.waitTimeout)
-    this.chores = new Chores(limits)
+    this.tasks = new Tasks(limits)
+  }
+
+  /** `tick` has nothing to do before this time. */
+  get due(): number {
+    return this.clock.due
   }
 
   get open(): number {
@@ -69,14 +74,17 @@ export class PoolState<T extends Loan> {
     return [...this.slots].flatMap(({ loan }) => (loan?.phase === "lent" ? loan : []))
   }
 
-  /** Puts the pool under a budget, which may then change its state between two of its transitions. */
+  /** Puts the pool under a budget, which may then close its idle connections to make room for other pools. */
   join<Owner>(budget: Budget<Owner>, now: () => number, owner: Owner): void {
     const member = {
       now,
       spare: () => this.idle[0] ?? this.hungConnect(now()),
-      giveUp: (slot: Slot<T>) => (this.giveUp(slot, now()), this.balance(now())),
+      giveUp: (slot: Slot<T>) => {
+        this.giveUp(slot, now())
+        this.balance(now())
+      },
       offer: () => this.balance(now()),
-      wakeBy: (time: number) => this.wakeBy(time)
+      wakeBy: (time: number) => this.clock.wakeBy(time)
     }
     this.share = new Share(budget, member, owner)
   }
@@ -97,7 +105,7 @@ export class PoolState<T extends Loan> {
       waiters.add(loan)
       this.growth.joined(waiters.size, now)
       if (this.closed || shed) this.reject(loan, this.closed ? "closed" : "shed")
-      else this.approach(waiters.deadline(loan), waiters.timeoutOf(loan), now)
+      else this.clock.stepTowards(waiters.deadline(loan), waiters.timeoutOf(loan), now)
       if (loan.outer) blockOuterLoans(loan, this.slots)
     }
     this.balance(now)
@@ -105,37 +113,45 @@ export class PoolState<T extends Loan> {
     return slot !== undefined
   }
 
-  /** The caller has come for the connection that it was granted. Until then, it keeps its place if that one dies. */
+  /**
+   * The caller has woken and takes the connection that it was granted. If that connection dies before this call, the
+   * caller returns to its position in the queue.
+   */
   claim(loan: T): void {
     loan.phase = "lent"
     loan.since = loan.slot!.lentAt
   }
 
-  /** Gives `packet` the connection that the first rider was granted, and takes the others out of the queue. */
-  board(packet: T, riders: ReadonlyArray<T>): void {
-    const slot = riders[0]!.slot!
-    for (const loan of riders) {
+  /**
+   * Moves the connection that the first caller was granted to the loan `batch`, and takes the rest out of the queue.
+   */
+  startBatch(batch: T, callers: ReadonlyArray<T>): void {
+    const slot = callers[0]!.slot!
+    for (const loan of callers) {
       if (loan.phase === "waiting") this.waiters.remove(loan)
-      loan.phase = "riding"
+      loan.phase = "batched"
       loan.slot = undefined
     }
-    this.riding += slot.callers = riders.length
-    slot.uses += riders.length - 1
-    slot.loan = packet
-    packet.slot = slot
-    this.claim(packet)
+    this.batched += callers.length
+    slot.callers = callers.length
+    slot.uses += callers.length - 1
+    slot.loan = batch
+    batch.slot = slot
+    this.claim(batch)
   }
 
-  /** Returns riders to the places that they had. The time that they spent `aboard` is not held against them. */
-  putBack(riders: ReadonlyArray<T>, aboard: number, now: number): void {
-    if (riders.length === 0) return
+  /**
+   * Returns callers that a batch has not served to their positions in the queue. Their deadlines move by `batchMillis`.
+   */
+  requeue(callers: ReadonlyArray<T>, batchMillis: number, now: number): void {
+    if (callers.length === 0) return
     const { waiters } = this
-    for (const loan of riders) {
-      this.riding--
+    for (const loan of callers) {
+      this.batched--
       loan.phase = "waiting"
-      loan.since += aboard
+      loan.since += batchMillis
       waiters.putBack(loan)
-      this.approach(Math.max(now, waiters.deadline(loan)), waiters.timeoutOf(loan), now)
+      this.clock.stepTowards(Math.max(now, waiters.deadline(loan)), waiters.timeoutOf(loan), now)
     }
     if (this.closed) this.rejectAll("closed")
     this.balance(now)
@@ -147,7 +163,7 @@ export class PoolState<T extends Loan> {
     const { phase, slot } = loan
     if (phase === "waiting") this.leave(loan, now)
     if (phase === "waiting" && this.share) this.balance(now)
-    if (phase === "riding") this.riding--
+    if (phase === "batched") this.batched--
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
     if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
@@ -155,34 +171,33 @@ export class PoolState<T extends Loan> {
     slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
     this.share?.released(slot, now)
-    if (disposition === "close") slot.doom ??= "unclean"
+    if (disposition === "close") slot.closeReason ??= "unclean"
     this.reuse(slot, disposition === "keep" || disposition === "close" ? undefined : disposition, false, now)
   }
 
   connected(slot: Slot<T>, random: number, roundTrip: number, now: number): void {
     if (slot.phase !== "connecting") return
     this.excuseStall(now)
-    // While connections die as soon as they are open, one more that opens proves nothing.
-    if (this.infantDeaths <= this.limits.maxSize) this.backoff.succeeded()
-    this.chores.connected(slot, roundTrip, now)
-    this.provedAt = Math.max(this.provedAt, slot.startedAt)
+    // If new connections keep dying at once, another successful login is no reason to end the backoff.
+    if (this.earlyDeaths <= this.limits.maxSize) this.backoff.succeeded()
+    this.tasks.connected(slot, roundTrip, now)
+    this.lastGoodConnectAt = Math.max(this.lastGoodConnectAt, slot.startedAt)
     this.mayAbandonConnect = true
     this.hungAt = -Infinity
-    slot.roundTrip = roundTrip
     slot.openedAt = now
     slot.idleSince = slot.verifiedAt = now
     this.share?.budget.released(slot)
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)
-    this.watchChores(now)
+    this.watchTasks(now)
   }
 
   connectFailed(slot: Slot<T>, failure: ConnectFailure, random: number): void {
     if (slot.phase !== "connecting") return
-    // One that a later connect has overtaken says nothing of how things are now.
-    if (slot.startedAt >= this.provedAt) this.backoff.failed(failure, random)
+    // Ignore the failure if a connect that began later has succeeded: the server is reachable now.
+    if (slot.startedAt >= this.lastGoodConnectAt) this.backoff.failed(failure, random)
     this.close(slot, undefined)
-    if (this.limits.provesOnDemand && this.provedAt === -Infinity) {
+    if (this.limits.provesOnDemand && this.lastGoodConnectAt === -Infinity) {
       this.rejectAll("unreachable")
       if (this.limits.minSize === 0) this.backoff.retryAt = failure.at
     }
@@ -192,13 +207,13 @@ export class PoolState<T extends Loan> {
   checked(slot: Slot<T>, check: Check, passed: boolean, now: number): void {
     if (slot.phase !== "checking") return
     this.excuseStall(now)
-    // Those who were kept only by this check are overdue now.
+    // A caller with a `waitTimeout` of 0 waits only for running checks, so it may be overdue now.
     if (this.waiters.size > 0 && this.waiters.mostUrgent.some((loan) => this.waiters.timeoutOf(loan) === 0))
-      this.wakeBy(now)
+      this.clock.wakeBy(now)
     if (!passed) return this.lose(slot, "failed-check", now)
     if (check === "ping") {
       slot.suspect = false
-      this.chores.pinged(slot, now)
+      this.tasks.pinged(slot, now)
     }
     slot.verifiedAt = now
     this.reuse(slot, undefined, check === "ping", now)
@@ -209,7 +224,7 @@ export class PoolState<T extends Loan> {
     if (slot.phase !== "connecting" && slot.phase !== "closing") this.lose(slot, "died", now)
   }
 
-  /** The slot's connection is gone, in whatever phase, and its place can be filled. */
+  /** The slot's worker has ended, in whatever phase, so there is room for a new connection. */
   vacate(slot: Slot<T>, now: number): void {
     if (slot.phase === "connecting") this.connectFailed(slot, { cause: "it stopped", permanent: false, at: now }, 0)
     this.died(slot, now)
@@ -221,7 +236,7 @@ export class PoolState<T extends Loan> {
   invalidate(slots: Iterable<Slot<T>>, now: number): void {
     for (const slot of slots) {
       if (slot.phase === "idle") this.close(slot, "invalidated")
-      else slot.doom ??= "invalidated"
+      else slot.closeReason ??= "invalidated"
     }
     this.balance(now)
   }
@@ -235,7 +250,7 @@ export class PoolState<T extends Loan> {
     this.limits.minSize = minSize
     while (this.open > maxSize && this.idle[0]) this.close(this.idle[0], "surplus")
     // The new sizes move the idle deadlines, which the next tick works out.
-    this.wakeBy(now)
+    this.clock.wakeBy(now)
     this.balance(now)
     this.breakDeadlock()
   }
@@ -248,12 +263,12 @@ export class PoolState<T extends Loan> {
   /** The waiter that the next tick would time out first. */
   expired(now: number): T | undefined {
     this.excuseStall(now)
-    return this.waiters.mostUrgent.find((loan) => this.waiters.deadline(loan) <= now && !this.isReprieved(loan, now))
+    return this.waiters.mostUrgent.find((loan) => this.waiters.deadline(loan) <= now && !this.mayWaitLonger(loan, now))
   }
 
   /** Does all that has fallen due: timeouts, expiry and the next connect. */
   tick(now: number): void {
-    const { waiters, chores } = this
+    const { waiters, tasks } = this
     for (let loan = this.expired(now); loan; loan = this.expired(now)) {
       this.shedding.timedOut(now)
       this.leave(loan, now)
@@ -262,29 +277,29 @@ export class PoolState<T extends Loan> {
     for (const slot of this.idle.slice()) {
       if (this.idleDeadline(slot) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
     }
-    const overdue = [...chores.slots].filter((slot) => slot.choreSince + chores.allowance(slot) <= now)
-    for (const slot of overdue) this.actions.push({ type: "overdue", slot, allowance: chores.allowance(slot) })
+    const overdue = [...tasks.slots].filter((slot) => slot.taskSince + tasks.timeLimit(slot) <= now)
+    for (const slot of overdue) this.actions.push({ type: "overdue", slot, timeLimit: tasks.timeLimit(slot) })
     for (const slot of overdue) {
-      if (slot.chore === "ping") chores.pingWasOverdue(slot, now)
-      chores.end(slot)
+      if (slot.task === "ping") tasks.pingWasOverdue(slot, now)
+      tasks.end(slot)
     }
 
-    this.due = Infinity
+    this.clock.clearTimer()
     for (const loan of waiters.mostUrgent) {
       const [deadline, timeout] = [waiters.deadline(loan), waiters.timeoutOf(loan)]
-      this.approach(deadline > now ? deadline : now + REPRIEVE, timeout, now)
-      if (deadline <= now && this.grantedAt + timeout > now) this.wakeBy(this.grantedAt + timeout)
+      this.clock.stepTowards(deadline > now ? deadline : now + RECHECK_OVERDUE, timeout, now)
+      if (deadline <= now && this.grantedAt + timeout > now) this.clock.wakeBy(this.grantedAt + timeout)
     }
-    for (const slot of this.idle) this.wakeBy(this.idleDeadline(slot))
-    this.watchChores(now)
+    for (const slot of this.idle) this.clock.wakeBy(this.idleDeadline(slot))
+    this.watchTasks(now)
     this.balance(now)
     if (this.share) this.reviewShare(this.share, now)
   }
 
-  /** Returns true when it has no connection, no caller and no minimum. Nothing can then fall due. */
-  rest(): boolean {
+  /** Clears the alarm and returns true if the pool has no connection, no caller and no minimum size. */
+  tryToSleep(): boolean {
     if (this.slots.size + this.waiters.size + this.limits.minSize > 0) return false
-    this.due = Infinity
+    this.clock.clearTimer()
     return true
   }
 
@@ -292,25 +307,26 @@ export class PoolState<T extends Loan> {
   shutDown(force: boolean): void {
     this.closed = true
     for (const slot of this.slots) {
-      if (slot.phase === "lent" && !force) slot.doom = "shutdown"
+      if (slot.phase === "lent" && !force) slot.closeReason = "shutdown"
       else if (slot.phase !== "closing") this.close(slot, slot.phase === "connecting" ? undefined : "shutdown")
     }
     this.rejectAll("closed")
     this.share?.budget.setWaiting(this.share, false)
   }
 
-  /** Time in which the process could not read replies is held against no waiter and no server. */
+  /** If the alarm is late, moves the deadlines of all waiters and tasks by the length of the stall. */
   private excuseStall(now: number): void {
-    const stall = now - this.due - LATENESS
-    if (!(stall > 0)) return
-    this.stall = { millis: stall + LATENESS, endedAt: now }
+    const stall = this.clock.recordStall(now)
+    if (stall === 0) return
     for (const loan of this.waiters) loan.since += stall
-    for (const slot of this.chores.slots) slot.choreSince += stall
+    for (const slot of this.tasks.slots) slot.taskSince += stall
     this.grantedAt += stall
-    this.due = now
   }
 
-  /** A caller that holds a connection, or has asked to wait longer than it would have to, is never shed. */
+  /**
+   * Whether to refuse a new caller because the pool is overloaded. Never one that already holds a connection, or whose
+   * own timeout is longer than other callers have been willing to wait.
+   */
   private sheds(loan: T, now: number): boolean {
     const { waiters, shedding, slots } = this
     // A connection that is being replaced, as after an interruption, still counts towards the capacity.
@@ -320,19 +336,23 @@ export class PoolState<T extends Loan> {
     return !outlasts && !slots.has(outer?.slot as Slot<T>)
   }
 
-  private isReprieved(loan: T, now: number): boolean {
+  /** Whether a waiter whose deadline has passed may stay in the queue. See `Timeout` for "patient" callers. */
+  private mayWaitLonger(loan: T, now: number): boolean {
     if (this.waiters.timeoutOf(loan) === 0) return this.awaitsCheck(loan, now)
-    if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENCE) return false
+    if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENT_WAIT) return false
     if (now - this.grantedAt < this.limits.waitTimeout) return !this.growth.isOverload
-    return this.open === 0 && (this.chores.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
+    return this.open === 0 && (this.tasks.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
   }
 
-  /** A caller that will not wait for other borrowers is still owed a free connection, once that has been checked. */
+  /**
+   * A `waitTimeout` of 0 means not to wait for other borrowers. Such a caller still waits for a free connection that is
+   * being pinged or reset, unless earlier waiters will take all of those.
+   */
   private awaitsCheck(loan: T, now: number): boolean {
-    const { chores } = this
+    const { tasks } = this
     if (this.suspended || this.checking === 0) return false
     let checks = 0
-    for (const slot of chores.slots) if (slot.chore !== "connect" && now - loan.since < chores.allowance(slot)) checks++
+    for (const slot of tasks.slots) if (slot.task !== "connect" && now - loan.since < tasks.timeLimit(slot)) checks++
     this.waiters.visit((waiter) => waiter !== loan && --checks > 0)
     return checks > 0
   }
@@ -340,9 +360,9 @@ export class PoolState<T extends Loan> {
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
   private reuse(slot: Slot<T>, check: Check | undefined, fresh: boolean, now: number): void {
     const { share } = this
-    // A check may be what stops the last borrower's statement, so it comes first.
+    // The budget may not take a connection that needs a check: the reset may have to cancel a running statement.
     const reason =
-      retirement(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now) ??
+      reasonToClose(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now) ??
       (share && !check && !fresh && share.budget.claims(share, slot, now) ? "budget" : undefined)
     if (slot.completed && (reason || !check)) {
       slot.completed = false
@@ -358,16 +378,16 @@ export class PoolState<T extends Loan> {
       this.detach(slot)
       const waiter = this.suspended ? undefined : this.waiters.oldest
       if (waiter && (fresh || !needsPing(slot, this.limits, now))) this.grant(slot, waiter, now)
-      else this.shelve(slot, now)
+      else this.makeIdle(slot, now)
     }
     this.balance(now)
   }
 
   /** Serves waiters from the idle connections, then starts the pings and connects that are still needed. */
   private balance(now: number): void {
-    const lacksPlace = !this.closed && !this.suspended && this.supply(now)
-    if (this.share) this.share.isDoubted = now - this.hungAt < DOUBT
-    this.share?.budget.setWaiting(this.share, lacksPlace)
+    const lacksPermit = !this.closed && !this.suspended && this.supply(now)
+    if (this.share) this.share.hadHungConnect = now - this.hungAt < HUNG_CONNECT_MEMORY
+    this.share?.budget.setWaiting(this.share, lacksPermit)
   }
 
   /** Returns true when only the budget keeps it from a connect that a caller needs. */
@@ -376,17 +396,21 @@ export class PoolState<T extends Loan> {
     while (waiters.size > 0 && idle.length > 0) {
       const slot = this.takeUsable(now)
       if (slot) this.grant(slot, waiters.oldest!, now)
-      else if (idle.length > 0 && this.prompt("ping", now) < waiters.size) this.check(idle.at(-1)!, "ping", now)
+      else if (idle.length > 0 && this.countExpected("ping", now) < waiters.size) this.check(idle.at(-1)!, "ping", now)
       else break
     }
     if (backoff.failure?.permanent && now < backoff.retryAt && this.open === 0) this.rejectAll("unreachable")
     if (this.connecting >= limits.maxSize && waiters.size > 0) this.abandonHungConnect(now)
     while (this.slots.size < limits.maxSize && this.connecting < PARALLEL_CONNECTS) {
       // For a waiter, a connect that is late does not stand in the way of another.
-      const coming = waiters.size > 0 ? this.prompt("connect", now) : this.connecting
-      const unserved = waiters.size > 0 ? waiters.size - this.prompt("ping", now) - this.prompt("reset", now) : 0
+      const coming = waiters.size > 0 ? this.countExpected("connect", now) : this.connecting
+      const unserved =
+        waiters.size > 0 ? waiters.size - this.countExpected("ping", now) - this.countExpected("reset", now) : 0
       if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) break
-      if (now < backoff.retryAt) return (this.wakeBy(backoff.retryAt), false)
+      if (now < backoff.retryAt) {
+        this.clock.wakeBy(backoff.retryAt)
+        break
+      }
       if (share && !share.budget.take(share)) return unserved > coming
       const slot = new Slot<T>(now)
       this.slots.add(slot)
@@ -397,52 +421,61 @@ export class PoolState<T extends Loan> {
     return false
   }
 
-  /** How many chores of this kind can be expected to serve a waiter soon. It wakes when that changes. */
-  private prompt(chore: Chore, now: number): number {
+  /** How many running tasks of this type should end soon enough to serve a waiter. The alarm rings when one is late. */
+  private countExpected(task: Task, now: number): number {
     let count = 0
-    for (const slot of this.chores.slots) {
-      const until = slot.chore === chore ? this.chores.promptUntil(slot) : -Infinity
+    for (const slot of this.tasks.slots) {
+      const until = slot.task === task ? this.tasks.expectedUntil(slot) : -Infinity
       if (until <= now) continue
       count++
-      this.wakeBy(until)
+      this.clock.wakeBy(until)
     }
     return count
   }
 
-  /** With no room for another, a late connect has to make way. Only once: the server may just be that slow. */
+  /**
+   * When connects fill the pool, gives up a late one so that a new one can be tried before the waiter times out. It
+   * does so once only, since the server may just be that slow.
+   */
   private abandonHungConnect(now: number): void {
-    const { chores, limits } = this
-    const [slot] = chores.slots
+    const { tasks, limits } = this
+    const [slot] = tasks.slots
     if (!slot || !this.mayAbandonConnect || limits.waitTimeout >= limits.connectTimeout) return
-    const at = Math.max(chores.promptUntil(slot), slot.choreSince + (2 * limits.waitTimeout) / 3)
-    if (now < at) return this.wakeBy(at)
+    const at = Math.max(tasks.expectedUntil(slot), slot.taskSince + (2 * limits.waitTimeout) / 3)
+    if (now < at) return this.clock.wakeBy(at)
     this.mayAbandonConnect = false
     if (!this.isAnswered?.()) this.close(slot, undefined)
   }
 
-  /** A late connect that has had no answer, or is not a waiter's only hope. A dead server must not hold a budget's places. */
+  /**
+   * A late connect that the budget may give up, so that a dead server does not hold permits that other pools need. A
+   * waiter's only connect is spared if the server has answered it.
+   */
   private hungConnect(now: number): Slot<T> | undefined {
     const isOnlyHope = this.waiters.size > 0 && this.open + this.connecting === 1
     if (this.connecting === 0 || (isOnlyHope && this.isAnswered?.() !== false)) return undefined
-    return [...this.chores.slots].find((slot) => slot.chore === "connect" && this.chores.promptUntil(slot) <= now)
+    return [...this.tasks.slots].find((slot) => slot.task === "connect" && this.tasks.expectedUntil(slot) <= now)
   }
 
+  /** Closes a slot to free its permit for another pool. */
   private giveUp(slot: Slot<T>, now: number): void {
     if (slot.phase === "connecting") this.hungAt = now
     this.close(slot, slot.phase === "connecting" ? undefined : "budget")
-    slot.choreSince = now
-    this.wakeBy(now + SLOW_CLOSE)
+    slot.taskSince = now
+    this.clock.wakeBy(now + SLOW_CLOSE)
   }
 
+  /** Tells the budget of closes that are slow, and of connections that have been idle long enough to be taken. */
   private reviewShare({ budget }: Share, now: number): void {
     for (const slot of this.slots) {
-      const until = slot.phase === "closing" ? slot.choreSince + SLOW_CLOSE : slot.idleSince + LINGER
-      if (until > now && (slot.phase === "closing" || slot.phase === "idle")) this.wakeBy(until)
-      else if (slot.phase === "closing") budget.writeOff(slot)
+      const until = slot.phase === "closing" ? slot.taskSince + SLOW_CLOSE : slot.idleSince + LINGER
+      if (until > now && (slot.phase === "closing" || slot.phase === "idle")) this.clock.wakeBy(until)
+      else if (slot.phase === "closing") budget.markSlowToClose(slot)
     }
-    budget.stir()
+    budget.noteIdle()
   }
 
+  /** Takes the most recently used idle connection that needs no ping, and closes any expired ones on the way. */
   private takeUsable(now: number): Slot<T> | undefined {
     for (let index = this.idle.length - 1; index >= 0; index--) {
       const slot = this.idle[index]!
@@ -456,7 +489,7 @@ export class PoolState<T extends Loan> {
     return undefined
   }
 
-  /** Takes a slot out of the counts of its phase. The caller gives it the next one. */
+  /** Takes a slot out of the counts and lists of its present phase. The caller then sets the new phase. */
   private detach(slot: Slot<T>): void {
     if (slot.phase === "lent") {
       const loan = slot.loan!
@@ -465,26 +498,26 @@ export class PoolState<T extends Loan> {
       loan.phase = loan.phase === "granted" ? "waiting" : "over"
       if (loan.phase === "over") return
       this.waiters.putBack(loan)
-      this.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(loan)))
+      this.clock.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(loan)))
     } else if (slot.phase === "idle") {
       if (this.idle[this.idle.length - 1] === slot) this.idle.pop()
       else this.idle.splice(this.idle.indexOf(slot), 1)
     } else {
       if (slot.phase === "checking") this.checking--
       else this.connecting--
-      this.chores.end(slot)
+      this.tasks.end(slot)
     }
   }
 
-  private shelve(slot: Slot<T>, now: number): void {
+  private makeIdle(slot: Slot<T>, now: number): void {
     const { idle } = this
     slot.phase = "idle"
     if (this.waiters.size === 0) this.shedding.drained(now)
-    this.share?.budget.stir()
+    this.share?.budget.noteIdle()
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
     idle[index] = slot
-    this.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, this.idleDeadline(idle[0]!))))
+    this.clock.wakeBy(Math.min(slot.expiresAt, Math.max(slot.verifiedAt, this.idleDeadline(idle[0]!))))
   }
 
   private idleDeadline(slot: Slot<T>): number {
@@ -500,7 +533,7 @@ export class PoolState<T extends Loan> {
     slot.waited = now - loan.since
     loan.slot = slot
     this.lent++
-    this.infantDeaths = 0
+    this.earlyDeaths = 0
   }
 
   private grant(slot: Slot<T>, loan: T, now: number): void {
@@ -511,7 +544,7 @@ export class PoolState<T extends Loan> {
     this.actions.push({ type: "grant", loan, waited: slot.waited })
   }
 
-  /** A waiter has run out of time or of patience. */
+  /** Removes a waiter that has timed out or was interrupted. */
   private leave(loan: T, now: number): void {
     this.shedding.leftQueue(now - loan.since, this.waiters.longestWait(now), now)
     this.waiters.remove(loan)
@@ -540,17 +573,17 @@ export class PoolState<T extends Loan> {
     this.actions.push({ type: "check", slot, check })
   }
 
-  private begin(slot: Slot<T>, chore: Chore, now: number): void {
+  private begin(slot: Slot<T>, task: Task, now: number): void {
     this.excuseStall(now)
-    this.chores.begin(slot, chore, now)
-    const allowance = this.chores.allowance(slot)
-    this.approach(now + allowance, allowance, now)
+    this.tasks.begin(slot, task, now)
+    const timeLimit = this.tasks.timeLimit(slot)
+    this.clock.stepTowards(now + timeLimit, timeLimit, now)
   }
 
-  private watchChores(now: number): void {
-    for (const slot of this.chores.slots) {
-      const allowance = this.chores.allowance(slot)
-      this.approach(Math.max(now, slot.choreSince + allowance), allowance, now)
+  private watchTasks(now: number): void {
+    for (const slot of this.tasks.slots) {
+      const timeLimit = this.tasks.timeLimit(slot)
+      this.clock.stepTowards(Math.max(now, slot.taskSince + timeLimit), timeLimit, now)
     }
   }
 
@@ -560,15 +593,15 @@ export class PoolState<T extends Loan> {
     this.actions.push({ type: "close", slot, reason })
   }
 
-  /** Connections tend to die together, so the loss of one casts doubt on the rest. */
+  /** Closes a dead connection. Connections tend to die together, so all the others must pass a ping. */
   private lose(slot: Slot<T>, reason: CloseReason, now: number): void {
     this.close(slot, reason)
     if (this.limits.canPing && !slot.suspect) {
       for (const other of this.slots) other.suspect ||= other.phase === "idle" || other.phase === "lent"
       this.heartbeat(now)
     }
-    this.infantDeaths = slot.uses === 0 && now - slot.startedAt < INFANCY ? this.infantDeaths + 1 : 0
-    if (this.infantDeaths > this.limits.maxSize) {
+    this.earlyDeaths = slot.uses === 0 && now - slot.startedAt < EARLY_DEATH ? this.earlyDeaths + 1 : 0
+    if (this.earlyDeaths > this.limits.maxSize) {
       const cause = new Error("new connections die as soon as they are open")
       this.backoff.failed({ cause, permanent: false, at: now }, 0)
     }
@@ -579,13 +612,5 @@ export class PoolState<T extends Loan> {
   private breakDeadlock(): void {
     const victim = this.lent >= this.limits.maxSize ? deadlockVictim(this.slots) : undefined
     if (victim) this.reject(victim, "deadlock")
-  }
-
-  private approach(deadline: number, length: number, now: number): void {
-    this.wakeBy(Math.min(deadline, now + Math.max(length / STEPS, LATENESS)))
-  }
-
-  private wakeBy(time: number): void {
-    if (time < this.due) this.due = time
   }
 }

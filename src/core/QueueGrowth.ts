@@ -1,8 +1,11 @@
 const SECOND = 1_000
-/** A run of bursts and an overload look alike at first. */
+/** In seconds. A series of bursts looks like an overload at first. */
 const LONGEST_GROWTH = 10
 
-/** Tells an overload from bursts: the queue has set a new record in ten different seconds, and never been empty since. */
+/**
+ * Tells an overload from bursts. It is an overload when the queue has reached a new greatest length in more than ten
+ * different seconds, without once being empty.
+ */
 export class QueueGrowth {
   private record = 0
   private seconds = 0

@@ -1,42 +1,48 @@
-/** Losses are weighed over at least this time and this many callers, and at most the longer time. */
+/**
+ * Callers that time out or give up are "lost". They are counted in windows of at least this time and this many callers.
+ */
 const SHORTEST_WINDOW = 250
 const FEWEST_CALLERS = 10
 const LONGEST_WINDOW = 5_000
-/** A caller that leaves sooner has lost a race, or was called off. It says nothing of how long callers will wait. */
+/** A caller that leaves sooner was cancelled for another reason, such as a lost race, and is not counted. */
 const SHORTEST_PATIENCE = 200
-const LOST_SHARE = 0.2
-/** By how many standard deviations losses must pass that share, to be more than chance. */
+/** The pool is overloaded when it loses more than this fraction of its callers. */
+const LOST_FRACTION = 0.2
+/** Losses must exceed that fraction by this many standard deviations, to rule out chance. */
 const CERTAINTY = 3
-/** The part of their patience that callers may be expected to wait. */
+/** A newcomer is admitted if its expected wait is within this fraction of `patience`. */
 const HEADROOM = 0.8
-/** Callers may have become more patient. So this long after a loss, a trial lets a few of them wait longer. */
+/** Callers may have become more patient. So this long after a limit is set, a trial lets a few of them wait longer. */
 const TRIAL_AFTER = 3_000
-/** As parts of their patience: how long those wait, and for how long they are let in. */
+/** As multiples of `patience`: how long the callers in a trial may wait, and for how long the trial admits them. */
 const TRIAL_WAIT = 1.25
 const TRIAL_LENGTH = 0.3
 /** When nobody has been refused for this long, the overload is over. */
 const SHORTEST_MEMORY = 1_000
+/** The moving averages span about this many loans. */
 const SMOOTHING = 16
 
 interface Trial {
   until: number
-  /** Of those that were served. */
+  /** The longest wait of a caller that was served during the trial. */
   longestWait: number
   lostAny: boolean
 }
 
 /**
- * Keeps an overloaded queue short enough to be worth joining. Left alone it grows until each caller reaches its head
- * just as it gives up. Nobody is refused until that keeps happening, and all is forgotten when the queue has gone.
+ * Load shedding. Under overload, a queue grows until each caller reaches the front just as it gives up, and almost
+ * nobody is served. When that keeps happening, this class has the pool refuse newcomers whose expected wait is too
+ * long. The limit ends when the queue has drained.
  */
 export class Shedding {
-  /** How long callers last, waiting and borrowing together. */
+  /** How long lost callers took to give up, counting both their wait and their loan. */
   patience = 0
-  /** From one grant of a connection until it is ready for the next. */
+  /** The mean time from one grant of a connection until it is ready for the next. */
   private cycle = 0
   private cycles = 0
-  /** How many callers one cycle serves. */
+  /** The mean number of callers that one cycle serves: more than 1 with batches. */
   private callers = 1
+  /** When a connection last came back, when the limit was last set, and when it was last needed. */
   private returnedAt = -Infinity
   private limitedAt = -Infinity
   private neededAt = -Infinity
@@ -69,11 +75,11 @@ export class Shedding {
 
   /** A caller left the queue unserved, while the one at its head had waited for `longestWait`. */
   leftQueue(waited: number, longestWait: number, now: number): void {
-    // If others wait far longer and are served, the queue is not too long. This caller was in a hurry.
+    // If others have waited far longer, this caller just had a short deadline, which says nothing about the queue.
     if (waited >= HEADROOM * longestWait && this.isFlowing(now)) this.lose(waited, now)
   }
 
-  /** Unlike an interruption, this is never on purpose, so one window of such losses is enough. */
+  /** An interruption may be on purpose, so it takes two bad windows to set a limit. After a timeout, one is enough. */
   timedOut(now: number): void {
     this.alarmedAt = now
   }
@@ -84,9 +90,9 @@ export class Shedding {
     if (waited > held) this.lose(waited + held, now)
   }
 
-  /** A connection has nobody to serve, or the last waiter has left. So a limit cannot outlive the load that it was for. */
+  /** Ends the limit, because a connection has nobody to serve or the last waiter has left. */
   drained(now: number): void {
-    // Under a new limit the queue can run out for a moment, as the last of those who came before it give up.
+    // Just after a limit is set, the queue can be empty for a moment, as the callers from before it give up.
     if (now - this.limitedAt < this.patience) return
     this.neededAt = this.alarmedAt = -Infinity
     this.lost = this.lostPatience = 0
@@ -118,17 +124,19 @@ export class Shedding {
     this.nextTrialAt = now + Math.max(TRIAL_AFTER, 2 * patience)
   }
 
-  /** Had the last trial lost many callers, `review` would have dropped it. */
+  /**
+   * Adopts the result of the last trial and starts the next. If that one lost many callers, `review` has dropped it.
+   */
   private beginTrial(now: number): void {
     const { longestWait = 0, lostAny = true } = this.trial ?? {}
     this.patience = Math.max(this.patience, longestWait + this.cycle)
-    // One good trial may have come to the very edge, so it takes a second to leave no headroom.
+    // The first good trial may have only just succeeded, so the headroom goes only after a second.
     this.safeWait = lostAny ? 0 : longestWait * (this.safeWait > 0 ? 1 : HEADROOM)
     this.trial = { until: now + TRIAL_LENGTH * this.patience, longestWait: 0, lostAny: false }
     this.nextTrialAt = this.trial.until + TRIAL_WAIT * this.patience + this.cycle + SHORTEST_WINDOW
   }
 
-  /** While nothing comes back, nobody can say how long a wait will be. */
+  /** Whether connections are coming back. While none does, a wait cannot be estimated. */
   private isFlowing(now: number): boolean {
     return now - this.returnedAt <= Math.max(SHORTEST_WINDOW, 2 * this.cycle)
   }
@@ -142,17 +150,18 @@ export class Shedding {
     this.review(now)
   }
 
+  /** Ends the window once it has enough evidence, and sets a limit if it lost too many callers. */
   private review(now: number): void {
     const { lost, served, cycle } = this
     const age = now - this.windowStart
     if (lost === 0 || age < Math.max(SHORTEST_WINDOW, cycle) || lost + served < FEWEST_CALLERS) return
     const patience = this.lostPatience / lost
-    // In a burst the impatient all leave at once. Those who have outlasted them show that they were few.
+    // In a burst, all impatient callers leave at once. Counting those that still wait shows that they were a minority.
     const callers = lost + served + this.waitingSince(now - patience / HEADROOM)
-    const excess = lost - LOST_SHARE * callers
+    const excess = lost - LOST_FRACTION * callers
     if (excess > 0 && age < LONGEST_WINDOW + FEWEST_CALLERS * cycle) {
-      if (excess <= CERTAINTY * Math.sqrt(callers * LOST_SHARE * (1 - LOST_SHARE))) return
-      // A batch that is called off leaves all at once, and an overload goes on losing callers.
+      if (excess <= CERTAINTY * Math.sqrt(callers * LOST_FRACTION * (1 - LOST_FRACTION))) return
+      // One bad window may be a group of callers that were cancelled together. An overload goes on losing callers.
       if (this.isLimiting(now) || this.windowStart - this.alarmedAt <= patience) this.limit(patience, now)
       this.alarmedAt = now
     }

@@ -1,11 +1,11 @@
 import { DeadlineHeap } from "./DeadlineHeap.js"
 import type { Loan } from "./model.js"
 
-class Line<T extends Loan> {
+class LinkedList<T extends Loan> {
   first: T | undefined = undefined
   private last: T | undefined = undefined
 
-  /** Newcomers go last. One that is put back goes near the front, so that is where its place is sought. */
+  /** Keeps the list in order of arrival. A loan that is put back belongs near the front, so the search starts there. */
   insert(loan: T): void {
     let next = this.last && this.last.arrival > loan.arrival ? this.first : undefined
     while (next && next.arrival < loan.arrival) next = next.next
@@ -38,9 +38,9 @@ const earlier = <T extends Loan>(a: T | undefined, b: T | undefined): T | undefi
 export class WaitQueue<T extends Loan> {
   size = 0
   private arrivals = 0
-  private readonly usual = new Line<T>()
-  private readonly patient = new Line<T>()
-  private readonly custom = new Line<T>()
+  private readonly usual = new LinkedList<T>()
+  private readonly patient = new LinkedList<T>()
+  private readonly custom = new LinkedList<T>()
   private readonly customDeadlines = new DeadlineHeap<T>((loan) => this.deadline(loan))
 
   constructor(private readonly usualTimeout: number) {}
@@ -69,8 +69,8 @@ export class WaitQueue<T extends Loan> {
   /** How many have waited since before `time`. */
   countSince(time: number): number {
     let count = 0
-    for (const line of [this.usual, this.patient, this.custom]) {
-      for (let loan = line.first; loan && loan.since < time; loan = loan.next) count++
+    for (const list of [this.usual, this.patient, this.custom]) {
+      for (let loan = list.first; loan && loan.since < time; loan = loan.next) count++
     }
     return count
   }
@@ -80,20 +80,20 @@ export class WaitQueue<T extends Loan> {
     this.putBack(loan)
   }
 
-  /** Returns a loan to the place that it had. */
+  /** Returns a loan to the position that it had. */
   putBack(loan: T): void {
     this.size++
-    this.lineOf(loan).insert(loan)
+    this.listOf(loan).insert(loan)
     if (typeof loan.timeout === "number") this.customDeadlines.add(loan)
   }
 
   remove(loan: T): void {
     this.size--
-    this.lineOf(loan).remove(loan)
+    this.listOf(loan).remove(loan)
     if (typeof loan.timeout === "number") this.customDeadlines.remove(loan)
   }
 
-  /** Shows them in order of arrival, for as long as `visitor` returns true. */
+  /** Visits the waiters in order of arrival, for as long as `visitor` returns true. */
   visit(visitor: (loan: T) => boolean): void {
     let [usual, patient, custom] = [this.usual.first, this.patient.first, this.custom.first]
     for (let loan = this.oldest; loan && visitor(loan); loan = earlier(earlier(usual, patient), custom)) {
@@ -104,12 +104,12 @@ export class WaitQueue<T extends Loan> {
   }
 
   *[Symbol.iterator](): Iterator<T> {
-    for (const line of [this.usual, this.patient, this.custom]) {
-      for (let loan = line.first; loan; loan = loan.next) yield loan
+    for (const list of [this.usual, this.patient, this.custom]) {
+      for (let loan = list.first; loan; loan = loan.next) yield loan
     }
   }
 
-  private lineOf({ timeout }: T): Line<T> {
+  private listOf({ timeout }: T): LinkedList<T> {
     return timeout === "usual" ? this.usual : timeout === "patient" ? this.patient : this.custom
   }
 }

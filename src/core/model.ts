@@ -6,14 +6,16 @@ export interface Limits {
   readonly connectTimeout: number
   readonly pingTimeout: number
   readonly resetTimeout: number
-  /** Which of those two the user has left to the pool, so that they may grow with the distance to the server. */
-  readonly stretches: Readonly<Record<Check, boolean>>
+  /** True for a ping or reset timeout that the user has not set, which then grows with the round trip to the server. */
+  readonly growsWithLatency: Readonly<Record<Check, boolean>>
   readonly idleTimeout: number
   readonly maxLifetime: number
   readonly maxUses: number
   readonly validateAfter: number
   readonly canPing: boolean
+  /** Until the first connect succeeds, a failed connect fails all waiters at once. */
   readonly provesOnDemand?: boolean
+  /** Idle connections beyond this many close within a second. */
   readonly maxIdle?: number | undefined
 }
 
@@ -33,9 +35,14 @@ export type CloseReason = (typeof closeReasons)[number]
 
 export type Check = "ping" | "reset"
 
-export type Chore = "connect" | Check
+/** Background work on one connection. */
+export type Task = "connect" | Check
 
-/** Milliseconds, or the pool's `waitTimeout`. A patient caller waits past that while the queue moves, unless it keeps growing. */
+/**
+ * How long a caller waits: milliseconds, or "usual" for the pool's `waitTimeout`. A "patient" caller waits past that
+ * for as long as the queue moves and does not keep growing. The drop-in pools use it, since pg and mysql2 wait for
+ * ever.
+ */
 export type Timeout = number | "usual" | "patient"
 
 /** What must happen to a returned connection before anyone else may have it. */
@@ -43,47 +50,50 @@ export type Disposition = "keep" | "close" | Check
 
 export type Rejection = "timeout" | "shed" | "closed" | "unreachable" | "deadlock"
 
-/** One of the `maxSize` places, from the start of a connect to the end of the close. */
+/** The state of one of the `maxSize` connections, from the start of its connect to the end of its close. */
 export class Slot<T> {
   phase: "connecting" | "idle" | "lent" | "checking" | "closing" = "connecting"
   loan: T | undefined = undefined
-  /** The later request that the loan's owner is waiting on. */
+  /** Set when the borrower is itself waiting for a second connection: that request. */
   blockedOn: T | undefined = undefined
   uses = 0
-  /** What it is busy with while it connects or is checked, and since when, or since when it closes, less any stall of the process. */
-  chore: Chore = "connect"
-  choreSince = 0
-  /** When its latest loan was granted, after what wait, and whether that has run to its end. */
+  /** The task that runs while it is connecting or checking. */
+  task: Task = "connect"
+  /** When that task, or a close for the budget, began. A stall of the process moves it forward. */
+  taskSince = 0
+  /** When its latest loan was granted, and how long that caller had waited. */
   lentAt = 0
   waited = 0
+  /** That loan ran to its end, and has yet to be reported to `Shedding`. */
   completed = false
-  /** How many callers that loan was for. */
+  /** How many callers that loan served: more than one for a batch. */
   callers = 1
-  /** Its quickest answer so far. */
-  roundTrip = Infinity
   openedAt = 0
   expiresAt = Infinity
   /** When a borrower last returned it. Pings leave this alone. */
   idleSince = 0
-  /** Under a budget: the order of that among all pools, and whether one of them was waiting for a place. */
+  /** Under a budget: the order of that return among all pools, and whether any pool was waiting for a permit then. */
   idleOrder = 0
   wasWanted = false
   /** When it last proved to be alive. */
   verifiedAt = 0
-  /** A sibling died, so this one must pass a ping before it is lent again. */
+  /** Another connection has died, so this one must pass a ping before it is lent again. */
   suspect = false
   /** Set when it must close as soon as it is free. */
-  doom: CloseReason | undefined = undefined
+  closeReason: CloseReason | undefined = undefined
 
   constructor(readonly startedAt: number) {}
 }
 
 /** One borrow, from the request to the release. */
 export class Loan {
-  /** One that is `riding` has no connection of its own: its read is in a packet, which is another loan. */
-  phase: "new" | "waiting" | "granted" | "lent" | "riding" | "over" = "new"
+  /**
+   * A `granted` loan has a connection, but its caller has yet to wake. A `batched` loan has none: its read runs in a
+   * batch, which is a loan of its own.
+   */
+  phase: "new" | "waiting" | "granted" | "lent" | "batched" | "over" = "new"
   slot: Slot<this> | undefined = undefined
-  /** When the wait began, less any stall of the process. Once it is lent, when the loan did. */
+  /** When the wait began, moved forward by any stall of the process. Once it is lent, when the loan began. */
   since = 0
 
   // Links of the wait queue.
@@ -94,7 +104,7 @@ export class Loan {
 
   constructor(
     readonly timeout: Timeout,
-    /** Who asked. */
+    /** The fiber that asked, if there is one. */
     readonly owner: unknown,
     /** True when nobody but `owner` can end the loan. */
     readonly endsWithOwner: boolean,
@@ -109,5 +119,5 @@ export type Action<T> =
   | { readonly type: "reject"; readonly loan: T; readonly why: Rejection }
   | { readonly type: "connect"; readonly slot: Slot<T> }
   | { readonly type: "check"; readonly slot: Slot<T>; readonly check: Check }
-  | { readonly type: "overdue"; readonly slot: Slot<T>; readonly allowance: number }
+  | { readonly type: "overdue"; readonly slot: Slot<T>; readonly timeLimit: number }
   | { readonly type: "close"; readonly slot: Slot<T>; readonly reason: CloseReason | undefined }

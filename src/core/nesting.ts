@@ -1,6 +1,6 @@
 import type { Slot, Loan } from "./model.js"
 
-/** The nearest loan that is still out, starting at `start` and going outwards. */
+/** The nearest loan that still holds a connection, starting at `start` and following `outer`. */
 export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
   let loan = start
   while (loan && loan.phase !== "lent") loan = loan.outer
@@ -9,7 +9,7 @@ export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
   return loan
 }
 
-/** Notes on each loan that cannot end before `waiter` is served that it is stuck behind it. */
+/** Marks the loans that cannot end until `waiter` is served, because the same fiber holds them. */
 export const blockOuterLoans = (waiter: Loan, slots: ReadonlySet<unknown>): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
     if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner && slots.has(loan.slot))
@@ -17,7 +17,7 @@ export const blockOuterLoans = (waiter: Loan, slots: ReadonlySet<unknown>): void
   }
 }
 
-/** When every slot's holder is itself waiting, the one of those waiters that came last. */
+/** If every connection's holder is waiting for another connection, the request to fail: the one that came last. */
 export const deadlockVictim = <T extends Loan>(slots: Iterable<Slot<T>>): T | undefined => {
   let victim: T | undefined
   for (const slot of slots) {

@@ -65,7 +65,7 @@ export interface Hidden {
 /** A pool's options, checked, with defaults filled in and times in milliseconds. */
 export interface Settings extends Values<typeof poolRules>, Hidden {
   /** Which timeouts the user has left to the pool. */
-  readonly stretches: { readonly ping: boolean; readonly reset: boolean }
+  readonly growsWithLatency: { readonly ping: boolean; readonly reset: boolean }
   /** How the drop-ins wait. What they replace waits for ever, and programs count on that to get a burst through. */
   readonly dropInTimeout: "usual" | "patient"
 }
@@ -87,7 +87,7 @@ export const readSettings = (given: Given): Settings => {
   return {
     ...readAll(poolRules, { ...options, failFast: options.failFast ?? (!hasBudget && options.minSize !== 0) }),
     ...readSizes(options, poolRules.maxSize.fallback),
-    stretches: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
+    growsWithLatency: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
     dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"
   }
 }

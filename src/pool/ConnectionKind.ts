@@ -1,7 +1,7 @@
 import type { Cause, Effect, Scope } from "effect"
 import { type Fiber, hasDies, hasFails, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
-import type { Read, BatchedRead } from "../batch/BatchedRead.js"
+import type { Batching } from "../batch/BatchedRead.js"
 import type { Lifecycle } from "./PoolOptions.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
@@ -27,17 +27,6 @@ export interface Activity {
   readonly isKept: boolean
   /** Sets about making sure of that. */
   readonly confirmKept: () => void
-}
-
-/** How a kind of connection runs the reads of several callers at once. */
-export interface Batching<C, A> {
-  canBatch(connection: C): boolean
-  /** Calls `done` once the connection has answered or failed, with true if it has run out of time. */
-  runBatch(handle: A, batchedReads: ReadonlyArray<BatchedRead>, done: (timedOut: boolean) => void): void
-  /** Asks the server to stop. Its answer shows which reads had ended. */
-  cancel(handle: A): void
-  /** With its literals removed. */
-  describe(read: Read): string
 }
 
 /** What the pool needs from a kind of connection `C`, whose borrowers are given an `A`. */

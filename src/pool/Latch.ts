@@ -2,8 +2,8 @@ import { Effect, Exit } from "effect"
 import { callback } from "#effect"
 
 /**
- * Those who wait go on once the code that opened it has returned. Effect's own takes a kilobyte, which counts with a
- * pool for each of thousands of tenants.
+ * A latch whose waiters resume after the code that opened it has returned. Effect's own takes a kilobyte, which adds up
+ * with a pool for each of thousands of tenants.
  */
 export class Latch {
   private waiters: ReadonlyArray<(next: Effect.Effect<void>) => void> = []
@@ -19,6 +19,7 @@ export class Latch {
   }
 
   readonly open = (): void => {
+    if (this.isOpen) return
     const { waiters } = this
     this.isOpen = true
     if (waiters.length > 0) this.waiters = []

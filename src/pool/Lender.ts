@@ -1,55 +1,64 @@
-// A borrow, from top to bottom. It runs on every loan, so each Effect operation here has to earn its place.
+// A borrow, from top to bottom. It runs on every loan, so it uses as few Effect operations as it can.
 import { AsyncResource } from "node:async_hooks"
 import { type Cause, Effect, Exit, Option, Scope } from "effect"
 import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
 import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../batch/BatchedRead.js"
+import { Batcher } from "../batch/Batcher.js"
+import { ReadRequest } from "../batch/model.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
+import { BatchHost } from "./BatchHost.js"
 import type { ConnectionPoolError } from "./errors.js"
 import { refuse, refuseSoon } from "./fibers.js"
-import type { Keepers } from "./Keepers.js"
-import { type AnyEffect, type Borrower, CallerLoan, type Parts, Ride } from "./parts.js"
+import type { ConnectionWorkers } from "./ConnectionWorkers.js"
+import { type AnyEffect, type Borrower, CallerLoan, type Parts } from "./parts.js"
 import { LONG_WAIT } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
-import { Sharing } from "./Sharing.js"
 import type { Timers } from "./Timers.js"
 
 const LEFT_OPEN = "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
 
-/** A caller without a fiber. It is told one of these, once. */
+/** A caller without a fiber. Exactly one of these methods is called, once. */
 export interface Taker<A> {
-  /** `end` must be called, once. Before that, `leave` may give up the caller's place under `maxWait`. */
+  /** `end` must be called, once. Before that, `leave` may stop the caller from counting against `maxWait`. */
   lent(handle: A, end: (outcome: Outcome) => void, leave: () => void): void
-  /** A packet has run its read. */
+  /** A batch has run its read, so it gets the result and no connection. */
   batched(result: unknown): void
   refused(error: ConnectionPoolError): void
 }
 
-/** Releasing -1 takes a permit in place of the one that is held, and cannot block as `take` could. */
+/**
+ * Takes a permit without waiting. `withPermitsIfAvailable` gives its own back, so `release(-1)` takes one that lasts.
+ */
 const takePermit = (admission: Semaphore): boolean =>
   Option.isSome(Effect.runSync(admission.withPermitsIfAvailable(1)(admission.release(-1))))
+
+/** True once a batch has run the loan's read, so that the loan needs no connection. */
+const wasBatched = (loan: CallerLoan): boolean => loan.request?.status === "served"
 
 export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
   readonly admission: Semaphore | undefined
-  readonly sharing: Sharing
+  readonly batcher: Batcher<CallerLoan> | undefined
   private flushing = false
 
   constructor(
     private readonly parts: Parts,
-    private readonly keepers: Keepers,
+    private readonly workers: ConnectionWorkers,
     private readonly timers: Timers,
     private readonly rejections: Rejections
   ) {
     const { maxSize, maxWait } = parts.settings
     this.admission = maxWait < Infinity ? makeSemaphore(maxSize + maxWait) : undefined
-    this.sharing = new Sharing(parts, keepers.connections, { trace: this.trace, wake: this.wake })
+    const { batching } = parts.kind
+    this.batcher =
+      batching && new Batcher(new BatchHost(parts, workers.connections, timers, this.trace, this.wake), batching)
   }
 
-  /** Borrows for the length of `f`. Where `f` only runs `read`, a packet may do so in its place. */
+  /** Borrows for the length of `f`. If `f` does nothing but run `read`, a batch may run that instead of `f`. */
   readonly use = <B, E, R>(
     site: Site | undefined,
     f: (handle: A) => Effect.Effect<B, E, R>,
@@ -60,7 +69,7 @@ export class Lender<A> {
     this.admit(
       withFiber((fiber, interruptible) => {
         const loan = new CallerLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
-        loan.ride = read && new Ride(read)
+        loan.request = read && new ReadRequest(read)
         if (leakTimeout !== undefined) loan.leakTimeout = leakTimeout
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
         return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
@@ -82,13 +91,16 @@ export class Lender<A> {
         })
       const releaseWithScope = Effect.flatMap(Effect.scope, (scope) => Scope.addFinalizerExit(scope, release))
       return Effect.matchCauseEffect(suspendWith(this.step, loan), {
-        onFailure: (cause) => (this.release(loan, cause), Exit.failCause(cause)),
+        onFailure: (cause) => {
+          this.release(loan, cause)
+          return Exit.failCause(cause)
+        },
         onSuccess: (handle: A) => Effect.as(releaseWithScope, handle)
       })
     })
     const { admission } = this
     if (!admission) return Effect.uninterruptible(borrow)
-    // `admit` returns its permit when it ends, so another is taken in its place.
+    // `admit` returns its permit as soon as the borrow ends, so a second is taken that lasts as long as the scope.
     const keepPermit = Effect.acquireRelease(admission.release(-1), () => admission.release(1))
     return Effect.uninterruptible(this.admit(Effect.tap(borrow, () => keepPermit)))
   }
@@ -98,7 +110,7 @@ export class Lender<A> {
     const { admission, parts } = this
     if (admission && !takePermit(admission)) return refuseSoon(taker.refused.bind(taker), this.rejections.queueFull())
     const loan = new CallerLoan(site, Exit.succeed, false, timeout, undefined, false, undefined)
-    loan.ride = read && new Ride(read)
+    loan.request = read && new ReadRequest(read)
     let permits = admission
     const leave = (): void => {
       if (permits) Effect.runSync(permits.release(1))
@@ -111,10 +123,10 @@ export class Lender<A> {
     }
     const step = (): void => {
       if (loan.phase === "granted") return taker.lent(this.claim(loan), end, leave)
-      if (!loan.refusal && !loan.ride?.served) return void (loan.resume = () => process.nextTick(step))
+      if (!loan.refusal && !wasBatched(loan)) return void (loan.resume = () => process.nextTick(step))
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
-      else taker.batched(loan.ride!.served!.value)
+      else taker.batched(loan.request!.result)
     }
     this.request(loan)
     if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, leave)
@@ -134,7 +146,7 @@ export class Lender<A> {
     if (loan.phase === "new") this.request(loan)
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
     if (loan.refusal) return refuse(loan.refusal)
-    if (loan.ride?.served) return loan.ride.served
+    if (wasBatched(loan)) return Exit.succeed(loan.request!.result)
     const wait = callback<any, any, any>((resume) => this.wait(loan, resume))
     if (loan.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
@@ -154,20 +166,20 @@ export class Lender<A> {
   /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
   private wait(loan: CallerLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
-    if (loan.phase === "granted" || loan.refusal || loan.ride?.served) this.wake(loan)
+    if (loan.phase === "granted" || loan.refusal || wasBatched(loan)) this.wake(loan)
   }
 
   /** 5. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */
   flush(): void {
     const { state, monitor, background } = this.parts
-    // What is woken here may change the state again, and the loop that is under way then sees to that too.
+    // An action may change the state again. The loop that is already running then carries out the new actions too.
     if (this.flushing) return
     this.flushing = true
     try {
       for (const action of state.actions) {
         if (action.type === "grant") {
           if (action.waited >= LONG_WAIT) this.timers.recorder.touch(background.now())
-          if (action.loan.ride && this.sharing.board(action.loan)) continue
+          if (action.loan.request && this.batcher!.startBatch(action.loan)) continue
           monitor.lent(action.waited)
           this.trace(action.loan, action.waited)
           this.wake(action.loan)
@@ -176,7 +188,7 @@ export class Lender<A> {
           this.trace(action.loan, background.now() - action.loan.since, Exit.fail(action.loan.refusal))
           this.wake(action.loan)
         } else {
-          this.keepers.perform(action)
+          this.workers.perform(action)
         }
       }
     } finally {
@@ -189,7 +201,7 @@ export class Lender<A> {
     this.parts.budget?.settle()
   }
 
-  /** The wait joins the caller's trace only now, so that a waiter carries no span of its own. */
+  /** Adds a finished wait to the caller's trace. Doing so afterwards means that a waiter holds no span in memory. */
   private readonly trace = (
     { owner }: CallerLoan,
     waited: number,
@@ -199,7 +211,7 @@ export class Lender<A> {
     try {
       if (owner && spanOf(owner)) traceWait(owner, waited, settings.name, exit)
     } catch (defect) {
-      // This runs in whichever caller happened to release, and the tracer is not that one's.
+      // This runs in whichever caller released the connection, which must not fail because of another caller's tracer.
       background.fork(Effect.logDebug("The tracer failed to record a wait.", defect))
     }
   }
@@ -207,9 +219,13 @@ export class Lender<A> {
   private readonly wake = (loan: CallerLoan): void => {
     const { resume } = loan
     loan.resume = undefined
-    // Where only the wait is interruptible, the borrower has to start outside it.
-    const next = loan.interruptible ? (loan.ride?.served ?? suspendWith(this.step, loan)) : Exit.void
-    // It would otherwise go on in the async context of whoever released.
+    // An uninterruptible caller was made interruptible for the wait alone, so `step` goes on outside that region.
+    const next = !loan.interruptible
+      ? Exit.void
+      : wasBatched(loan)
+        ? Exit.succeed(loan.request!.result)
+        : suspendWith(this.step, loan)
+    // Without this, the caller would go on in the async context of whoever released the connection.
     if (resume) loan.context!.runInAsyncScope(resume, undefined, next)
   }
 
@@ -223,15 +239,15 @@ export class Lender<A> {
   private claim(loan: CallerLoan): A {
     const { kind, state } = this.parts
     state.claim(loan)
-    const connection = this.keepers.connections.get(loan.slot!)!
+    const connection = this.workers.connections.get(loan.slot!)!
     const handle = kind.lend(connection, loan.owner)
     loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
-    if (loan.ride) this.sharing.watch.setOut(loan.lent, this.parts.background.now())
+    if (loan.request) this.batcher!.startAlone(loan.request)
     if (loan.leakTimeout !== undefined) this.timers.watchForLeak(loan.since + loan.leakTimeout)
     return handle as A
   }
 
-  /** 7. Ends a loan in any phase, and hands its connection on. Complains of a success that left a transaction open. */
+  /** 7. Ends a loan in any phase, and passes its connection on. Returns an error if it left a transaction open. */
   private readonly release = (loan: CallerLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
     if (loan.phase === "waiting") {
       this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
@@ -243,7 +259,7 @@ export class Lender<A> {
   private end(loan: CallerLoan, outcome: Outcome, gaveUp: boolean): Error | undefined {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
-    if (loan.ride?.served) return undefined
+    if (wasBatched(loan)) return undefined
     const now = background.now()
     monitor.advance(now)
     if (loan.phase === "waiting") monitor.waitedInVain(now - loan.since)
@@ -258,7 +274,8 @@ export class Lender<A> {
       monitor.returned(loan.site, now - loan.since, activity?.queryMillis(now) ?? 0, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
-      if (loan.ride) this.sharing.ranAlone(loan, lent, outcome, disposition, now)
+      if (loan.request)
+        this.batcher!.finishAlone(loan.request, lent.connection, outcome === "success", disposition === "ping", now)
     }
     state.release(loan, disposition, gaveUp, now)
     this.flush()

@@ -85,8 +85,8 @@ export class Rejections {
     const { settings, monitor, background, state } = this.parts
     const now = background.now()
     const { errors, diagnosis } = this.episode ?? this.examine(now)
-    const reprieve = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
-    const timeout = Math.max(state.waiters.timeoutOf(loan), reprieve)
+    const waited = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
+    const timeout = Math.max(state.waiters.timeoutOf(loan), waited)
     monitor.count("timeouts")
     monitor.waitedInVain(now - loan.since)
     if (!errors.has(timeout)) {

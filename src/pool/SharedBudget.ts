@@ -75,17 +75,17 @@ export class SharedBudget implements ConnectionBudget {
       const member = { now: () => 0, spare: nothing, giveUp: nothing, wakeBy: nothing, offer: () => core.take(share) }
       const share: Share<Owner> = new Share(core, member, { flush: () => notify(), report: nothing })
       const stopWaiting = (): void => (core.setWaiting(share, false), settle())
-      yield* Effect.addFinalizer(() => Effect.sync(() => (share.places > 0 && core.giveBack(share), stopWaiting())))
-      if (core.take(share) || patience === 0) return share.places > 0
+      yield* Effect.addFinalizer(() => Effect.sync(() => (share.permits > 0 && core.giveBack(share), stopWaiting())))
+      if (core.take(share) || patience === 0) return share.permits > 0
       const offered = callback<void>((resume) => {
         notify = () => resume(Effect.void)
         core.setWaiting(share, true)
         settle()
       })
       yield* Effect.ignore(Effect.timeout(Effect.interruptible(offered), patience))
-      if (insists && share.places === 0) core.overdraw(share)
+      if (insists && share.permits === 0) core.overdraw(share)
       stopWaiting()
-      return share.places > 0
+      return share.permits > 0
     })
   }
 }

@@ -1,26 +1,30 @@
 import { Effect, Fiber as Fibers } from "effect"
 import { type Fiber, holdTestClock, interruptSoon } from "#effect"
+import type { Batcher } from "../batch/Batcher.js"
 import { describeLoan } from "../diagnostics/diagnose.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { nextTurn, supervise } from "./fibers.js"
 import { leaksAt, readDiagnosis, reportLoan } from "./inspect.js"
 import { Latch } from "./Latch.js"
-import type { Parts } from "./parts.js"
+import type { CallerLoan, Parts } from "./parts.js"
 import type { Recorder } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
 
-/** Timers are this imprecise. */
+/** A timer may fire this late even in an idle process. */
 const ON_TIME = 5
 
-/** The pool's supervised fibers, and one step of each. A pool with no connection and no caller has none of them. */
+/**
+ * The pool's supervised fibers, such as the alarm, the heartbeat and the leak timer. Each repeats one step for ever. A
+ * pool with no connection and no caller runs none of them.
+ */
 export class Timers {
   /** Opened when something falls due before `alarmAt`, the time that the alarm sleeps until. */
   private readonly earlier = new Latch()
   private alarmAt = Infinity
-  private readonly stirred = new Latch()
+  /** Opened by each change that leaves a loan or a connect under way. */
+  private readonly active = new Latch()
   private leakAlarm: Latch | undefined = undefined
   private leaksAt = Infinity
-  private parked = false
   private readonly steps = new Map<string, () => Effect.Effect<void>>()
   private fibers: Array<Fiber> | undefined = undefined
 
@@ -43,57 +47,67 @@ export class Timers {
   /** Wakes the timers that a change of the state concerns. */
   review(): void {
     const { state, background } = this.parts
-    if (state.rest() && !this.recorder.isOpen) {
-      for (const fiber of this.fibers ?? []) interruptSoon(fiber)
-      if (this.fibers) this.parts.kind.rest?.()
-      if (this.fibers) this.parts.monitor.shrink(this.parts.budget !== undefined)
-      this.leakAlarm = undefined
-      this.fibers = undefined
-      return
-    }
+    if (state.tryToSleep() && !this.recorder.isOpen) return this.stopUntilNeeded()
     this.fibers ??= [...this.steps].map(([name, step]) => background.fork(supervise(name, step())))
     if (state.waiters.size > 0 && this.recorder.isAsleep && !this.recorder.isOpen && !state.suspended)
       this.recorder.wake()
-    if (this.parked && state.lent + state.connecting > 0) {
-      this.parked = false
-      this.stirred.open()
-    }
+    if (state.lent + state.connecting > 0) this.active.open()
     if (state.due >= this.alarmAt) return
     this.alarmAt = state.due
+    this.wakeAlarm()
+  }
+
+  /** Has the alarm work out again how long to sleep. */
+  wakeAlarm(): void {
     this.earlier.open()
+  }
+
+  /** Ends the fibers and drops caches, so that each of thousands of unused pools is small. */
+  private stopUntilNeeded(): void {
+    const { kind, monitor, budget } = this.parts
+    if (!this.fibers) return
+    for (const fiber of this.fibers) interruptSoon(fiber)
+    kind.rest?.()
+    monitor.shrink(budget !== undefined)
+    this.leakAlarm = undefined
+    this.fibers = undefined
   }
 
   /** Ends with the next change that leaves a loan or a connect. */
   private readonly nextChange: Effect.Effect<void> = Effect.suspend(() => {
-    this.parked = true
-    this.stirred.close()
-    return this.stirred.await
+    this.active.close()
+    return this.active.await
   })
 
-  /** Ends when there is a loan or a connect. The timers wait here, so that a pool at rest does nothing. */
+  /** Ends when there is a loan or a connect. Periodic timers wait here, so that an unused pool does no work. */
   readonly stirring: Effect.Effect<void> = Effect.suspend(() =>
     this.parts.state.lent + this.parts.state.connecting > 0 ? Effect.void : this.nextChange
   )
 
-  /** Sleeps until the earliest deadline of any waiter, connection or retry. One timer serves them all. */
-  alarm(rejections: Rejections): Effect.Effect<void> {
+  /** Does what is due, then sleeps until the earliest deadline of any waiter, connection, retry or batch. */
+  alarm(rejections: Rejections, batcher: Batcher<CallerLoan> | undefined): Effect.Effect<void> {
     const { state, background, kind, transition } = this.parts
     const ring = Effect.suspend(() => {
       let left = 0
       transition((now) => {
         if (state.expired(now)) rejections.examine(now)
         state.tick(now)
-        this.alarmAt = state.due
+        batcher?.tick(now)
+        this.alarmAt = Math.min(state.due, batcher?.due ?? Infinity)
         this.earlier.close()
-        left = Math.ceil(state.due - now)
+        left = Math.ceil(this.alarmAt - now)
       })
       return left === Infinity ? this.earlier.await : Effect.ignore(Effect.timeout(this.earlier.await, left))
     })
-    // Timers run before sockets are read, so after any delay the replies that are already there come first.
+    // Node runs timers before it reads sockets. So a late alarm first lets the replies that have arrived be read.
     const soon = Effect.suspend(() =>
       background.now() - this.alarmAt > ON_TIME ? Effect.andThen(nextTurn, ring) : ring
     )
-    return kind.roundTrip ? holdTestClock(() => state.slots.size > state.idle.length + state.lent, soon) : soon
+    // The batcher looks every few milliseconds, which is too often to hold a test's clock for.
+    const isBatcherLook = (now: number): boolean => batcher !== undefined && batcher.due <= now && now < state.due
+    const awaitsServer = (): boolean =>
+      state.slots.size > state.idle.length + state.lent && !isBatcherLook(background.now())
+    return kind.roundTrip ? holdTestClock(awaitsServer, soon) : soon
   }
 
   readonly pingIdle: Effect.Effect<void> = Effect.sync(() =>
@@ -112,8 +126,8 @@ export class Timers {
   }
 
   /**
-   * Reports the loans that are overdue, then sleeps until the next could be. A loan made meanwhile falls due later
-   * still, so a borrower has to wake this fiber only after a whole period without one.
+   * Reports the loans that have passed their `leakTimeout`, then sleeps until the next could. A loan that begins
+   * meanwhile falls due later than that, so borrowers need not wake this fiber unless a whole period had no loan.
    */
   leaks(): Effect.Effect<void> {
     const { parts, recorder } = this

@@ -5,7 +5,7 @@ import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
 import { readStats } from "./inspect.js"
-import type { Keepers } from "./Keepers.js"
+import type { ConnectionWorkers } from "./ConnectionWorkers.js"
 import type { Lender } from "./Lender.js"
 import type { AnyEffect, Parts } from "./parts.js"
 import { checkOptions, readOptions } from "./readOptions.js"
@@ -47,7 +47,7 @@ const unsited = {
 export const expose = <A>(
   parts: Parts,
   lender: Lender<A>,
-  { connections, permits }: Keepers,
+  { connections, permits }: ConnectionWorkers,
   recorder: Recorder,
   depth: SiteDepth
 ): PublicPool<A> => {

@@ -1,16 +1,19 @@
 import { setImmediate } from "node:timers"
-import { type Cause, Effect, Exit, Fiber as Fibers, Option, Scope } from "effect"
+import { type Cause, Effect, Exit, Fiber as Fibers, Scope } from "effect"
 import { callback, catchCause, type Fiber, forkDetach, forkScope, inScope, interruptSoon, TimeoutError } from "#effect"
+import { STEPS } from "../core/StallClock.js"
 import { formatMillis } from "../diagnostics/words.js"
 
 export const flatten = <A, E, E2>(exit: Exit.Exit<Exit.Exit<A, E>, E2>): Exit.Exit<A, E | E2> =>
   Exit.isSuccess(exit) ? exit.value : Exit.failCause(exit.cause)
 
-/** For work that cannot be stopped, and ends at the latest when its connection does. */
+/** Waits for a Promise that cannot be cancelled, but that settles at the latest when its connection closes. */
 export const awaiting = <A>(work: () => Promise<A>): Effect.Effect<A, unknown> =>
   Effect.tryPromise({ try: () => work(), catch: (error) => error })
 
-/** For a module that cannot even be resolved beside the wrong Effect, and would hide the message that says so. */
+/**
+ * Imports a module on first use. With the wrong version of Effect, a static import would fail before we could say why.
+ */
 export const lazily = <A>(load: () => Promise<A>): Effect.Effect<A> => {
   let loaded: A | undefined
   return Effect.suspend(() => (loaded ? Exit.succeed(loaded) : Effect.promise(async () => (loaded = await load()))))
@@ -25,9 +28,7 @@ export const detached = <A, E, B>(
     Effect.sync(() => interruptSoon(fiber))
   )
 
-const STEPS = 4
-
-/** Sleeps for a time in most of which the process was able to read replies. */
+/** Sleeps in steps, so that a stall of the process cannot use up the whole time. `StallClock` explains the rule. */
 export const sleepAwake = (millis: number): Effect.Effect<void> =>
   Effect.replicateEffect(Effect.sleep(millis / STEPS), STEPS, { discard: true })
 
@@ -35,8 +36,8 @@ export const noAnswer = (what: string, millis: number): Exit.Exit<never, Error> 
   Exit.fail(new TimeoutError(`${what} got no answer within ${formatMillis(millis)}`))
 
 /**
- * Gives up on `effect` at the deadline even when it cannot be interrupted, as the first half of an
- * `Effect.acquireRelease` cannot. It is told to stop, and nobody waits to see it do so.
+ * A timeout that also works on an uninterruptible `effect`, such as the first half of `Effect.acquireRelease`. At the
+ * deadline it interrupts `effect`, and does not wait for it to stop.
  */
 export const within = <A, E>(
   millis: number,
@@ -44,12 +45,11 @@ export const within = <A, E>(
   effect: Effect.Effect<A, E>
 ): Effect.Effect<Exit.Exit<A, E | Error>> =>
   detached(effect, (work) => {
-    // It waits in several steps. A stall of the process then uses up one step, however long it lasts.
-    const wait = Effect.option(Effect.retry(Effect.timeout(Fibers.await(work), millis / STEPS), { times: STEPS - 1 }))
-    const result = Effect.map(wait, (exit): Exit.Exit<A, E | Error> =>
-      Option.isSome(exit) ? flatten(exit.value) : noAnswer(what, millis)
+    const result: Effect.Effect<Exit.Exit<A, E | Error>> = Effect.raceFirst(
+      Effect.map(Fibers.await(work), flatten),
+      Effect.map(sleepAwake(millis), () => noAnswer(what, millis))
     )
-    // The timeout is detached too: as a child of a finalizer's fiber, an interruption of that fiber would end it early.
+    // The race is detached too. If it were a child of a finalizer's fiber, interrupting that fiber would end it early.
     return detached(result, (timer) => Effect.map(Fibers.await(timer), (exit) => flatten(flatten(exit))))
   })
 
@@ -67,13 +67,13 @@ export const closeOnError = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Ef
     Effect.onError(inScope(effect, scope), (cause) => Scope.close(scope, Exit.failCause(cause)))
   )
 
-/** Ends when the event loop has seen to its sockets. It is real time, whatever the `Clock`. */
+/** Ends after the event loop has next read its sockets. It takes real time, whatever the `Clock`. */
 export const nextTurn: Effect.Effect<void> = callback((resume) => void setImmediate(resume, Effect.void))
 
 const REFUSALS_IN_A_TURN = 50
 let refusals = 0
 
-/** A loop that retries a refusal at once would never let a timer, a socket or a signal be heard. */
+/** A caller that retries each refusal at once would keep the event loop from its timers, sockets and signals. */
 const mustYield = (): boolean => {
   if (refusals++ === 0) setImmediate(() => (refusals = 0))
   return refusals > REFUSALS_IN_A_TURN

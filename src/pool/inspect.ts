@@ -33,14 +33,14 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const remedy = "Check the server, and the way to it."
   // One that a later connect has overtaken says nothing of the server.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
-  if (connect?.phase === "connecting" && now - connect.choreSince >= OVERDUE) {
-    return `A connect has had no answer for ${formatMillis(now - connect.choreSince)}. ${remedy}`
+  if (connect?.phase === "connecting" && now - connect.taskSince >= OVERDUE) {
+    return `A connect has had no answer for ${formatMillis(now - connect.taskSince)}. ${remedy}`
   }
   const waited = state.waiters.longestWait(now)
-  const isLate = ({ phase, choreSince }: Slot<CallerLoan>): boolean =>
-    (phase === "connecting" || phase === "checking") && now - choreSince >= LONG_HOLD
+  const isLate = ({ phase, taskSince }: Slot<CallerLoan>): boolean =>
+    (phase === "connecting" || phase === "checking") && now - taskSince >= LONG_HOLD
   const lacksSupply = state.lent === 0 || (hasRoom(parts) && [...state.slots].some(isLate))
-  if (lacksSupply && !state.share?.line && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
+  if (lacksSupply && !state.share?.queue && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
     const borrowed =
       state.lent === 0 ? "No connection is" : `Only ${state.lent} of ${state.limits.maxSize} connections are`
     return `${borrowed} borrowed, yet none became ready in ${formatMillis(waited)}: connects, pings or resets are slow. ${remedy}`
@@ -94,13 +94,13 @@ const reportCallers = (
   now: number
 ): Array<SitedLoan> => {
   const report = reportLoan(parts, loan, waiter, now)
-  const riders = loan.lent?.aboard?.riders
-  if (!riders) return [report]
-  return riders.map(({ site, owner, ride }) => {
-    const [statement, span] = [parts.kind.batching!.describe(ride!.read), owner && spanOf(owner)]
+  const callers = loan.batch?.callers
+  if (!callers) return [report]
+  return callers.map(({ site, owner, request }) => {
+    const [statement, span] = [parts.kind.batching!.describe(request!.read), owner && spanOf(owner)]
     const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
     const route = routeOf(span, owner)
-    return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: riders.length }
+    return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: callers.length }
   })
 }
 
@@ -109,7 +109,7 @@ export const reportSpending = (parts: Parts): Spender => {
   const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, undefined, background.now()))
   return {
     pool: settings.name,
-    connections: state.share!.places,
+    connections: state.share!.permits,
     connecting: state.connecting,
     holders: groupByLine(loans, loans)
   }
@@ -129,7 +129,7 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
     }
   }
   const seesQueries = parts.kind.activity !== undefined
-  const { stall } = state
+  const stall = state.clock.latest
   const spansStall = (heldMillis: number, endedAt: number): boolean =>
     stall !== undefined && endedAt >= stall.endedAt && endedAt - heldMillis < stall.endedAt
   const noted = monitor.load.recentlyNoted(now).filter(({ heldMillis, endedAt }) => !spansStall(heldMillis, endedAt))
@@ -155,7 +155,7 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
     closed: state.closed,
     suspended: state.suspended,
     starved: turningAway || (state.lent > 0 && state.waiters.size > 0),
-    budget: budget && state.share!.line && { maxSize: budget.maxSize, spenders: budget.spenders() },
+    budget: budget && state.share!.queue && { maxSize: budget.maxSize, spenders: budget.spenders() },
     outage: findOutage(parts, now, turningAway)
   })
 }

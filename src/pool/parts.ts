@@ -1,9 +1,9 @@
 import type { AsyncResource } from "node:async_hooks"
-import type { Effect, Exit, Tracer } from "effect"
+import type { Effect, Tracer } from "effect"
 import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
-import type { Read, BatchedRead } from "../batch/BatchedRead.js"
+import type { Batch, ReadRequest } from "../batch/model.js"
 import type { Monitor } from "../diagnostics/Monitor.js"
 import type { Site } from "../diagnostics/site.js"
 import type { Settings } from "../options/settings.js"
@@ -15,24 +15,12 @@ import type { SharedBudget } from "./SharedBudget.js"
 export type AnyEffect = Effect.Effect<any, any, any>
 export type Borrower = (handle: unknown) => AnyEffect
 
-/** How one read is getting on. */
-export class Ride {
-  /** Each packet that it has come back from without rows counts at least one. */
-  setbacks = 0
-  served: Exit.Success<unknown, never> | undefined = undefined
-
-  constructor(readonly read: Read) {}
-}
-
+/** What a borrower holds. */
 export interface Lent {
   readonly connection: unknown
   readonly handle: unknown
   readonly span: Tracer.AnySpan | undefined
-  /** Those for whom a packet holds the connection. */
-  readonly aboard?: { readonly riders: ReadonlyArray<CallerLoan>; readonly batchedReads: ReadonlyArray<BatchedRead> }
-  /** A read or a packet that is taking long. */
-  late?: true
-  stallsBefore?: number
+  /** Set once it has been reported as a leak. */
   leaked?: true
 }
 
@@ -46,8 +34,11 @@ export class CallerLoan extends Loan {
   refusal: ConnectionPoolError | undefined = undefined
   /** Set while the borrower has it, even if the connection has died. */
   lent: Lent | undefined = undefined
-  ride: Ride | undefined = undefined
-  /** Where it is not the pool's. */
+  /** Set if the loan is made only to run one read, which may then be batched. */
+  request: ReadRequest | undefined = undefined
+  /** Set if the loan holds its connection for a batch of other loans' reads. */
+  batch: Batch<this> | undefined = undefined
+  /** Set if it differs from the pool's. */
   declare leakTimeout?: number
 
   constructor(
@@ -63,7 +54,7 @@ export class CallerLoan extends Loan {
   }
 }
 
-/** What the files of this folder share. The linter keeps it from all others, which get a `RunningPool`. */
+/** What the files of this folder have in common. Other folders may not import it: they get a `RunningPool`. */
 export interface Parts {
   readonly settings: Settings
   readonly kind: ConnectionKind

@@ -11,7 +11,7 @@ import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectError } from "./errors.js"
 import { expose, type PublicPool } from "./expose.js"
 import { readStats, reportSpending } from "./inspect.js"
-import { Keepers } from "./Keepers.js"
+import { ConnectionWorkers } from "./ConnectionWorkers.js"
 import { Lender } from "./Lender.js"
 import type { CallerLoan, Parts } from "./parts.js"
 import { Recorder } from "./Recorder.js"
@@ -43,7 +43,7 @@ class Running<C, A> implements RunningPool<C, A> {
   readonly take: Lender<A>["take"]
   readonly timers: Timers
   readonly #parts: Parts
-  readonly #keepers: Keepers
+  readonly #workers: ConnectionWorkers
 
   constructor(
     readonly settings: Settings,
@@ -70,10 +70,10 @@ class Running<C, A> implements RunningPool<C, A> {
       }
     })
     const recorder = new Recorder(parts)
-    const keepers = (this.#keepers = new Keepers(parts, recorder))
+    const workers = (this.#workers = new ConnectionWorkers(parts, recorder))
     const timers = (this.timers = new Timers(parts, recorder))
     const rejections = new Rejections(parts, recorder)
-    const lender: Lender<A> = new Lender(parts, keepers, timers, rejections)
+    const lender: Lender<A> = new Lender(parts, workers, timers, rejections)
     if (budget) {
       parts.state.join(budget.core, background.now, {
         flush: () => lender.flush(),
@@ -83,9 +83,8 @@ class Running<C, A> implements RunningPool<C, A> {
     timers.add("leak timer", () => timers.leaks())
     timers.add("recorder", () => recorder.step())
     if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
-    if (kind.batching) timers.add("watch for late reads", () => lender.sharing.watch.steps())
-    timers.add("alarm", () => timers.alarm(rejections))
-    this.pool = expose(parts, lender, keepers, recorder, this)
+    timers.add("alarm", () => timers.alarm(rejections, lender.batcher))
+    this.pool = expose(parts, lender, workers, recorder, this)
     ;({ use: this.use, get: this.get, take: this.take } = lender)
   }
 
@@ -96,12 +95,12 @@ class Running<C, A> implements RunningPool<C, A> {
   }
 
   get firstConnect(): Effect.Effect<void, unknown> {
-    return this.#keepers.firstConnect
+    return this.#workers.firstConnect
   }
 
   readonly stats = (): Stats => readStats(this.#parts)
 
-  readonly connections = (): Array<C> => [...this.#keepers.connections.values()] as Array<C>
+  readonly connections = (): Array<C> => [...this.#workers.connections.values()] as Array<C>
 
   expired(): number {
     return this.#parts.state.loans.filter(({ slot }) => slot!.expiresAt <= this.background.now()).length
@@ -126,10 +125,11 @@ class Running<C, A> implements RunningPool<C, A> {
   close(): Effect.Effect<void> {
     const { state, monitor } = this.#parts
     if (state.closed) return Exit.void
-    const drained = Effect.flatMap(
-      this.#keepers.shutDown(),
-      () => (monitor.meters.close(), this.timers.recorder.end(), this.timers.stop())
-    )
+    const drained = Effect.flatMap(this.#workers.shutDown(), () => {
+      monitor.meters.close()
+      this.timers.recorder.end()
+      return this.timers.stop()
+    })
     return Effect.annotateLogs(drained, "pool", this.settings.name)
   }
 }

@@ -8,7 +8,7 @@ const defaults = {
   connectTimeout: 10_000,
   pingTimeout: 1_000,
   resetTimeout: 2_000,
-  stretches: { ping: true, reset: true },
+  growsWithLatency: { ping: true, reset: true },
   idleTimeout: Infinity,
   maxLifetime: Infinity,
   maxUses: Infinity,
@@ -79,7 +79,7 @@ describe("pings", () => {
       [true, 3_200],
       [false, 1_000]
     ]) {
-      const { state, did, until } = start({ stretches: { ping } }, 1_100)
+      const { state, did, until } = start({ growsWithLatency: { ping } }, 1_100)
       state.heartbeat(0)
       expect([did(), (until(overdueAt - 1), did()), (until(overdueAt), did())]).toEqual([["ping"], [], ["overdue"]])
     }
@@ -130,7 +130,7 @@ describe("connects", () => {
     expect([(until(11_999), did()), (until(12_000), did())]).toEqual([["connect"], ["overdue"]])
   })
 
-  it("give their place back even if their fiber ends without a word", () => {
+  it("give their slot back even if their fiber ends without a word", () => {
     const { state, taken, ask, until } = start({ minSize: 0 })
     ask()
     state.vacate(taken()[0].slot, 0)
@@ -140,7 +140,7 @@ describe("connects", () => {
 })
 
 describe("a granted connection that dies before it is claimed", () => {
-  it("leaves its caller its place and its deadline", () => {
+  it("leaves its caller its position and its deadline", () => {
     const { state, ask, until } = start()
     const [holder, first, second] = [ask(), ask(), (until(1_000), ask())]
     state.release(holder, "keep", false, until(2_000))

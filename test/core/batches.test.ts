@@ -10,8 +10,8 @@ const proven = (millis) => {
   return queryStats
 }
 
-describe("a statement's pace", () => {
-  it("lets it travel only once it has been quick, and never after it has written", () => {
+describe("a query's stats", () => {
+  it("let it be batched only once it has been quick, and never after it has written", () => {
     expect([new QueryStats(), proven(6), proven(2)].map((queryStats) => queryStats.estimatedMillis(0))).toEqual([
       Infinity,
       Infinity,
@@ -23,7 +23,7 @@ describe("a statement's pace", () => {
     expect(writer.estimatedMillis(1e12)).toBe(Infinity)
   })
 
-  it("keeps it alone while a run is late, and afterwards the longer the later that was", () => {
+  it("keep it alone while a run is late, and afterwards the longer the later that was", () => {
     for (const [millis, rest] of [
       [30, 225],
       [1_000, 250_000],
@@ -37,25 +37,25 @@ describe("a statement's pace", () => {
     }
   })
 
-  it("halves the packets after each late one, and forgives that as reads come back in time", () => {
+  it("halve the batches after each late one, and forgive that as reads come back in time", () => {
     const queryStats = proven(0)
-    const afterLatePacket = (reads) => {
-      for (let read = 0; read < reads; read++) queryStats.wasInLatePacket(reads)
+    const afterLateBatch = (reads) => {
+      for (let read = 0; read < reads; read++) queryStats.wasInLateBatch(reads)
       expect(queryStats.estimatedMillis(0)).toBe(Infinity)
       queryStats.ranAlone(0)
       return Math.floor(10 / queryStats.estimatedMillis(0))
     }
-    expect([16, 8, 4, 2].map(afterLatePacket)).toEqual([8, 4, 2, 0])
+    expect([16, 8, 4, 2].map(afterLateBatch)).toEqual([8, 4, 2, 0])
     for (let read = 0; read < 3_000; read++) queryStats.ranAlone(0)
     expect(10 / queryStats.estimatedMillis(0)).toBeGreaterThan(16)
   })
 })
 
-/** A full pool, with one waiter for each fare, one of whose connections then comes free. */
-const queued = (maxSize, fares, limits) => {
+/** A full pool, with one waiter for each estimate, one of whose connections then comes free. */
+const queued = (maxSize, estimates, limits) => {
   const times = { waitTimeout: 100, idleTimeout: Infinity, maxLifetime: Infinity, validateAfter: Infinity }
-  const chores = { connectTimeout: 1e4, pingTimeout: 1e4, resetTimeout: 1e4, stretches: {} }
-  const state = new PoolState({ maxSize, minSize: 0, maxUses: Infinity, ...times, ...chores, ...limits })
+  const tasks = { connectTimeout: 1e4, pingTimeout: 1e4, resetTimeout: 1e4, growsWithLatency: {} }
+  const state = new PoolState({ maxSize, minSize: 0, maxUses: Infinity, ...times, ...tasks, ...limits })
   const ask = (estimatedMillis, index) => {
     const loan = Object.assign(new Loan(["usual", "patient", 100][index % 3], {}, true, undefined), {
       estimatedMillis,
@@ -66,47 +66,47 @@ const queued = (maxSize, fares, limits) => {
   }
   const holders = Array.from({ length: maxSize }, ask)
   for (const slot of state.slots) state.connected(slot, 0, 0, 0)
-  const loans = fares.map(ask)
+  const loans = estimates.map(ask)
   state.release(holders[0], "keep", false, 0)
-  const riders = chooseBatch(state, loans[0], ({ estimatedMillis }) => estimatedMillis)
-  return { state, loans, riders, chosen: riders.map(({ index }) => index) }
+  const callers = chooseBatch(state, loans[0], ({ estimatedMillis }) => estimatedMillis)
+  return { state, loans, callers, chosen: callers.map(({ index }) => index) }
 }
 
-describe("the riders of a packet", () => {
+describe("the callers of a batch", () => {
   it("are those that came first, and fit its time", () => {
     expect(queued(1, [4, 4, 1, 4, 0]).chosen).toEqual([0, 1, 2])
     expect(queued(1, [Infinity, 0, 0]).chosen).toEqual([0])
   })
 
   it("pass no more callers than there are other connections", () => {
-    const fares = [0, Infinity, 0, Infinity, 0, Infinity, ...Array(30).fill(0)]
-    expect([1, 2, 3].map((maxSize) => queued(maxSize, fares).chosen)).toEqual([[0], [0, 2], [0, 2, 4]])
+    const estimates = [0, Infinity, 0, Infinity, 0, Infinity, ...Array(30).fill(0)]
+    expect([1, 2, 3].map((maxSize) => queued(maxSize, estimates).chosen)).toEqual([[0], [0, 2], [0, 2, 4]])
   })
 
-  it("are an even share of the callers, within bounds", () => {
-    const count = (...args) => queued(...args).riders.length
+  it("are an even part of the callers, within bounds", () => {
+    const count = (...args) => queued(...args).callers.length
     expect([count(10, Array(90).fill(0)), count(1, Array(500).fill(0))]).toEqual([10, 64])
     expect(count(1, Array(9).fill(0), { maxUses: 4 })).toBe(3)
   })
 
-  it("return to their places, with the patience that they had left", () => {
-    const { state, loans, riders } = queued(1, [0, 0, 0, Infinity])
-    const packet = new Loan("usual", {}, false, undefined)
-    state.board(packet, riders)
-    expect([state.lent, state.riding, state.waiters.size]).toEqual([1, 3, 1])
-    state.release(riders[0], "keep", false, 30)
-    state.putBack(riders.slice(1), 30, 30)
+  it("return to their positions, with the patience that they had left", () => {
+    const { state, loans, callers } = queued(1, [0, 0, 0, Infinity])
+    const batch = new Loan("usual", {}, false, undefined)
+    state.startBatch(batch, callers)
+    expect([state.lent, state.batched, state.waiters.size]).toEqual([1, 3, 1])
+    state.release(callers[0], "keep", false, 30)
+    state.requeue(callers.slice(1), 30, 30)
     state.tick(100)
     expect(loans.map(({ phase }) => phase)).toEqual(["over", "waiting", "waiting", "over"])
-    state.release(packet, "keep", false, 100)
-    expect([loans[1].phase, state.riding]).toEqual(["granted", 0])
+    state.release(batch, "keep", false, 100)
+    expect([loans[1].phase, state.batched]).toEqual(["granted", 0])
   })
 
   it("count for as many in the wait that a newcomer is told to expect", () => {
-    const { state, riders } = queued(1, Array(10).fill(0))
-    const packet = new Loan("usual", {}, false, undefined)
-    state.board(packet, riders)
-    state.release(packet, "keep", false, 11)
+    const { state, callers } = queued(1, Array(10).fill(0))
+    const batch = new Loan("usual", {}, false, undefined)
+    state.startBatch(batch, callers)
+    state.release(batch, "keep", false, 11)
     // Two loans have served eleven callers in 11 ms.
     expect(state.shedding.expectedWait(100, 1)).toBeCloseTo(100)
   })

@@ -1,7 +1,7 @@
 // What a database pool brings to the sharing of packets: which statements are reads, and how a session carries them.
 import type { Fiber } from "#effect"
 import { QueryStats } from "../../batch/QueryStats.js"
-import type { Batching } from "../../pool/ConnectionKind.js"
+import type { Batching } from "../../batch/BatchedRead.js"
 import { redact } from "../../sqltext/redact.js"
 import type { Traits } from "../../sqltext/classify.js"
 import type { Syntax } from "../../sqltext/tokens.js"

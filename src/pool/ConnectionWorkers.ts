@@ -12,21 +12,24 @@ import type { Recorder } from "./Recorder.js"
 /** The least time that a connection's finalizers get, however short `closeTimeout` is. */
 const FINALIZER_GRACE = 1_000
 
-interface Keeper {
+interface ConnectionWorker {
   readonly fiber: Fiber
   /** The check that it is to run next. */
-  order?: Check | undefined
-  /** The time that its chore was allowed, once that has passed. */
-  overdue?: number | undefined
+  nextCheck?: Check | undefined
+  /** Set when its task has run out of time: the limit that it had. */
+  missedLimit?: number | undefined
   /** Tells its fiber that one of those two has been set. */
   notify?: (() => void) | undefined
 }
 
-/** One fiber for each slot. It holds a `maxSize` permit from the start of the connect to the end of the close. */
-export class Keepers {
+/**
+ * One fiber for each slot, which connects, runs the pings and resets that the core asks for, and closes. It holds a
+ * `maxSize` permit from the start of the connect to the end of the close.
+ */
+export class ConnectionWorkers {
   readonly permits: Semaphore
   readonly connections = new Map<Slot<CallerLoan>, unknown>()
-  private readonly keepers = new Map<Slot<CallerLoan>, Keeper>()
+  private readonly workers = new Map<Slot<CallerLoan>, ConnectionWorker>()
   /** Opens when the pool is closed and its last slot is gone. */
   private readonly drained = new Latch()
 
@@ -53,12 +56,12 @@ export class Keepers {
   perform(action: Extract<Action<CallerLoan>, { slot: unknown }>): void {
     if (action.type === "connect") return this.start(action.slot)
     if (action.type === "close" && action.reason) this.parts.monitor.closed(action.reason)
-    const keeper = this.keepers.get(action.slot)
-    if (!keeper) return
-    if (action.type === "close") return interruptSoon(keeper.fiber)
-    keeper.order = action.type === "check" ? action.check : keeper.order
-    keeper.overdue = action.type === "overdue" ? action.allowance : undefined
-    keeper.notify?.()
+    const worker = this.workers.get(action.slot)
+    if (!worker) return
+    if (action.type === "close") return interruptSoon(worker.fiber)
+    worker.nextCheck = action.type === "check" ? action.check : worker.nextCheck
+    worker.missedLimit = action.type === "overdue" ? action.timeLimit : undefined
+    worker.notify?.()
   }
 
   /** Waits for borrowers until `closeTimeout`, and then closes their connections under them. */
@@ -82,35 +85,37 @@ export class Keepers {
     const { background, state, transition } = this.parts
     const life = Effect.acquireUseRelease(
       Scope.make(),
-      (scope) => this.keep(slot, scope),
+      (scope) => this.run(slot, scope),
       (scope) => this.finalize(Scope.close(scope, Exit.void))
     )
     const fiber = background.fork(this.permits.withPermits(1)(life))
-    this.keepers.set(slot, { fiber })
+    this.workers.set(slot, { fiber })
     fiber.addObserver(() => {
-      this.keepers.delete(slot)
+      this.workers.delete(slot)
       this.connections.delete(slot)
       transition((now) => state.vacate(slot, now))
-      if (state.closed && this.keepers.size === 0) this.drained.open()
+      if (state.closed && this.workers.size === 0) this.drained.open()
     })
   }
 
-  private keep(slot: Slot<CallerLoan>, scope: Scope.Scope): Effect.Effect<void> {
+  /** The life of one connection. It ends when the fiber is interrupted, and `scope` then closes the connection. */
+  private run(slot: Slot<CallerLoan>, scope: Scope.Scope): Effect.Effect<void> {
     const { background, kind, monitor, state, transition } = this.parts
     const { connections, recorder } = this
     const succeeded = this.noteAttempt.bind(this, Exit.void)
-    const keeper = this.keepers.get(slot)!
+    const worker = this.workers.get(slot)!
     const failed = this.connectFailed.bind(this, slot)
-    const nextOrder = callback<Check>((resume) => {
-      keeper.notify = () => keeper.order && resume(Effect.succeed(keeper.order))
-      keeper.notify()
+    const awaitCheck = callback<Check>((resume) => {
+      worker.notify = () => worker.nextCheck && resume(Effect.succeed(worker.nextCheck))
+      worker.notify()
     })
-    /** Gives up on a chore when the alarm says so, even if it cannot be interrupted. */
-    const untilOverdue = <B>(chore: () => Effect.Effect<B, unknown>): Effect.Effect<Exit.Exit<B, unknown>> =>
-      detached(Effect.suspend(chore), (work) =>
+    /** Runs a task, and gives up on it when the alarm finds it overdue, even if it cannot be interrupted. */
+    const untilOverdue = <B>(task: () => Effect.Effect<B, unknown>): Effect.Effect<Exit.Exit<B, unknown>> =>
+      detached(Effect.suspend(task), (work) =>
         callback<Exit.Exit<B, unknown>>((resume) => {
-          keeper.notify = () => keeper.overdue && resume(Effect.succeed(noAnswer(`The ${slot.chore}`, keeper.overdue)))
-          keeper.notify()
+          worker.notify = () =>
+            worker.missedLimit && resume(Effect.succeed(noAnswer(`The ${slot.task}`, worker.missedLimit)))
+          worker.notify()
           work.addObserver((exit) => resume(Effect.succeed(flatten(exit))))
         })
       )
@@ -135,8 +140,8 @@ export class Keepers {
       }
 
       while (true) {
-        const check = yield* nextOrder
-        keeper.order = undefined
+        const check = yield* awaitCheck
+        worker.nextCheck = undefined
         const result = yield* untilOverdue(() => kind[check]!(connection))
         if (Exit.isFailure(result)) {
           background.fork(Effect.logDebug(`A connection failed its ${check}: ${describeError(errorOf(result.cause))}`))
@@ -157,7 +162,7 @@ export class Keepers {
     this.noteAttempt(Exit.fail(cause))
     const record = (at: number): void => {
       state.connectFailed(slot, { cause, permanent, at }, random)
-      // While it has other connections, callers may never notice.
+      // While the pool has other connections, callers may never notice, so no incident begins.
       this.recorder.report("connect", state.open === 0 ? readDiagnosis(this.parts, false) : undefined, warning, at)
     }
     return Effect.sync(() => transition(record))

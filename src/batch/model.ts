@@ -1,0 +1,66 @@
+// The state that batching keeps on a loan. Only this folder changes it.
+import type { Loan, Slot } from "../core/model.js"
+import type { PoolState } from "../core/PoolState.js"
+import type { Monitor } from "../diagnostics/Monitor.js"
+import type { Site } from "../diagnostics/site.js"
+import type { BatchedRead, Read } from "./BatchedRead.js"
+
+/** One caller's read, from its request until it has run, alone or in a batch. */
+export class ReadRequest {
+  /** `running`, `late` and `ended` are for a run on a connection of its own. `served` means that a batch ran it. */
+  status: "waiting" | "running" | "late" | "ended" | "served" = "waiting"
+  /** How many more batches it may join. It runs alone once that is 0. */
+  attemptsLeft = 2
+  /** The process's total of stalled time when it began to run alone. */
+  stalledBefore = 0
+  /** Set when it is `served`. */
+  result: unknown = undefined
+
+  constructor(readonly read: Read) {}
+}
+
+/** The reads of several callers, running on one connection. */
+export interface Batch<T> {
+  /** A batch that is `late` has been sent a cancel. */
+  status: "running" | "late" | "ended"
+  /** The callers' loans, and their reads in the same order. */
+  readonly callers: ReadonlyArray<T>
+  readonly reads: ReadonlyArray<BatchedRead>
+  /** The process's total of stalled time when it began. */
+  readonly stalledBefore: number
+}
+
+/** What batching needs to know of a loan. */
+export interface ReadLoan extends Loan {
+  readonly site: Site | undefined
+  readonly context: BatchedRead["context"] | undefined
+  readonly lent: { readonly connection: unknown; readonly handle: unknown } | undefined
+  /** Set on a loan that is made only to run one read. */
+  readonly request: ReadRequest | undefined
+  /** Set on the loan that holds a connection for a batch. */
+  batch: Batch<this> | undefined
+}
+
+/** What batching needs from the pool. */
+export interface BatchingPool<T> {
+  readonly state: PoolState<T & Loan>
+  readonly monitor: Monitor
+  readonly connections: ReadonlyMap<Slot<T>, unknown>
+  now(): number
+  /** Changes the state, carries out the actions that follow, and sets the alarm anew. */
+  transition(change: (now: number) => void): void
+  /** The time that the connection's current loan has spent in queries. */
+  queryMillis(connection: unknown, now: number): number
+  /** The round trip that was measured while it connected. */
+  roundTrip(connection: unknown): number
+  /** Makes the loan that holds `connection` for a batch whose first caller is `first`. */
+  lendToBatch(first: T, connection: unknown): T
+  /** Ends that loan. */
+  releaseBatch(loan: T, wasLate: boolean, now: number): void
+  /** Adds a caller's wait to its trace. */
+  traceWait(loan: T, waited: number): void
+  /** Resumes a caller whose read has been served. */
+  wake(loan: T): void
+  /** `Batcher.due` has moved closer. */
+  resetAlarm(): void
+}
