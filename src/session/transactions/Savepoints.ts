@@ -38,7 +38,9 @@ export const insideSavepoint = <A, E, R>(
   savepoint: Savepoint | undefined,
   effect: Effect.Effect<A, E, R>
 ): Effect.Effect<A, E, R> =>
-  currentSavepoint.update(effect, (own) => (!savepoint || findOutwards(own, (it) => it === savepoint) ? own : savepoint))
+  currentSavepoint.update(effect, (own) =>
+    !savepoint || findOutwards(own, (it) => it === savepoint) ? own : savepoint
+  )
 
 const LOST_WORK =
   "The transaction was not committed: a nested transaction was rolled back while a statement outside it was writing, " +
