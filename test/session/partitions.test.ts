@@ -57,8 +57,23 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
     Effect.gen(function* () {
       const { proxy, pool } = yield* behindProxy({ validateAfter: Infinity })
       proxy.stall()
-      expect((yield* failure(lengthOf(pool, 10e6))).reason).toBe("connection-lost")
+      expect((yield* failure(lengthOf(pool, 100e3))).reason).toBe("connection-lost")
     })
+  )
+
+  it.scopedLive(
+    "a value too large for the buffers of a silent socket ends at queryTimeout, and the pool recovers",
+    () =>
+      Effect.gen(function* () {
+        const { proxy, pool } = yield* behindProxy({
+          validateAfter: Infinity,
+          queryTimeout: 2_000,
+          waitTimeout: 30_000
+        })
+        proxy.stall()
+        expect((yield* failure(lengthOf(pool, 10e6))).reason).toBe("timeout")
+        expect(yield* lengthOf(pool, 1)).toBe(1)
+      })
   )
 
   for (const [bytes, rate] of [
