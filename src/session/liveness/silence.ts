@@ -1,89 +1,104 @@
-import { randomBytes } from "node:crypto"
+// A socket that has gone silent looks just like a slow statement, and only the server can tell them apart. So a
+// statement is given up only if the server says that it is not working on it, or if nothing at all comes from there.
 import { Array as Arr, Effect } from "effect"
 import { awaiting, sleepAwake } from "../../pool/fibers.js"
 import type { RunningPool } from "../../pool/startPool.js"
 import { addressOf, type Canceller, statusOf } from "../cancel/Canceller.js"
-import { checkAlive } from "./loss.js"
-import { SilenceTimer, TRUSTED_BYTES_PER_MILLI } from "./SilenceTimer.js"
 import type { Session } from "../Session.js"
+import { checkAlive } from "./loss.js"
 
 /** Time for a reply that was already on its way when the server said that it had finished. */
 const REPLY_GRACE = 1_000
-/** A probe that has taken this long is joined by pings, since the way may be shut to new connections only. */
+/** When a probe takes this long the idle connections are pinged too, since a firewall may block only new ones. */
 const SLOW_PROBE = 2_000
-/** Any working link carries a smaller statement within one round. */
-const SMALL_UPLOAD = 8_000
-const SAMPLE_BYTES = 128_000
-/** A sample flatters a link that lets bursts through. */
-const MARGIN = 4
+/** The slowest link on which an upload is waited for: 16 kB a second. */
+const MIN_BYTES_PER_MILLI = 16
+/** The most that the buffers between our socket and the server can hold. */
+const BUFFER_BYTES = 8 * 2 ** 20
 
-/** Times an upload, since nothing tells how far one has come that the system has taken. */
-const measureSlowness = async ({ ask, context }: Session): Promise<number> => {
-  const begun = context.now()
-  await ask(`SELECT 1 /* ${randomBytes(SAMPLE_BYTES / 2).toString("hex")} */`)
-  return Math.max(1, (MARGIN * (context.now() - begun) * TRUSTED_BYTES_PER_MILLI) / SAMPLE_BYTES)
+/** A server that is still receiving a large statement says that it is idle. This is how long that can be the reason. */
+const uploadMillis = ({ upload, wire }: Session): number =>
+  Math.min(upload, (wire.socket.writableLength || 0) + BUFFER_BYTES) / MIN_BYTES_PER_MILLI
+
+/** Changes whenever the socket moves. `undefined` while the session expects no reply. */
+const trafficOf = ({ wire: { socket, cleaning }, running, failure }: Session): string | undefined =>
+  (running || cleaning) && !failure ? `${socket.bytesRead} ${socket.bytesWritten} ${socket.writableLength}` : undefined
+
+/** Gives a test for whether the session has waited for a reply from now until then, without any traffic. */
+const silentFromNow = (session: Session): (() => boolean) => {
+  const before = trafficOf(session)
+  return () => before !== undefined && before === trafficOf(session)
+}
+
+interface Silence {
+  readonly session: Session
+  readonly lasts: () => boolean
+  /** Counted in whole intervals rather than by the clock, so that a stall of our own process adds nothing. */
+  millis: number
 }
 
 const serverOf = ({ server }: Session): string => addressOf(server.info.peer)
 
-/**
- * One round of the watch for sockets that have gone silent. Only the server can tell those from slow statements, so a
- * statement is given up only when the server says that it is not working on it, or when nothing at all comes from there.
- */
+/** Asks `other`, a new session on the same server, about the silent one, and ends that if its statement is lost. */
+const killIfLost = ({ session, lasts, millis }: Silence, other: Session): Effect.Effect<void, unknown> =>
+  Effect.gen(function* () {
+    const status = yield* awaiting(() => statusOf(session, other))
+    const replyIsDue = !session.wire.paused && millis >= uploadMillis(session)
+    const isLost = status === "gone" || (status === "resting" && replyIsDue)
+    if (!isLost) return
+    yield* sleepAwake(REPLY_GRACE)
+    if (lasts()) session.kill("the server is no longer working on the statement, and its reply never came")
+  })
+
+/** One round of the check. The pool repeats it for as long as it runs. */
 export const watchSilence = (
   pool: Pick<RunningPool<Session, unknown>, "connections" | "stats" | "timers">,
   canceller: Canceller,
   interval: number
 ): Effect.Effect<void> => {
-  const quiet = new WeakMap<Session, SilenceTimer>()
-  const isStuck = (session: Session): boolean => quiet.get(session)?.lasts(session) === true
-
-  const isLost = async (session: Session, other: Session): Promise<boolean> => {
-    const status = await statusOf(session, other)
-    const silence = quiet.get(session)!
-    if (status !== "resting" || !silence.owesReply(session)) return status === "gone"
-    return session.upload <= SMALL_UPLOAD || silence.owesReply(session, await measureSlowness(other))
+  const earlier = new WeakMap<Session, Silence>()
+  const silenceOf = (session: Session): Silence => {
+    const known = earlier.get(session)
+    if (known?.lasts()) return known
+    const fresh = { session, lasts: silentFromNow(session), millis: 0 }
+    earlier.set(session, fresh)
+    return fresh
   }
 
-  const examine = (session: Session, other: Session): Effect.Effect<void, unknown> =>
+  /** Logs in to the server of these silent sessions, and asks about each. */
+  const probe = (silent: Arr.NonEmptyArray<Silence>): Effect.Effect<void> =>
     Effect.gen(function* () {
-      if (!(yield* awaiting(() => isLost(session, other)))) return
-      yield* sleepAwake(REPLY_GRACE)
-      if (isStuck(session)) session.kill("the server is no longer working on the statement, and its reply never came")
-    })
-
-  const probe = (stuck: Arr.NonEmptyArray<Session>): Effect.Effect<void> =>
-    Effect.gen(function* () {
-      const neighbours = pool.connections().filter((session) => serverOf(session) === serverOf(stuck[0]))
-      const before = neighbours.map(({ wire }) => wire.socket.bytesRead)
-      // Those that have only just begun to wait will have done so for the whole probe.
-      const waits = neighbours.map((session) => SilenceTimer.observe(session, undefined, 0))
-      const known = stuck.filter(({ server }) => server.info.identity)
-      const asking = canceller.probe(stuck[0], (other) =>
-        Effect.forEach(known, (session) => examine(session, other), { concurrency: "unbounded", discard: true })
+      const first = silent[0].session
+      // If the server is cut off, sessions that have only just begun to wait are lost too.
+      const onServer = pool
+        .connections()
+        .filter((session) => serverOf(session) === serverOf(first))
+        .map((session) => ({ session, bytesRead: session.wire.socket.bytesRead, isSilent: silentFromNow(session) }))
+      const identified = silent.filter(({ session }) => session.server.info.identity)
+      const asking = canceller.probe(first, (other) =>
+        Effect.forEach(identified, (each) => killIfLost(each, other), { concurrency: "unbounded", discard: true })
       )
       const pinging = Effect.andThen(Effect.delay(pool.timers.pingIdle, SLOW_PROBE), Effect.never)
       const answered = yield* Effect.raceFirst(asking, pinging)
-      // A connection that the pool has closed meanwhile may have had a word from the proxy in between.
-      const heard = neighbours.some(({ wire, failure }, index) => !failure && wire.socket.bytesRead > before[index]!)
+      // A connection that has closed meanwhile does not count: its last bytes may have been a proxy's.
+      const heard = onServer.some(
+        ({ session, bytesRead }) => !session.failure && session.wire.socket.bytesRead > bytesRead
+      )
       if (answered || heard) return
-      const lost = neighbours.filter((session, index) => waits[index]!.lasts(session))
-      for (const session of lost) session.kill("nothing comes back from the server any more")
+      const lost = onServer.filter(({ isSilent }) => isSilent())
+      for (const { session } of lost) session.kill("nothing comes back from the server any more")
     })
 
   return Effect.gen(function* () {
-    const borrows = pool.stats().borrows
-    for (const session of pool.connections())
-      quiet.set(session, SilenceTimer.observe(session, quiet.get(session), interval))
+    const { borrows } = pool.stats()
+    const watched = pool.connections().map(silenceOf)
     yield* sleepAwake(interval)
-    const stuck = pool.connections().filter(isStuck)
-    for (const session of stuck) quiet.get(session)!.add(interval)
-    const byServer = Object.values(Arr.groupBy(stuck, serverOf))
+    const silent = watched.filter(({ lasts }) => lasts())
+    for (const silence of silent) silence.millis += interval
+    const probes = Object.values(Arr.groupBy(silent, ({ session }) => serverOf(session))).map(probe)
     const listening = pool.connections().filter((session) => session.lent && session.isListening)
-    yield* Effect.all([...byServer.map(probe), ...listening.map(checkAlive)], {
-      concurrency: "unbounded",
-      discard: true
-    })
-    if (pool.stats().borrows === borrows && stuck.length === 0) yield* pool.timers.stirring
+    yield* Effect.all([...probes, ...listening.map(checkAlive)], { concurrency: "unbounded", discard: true })
+    // An unused pool sets no timers.
+    if (pool.stats().borrows === borrows && silent.length === 0) yield* pool.timers.stirring
   })
 }
