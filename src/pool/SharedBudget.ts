@@ -66,7 +66,7 @@ export class SharedBudget implements ConnectionBudget {
   }
 
   /** Holds a place for a connection that is in no pool. If none comes within `patience`, it gives false or `insists`. */
-  place(patience: number, insists = false): Effect.Effect<boolean, never, Scope.Scope> {
+  permit(patience: number, insists = false): Effect.Effect<boolean, never, Scope.Scope> {
     const core = this.#core
     const settle = this.settle.bind(this)
     return Effect.gen(function* () {

@@ -87,7 +87,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const canceller: Canceller = new Canceller(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
-      place: (patience, insists) => budget?.place(patience, insists) ?? Effect.succeed(true),
+      place: (patience, insists) => budget?.permit(patience, insists) ?? Effect.succeed(true),
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })
@@ -113,7 +113,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const refusals = new RefusedWrites(background, settings, {
       pingIdle: Effect.suspend(() => running?.timers.pingIdle ?? Effect.void),
       connect: Effect.timeout(
-        Effect.flatMap(budget?.place(CANCEL_WAIT) ?? Effect.succeed(true), (hasPlace) =>
+        Effect.flatMap(budget?.permit(CANCEL_WAIT) ?? Effect.succeed(true), (hasPlace) =>
           hasPlace ? open : Effect.void
         ),
         settings.connectTimeout
