@@ -7,6 +7,7 @@ import { CannotClean, refuseRows } from "../session/CannotClean.js"
 import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
 import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
 import {
+  areAllNamed,
   chooseRepeats,
   findHiddenCode,
   holdsAny,
@@ -16,7 +17,7 @@ import {
   stepsOf
 } from "./rehearsal.js"
 import { assigns, overrides, type Repeat, repeat } from "./repeats.js"
-import { namesIn, PORTABLE_TEXT, readDefinitions, readRefill } from "./temporaryTables.js"
+import { creating, namesIn, PORTABLE_TEXT, readDefinitions, readRefill, readRoutineTexts } from "./temporaryTables.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
 
 const MARK = "@effect_connection_pool"
@@ -96,7 +97,7 @@ export class Cleaner {
 
   /** Whether the cleaning can do without a reply between its parts, and without a check afterwards. */
   get isQuick(): boolean {
-    return this.pipelines && !this.recipe.isPlain && !this.unusual && this.repeats.length === 0
+    return this.pipelines && !this.recipe.isPlain && !this.unusual && this.afterRepeats.length === 0
   }
 
   get gate(): ReadonlyArray<string> | undefined {
@@ -174,10 +175,10 @@ export class Cleaner {
   /** Gives true if the loan may have changed what the cleaning does not restore. */
   async clean(run: Run): Promise<boolean> {
     const { unusual, recipe, pipelines, repeats, login } = this
-    await this.reset(repeats.length > 0 ? login!.restore : recipe.restore)
+    await this.reset(this.afterRepeats.length > 0 ? login!.restore : recipe.restore)
     for (const each of repeats)
       await repeat(each, { run, classify: this.context.classify, variables: login!.variables })
-    if (repeats.length > 0) for (const bytes of this.afterRepeats) await this.command(bytes)
+    for (const bytes of this.afterRepeats) await this.command(bytes)
     this.used = false
     // That look at the session also overwrites FOUND_ROWS().
     return unusual || recipe.isPlain || !pipelines
@@ -215,12 +216,15 @@ export class Cleaner {
     const lacksVariables = left && !left.variables.areAll
     const hiddenCode = hasTables || lacksVariables ? await findHiddenCode(steps, run, classify) : new Set<Step>()
     if (lacksVariables) refuseHiddenVariables(hiddenCode)
-    const tables = hasTables ? await readDefinitions(run, namesIn(texts)) : new Map<string, string>()
+    const inRoutines = hasTables && hiddenCode.size > 0 ? await readRoutineTexts(run) : []
+    const tables = hasTables
+      ? await readDefinitions(run, namesIn([...texts, ...inRoutines]))
+      : new Map<string, string>()
     const refill = await readRefill(run, tables).catch(refuseRows)
     const mustRepeat = left && holdsAny(left.holdings)
 
     this.recipe = { isPlain: true, restore: [] }
-    this.repeats = []
+    this.repeats = this.afterRepeats = []
     if (left) await this.reset()
     const defaults = left ? await readVariables(run) : variables
     const touched = mustRepeat ? [...texts, ...overrides(variables, false), PORTABLE_TEXT] : texts
@@ -235,17 +239,21 @@ export class Cleaner {
     const login = (this.login ??= { variables, restore: this.recipe.restore })
     if (!mustRepeat) return
 
+    // Tables alone can be made from their definitions, with no statement of the set-up run again.
+    const hasOnlyTables = !left.holdings.others.some(Boolean) && areAllNamed(steps, tables, left.holdings.tables)
+    const creates = hasOnlyTables ? creating(tables) : undefined
     // A reset keeps the database.
     const movesOn = this.database && steps.some(({ text }) => classify(text).verb === "use")
     if (movesOn) steps.unshift({ text: `USE ${this.client.escapeId(this.database)}`, changedSession: false })
-    this.repeats = await chooseRepeats(steps, {
-      run,
-      classify,
-      variables,
-      wanted: { ...left, tables, hiddenCode },
-      restart: () => this.reset(login.restore),
-      readUserVariables: () => readUserVariables(run, this.describe, variables, texts)
-    })
+    if (!creates)
+      this.repeats = await chooseRepeats(steps, {
+        run,
+        classify,
+        variables,
+        wanted: { ...left, tables, hiddenCode },
+        restart: () => this.reset(login.restore),
+        readUserVariables: () => readUserVariables(run, this.describe, variables, texts)
+      })
     const changesRole =
       variables.get(ROLE) !== login.variables.get(ROLE) || texts.some((text) => /\brole\b/i.test(text))
     const role = variables.has(ROLE) && changesRole ? [this.line.statement(setRole(variables))] : []
@@ -256,7 +264,12 @@ export class Cleaner {
     const clear = cleared.length > 0 ? [`SET ${cleared.map((name) => `${name} = NULL`).join(", ")}`] : []
     const refilling =
       refill.length > 0
-        ? ["SET NAMES utf8mb4", `${PORTABLE_TEXT}, ${overrides(variables, true).join(", ")}`, ...refill]
+        ? [
+            "SET NAMES utf8mb4",
+            `${PORTABLE_TEXT}, ${overrides(variables, true).join(", ")}`,
+            ...(creates ?? []),
+            ...refill
+          ]
         : []
     const commands = (texts: Array<string>): Array<Buffer> => texts.map((sql) => this.line.statement(sql))
     this.afterRepeats = [...commands(refilling), ...role, ...commands(clear), this.recipe.restore.at(-1)!]

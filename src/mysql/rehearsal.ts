@@ -1,6 +1,7 @@
 // Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
+import mysql from "mysql2"
 import { CannotClean } from "../session/CannotClean.js"
-import type { Run } from "../session/Wire.js"
+import { type Run, tryAsking } from "../session/Wire.js"
 import type { Classify } from "../sqltext/classify.js"
 import { split } from "../sqltext/split.js"
 import { Scanner, words } from "../sqltext/tokens.js"
@@ -41,7 +42,7 @@ const readsLastStatement = /\b(last_insert_id|row_count|found_rows)\s*\(\s*\)/i
 const mayCall = words("set select with do insert update delete replace create")
 
 /** A dump puts its settings in comments that the server executes. */
-const uncomment = (text: string): string => text.replace(/^\s*\/\*M?!\d*\s*(set\b[^]*?)\*\/[\s;]*$/i, "$1")
+const uncomment = (text: string): string => text.replace(/^\s*\/\*M?!\d*\s*((?:set|create)\b[^]*?)\*\/[\s;]*$/i, "$1")
 
 /** A SET that changes the server or an account, or that runs another statement. */
 const reachesBeyondSession = (text: string): boolean => {
@@ -221,17 +222,36 @@ const refuseDependence = (trials: ReadonlyArray<Trial>): void => {
   }
 }
 
+/** Whether `tables` are all the temporary tables that the session has, given that it has `made` this many. */
+export const areAllNamed = (steps: ReadonlyArray<Step>, tables: Map<string, string>, made: number): boolean => {
+  const madeByName = steps.filter(({ text }) => makesTemporary.test(text)).length
+  const changesDatabase = steps.some(({ text }) => /^\s*use\b/i.test(text))
+  // One table can go by several names.
+  return new Set(tables.values()).size >= made || (madeByName >= made && !changesDatabase)
+}
+
+/** No rollback reaches a sequence of MariaDB's. The session must have been reset, and have run only the repeats since. */
+const refuseStoredSequences = async (run: Run): Promise<void> => {
+  const text =
+    "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'SEQUENCE' LIMIT 100000"
+  for (const parts of await run({ text })) {
+    const name = parts.map((part) => mysql.escapeId(part, true)).join(".")
+    if (((await tryAsking(run, { text: `SELECT LASTVAL(${name}) LIMIT 1` }))?.[0] ?? null) === null) continue
+    throw new CannotClean(
+      `a statement of the connection's set-up must run again after each reset, but draws from the sequence ${name}`,
+      "draw that value in a statement of its own"
+    )
+  }
+}
+
 /** A table that no text names cannot be read, so it is as the repeats leave it. Nothing that could touch it may be left out. */
 const refuseUnnamedTables = (
   steps: ReadonlyArray<Step>,
   trials: ReadonlyArray<Trial>,
   { classify, wanted }: Rehearsal
 ): void => {
-  const made = wanted.holdings.tables
+  if (areAllNamed(steps, wanted.tables, wanted.holdings.tables)) return
   const hasVerb = (verb: string): boolean => steps.some(({ text }) => classify(text).verb === verb)
-  const madeByName = steps.filter(({ text }) => makesTemporary.test(text)).length
-  // One table can go by several names.
-  if (new Set(wanted.tables.values()).size >= made || (madeByName >= made && !hasVerb("use"))) return
   const leftOut = trials.find(({ ran, text }, index) => {
     const { verb, mayWrite } = classify(text)
     const mayFill = wanted.hiddenCode.has(steps[index]!) || (mayWrite && hasVerb("use") && changesData.has(verb))
@@ -314,6 +334,7 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   const { tables, others } = wanted.holdings
   if (got.tables >= tables && got.others.every((count, index) => count >= others[index]!)) {
     refuseUnnamedTables(steps, trials, rehearsal)
+    if (tables > 0) await refuseStoredSequences(run)
     const different = tables > 0 && firstDifference(wanted.tables, await readDefinitions(run, wanted.tables.keys()))
     if (!different) return repeats
     throw new CannotClean(
@@ -331,6 +352,6 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, rehearsal: Rehea
   const mayNeedRight = detaches && !(await succeeds(run({ text: `SET ${DETACH} = OFF` })))
   throw new CannotClean(
     `${culprit} in the connection's set-up leaves a temporary table, lock or prepared statement, and cannot be repeated with stored data safe from it`,
-    `make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`
+    `${tables > 0 ? "end the set-up with SHOW CREATE TABLE for each temporary table, or " : ""}make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`
   )
 }

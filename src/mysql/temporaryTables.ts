@@ -1,6 +1,6 @@
 // The rows of a set-up's temporary tables come back by value, so it does not matter what put them there.
 import mysql from "mysql2"
-import { MOST_KEPT_BYTES, tooLargeToKeep } from "../session/CannotClean.js"
+import { CannotClean, MOST_KEPT_BYTES, tooLargeToKeep } from "../session/CannotClean.js"
 import { type Run, tryAsking } from "../session/Wire.js"
 import { NO_ROW_LIMITS } from "./repeats.js"
 
@@ -26,6 +26,13 @@ export const namesIn = (texts: ReadonlyArray<string>): Set<string> => {
   return new Set(matches.map(([, first, second]) => (second ? `${quoted(first!)}.${quoted(second)}` : quoted(first!))))
 }
 
+/** The parts of stored routines that make temporary tables, as far as this user may read those. */
+export const readRoutineTexts = async (run: Run): Promise<Array<string>> => {
+  const text =
+    "SELECT ROUTINE_DEFINITION FROM information_schema.ROUTINES WHERE ROUTINE_DEFINITION LIKE '%temporary%' LIMIT 100000"
+  return (await run({ text })).flatMap(([body]) => body!.match(/\btemporary\s+table\b[^(;]{1,200}/gi) ?? [])
+}
+
 /** For each of the `names` that is a temporary table, its `CREATE TABLE`. No server lists them for an ordinary user. */
 export const readDefinitions = async (run: Run, names: Iterable<string>): Promise<Map<string, string>> => {
   await run({ text: PORTABLE_TEXT })
@@ -40,6 +47,29 @@ export const readDefinitions = async (run: Run, names: Iterable<string>): Promis
 /** The first table that is missing from `got`, or has other columns or keys there. */
 export const firstDifference = (wanted: Map<string, string>, got: Map<string, string>): string | undefined =>
   [...wanted].find(([name, definition]) => got.get(name)?.replace(NEXT_ID, "") !== definition.replace(NEXT_ID, ""))?.[0]
+
+/** The server prints a character that it cannot show as `?`, a FLOAT's default with six digits, and a sequence as a table. */
+const isInexact = /[?\ufffd]|\bfloat\b.* DEFAULT '?-?\d| SEQUENCE=1\b/
+
+/** The statements that make these tables again, unless one of their definitions may not be exact. */
+export const creating = (definitions: Map<string, string>): Array<string> | undefined =>
+  [...definitions.values()].some((definition) => isInexact.test(definition))
+    ? undefined
+    : [...definitions].map(
+        ([table, definition]) =>
+          `CREATE TEMPORARY TABLE IF NOT EXISTS ${table} ${definition.slice(definition.indexOf("(\n"))}`
+      )
+
+/** Oracle's MySQL keeps a date or a decimal inside a JSON value as such, and its text does not say so. */
+const refuseTypedJson = async (run: Run, table: string, column: string): Promise<void> => {
+  const copy = `CAST(CONCAT(${column}) AS JSON)`
+  const text = `SELECT 1 FROM ${table} WHERE ${copy} <> ${column} OR CONCAT(${copy}) <> CONCAT(${column}) LIMIT 1`
+  if ((await run({ text })).length === 0) return
+  throw new CannotClean(
+    `the connection's set-up puts a date or a decimal into the JSON of ${table}.${column}, which cannot be copied exactly`,
+    "cast that value to a string or a DOUBLE"
+  )
+}
 
 /** An expression that gives a column's value as a literal. */
 const literalOf = (column: string, type: string): string => {
@@ -67,17 +97,22 @@ export const readRefill = async (run: Run, definitions: Map<string, string>): Pr
   const refill: Array<string> = []
   let bytesLeft = MOST_KEPT_BYTES
   for (const [table, definition] of definitions) {
+    // MariaDB shows a sequence as a table, whose row has the end of the values that it has set aside.
+    if (/ SEQUENCE=1\b/.test(definition)) {
+      refill.push(`DO SETVAL(${table}, ${(await run({ text: `SELECT NEXTVAL(${table})` }))[0]![0]}, 0)`)
+      continue
+    }
     const columns = (await run({ text: `SHOW COLUMNS FROM ${table}` }))
       .filter(([, , , , , extra]) => !/(VIRTUAL|STORED) GENERATED/.test(extra ?? ""))
       .map(([name, type]) => ({ name: mysql.escapeId(name, true), type: type! }))
+    for (const { name, type } of columns) if (type === "json") await refuseTypedJson(run, table, name)
     const row = `CONCAT('(', ${columns.map(({ name, type }) => literalOf(name, type)).join(", ',', ")}, ')')`
     // A row that is longer than the server's max_allowed_packet comes out as NULL.
     const text = `SELECT SUM(COALESCE(LENGTH(${row}), ${MOST_KEPT_BYTES + 1})) FROM ${table}`
     bytesLeft -= Number((await run({ text }))[0]![0])
     if (bytesLeft < 0) throw tooLargeToKeep(table)
     const rows = (await run({ text: `SELECT ${row} FROM ${table}` })).map(([literals]) => literals!)
-    // MariaDB keeps a sequence as a table of one row, which an INSERT replaces.
-    if (!/ SEQUENCE=1\b/.test(definition)) refill.push(`TRUNCATE ${table}`)
+    refill.push(`TRUNCATE ${table}`)
     refill.push(...inserting(`INSERT INTO ${table} (${columns.map(({ name }) => name).join()}) VALUES`, rows))
     const nextId = NEXT_ID.exec(definition.slice(definition.lastIndexOf("\n) ")))
     if (nextId) refill.push(`ALTER TABLE ${table}${nextId[0]}`)

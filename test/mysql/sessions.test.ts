@@ -18,6 +18,7 @@ const server = useServer(
   "CREATE PROCEDURE log_in() BEGIN INSERT INTO logins VALUES (1); SET @x = 'mine'; END",
   "CREATE PROCEDURE workspace() CREATE TEMPORARY TABLE desk SELECT 'mine' AS value",
   "CREATE PROCEDURE logged_workspace() BEGIN CALL workspace(); INSERT INTO logins VALUES (1); END",
+  "CREATE PROCEDURE filled_workspace() BEGIN CALL logged_workspace(); UPDATE desk SET value = 'new'; END",
   "CREATE PROCEDURE locks() DO GET_LOCK('l', 0)",
   "CREATE PROCEDURE logged_lock() BEGIN INSERT INTO logins VALUES (1); CALL locks(); END",
   "CREATE PROCEDURE prepares() PREPARE p FROM 'SELECT ''mine'' AS value'",
@@ -70,6 +71,14 @@ describe("what onConnect leaves", () => {
     [["CALL workspace()", "INSERT INTO visits VALUES (1)", "SHOW CREATE TABLE desk"], onDesk, "mine"],
     [[desk(1), "BEGIN", "DELETE FROM desk", "ROLLBACK"], onDesk, 1],
     [[desk(1), "/* first */ TRUNCATE /* it */ desk -- all", "INSERT INTO desk VALUES (2)"], onDesk, 2],
+    [["CALL filled_workspace()", "SHOW CREATE TABLE desk"], onDesk, "new"],
+    [["/*!50000 CREATE TEMPORARY TABLE desk SELECT 1 AS value */", "SET sql_select_limit = 1"], onDesk, 1],
+    [
+      ["CREATE TEMPORARY TABLE desk (value varchar(1) CHARSET utf8mb4 DEFAULT '😀')", "INSERT INTO desk () VALUES ()"],
+      "SELECT DEFAULT(value) AS value FROM desk",
+      "😀"
+    ],
+    [["CALL log_in()", desk("@x"), "SET @x = 2"], onDesk, "mine"],
     [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
@@ -153,7 +162,8 @@ describe("what onConnect leaves", () => {
     [["CALL sweeps()", desk(1)], false],
     [["CALL sweeps_desk()"], true],
     [["CALL sweeps_lock()"], true],
-    [[desk("sweep()")], true]
+    [[desk("sweep()")], false],
+    [[desk("sweep()"), "CALL locks()"], true]
   ]) {
     it.scopedLive(`never writes again, though it wrote nothing at first: ${setUp.join("; ")}`, () =>
       Effect.gen(function* () {
@@ -171,9 +181,9 @@ describe("what onConnect leaves", () => {
 
   for (const [setUp, quoted] of [
     [["CALL workspace()", "INSERT INTO visits VALUES (1)"], "visits.*whose name the pool does not know.*SHOW CREATE"],
-    [["CALL log_in()", desk("@x"), "SET @x = 2"], "log_in.*nothing changes later"],
-    [["CALL logged_zone()", desk("NOW()")], "logged_zone.*put that statement last"],
-    [["INSERT INTO logins VALUES (1)", desk("LAST_INSERT_ID()")], "LAST_INSERT_ID.*in a variable"]
+    [["CALL log_in()", desk("@x"), "SET @x = 2", "CALL locks()"], "log_in.*nothing changes later"],
+    [["CALL logged_zone()", desk("NOW()"), "CALL locks()"], "logged_zone.*put that statement last"],
+    [["INSERT INTO logins VALUES (1)", desk("LAST_INSERT_ID()"), "CALL locks()"], "LAST_INSERT_ID.*in a variable"]
   ]) {
     it.scopedLive(`is refused where it depends on what is not repeated: ${setUp.join("; ")}`, () =>
       Effect.map(Effect.flip(setUpBy(setUp)), (error) => expect(error).toMatchObject(refusal(quoted)))
@@ -223,7 +233,10 @@ describe("what onConnect leaves", () => {
         const lookAtRows = ({ client }) =>
           Effect.promise(async () => [
             (await client.promise().execute("SELECT * FROM desk"))[0],
-            (await client.promise().query("SHOW CREATE TABLE desk"))[0]
+            (await client.promise().query("SHOW FULL COLUMNS FROM desk"))[0],
+            /AUTO_INCREMENT=\d+/.exec(
+              (await client.promise().query("SHOW CREATE TABLE desk"))[0][0]["Create Table"]
+            )?.[0]
           ])
         const seen = []
         const onConnect = (it) =>
@@ -239,6 +252,26 @@ describe("what onConnect leaves", () => {
     )
   }
 
+  it.scopedLive("on Oracle's MySQL, is refused where a copy would change a JSON value", () =>
+    Effect.gen(function* () {
+      if (server.isMariadb) notRun("MariaDB keeps JSON as text")
+      for (const value of ["1.50", "DATE '2020-01-01'"])
+        expect(yield* Effect.flip(Effect.scoped(setUpBy(desk(`JSON_ARRAY(${value})`))))).toMatchObject(
+          refusal("date or a decimal")
+        )
+    })
+  )
+
+  it.scopedLive("on MariaDB, draws from a stored sequence once, or is refused", () =>
+    Effect.gen(function* () {
+      if (!server.isMariadb) notRun("Oracle's MySQL has no sequences")
+      yield* server.sql("CREATE SEQUENCE stored NOCACHE")
+      const pool = yield* setUpBy(desk("NEXTVAL(stored)"))
+      expect(yield* after(pool, "DO 0", "SELECT next_not_cached_value AS value FROM stored")).toEqual([2, 2])
+      expect(yield* Effect.flip(setUpBy([desk("NEXTVAL(stored)"), "CALL locks()"]))).toMatchObject(refusal("`stored`"))
+    })
+  )
+
   it.scopedLive("is refused where a temporary table is too large to send for every loan", () =>
     Effect.map(Effect.flip(setUpBy(`${desk("REPEAT('x', 3000000)")} FROM items`)), (error) =>
       expect(error).toMatchObject(refusal("over 16 MB"))
@@ -248,7 +281,7 @@ describe("what onConnect leaves", () => {
   it.scopedLive("on MariaDB, has a temporary sequence that never goes back", () =>
     Effect.gen(function* () {
       if (!server.isMariadb) notRun("Oracle's MySQL has no sequences")
-      const pool = yield* setUpBy(["CREATE TEMPORARY SEQUENCE tickets NOCACHE", "DO NEXTVAL(tickets)"])
+      const pool = yield* setUpBy(["CREATE TEMPORARY SEQUENCE tickets", "DO NEXTVAL(tickets)"])
       const draw = "SELECT NEXTVAL(tickets) AS value"
       expect(yield* after(pool, draw, draw)).toEqual([2, 2])
     })

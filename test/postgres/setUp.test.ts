@@ -24,6 +24,10 @@ const server = useServer(
   CREATE TABLE notes (n int);
   CREATE FUNCTION on_note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM fill_desk(); RETURN NEW; END $$;
   CREATE TRIGGER on_note BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION on_note();
+  CREATE FUNCTION standard_body() RETURNS text LANGUAGE sql RETURN set_config('app.a', 'set', false);
+  CREATE VIEW setting_view AS SELECT set_config('app.b', 'set', false);
+  CREATE TABLE setting_default (it text DEFAULT set_config('app.c', 'set', false));
+  ${routine("announce", `PERFORM pg_notify('news', ''); ${MAKE_DESK}`)};
   RESET ROLE; CREATE ROLE guest; GRANT guest TO app;
   ${routine("make_guarded_desk", `${MAKE_DESK}; GRANT SELECT ON desk TO app`)}; ALTER FUNCTION make_guarded_desk SECURITY DEFINER`
 )
@@ -62,6 +66,45 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       const look = ask(pool, "SELECT current_setting('app.' || 'region') AS value")
       expect(yield* Effect.replicateEffect(look, 3)).toEqual(["eu", "eu", "eu"])
       expect((yield* Effect.flip(open("INSERT INTO visits VALUES (1)"))).message).toMatch(/visits.*cannot know/)
+    })
+  )
+
+  it.scopedLive("and so are settings that only a parsed body, view or default names", () =>
+    Effect.gen(function* () {
+      const pool = yield* open(
+        "SELECT standard_body()",
+        "TABLE setting_view",
+        "INSERT INTO setting_default DEFAULT VALUES"
+      )
+      const look = "SELECT array_agg(current_setting('app.' || it)) AS value FROM unnest('{a,b,c}'::text[]) it"
+      expect(yield* Effect.replicateEffect(ask(pool, look), 2)).toEqual(Array(2).fill(["set", "set", "set"]))
+    })
+  )
+
+  for (const text of ["SELECT announce()", "CREATE TEMP TABLE desk AS SELECT lo_create(0)"]) {
+    it.scopedLive(`and an effect that takes no lock is not repeated either: ${text}`, () =>
+      Effect.map(Effect.flip(open(text)), ({ message }) => expect(message).toMatch(/desk again without/))
+    )
+  }
+
+  it.scopedLive("and a temporary table keeps its statistics and comment, also in a read-only session", () =>
+    Effect.gen(function* () {
+      const pool = yield* open(
+        MAKE_DESK,
+        "ANALYZE desk",
+        "COMMENT ON TABLE desk IS 'mine'",
+        "SET default_transaction_read_only = on"
+      )
+      const look = "SELECT reltuples || obj_description(oid) AS value FROM pg_class WHERE oid = 'desk'::regclass"
+      expect(yield* Effect.replicateEffect(ask(pool, look), 2)).toEqual(["1mine", "1mine"])
+    })
+  )
+
+  it.scopedLive("and a lock is kept, or behind a pooler refused", () =>
+    Effect.gen(function* () {
+      const opening = open("SELECT pg_advisory_lock_shared(771)")
+      if (how !== "directly") return expect((yield* Effect.flip(opening)).message).toContain("connect directly")
+      expect(yield* ask(yield* opening, "SELECT pg_advisory_unlock_shared(771) AS value")).toBe(true)
     })
   )
 
@@ -119,7 +162,10 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
 
   it.scopedLive("and a temporary sequence keeps its place", () =>
     Effect.gen(function* () {
-      const pool = yield* open("CREATE TEMP SEQUENCE tickets", "SELECT setval('tickets', 50)")
+      const pool = yield* open(
+        "CREATE TEMP SEQUENCE tickets CACHE 20",
+        "SELECT setval('tickets', 49), nextval('tickets')"
+      )
       expect(yield* Effect.replicateEffect(ask(pool, "SELECT nextval('tickets')::int AS value"), 2)).toEqual([51, 51])
     })
   )

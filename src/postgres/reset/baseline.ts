@@ -9,18 +9,34 @@ const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
 /** Code that sets a setting whose name is only known when it runs. Both regex engines read this. */
 export const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::\w+)?\s*,)|execute\s+(format\s*\(\s*)?'set\s+(session\s+)?[\w."]*[%']`
 
+/** A routine's code. One with a body in SQL's standard form has no source text. */
+export const ROUTINE_CODE = "CASE prosrc WHEN '' THEN pg_catalog.pg_get_functiondef(oid) ELSE prosrc END"
+
+/** The defaults, checks and policies of tables, each as a parsed expression. */
+export const TABLE_EXPRESSIONS = `(SELECT adrelid, adbin FROM pg_catalog.pg_attrdef
+  UNION ALL SELECT conrelid, conbin FROM pg_catalog.pg_constraint WHERE contype = 'c'
+  UNION ALL SELECT polrelid, polqual FROM pg_catalog.pg_policy
+  UNION ALL SELECT polrelid, polwithcheck FROM pg_catalog.pg_policy) expressions (relation, expression)`
+
+/** How a parsed expression shows a call of `set_config`. */
+const CALLS_SET_CONFIG = "'%:funcid 2078 %'"
+
 // No view lists custom settings such as app.tenant, so every name that could be one is tried.
 const snapshotSql = String.raw`WITH setters AS (
-    SELECT prosrc FROM pg_catalog.pg_proc
-    WHERE ${USERS_OWN} AND ($3 OR EXISTS (SELECT FROM pg_catalog.pg_event_trigger WHERE evtevent = 'login'))
-      AND prosrc ~* E'set_config|\\mset\\M')
+    SELECT code FROM (SELECT ${ROUTINE_CODE} FROM pg_catalog.pg_proc
+      WHERE ${USERS_OWN} AND ($3 OR EXISTS (SELECT FROM pg_catalog.pg_event_trigger WHERE evtevent = 'login'))
+      OFFSET 0) routines (code) WHERE code ~* E'set_config|\\mset\\M'
+    UNION ALL SELECT pg_catalog.pg_get_ruledef(oid) FROM pg_catalog.pg_rewrite
+      WHERE $5 AND ${USERS_OWN} AND ev_action::text LIKE ${CALLS_SET_CONFIG}
+    UNION ALL SELECT pg_catalog.pg_get_expr(expression, relation) FROM ${TABLE_EXPRESSIONS}
+      WHERE $5 AND expression::text LIKE ${CALLS_SET_CONFIG})
   SELECT
   (SELECT pg_catalog.json_object_agg(name, value) FROM (
     SELECT name, pg_catalog.current_setting(name, true) AS value FROM (
       SELECT name FROM pg_catalog.pg_settings
         WHERE source = 'session' AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable')
       UNION SELECT pg_catalog.unnest($1::text[])
-      UNION SELECT (pg_catalog.regexp_matches(prosrc, $2, 'g'))[1] FROM setters
+      UNION SELECT (pg_catalog.regexp_matches(code, $2, 'g'))[1] FROM setters
     ) names) settings WHERE value IS NOT NULL),
   (SELECT pg_catalog.json_agg(channel) FROM pg_catalog.pg_listening_channels() channel),
   (SELECT pg_catalog.json_agg(pg_catalog.concat('lock', CASE mode WHEN 'ShareLock' THEN '_shared' END, '(', CASE objsubid
@@ -29,7 +45,7 @@ const snapshotSql = String.raw`WITH setters AS (
     FROM pg_catalog.pg_locks WHERE $3 AND locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()),
   $3 AND (pg_catalog.pg_my_temp_schema() <> 0 OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable)
     OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql)),
-  EXISTS (SELECT FROM setters WHERE prosrc ~* $4 OR prosrc ~* E'set_config\\s*\\(\\s*\\$')`
+  EXISTS (SELECT FROM setters WHERE code ~* $4 OR code ~* E'set_config\\s*\\(\\s*\\$')`
 
 interface Snapshot {
   readonly settings: Readonly<Record<string, string>>
@@ -48,7 +64,11 @@ const snapshotAfter = (setUp: ReadonlyArray<Statement>): Question => {
     )
   )
   const names = ["role", ...(setUp.length > 0 ? ["session_authorization"] : []), ...new Set(mentioned)]
-  return { text: snapshotSql, values: [names, DOTTED, setUp.length > 0, COMPUTED_NAME], columns: 5 }
+  // To look through every view is slow in a large database, and most set-ups read no table.
+  const mayReachTables = setUp.some(({ text }) =>
+    /\b(from|table|into|update|call|do|execute)\b|\b(?!set_config)\w+\s*\(/i.test(text)
+  )
+  return { text: snapshotSql, values: [names, DOTTED, setUp.length > 0, COMPUTED_NAME, mayReachTables], columns: 5 }
 }
 
 export const NEW_SESSION = snapshotAfter([])

@@ -4,10 +4,11 @@ import type { Link, Run, Statement, WireContext } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
 import { redact } from "../../sqltext/redact.js"
 import { split } from "../../sqltext/split.js"
-import { COMPUTED_NAME, takeSnapshot, toRestore, USERS_OWN } from "./baseline.js"
+import { COMPUTED_NAME, takeSnapshot, toRestore } from "./baseline.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { BEGIN, COMMIT } from "../statements/frame.js"
 import { type Step, step } from "../protocol/Pipeline.js"
+import { reachesCode } from "./reachesCode.js"
 import { chooseRepeats, guarded, runInTransaction } from "./repeats.js"
 import { readContents, readDefinitions } from "./temporaryTables.js"
 
@@ -20,26 +21,12 @@ const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" |
     : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }
 }
 
-/** Whether a text matches a pattern, or any routine does that it reaches by name: directly, or through views and triggers. */
-const REACHES_CODE = `WITH RECURSIVE named (name, routine, view) AS (
-    SELECT proname::text || '(', oid, NULL::oid FROM pg_catalog.pg_proc WHERE ${USERS_OWN}
-    UNION ALL SELECT relname::text, tgfoid, NULL FROM pg_catalog.pg_trigger JOIN pg_catalog.pg_class it ON it.oid = tgrelid
-      WHERE NOT tgisinternal
-    UNION ALL SELECT relname::text, NULL, oid FROM pg_catalog.pg_class WHERE relkind = 'v' AND ${USERS_OWN}
-  ), reached (code) AS (
-    SELECT $1::text COLLATE "C"
-    UNION SELECT coalesce((SELECT prosrc FROM pg_catalog.pg_proc WHERE oid = routine), pg_catalog.pg_get_viewdef(view))
-    FROM named, reached WHERE pg_catalog.strpos(pg_catalog.lower(code), pg_catalog.lower(name)) > 0
-      AND (name LIKE '%(' OR pg_catalog.lower(name) = ANY (pg_catalog.regexp_split_to_array(pg_catalog.lower(code), '[^[:alnum:]_]+'))))
-  SELECT pg_catalog.bool_or(code ~* $2) FROM reached`
-
 /** The statements of a set-up that make settings whose names are known only when they run. */
 const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classify: Classify): Promise<Set<string>> => {
   const found = new Set<string>()
   for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
     if (!classify(text).isQuery && !classify(text).callsRoutine) continue
-    const [[reaches] = []] = await run({ text: REACHES_CODE, values: [text, COMPUTED_NAME], pins: true })
-    if (reaches === "t") found.add(text)
+    if (await reachesCode(run, text, COMPUTED_NAME, true)) found.add(text)
   }
   return found
 }
@@ -53,9 +40,15 @@ export const keepSetUp = async (
   link: Link
 ): Promise<ReadonlyArray<string>> => {
   const left = await takeSnapshot(run, setUp)
+  if (link === "shared" && left.locks.length > 0) {
+    throw new CannotClean(
+      "the connection's set-up takes an advisory lock, which a transaction pooler cannot keep for one client",
+      "connect directly for it"
+    )
+  }
   const wanted = left.mayHaveObjects ? await readDefinitions(run) : new Map<string, string>()
   const contents = wanted.size > 0 ? await readContents(run).catch(refuseRows) : undefined
-  const locks = keepingLocks(link === "shared" ? [] : left.locks)
+  const locks = keepingLocks(left.locks)
   const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
   const computing = left.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
   const mayBeNeeded = (text: string): boolean =>

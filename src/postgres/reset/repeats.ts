@@ -5,6 +5,7 @@ import type { Classify } from "../../sqltext/classify.js"
 import { redact } from "../../sqltext/redact.js"
 import { split } from "../../sqltext/split.js"
 import { Scanner, words } from "../../sqltext/tokens.js"
+import { reachesCode } from "./reachesCode.js"
 import { type Definitions, readDefinitions } from "./temporaryTables.js"
 
 /** Fails if this transaction has locked a stored table in order to change it. */
@@ -15,10 +16,16 @@ const CHECK_NO_CHANGE = `SELECT ('a repeated statement of onConnect has changed 
 
 const headOf = (text: string): string => split(text, "postgres")![0]!.head
 
+/** These take the locks of the writes in their text, but do not run them. */
+const onlyDefines = (text: string): boolean =>
+  /^(prepare|create (or replace )?(function|procedure)) /.test(headOf(text))
+
+/** Effects that take no lock on a table, so that no guard would see them. */
+const UNLOCKED_EFFECTS = String.raw`\mnotify\s+[\w"%]|\m(pg_notify|lo_create?|dblink_exec)\s*\(`
+
 /** The statements of a transaction that runs `statement`, and fails if that changes stored data. */
 export const guarded = (statement: Statement): Array<Statement> => {
-  // These take the locks of the writes in their text, but do not run them.
-  if (/^(prepare|create (or replace )?(function|procedure)) /.test(headOf(statement.text))) return [statement]
+  if (onlyDefines(statement.text)) return [statement]
   // A cursor reads the catalog as it was when it was declared, so it still sees a table that the statement drops.
   const declare = `DECLARE effect_connection_pool_guard CURSOR FOR ${CHECK_NO_CHANGE}`
   return [{ text: declare }, statement, { text: "FETCH effect_connection_pool_guard" }, { text: CHECK_NO_CHANGE }]
@@ -38,7 +45,7 @@ export const runInTransaction = async (run: Run, statements: ReadonlyArray<State
 const shapesSession = words("set reset prepare declare deallocate")
 const calls = words("select with do call")
 const changesData = words("insert update delete merge execute")
-const changesSchema = /^(create|alter|grant|revoke|truncate|discard temp|drop (table|view|index|sequence)\b)/
+const changesSchema = /^(create|alter|grant|revoke|comment|truncate|discard temp|drop (table|view|index|sequence)\b)/
 const temporaryWords = words("temp temporary pg_temp")
 
 /** It is a `CREATE` or `SELECT INTO` that says so before its first bracket, or right after the `INTO`. */
@@ -99,7 +106,8 @@ export const chooseRepeats = async (
   const isRepeated = (statement: Statement, onlyEvident: boolean): Promise<boolean> | false => {
     const { text } = statement
     const { verb, plain, mayWrite, maySet } = classify(text)
-    const works = (readOnly: boolean): Promise<boolean> =>
+    const works = async (readOnly: boolean): Promise<boolean> =>
+      (onlyDefines(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, false))) &&
       succeeds(readOnly ? run({ ...statement, readOnly, pins: true }) : runInTransaction(run, guarded(statement)))
     if (makesTemporary(text, verb)) return works(false)
     // A later constraint may depend on the rows. A read-only transaction can still fill a temporary table.

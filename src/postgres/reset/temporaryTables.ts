@@ -26,6 +26,7 @@ const DEFINITIONS = String.raw`WITH relations AS (SELECT * FROM pg_class WHERE r
       FROM relations JOIN pg_trigger it ON tgrelid = relations.oid WHERE NOT tgisinternal
     UNION ALL SELECT polname, concat_ws(' ', polcmd, polroles, pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
       FROM relations JOIN pg_policy ON polrelid = relations.oid
+    UNION ALL SELECT relname, concat(objsubid, description) FROM relations JOIN pg_description ON objoid = relations.oid
     UNION ALL SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = pg_my_temp_schema()
     UNION ALL SELECT proname, concat(proacl, prosrc) FROM pg_proc WHERE pronamespace = pg_my_temp_schema()
     UNION ALL SELECT typname, concat(typdefault, ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = it.oid ORDER BY enumsortorder))
@@ -39,7 +40,8 @@ const TABLES = `SELECT 'pg_temp.' || quote_ident(relname), relkind, pg_get_userb
   (SELECT json_agg(ARRAY[quote_ident(attname), format_type(atttypid, atttypmod)] ORDER BY attnum) FROM pg_attribute it
     WHERE attrelid = relation.oid AND attnum > 0 AND NOT attisdropped AND coalesce(to_json(it) ->> 'attgenerated', '') = ''),
   (SELECT json_agg(ARRAY[quote_ident(tgname), CASE tgenabled WHEN 'A' THEN 'ALWAYS' WHEN 'R' THEN 'REPLICA' ELSE '' END])
-    FROM pg_trigger WHERE tgrelid = relation.oid AND NOT tgisinternal AND tgenabled <> 'D')
+    FROM pg_trigger WHERE tgrelid = relation.oid AND NOT tgisinternal AND tgenabled <> 'D'),
+  reltuples > 0
   FROM pg_class relation WHERE relnamespace = pg_my_temp_schema() AND relkind IN ('r', 'S') ORDER BY oid`
 
 interface Table {
@@ -47,15 +49,17 @@ interface Table {
   readonly isSequence: boolean
   readonly owner: string
   readonly isOurs: boolean
+  readonly isAnalyzed: boolean
   readonly columns: ReadonlyArray<readonly [name: string, type: string]>
   readonly triggers: ReadonlyArray<readonly [name: string, mode: string]>
 }
 
-const readTable = ([name, kind, owner, isOurs, columns, triggers]: TextRow): Table => ({
+const readTable = ([name, kind, owner, isOurs, columns, triggers, isAnalyzed]: TextRow): Table => ({
   name: name!,
   isSequence: kind === "S",
   owner: owner!,
   isOurs: isOurs === "t",
+  isAnalyzed: isAnalyzed === "t",
   columns: JSON.parse(columns ?? "[]") as Table["columns"],
   triggers: JSON.parse(triggers ?? "[]") as Table["triggers"]
 })
@@ -108,7 +112,8 @@ const refilling = (tables: ReadonlyArray<Table>, rows: ReadonlyArray<string>): A
     { text: "SET CONSTRAINTS ALL IMMEDIATE" },
     { text: `TRUNCATE ${tables.map(({ name }) => name).join()} CASCADE` },
     { text: `WITH ${inserts.join()} SELECT`, values: rows },
-    ...forEachTrigger((mode) => `ENABLE ${mode}`)
+    ...forEachTrigger((mode) => `ENABLE ${mode}`),
+    ...tables.filter(({ isAnalyzed }) => isAnalyzed).map(({ name }) => ({ text: `ANALYZE ${name}` }))
   ]
 }
 
@@ -123,7 +128,7 @@ export const readContents = (run: Run): Promise<Contents> =>
   withPortableText(run, async () => {
     const all = (await run({ text: TABLES })).map(readTable)
     const ours = all.filter(({ isOurs }) => isOurs)
-    const refill: Array<Statement> = ours.length > 0 ? [PORTABLE_TEXT] : []
+    const refill: Array<Statement> = ours.length > 0 ? [{ text: "SET TRANSACTION READ WRITE" }, PORTABLE_TEXT] : []
     let bytesLeft = MOST_KEPT_BYTES
     for (const owner of new Set(ours.map(({ owner }) => owner))) {
       const owned = ours.filter((table) => table.owner === owner)
@@ -136,7 +141,10 @@ export const readContents = (run: Run): Promise<Contents> =>
       }
       refill.push(becoming(owner), ...refilling(tables, rows))
       for (const { name } of owned.filter(({ isSequence }) => isSequence)) {
-        const [position] = await run({ text: `SELECT last_value, is_called FROM ${name}` })
+        // With a CACHE, last_value is the end of the values that the session has set aside.
+        const text = `SELECT CASE WHEN is_called AND seqcache > 1 THEN nextval($1) - seqincrement ELSE last_value END, is_called
+          FROM ${name}, pg_sequence WHERE seqrelid = $1::regclass`
+        const [position] = await run({ text, values: [name] })
         refill.push({ text: "SELECT setval($1, $2, $3)", values: [name, ...position!] })
       }
     }
