@@ -1,3 +1,4 @@
+import { LRUCache } from "lru-cache"
 import { type Contents, lockFunction, readContents } from "./contents.js"
 import { nextSettingsUse, setsSession, type SettingsUse } from "./settingsUse.js"
 import { firstWord, split } from "./split.js"
@@ -28,7 +29,7 @@ const readsSession =
 const setsInComment = /^\s*\/\*M?!\d*\s*set\s+(?!\s|(@@)?(global|persist))[^;]*\*\/[\s;]*$/i
 
 /** These could tell that they are in a packet, that they have run twice, or when they were parsed. */
-const noticesPackets =
+const noticesBatching =
   /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b|'\s*(now|today|tomorrow|yesterday)\b/i
 
 const MOST_REMEMBERED = 1_000
@@ -115,7 +116,7 @@ export class Traits {
 
   /** It is one plain read, of the kind that is worth trying in a packet. */
   get mayBatch(): boolean {
-    return this.single && readVerbs.has(this.verb) && !noticesPackets.test(this.sql) && this.onlyReads
+    return this.single && readVerbs.has(this.verb) && !noticesBatching.test(this.sql) && this.onlyReads
   }
 
   /** It is one query that begins with a lasting `set_config`, and may do more. */
@@ -170,26 +171,26 @@ export class Traits {
 
 export interface Classify {
   (sql: string): Traits
+  /** Drops the cache, so that a pool with no connection is small. */
   readonly forget: () => void
 }
 
-/** Services repeat their statements, so the answers are remembered. */
+/**
+ * Counting each text as at least a thousandth of the whole bounds their number too. The cache's own `max` would do so
+ * by allocating room for all of them at the start.
+ */
+const sizeOf = (_traits: Traits, sql: string): number => Math.max(sql.length, MOST_CHARACTERS / MOST_REMEMBERED)
+
+/** Services repeat their statements, so the traits of the most recently used texts are kept. */
 export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): Classify => {
   const harmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
-  const known = new Map<string, Traits>()
-  let characters = 0
-  const forget = (): void => (known.clear(), void (characters = 0))
+  let cache: LRUCache<string, Traits> | undefined
   const classify = (sql: string): Traits => {
     if (sql.length > LONGEST_REMEMBERED) return new Traits(sql, syntax, harmless)
-    let traits = known.get(sql)
-    if (traits) return traits
-    characters += sql.length
-    if (known.size >= MOST_REMEMBERED || characters > MOST_CHARACTERS) {
-      known.clear()
-      characters = sql.length
-    }
-    known.set(sql, (traits = new Traits(sql, syntax, harmless)))
+    cache ??= new LRUCache({ maxSize: MOST_CHARACTERS, sizeCalculation: sizeOf })
+    let traits = cache.get(sql)
+    if (!traits) cache.set(sql, (traits = new Traits(sql, syntax, harmless)))
     return traits
   }
-  return Object.assign(classify, { forget })
+  return Object.assign(classify, { forget: (): void => void (cache = undefined) })
 }

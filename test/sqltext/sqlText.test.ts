@@ -111,6 +111,15 @@ describe("what is remembered of texts", () => {
     }
   })
 
+  it("keeps a text that is in use, however many others pass through", () => {
+    const classify = makeClassifier(pgSyntax, [])
+    const hot = classify("SELECT * FROM users")
+    for (let n = 0; n < 5_000; n++) {
+      classify(`SELECT ${n}`)
+      if (n % 500 === 0) expect(classify("SELECT * FROM users")).toBe(hot)
+    }
+  })
+
   it("lets only a single plain read be batched", () => {
     const mayBatch = (sql) => traitsOf(pgSyntax, sql).mayBatch
     const reads = ["SELECT count(*) FROM t WHERE a = $1;", "/* x */ WITH a AS (SELECT 1) TABLE a", "VALUES (1)"]
