@@ -2,6 +2,7 @@ import { performance } from "node:perf_hooks"
 import * as E from "effect"
 import { Cause, Clock, type Duration, Effect, Exit, type Fiber as Fibers } from "effect"
 import type { Local, Runner } from "../effect/shapes.js"
+import { isCollectingRequests } from "./internals.js"
 
 export type Fiber<A = unknown, E = unknown> = Fibers.RuntimeFiber<A, E>
 
@@ -44,7 +45,10 @@ export const onExitSync = <A, E, R, T>(
 ): Effect.Effect<A, E, R> =>
   Effect.uninterruptible(
     Effect.matchCauseEffect(interruptible ? Effect.interruptible(effect) : effect, {
-      onFailure: (cause) => (end(value, cause), Exit.failCause(cause)),
+      onFailure: (cause) => {
+        end(value, cause)
+        return Exit.failCause(cause)
+      },
       onSuccess: (result) => {
         const defect = end(value, undefined)
         return defect ? Exit.die(defect) : Exit.succeed(result)
@@ -97,7 +101,5 @@ export const keepRequestsApart = <A, E, R>(fiber: Fiber, effect: Effect.Effect<A
   const make = (): E.Request.Cache => Effect.runSync(E.Request.makeCache({ capacity: 65_536, timeToLive: "1 minute" }))
   // Made on first use, since few programs turn caching on.
   const lazy = new Proxy({} as E.Request.Cache, { get: (_, key): unknown => Reflect.get((cache ??= make()), key) })
-  // Effect has no public way to read this. test/sql/settings.test.ts guards it.
-  const isCollecting = (fiber as unknown as { _steps: Array<unknown> })._steps.length > 0
-  return Effect.withRequestCache(isCollecting ? resolving(effect) : effect, lazy)
+  return Effect.withRequestCache(isCollectingRequests(fiber) ? resolving(effect) : effect, lazy)
 }

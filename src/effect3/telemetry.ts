@@ -1,13 +1,11 @@
 import * as E from "effect"
-import { Clock, Context, Effect, type Exit, Metric, MutableHashMap, Option, type Tracer } from "effect"
+import { Clock, Context, Effect, type Exit, Metric, Option, type Tracer } from "effect"
 import { type OpenSeries, POOL_NAME } from "../diagnostics/metrics.js"
-import type { Log, Routed } from "../effect/shapes.js"
+import type { Log } from "../effect/shapes.js"
 import type { Fiber } from "./fibers.js"
+import { removeSeries, RouteContext } from "./internals.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.currentSpan
-
-/** By its key, so that a pool needs no HTTP module. test/http/PoolHttp.test.ts guards it. */
-const RouteContext = Context.GenericTag<never, Routed>("@effect/platform/HttpRouter/RouteContext")
 
 export const routeAround = (fiber: Fiber): string | undefined => {
   const route = Option.getOrUndefined(Context.getOption(fiber.currentContext, RouteContext))?.route
@@ -33,10 +31,7 @@ export const metrics: Effect.Effect<OpenSeries> = Effect.succeed(({ kind, name, 
       : E.MetricKey[kind](name, { description, incremental: true })
   const list = Object.entries(labels).map(([name, value]) => E.MetricLabel.make(name, value))
   const key = E.MetricKey.taggedWithLabels(plain as Key, list)
-  const registry = Metric.globalMetricRegistry
-  // Effect has no public way to drop a series. test/diagnostics/metrics.test.ts guards this one.
-  const { map } = registry as unknown as { map: MutableHashMap.MutableHashMap<Key, unknown> }
-  return { hooks: registry.get(key), remove: () => MutableHashMap.remove(map, key) }
+  return { hooks: Metric.globalMetricRegistry.get(key), remove: () => removeSeries(key) }
 })
 
 /** Sends all that `effect` logs to `log` alone. */

@@ -3,6 +3,7 @@ import { setImmediate } from "node:timers"
 import * as E from "effect"
 import { type Cause, Clock, Context, type Duration, Effect, Exit, type Fiber as Fibers, Scheduler } from "effect"
 import type { Local, Runner } from "../effect/shapes.js"
+import { isInterruptible, ResolverGroupKey } from "./internals.js"
 
 export type Fiber<A = unknown, E = unknown> = Fibers.Fiber<A, E>
 
@@ -45,12 +46,6 @@ export const holdTestClock = <A>(isPending: () => boolean, next: Effect.Effect<A
     return hold
   })
 
-/** Effect 4 has no public way to read these. test/pool/waiting.test.ts guards both. */
-interface FiberInternals extends Fiber {
-  readonly interruptible: boolean
-  readonly _interruptedCause: unknown
-}
-
 /** An effect of our own making. Effect's are built by one constructor for all, which V8 cannot make quick. */
 class Step {
   constructor(readonly f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<unknown, unknown, unknown>) {}
@@ -60,7 +55,7 @@ Object.setPrototypeOf(
   E.Effectable.Prototype<Step & Effect.Effect<unknown, unknown, unknown>>({
     label: "Step",
     evaluate(fiber) {
-      return this.f(fiber, (fiber as FiberInternals).interruptible)
+      return this.f(fiber, isInterruptible(fiber))
     }
   })
 )
@@ -71,8 +66,6 @@ export const withFiber = <A, E = never, R = never>(
 
 export const suspendWith = <T, A, E, R>(f: (value: T) => Effect.Effect<A, E, R>, value: T): Effect.Effect<A, E, R> =>
   withFiber(() => f(value))
-
-export const wasInterrupted = (fiber: Fiber): boolean => (fiber as FiberInternals)._interruptedCause !== undefined
 
 /** `Effect.onExit` for a step that cannot wait. What `end` returns becomes a defect. */
 export const onExitSync = <A, E, R, T>(
@@ -124,10 +117,8 @@ export const withSleep = <A, E>(
     Effect.provideService(effect, Clock.Clock, Object.create(clock, { sleep: { value: sleep } }))
   )
 
-/** `SqlResolver` batches the requests of all fibers, and keeps apart only those for which this leads to different values. */
-const BatchedBy = Context.Service<never, Context.Key<never, object>>("effect/sql/CurrentTransactionService")
-const Batch = Context.Service<never, object>("effect-connection-pool/Batch")
+const ResolverGroup = Context.Service<never, object>("effect-connection-pool/Batch")
 
-/** Keeps the requests of `effect` out of others' batches. test/sql/settings.test.ts guards the name above. */
+/** Keeps `SqlResolver` from batching the requests of `effect` with those of other fibers, whose settings may differ. */
 export const keepRequestsApart = <A, E, R>(_fiber: Fiber, effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
-  Effect.provideContext(effect, Context.add(Context.make(BatchedBy, Batch), Batch, {}))
+  Effect.provideContext(effect, Context.add(Context.make(ResolverGroupKey, ResolverGroup), ResolverGroup, {}))

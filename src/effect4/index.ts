@@ -2,6 +2,7 @@
 export * from "./names.js"
 export * from "./config.js"
 export * from "./fibers.js"
+export { checkInternals, wasInterrupted } from "./internals.js"
 export * from "./lineage.js"
 export * from "./streams.js"
 export * from "./telemetry.js"

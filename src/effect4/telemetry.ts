@@ -1,13 +1,11 @@
 import * as E from "effect"
 import { Clock, Context, Effect, type Exit, Metric, Option, Tracer } from "effect"
 import { type OpenSeries, POOL_NAME } from "../diagnostics/metrics.js"
-import type { Log, Routed } from "../effect/shapes.js"
+import type { Log } from "../effect/shapes.js"
 import type { Fiber } from "./fibers.js"
+import { RouteContext } from "./internals.js"
 
 export const spanOf = (fiber: Fiber): Tracer.AnySpan | undefined => fiber.cache.span
-
-/** By its key, so that a pool needs no HTTP module. test/http/PoolHttp.test.ts guards it. */
-const RouteContext = Context.Service<never, Routed>("effect/http/HttpRouter/RouteContext")
 
 export const routeAround = (fiber: Fiber): string | undefined => {
   const route = Context.getOrUndefined(fiber.context, RouteContext)?.route

@@ -1,5 +1,5 @@
 import { Effect } from "effect"
-import { captureRunner, type Fiber, withFiber } from "#effect"
+import { captureRunner, checkInternals, type Fiber, withFiber } from "#effect"
 import type { Runner } from "../effect/shapes.js"
 
 /** The clock and the context of whoever made the pool. Background work runs there, never in a borrower's. */
@@ -15,12 +15,14 @@ const protectFibersFromJest: Effect.Effect<void> = withFiber((fiber) => {
   return Effect.void
 })
 
+/** The first step in starting any pool. */
 export const makeBackground = (poolName: string): Effect.Effect<Background> =>
-  Effect.map(Effect.andThen(protectFibersFromJest, captureRunner), ({ now, wallTime, fork }) => ({
-    wallTime,
-    now,
-    fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName))
-  }))
+  Effect.gen(function* () {
+    yield* checkInternals
+    yield* protectFibersFromJest
+    const { now, wallTime, fork } = yield* captureRunner
+    return { now, wallTime, fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName)) }
+  })
 
 const MOST_REMEMBERED = 1_000
 
