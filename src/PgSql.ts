@@ -6,7 +6,7 @@ import { PgPool } from "./PgPool.js"
 import { lazily } from "./pool/fibers.js"
 import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
-import { inRegion } from "./session/settings/regions.js"
+import { applyWrapper } from "./session/settings/wrappers.js"
 import type { PgBackend } from "./sql/postgres/backend.js"
 import type { ChannelEvent } from "./sql/postgres/notifications.js"
 import { currentReadOptions, type ReadOptions } from "./sql/postgres/readOnly.js"
@@ -82,7 +82,7 @@ export const readOnly: {
 } = Function.dual(
   (args) => Effect.isEffect(args[0]) || isStream(args[0]),
   (self: Stream.Stream<unknown>, options?: ReadOptions) =>
-    inRegion(self, (effect) =>
+    applyWrapper(self, (effect) =>
       currentReadOptions.update(effect, (outer) => ({
         ...options,
         after: options?.after ?? outer?.after,

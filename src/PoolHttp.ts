@@ -6,7 +6,7 @@ import { beginBody } from "./http/streamedBody.js"
 import type { Observable } from "./pool/api.js"
 import { type ConnectionPoolError, findConnectionPoolError } from "./pool/errors.js"
 import { lazily } from "./pool/fibers.js"
-import { keepingRegions } from "./session/settings/regions.js"
+import { keepWrappersForBody } from "./session/settings/wrappers.js"
 
 type Pools = Observable | ReadonlyArray<Observable>
 
@@ -27,7 +27,7 @@ const onPoolError = <A, E, R, B, E2, R2>(
   recover: Effect.Effect<B, E2, R2>
 ): Effect.Effect<A | B, Exclude<E, ConnectionPoolError> | E2, R | R2> =>
   catchCause(
-    Effect.flatMap(platform, (http) => Effect.flatMap(keepingRegions(self), (value) => beginBody(http, value))),
+    Effect.flatMap(platform, (http) => Effect.flatMap(keepWrappersForBody(self), (value) => beginBody(http, value))),
     (cause): Effect.Effect<B, Exclude<E, ConnectionPoolError> | E2, R2> =>
       errorsOf(cause).some((error) => findConnectionPoolError(error))
         ? recover

@@ -87,7 +87,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const canceller: Canceller = new Canceller(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
-      place: (patience, insists) => budget?.permit(patience, insists) ?? Effect.succeed(true),
+      takePermit: (patience, insists) => budget?.permit(patience, insists) ?? Effect.succeed(true),
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })

@@ -29,7 +29,7 @@ type Task<A = void> = Effect.Effect<A, unknown>
 export interface Others {
   readonly dial: (peer: Endpoint, onSocket?: (socket: Socket) => void) => Effect.Effect<Session, unknown, Scope.Scope>
   /** Under a budget they need a place in it. False if none comes in this time. */
-  readonly place: (patience: number, insists?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
+  readonly takePermit: (patience: number, insists?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
   readonly borrow: (f: (session: Session) => Task) => Task
 }
 
@@ -83,8 +83,8 @@ export class Canceller {
 
   /** Unless it is `vital`, it takes a place only if one is free. */
   withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, vital = false): Task<A> {
-    const { place, dial } = this.others
-    const dialling = Effect.flatMap(place(vital ? VITAL_WAIT : 0, vital), (has) =>
+    const { takePermit, dial } = this.others
+    const dialling = Effect.flatMap(takePermit(vital ? VITAL_WAIT : 0, vital), (has) =>
       has ? dial(peer) : Effect.fail("the budget has no place for a login")
     )
     return this.sides.use(addressOf(peer), dialling, f)
@@ -100,7 +100,7 @@ export class Canceller {
     )
     // MySQL would count a knock as a failed login, and block the host after a hundred.
     const instead = wire.requestCancel ? knock(peer, (made) => (socket = made)) : Effect.void
-    const asking = Effect.flatMap(this.others.place(PLACE_WAIT), (has) => (has ? login : instead))
+    const asking = Effect.flatMap(this.others.takePermit(PLACE_WAIT), (has) => (has ? login : instead))
     return Effect.map(within(PROBE_TIMEOUT, "The probe", Effect.scoped(asking)), (result) => {
       const error = Exit.isFailure(result) && errorOf(result.cause)
       const unreached = isTimeoutError(error) || noWayThere.test(String(property(error, "code")))

@@ -2,7 +2,7 @@ import { Effect, Function, type Stream } from "effect"
 import { type Fiber, keepRequestsApart, makeLocal, withFiber } from "#effect"
 import type { Local } from "../../effect/shapes.js"
 import { handlesAround } from "../../pool/lineage.js"
-import { inRegion } from "./regions.js"
+import { applyWrapper } from "./wrappers.js"
 import { type GivenSettings, RequestSettings } from "./requestSettings.js"
 
 export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")
@@ -45,5 +45,5 @@ export interface WithSettings {
  */
 export const withSettings: WithSettings = Function.dual(2, (self: Stream.Stream<unknown>, given: GivenSettings) => {
   const settings = RequestSettings.of(given)
-  return inRegion(self, (effect) => inside(effect, settings))
+  return applyWrapper(self, (effect) => inside(effect, settings))
 })

@@ -31,7 +31,7 @@ const mapResponse = <A>(value: A, f: (stream: Body) => Body): A => {
 const bareBody = (value: unknown): Body | undefined => [value, field(value, "body")].find(isStream)
 
 /** Runs an effect or a stream in a region. If the effect gives a streamed HTTP response, its body stays there too. */
-export const inRegion = (self: Effect.Effect<unknown> | Body, enterOwn: Enter): Effect.Effect<unknown> | Body => {
+export const applyWrapper = (self: Effect.Effect<unknown> | Body, enterOwn: Enter): Effect.Effect<unknown> | Body => {
   const enter: Enter = (effect) =>
     enclosing.update(enterOwn(effect), (outer) => (outer ? (inner) => outer(enterOwn(inner)) : enterOwn))
   if (!Effect.isEffect(self)) return streamInside(self, enter)
@@ -47,7 +47,7 @@ export const inRegion = (self: Effect.Effect<unknown> | Body, enterOwn: Enter): 
 }
 
 /** Keeps the body that an HTTP handler streams in the regions where it was made, wherever the server runs it. */
-export const keepingRegions = <A, E, R>(handler: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
+export const keepWrappersForBody = <A, E, R>(handler: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
   withFiber((fiber) => {
     const [enter, streams] = [enclosing.get(fiber), new WeakMap<Body, Body>()]
     const keep = (stream: Body): Body => (enter ? streamInside(stream, enter) : stream)
