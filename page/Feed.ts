@@ -2,9 +2,9 @@ import type { PoolReport } from "../src/diagnostics/PoolReport.js"
 
 const INTERVAL = 1_000
 const PATIENCE = 5_000
-/** Figures of this age no longer pass for the present. */
+/** Figures older than this are shown as out of date. */
 const FRESH = 3_500
-/** Behind a load balancer, the instance that is shown gets its turn within this time. After a restart it never does. */
+/** Behind a load balancer, the instance that is shown answers again within this time. If not, it has been replaced. */
 const LOYALTY = 15_000
 
 const isReport = (value: unknown): value is PoolReport => {
@@ -30,7 +30,7 @@ const fetchReports = async (): Promise<Array<PoolReport>> => {
 /** The latest figures of one instance, and how far they can be trusted. */
 export class Feed {
   reports: ReadonlyArray<PoolReport> = []
-  /** Why the last attempt brought none. */
+  /** Why the last request brought no figures. */
   private failure: string | undefined = undefined
   private other: ReadonlyArray<PoolReport> | undefined = undefined
   private receivedAt: number | undefined = undefined

@@ -117,7 +117,7 @@ export class Plot {
 
   private get chosen(): Sample | undefined {
     const { chosenAt, picture } = this
-    // The last one has only just begun.
+    // The last sample has only just begun.
     if (chosenAt === undefined)
       return picture.samples.findLast(({ millis }) => millis >= 1_000) ?? picture.samples.at(-1)
     return picture.samples.find(({ at, millis }) => at <= chosenAt && chosenAt <= at + Math.max(0, millis - 1))

@@ -37,7 +37,7 @@ const isSelected = (node: Node): boolean => {
   return selection !== null && !selection.isCollapsed && selection.containsNode(node, true)
 }
 
-/** Word by word, since a selection survives changes round it. */
+/** Updates text word by word, so that a selection survives changes around it. */
 const setText = (node: Text, text: string): void => {
   if (node.data === text) return
   const [old, words] = [node.data.split(" "), text.split(" ")]

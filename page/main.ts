@@ -40,7 +40,7 @@ const redraw = (): void => {
   const source = instance ? ` of ${instance}${replaced ? `, which has taken the place of ${replaced}` : ""}` : ""
   draw(document.querySelector("main")!, [
     view("h1", {}, `Connection pools${source}`),
-    // A reader of the screen is told once, rather than of each second that passes.
+    // A screen reader announces this once, rather than every second.
     view(
       "div",
       { id: "trouble" },

@@ -14,7 +14,7 @@ export type Verdict =
   | "nested-acquire"
   /** Connects are failing, or the server does not answer. */
   | "unreachable"
-  /** The pool could open more connections, but its budget has no place for them. */
+  /** The pool could open more connections, but its budget has run out. */
   | "budget-spent"
   /** Loans are short and busy, and there are too many. */
   | "undersized"
@@ -43,7 +43,7 @@ export interface LoanReport {
   readonly waitsForAnother: boolean
   /** The line at which it does so. */
   readonly waitsAt: string | undefined
-  /** For a read in a packet: how many callers have its connection between them. */
+  /** For a read in a batch: how many callers are using this one connection. */
   readonly sharedBy?: number
 }
 

@@ -12,9 +12,9 @@ export interface Sample {
   readonly borrows: number
   readonly timeouts: number
   readonly refusals: number
-  /** With the waits that ended in a timeout, and the longest that was still going on. Absent if nobody asked. */
+  /** Includes waits that ended in a timeout, and the longest that was still going on. Absent if nobody asked. */
   readonly meanWaitMillis: number | undefined
-  /** With the loans that were still out. Absent if there was none. */
+  /** Includes the loans that had not ended yet. Absent if there was none. */
   readonly meanHoldMillis: number | undefined
   readonly longestHoldMillis: number
 }

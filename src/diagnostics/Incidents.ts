@@ -2,7 +2,7 @@ import type { Diagnosis, Verdict } from "./Diagnosis.js"
 import type { Incident } from "./History.js"
 
 const MOST_INCIDENTS = 50
-/** Of lines in an incident, and of loans for each. */
+/** An incident keeps this many source lines, and this many loans for each. */
 const MOST_SHOWN = 10
 
 interface Moment extends Pick<Incident, "verdict" | "message" | "holders"> {
@@ -17,16 +17,16 @@ export class OpenIncident {
   refusals = 0
   abandoned = 0
   troubledAt: number
-  /** The last trouble that callers have felt, or its start. */
-  feltAt: number
-  /** The worst one for each verdict. */
+  /** When a caller was last affected, or else when it started. */
+  callerAffectedAt: number
+  /** For each verdict, the moment at which most callers were waiting. */
   private readonly moments = new Map<Verdict, Moment>()
 
   constructor(
     readonly id: number,
     readonly startedAt: number
   ) {
-    this.troubledAt = this.feltAt = startedAt
+    this.troubledAt = this.callerAffectedAt = startedAt
   }
 
   get turnedAway(): number {
@@ -42,7 +42,10 @@ export class OpenIncident {
     this.moments.set(verdict, { verdict, message, holders: shown, pending, weight })
   }
 
-  /** With the verdict that it has mostly had. Loans that became a leak were one all along, and left a backlog. */
+  /**
+   * Reports the verdict that the incident has had most. A leak first looks like `held-idle` or `held-long`, so those
+   * count towards it. Its backlog then looks like `undersized`, which does not count.
+   */
   read(endedAt: number | undefined): Incident {
     const { moments, id, startedAt, timeouts, refusals, abandoned } = this
     const weightOf = (verdict: Verdict): number => moments.get(verdict)?.weight ?? 0

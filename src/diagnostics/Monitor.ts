@@ -11,7 +11,7 @@ const publish = (gauge: Meters["used"], before: number, now: number): number => 
   return now
 }
 
-/** Hears of all that happens in one pool, and keeps its totals, its recent load, its samples and its metrics. */
+/** Is told of every event in one pool, and keeps its totals, its recent load, its samples and its metrics. */
 export class Monitor {
   readonly totals = {
     borrows: 0,
@@ -26,7 +26,7 @@ export class Monitor {
     holdMillis: 0
   }
   readonly load = new RecentLoad()
-  /** It publishes changes of these rather than values, so that pools with one name add up. */
+  /** The gauges' last values. Changes are published rather than values, so that pools with one name add up. */
   private readonly levels = { free: 0, used: 0, pending: 0, max: 0, min: 0 }
 
   private readonly samples = new Samples()
@@ -36,7 +36,7 @@ export class Monitor {
     private readonly state: Readonly<PoolState<any>>
   ) {}
 
-  /** Comes before each change of the pool. */
+  /** Call it before each change of the pool, so that the time up to now is sampled with the old state. */
   advance(now: number): void {
     if (now >= this.samples.current.end) this.samples.advance(now, this.present())
   }
@@ -46,9 +46,9 @@ export class Monitor {
     return this.samples.read(now, this.present(), epoch)
   }
 
-  /** For a pool with no connection. With `isOneOfMany`, the detail of its samples goes too. */
+  /** Frees memory when the pool has no connection. With `isOneOfMany`, its samples are merged too. */
   shrink(isOneOfMany: boolean): void {
-    this.load.forgetNoted()
+    this.load.forgetNotable()
     if (isOneOfMany) this.samples.shrink()
   }
 

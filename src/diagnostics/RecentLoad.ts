@@ -1,12 +1,12 @@
 import type { Site } from "./site.js"
 
 const PERIOD = 5_000
-/** A hold from here up is a cause in itself; below it, the cause is the number of callers. */
+/** A loan this long can explain a full pool by itself. With shorter ones, the cause is the number of callers. */
 export const LONG_HOLD = 100
 /** Below this, the gaps between a loan's queries are scheduling, not work. */
 export const NOTICEABLE_IDLING = 2
-const MOST_NOTED = 32
-/** Up to this many borrows in a period, each can afford a deeper look at its stack. */
+const MOST_NOTABLE = 32
+/** With fewer borrows than this in a period, each can afford to capture a second stack frame. */
 const FEW = 5_000
 
 class Period {
@@ -26,8 +26,8 @@ export interface LoadSummary {
   readonly queryMillis: number
 }
 
-/** A loan that has ended, and was long or idle enough to say something of its line. */
-export class Noted {
+/** A loan that has ended, and was long or idle enough to be evidence against the line that made it. */
+export class NotableLoan {
   constructor(
     readonly site: Site | undefined,
     readonly heldMillis: number,
@@ -36,12 +36,12 @@ export class Noted {
   ) {}
 }
 
-/** The traffic of the last five to ten seconds. It turns over when it is touched, so it needs no timer. */
+/** The traffic of the last five to ten seconds. A new period begins on use, so it needs no timer. */
 export class RecentLoad {
   private current = new Period(-Infinity)
   private previous: Period | undefined = undefined
-  private noted: Array<Noted> | undefined = undefined
-  private notes = 0
+  private notable: Array<NotableLoan> | undefined = undefined
+  private notableCount = 0
 
   get isLight(): boolean {
     return this.current.arrivals < FEW
@@ -54,7 +54,7 @@ export class RecentLoad {
   /** Long loans stay out of the totals, where one would outweigh thousands of other lines' short ones. */
   returned(site: Site | undefined, holdMillis: number, queryMillis: number, now: number): void {
     if (holdMillis >= LONG_HOLD || holdMillis - queryMillis >= Math.max(NOTICEABLE_IDLING, queryMillis)) {
-      ;(this.noted ??= [])[this.notes++ % MOST_NOTED] = new Noted(site, holdMillis, queryMillis, now)
+      ;(this.notable ??= [])[this.notableCount++ % MOST_NOTABLE] = new NotableLoan(site, holdMillis, queryMillis, now)
     }
     if (holdMillis >= LONG_HOLD) return
     const period = this.period(now)
@@ -64,16 +64,16 @@ export class RecentLoad {
   }
 
   /** The latest comes last. */
-  recentlyNoted(now: number): Array<Noted> {
-    return (this.noted ?? []).filter(({ endedAt }) => now - endedAt < PERIOD).sort((a, b) => a.endedAt - b.endedAt)
+  recentNotable(now: number): Array<NotableLoan> {
+    return (this.notable ?? []).filter(({ endedAt }) => now - endedAt < PERIOD).sort((a, b) => a.endedAt - b.endedAt)
   }
 
-  forgetNoted(): void {
-    this.noted = undefined
-    this.notes = 0
+  forgetNotable(): void {
+    this.notable = undefined
+    this.notableCount = 0
   }
 
-  /** Of the short loans. */
+  /** The rate of all borrows, and the totals of the short loans. */
   summary(now: number): LoadSummary {
     const periods = [this.previous, this.current].flatMap((period) =>
       period && now - period.start < 2 * PERIOD ? period : []

@@ -1,6 +1,6 @@
 import type { Sample } from "./History.js"
 
-/** The length of the samples that are up to this old. Older ones are dropped. */
+/** Samples up to `age` old are `millis` long. Those older than the last tier are dropped. */
 const TIERS = [
   { age: 120_000, millis: 1_000 },
   { age: 900_000, millis: 10_000 },

@@ -1,4 +1,4 @@
-// A verdict in words.
+// Puts the verdict of judge.ts into a message that names the line to blame and the remedy.
 import type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./Diagnosis.js"
 import {
   connections,
@@ -141,11 +141,18 @@ export const diagnose = (evidence: Evidence): Diagnosis => {
   }
 }
 
-/** These can be seen to have ended. Any other cause may only be between two bursts. */
+/** When one of these verdicts is gone, so is its cause. Any other may be gone only until the next burst. */
 const showsItsEnd = /^(leak|unreachable|suspended|closed)$/
 
-/** A pool that was turning callers away a moment ago is not healthy because it has room at this instant. */
-export const remembering = (present: Diagnosis, last: Diagnosis, turnedAway: number, millisAgo: number): Diagnosis => {
+/**
+ * Repeats the `last` diagnosis if the pool was turning callers away a moment ago, even though it has room right now.
+ */
+export const withRecentTrouble = (
+  present: Diagnosis,
+  last: Diagnosis,
+  turnedAway: number,
+  millisAgo: number
+): Diagnosis => {
   if (!/^(healthy|full)$/.test(present.verdict) || showsItsEnd.test(last.verdict) || last.verdict === present.verdict) {
     return present
   }

@@ -1,4 +1,4 @@
-// From the pool at one instant to its verdict. A line is blamed only for what its own loans have done.
+// Picks the verdict, and the loans to blame, from the state of the pool at one instant.
 import type { LoanReport, Spender, Verdict } from "./Diagnosis.js"
 import { type LoadSummary, LONG_HOLD, NOTICEABLE_IDLING } from "./RecentLoad.js"
 
@@ -15,7 +15,7 @@ export interface SitedLoan extends LoanReport {
   readonly isLeak: boolean
   /** It is meant to last, as a listener's or a lock holder's is. */
   readonly isKept: boolean
-  /** The latest long or idle loan of its line that has just ended. */
+  /** The latest long or idle loan that was made at the same source line and has just ended. */
   readonly earlier?: Times | undefined
 }
 
@@ -41,7 +41,7 @@ export interface Evidence {
   readonly outage: string | undefined
   /** Other lines at which Promise code waits. It has no fiber to show whether it holds a connection already. */
   readonly untracedWaits: ReadonlyArray<string>
-  /** Set while the pool waits for a place in it. */
+  /** Set while the pool waits for a permit from its budget. */
   readonly budget?: { readonly maxSize: number; readonly spenders: ReadonlyArray<Spender> } | undefined
 }
 
@@ -50,7 +50,7 @@ export interface Finding {
   readonly culprits: ReadonlyArray<SitedLoan>
 }
 
-/** The callers in a packet have a part of one each. */
+/** How many connections these loans hold. A caller in a batch of four counts as a quarter. */
 export const connections = (loans: ReadonlyArray<LoanReport>): number =>
   loans.reduce((sum, loan) => sum + 1 / (loan.sharedBy ?? 1), 0)
 
@@ -61,9 +61,10 @@ const isIdle = (times: Times): boolean => idleMillis(times) > Math.max(NOTICEABL
 export const timesOf = (loan: SitedLoan): Times =>
   loan.earlier && loan.heldMillis < Math.min(LONG_HOLD, loan.earlier.heldMillis) ? loan.earlier : loan
 
-/** One that may turn out to be a leak, beside which more connections would only put the trouble off. */
+/** A loan that may turn out to be a leak. While there is one, a larger pool is not advised. */
 export const isSuspect = (loan: SitedLoan): boolean => !loan.isKept && loan.heldMillis >= LONG_HOLD && isIdle(loan)
 
+/** Whether `some` hold at least a third of the connections that `all` hold. */
 const isMuchOf = (some: ReadonlyArray<SitedLoan>, all: ReadonlyArray<SitedLoan>): boolean =>
   some.length > 0 && connections(some) * 3 >= Math.round(connections(all))
 
@@ -80,7 +81,7 @@ const judgeHolds = (loans: ReadonlyArray<SitedLoan>, { load, seesQueries }: Evid
       : { verdict: "held-idle", culprits: idle }
   }
 
-  // Short loans are known to be so only when their like have come back, and these are not much older.
+  // Young loans may yet turn out long. They count as short only if they are not much older than recent ones got.
   const young = loans.filter((loan) => !long.includes(loan))
   const meanAge = young.reduce((sum, loan) => sum + loan.heldMillis, 0) / young.length
   const isShort = load.loans > 0 && meanAge <= (3 * load.holdMillis) / load.loans + 10

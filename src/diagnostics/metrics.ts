@@ -82,7 +82,9 @@ export const openMeters = (poolName: string, sinks: ReadonlyArray<OpenSeries>): 
 
 const MOST_NAMES = 20
 
-/** Gives the pools of one budget their meters. Beyond a few names they share one, so that thousands cost no more. */
+/**
+ * Gives the pools of one budget their meters. After 20 names, the rest use one named "(other)", to bound the series.
+ */
 export class MeterGroup {
   private readonly byName = new Map<string, { readonly meters: Meters; users: number }>()
 

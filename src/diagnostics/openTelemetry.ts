@@ -20,7 +20,7 @@ interface Provider {
   getMeter(name: string): Meter
 }
 
-/** Where every copy of version 1 of the API keeps what has been registered, so none has to be installed beside us. */
+/** Version 1 of the API keeps its global providers under this symbol, so the package need not be imported. */
 const API = Symbol.for("opentelemetry.js.api.1")
 
 const open = new Map<string, Series & { readonly attach: (meter: Meter | undefined) => void }>()

@@ -16,7 +16,7 @@ export interface SiteDepth {
   readonly siteDepth: number
 }
 
-/** Tells `f` the site of each call. It is for the busiest functions: V8 takes 0.5 µs to step over the constructor above. */
+/** Wraps `f` so that it is told the site of each call. It uses a plain `Error`, which saves 0.5 µs over `Site`. */
 export const withSite =
   <A, B, C>(pool: SiteDepth, f: (site: Site | undefined, a: A, b?: B) => C) =>
   (a: A, b?: B): C => {
@@ -40,7 +40,7 @@ const stackOf = (site: Site): string => {
   }
 }
 
-/** One that serves every run of a statement. Its first caller would pass for them all. */
+/** Sites that are captured once and reused for every run of a statement. Their second frame would be misleading. */
 export const sharedSites = new WeakSet<Site>()
 
 const isUsers = (frame: string | undefined): boolean => frame !== undefined && !/node_modules|^node:/.test(frame)

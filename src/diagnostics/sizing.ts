@@ -5,7 +5,7 @@ import { formatMillis, plural } from "./words.js"
 export const adviseSize = (evidence: Evidence, verdict: Verdict): Sizing => {
   const { load, ceiling, maxSize, loans } = evidence
   const { arrivalsPerSecond } = load
-  // Loans that are still out are all that there is to measure on a stuck pool. A few long ones do not size a busy one.
+  // On a stuck pool, the loans that have not ended are all there is to measure. On a busy one they would skew the mean.
   const open = loans.filter((loan) => !loan.isKept)
   const others: ReadonlyArray<Times & { sharedBy?: number }> =
     verdict === "undersized" ? [] : [...open, ...evidence.ended]

@@ -6,7 +6,7 @@ export const plural = (count: number, noun: string): string => `${count} ${noun}
 export const property = (value: unknown, name: string): unknown =>
   (value as Record<string, unknown> | undefined)?.[name]
 
-/** For an entry point that is for Effect `version`, beside the other one. */
+/** The error for an entry point that needs Effect `version` when the other version is installed. */
 export const wrongVersion = (version: 3 | 4): Error => {
   const root = `effect-connection-pool${version === 3 ? "/v4" : ""}`
   const others = ["pg", "mysql2", "sql-pg", "sql-mysql2", "http", "node", "testing"].map((name) => `${root}/${name}`)
@@ -24,7 +24,7 @@ export const describeError = (error: unknown): string => {
   }
 }
 
-/** The codes of PostgreSQL and MySQL, and PgBouncer's words. */
+/** Tests for the error codes of PostgreSQL and MySQL, and for PgBouncer's message. */
 const isOutOfSlots = (error: unknown): boolean =>
   /^(53300|ER_CON_COUNT_ERROR|ER_TOO_MANY_USER_CONNECTIONS|ER_USER_LIMIT_REACHED)$/.test(
     String(property(error, "code"))

@@ -1,4 +1,4 @@
-// The shapes that `#effect` has on both versions.
+// Types that `#effect` uses on both versions.
 import type { Effect } from "effect"
 
 /** A value that a fiber hands down to all that it runs. */

@@ -6,12 +6,12 @@ import { isCollectingRequests } from "./internals.js"
 
 export type Fiber<A = unknown, E = unknown> = Fibers.RuntimeFiber<A, E>
 
-/** Its fiber goes on once the code that resumed it has returned. */
+/** `Effect.async`. The fiber resumes after the code that called `resume` has returned. */
 export const callback: <A, E = never, R = never>(
   register: (resume: (next: Effect.Effect<A, E, R>) => void) => void | Effect.Effect<void>
 ) => Effect.Effect<A, E, R> = Effect.async
 
-/** This version's `TestClock` leaves real sockets time to answer as it is. */
+/** Does nothing: Effect 3's `TestClock` already gives real sockets time to answer. */
 export const holdTestClock = <A>(_isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> => next
 
 export const withFiber = <A, E = never, R = never>(
@@ -58,7 +58,7 @@ export const onExitSync = <A, E, R, T>(
 
 export const wasInterrupted = (fiber: Fiber): boolean => !Cause.isEmpty(fiber.getFiberRef(E.FiberRef.interruptedCause))
 
-/** The one whose code is on the stack. */
+/** The fiber whose code is on the stack. */
 export const runningFiber = (): Fiber | undefined => E.Option.getOrUndefined(E.Fiber.getCurrentFiber())
 
 export const interruptSoon = (fiber: Fiber): void => fiber.unsafeInterruptAsFork(E.FiberId.none)
@@ -89,7 +89,9 @@ export const withSleep = <A, E>(
   sleep: (duration: Duration.Duration) => Effect.Effect<void>
 ): Effect.Effect<A, E> => Effect.withClock(effect, Object.assign(Clock.make(), { sleep }))
 
-/** Has the requests of `effect` resolved and cached inside it, and never with those of anybody further out. */
+/**
+ * Resolves and caches the requests of `effect` inside it, never with those of other fibers, whose settings may differ.
+ */
 export const keepRequestsApart = <A, E, R>(fiber: Fiber, effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
   const resolving = (rest: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
     Effect.flatMap(Effect.step(rest), (step) =>

@@ -26,7 +26,7 @@ const lineage = E.FiberRef.unsafeMake(empty, {
 
 export const enclosingLoan = (fiber: Fiber): Loan | undefined => innermostLoan(fiber.getFiberRef(lineage).latest)
 
-/** Returns the effect that is still to be run, if there is one. */
+/** Makes `loan` the fiber's innermost. If that takes an effect, returns it for the caller to run. */
 export const enterLoan = (fiber: Fiber, loan: Loan): Effect.Effect<void> | undefined => {
   const cell = fiber.getFiberRef(lineage)
   if (cell.owner !== fiber) return E.FiberRef.set(lineage, { owner: fiber, latest: loan })

@@ -12,18 +12,19 @@ const HAND_OFFS_IN_A_TURN = 2_048
 let handOffs = 0
 
 /**
- * Effect 4 runs a fiber on the stack of whoever resumes it. A borrower that released would then be held up by all
- * those after it, and callers that never wait for anything else would keep the event loop from its sockets.
+ * Runs `task` after the present code has returned. Effect 4 runs a fiber on the stack of whoever resumes it, so a
+ * borrower that released would be held up by all those after it. A long run of hand-offs also yields to the event loop,
+ * so that sockets are still read.
  */
 const soon = (scheduler: Scheduler.Scheduler, task: () => void): void => {
-  // Any other, such as that of `TestClock`, has to see every step.
+  // A custom scheduler, such as a test's, has to see every step.
   if (scheduler.constructor !== Scheduler.MixedScheduler) return scheduler.makeDispatcher().scheduleTask(task, 0)
   if (handOffs++ === 0) setImmediate(() => (handOffs = 0))
   if (handOffs > HAND_OFFS_IN_A_TURN) setImmediate(task)
   else void settled.then(task)
 }
 
-/** Its fiber goes on once the code that resumed it has returned. */
+/** `Effect.callback`, except that the fiber resumes after the code that called `resume` has returned. */
 export const callback = <A, E = never, R = never>(
   register: (resume: (next: Effect.Effect<A, E, R>) => void) => void | Effect.Effect<void>
 ): Effect.Effect<A, E, R> =>
@@ -36,7 +37,10 @@ export const callback = <A, E = never, R = never>(
 
 const REAL_PATIENCE = 100
 
-/** `TestClock.adjust` would run through every deadline before a real socket could answer. It waits for a fiber that yields. */
+/**
+ * Delays `next` for up to 100 ms of real time while `isPending`, in tests only. `TestClock.adjust` would otherwise run
+ * through every deadline before a real socket could answer. It does wait for a fiber that keeps yielding.
+ */
 export const holdTestClock = <A>(isPending: () => boolean, next: Effect.Effect<A>): Effect.Effect<A> =>
   Effect.withFiber(({ cache: { scheduler } }) => {
     const until = scheduler.constructor === Scheduler.MixedScheduler ? 0 : performance.now() + REAL_PATIENCE
@@ -46,7 +50,7 @@ export const holdTestClock = <A>(isPending: () => boolean, next: Effect.Effect<A
     return hold
   })
 
-/** An effect of our own making. Effect's are built by one constructor for all, which V8 cannot make quick. */
+/** A custom effect. Effect builds all of its own with one constructor, which V8 cannot optimise for a hot path. */
 class Step {
   constructor(readonly f: (fiber: Fiber, interruptible: boolean) => Effect.Effect<unknown, unknown, unknown>) {}
 }
@@ -79,7 +83,7 @@ export const onExitSync = <A, E, R, T>(
     return defect && Exit.die(defect)
   })
 
-/** The one whose code is on the stack. */
+/** The fiber whose code is on the stack. */
 export const runningFiber = (): Fiber | undefined => E.Fiber.getCurrent()
 
 export const interruptSoon = (fiber: Fiber): void => soon(fiber.cache.scheduler, () => fiber.interruptUnsafe())

@@ -3,16 +3,18 @@ import type { Loan } from "../core/model.js"
 import { innermostLoan } from "../core/nesting.js"
 import type { Fiber } from "./fibers.js"
 
-/** How a fiber knows of the loan of the one that forked it. */
+/** Passes a fiber's loan on to the fibers that it forks. */
 const Inherited = Context.Reference<Loan | undefined>("effect-connection-pool/Loan", { defaultValue: () => undefined })
 
-/** A fiber's own latest loan is kept apart, since the loan of a `get` outlasts any context that was provided round it. */
+/**
+ * Each fiber's own latest loan. The context will not do: `Effect.provide` restores it while the loan of a `get` lasts.
+ */
 const latest = new WeakMap<Fiber, Loan>()
 
 export const enclosingLoan = (fiber: Fiber): Loan | undefined =>
   innermostLoan(latest.get(fiber) ?? fiber.getRef(Inherited))
 
-/** Returns the effect that is still to be run, if there is one. */
+/** Makes `loan` the fiber's innermost. On this version that leaves no effect for the caller to run. */
 export const enterLoan = (fiber: Fiber, loan: Loan): Effect.Effect<void> | undefined => {
   latest.set(fiber, loan)
   fiber.setContext(Context.add(fiber.context, Inherited, loan))

@@ -12,7 +12,7 @@ export const beginBody = <A>(http: typeof Http, value: A): Effect.Effect<A> => {
   const { body } = value
   return Effect.gen(function* () {
     const source = Option.getOrUndefined(yield* Effect.serviceOption(http.Request))?.source
-    // Node's server ends the response in good order after a failure, so that half a body looks like all of it.
+    // After a failure Node's server ends the response normally, so half a body would look complete. Cut the socket.
     const cut = Effect.sync(() => (source as { socket?: { destroy(): void } } | undefined)?.socket?.destroy())
     const respondWith = (open: Effect.Effect<Pull<Uint8Array, unknown>, never, Scope.Scope>): A =>
       http.withStream(value, body, streamOf(Effect.map(open, (pull) => Effect.onError(pull, () => cut)))) as A

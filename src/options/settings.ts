@@ -1,4 +1,4 @@
-// Each option's name, rule and default stand here once. Everything that lists options reads these tables.
+// Each option's name, rule and default are defined here once. Everything that lists options reads these tables.
 import type { OpenSeries } from "../diagnostics/metrics.js"
 import { anything, BadOption, choice, count, read, readAll, type Rule, time, type Values } from "./rules.js"
 
@@ -39,7 +39,7 @@ export const databaseRules = {
   instances: count(1, undefined)
 }
 
-/** Those that the stock `@effect/sql` clients and mysql2 have. */
+/** Options that come from the stock `@effect/sql` clients and from mysql2. */
 export const stockRules = {
   maxConnections: count(1, undefined),
   minConnections: count(0, 0),
@@ -64,9 +64,9 @@ export interface Hidden {
 
 /** A pool's options, checked, with defaults filled in and times in milliseconds. */
 export interface Settings extends Values<typeof poolRules>, Hidden {
-  /** Which timeouts the user has left to the pool. */
+  /** True for a timeout that the user has not set, which then grows with the round trip to the server. */
   readonly growsWithLatency: { readonly ping: boolean; readonly reset: boolean }
-  /** How the drop-ins wait. What they replace waits for ever, and programs count on that to get a burst through. */
+  /** How the drop-in pools wait. pg's and mysql2's pools wait for ever, and programs rely on that during a burst. */
   readonly dropInTimeout: "usual" | "patient"
 }
 

@@ -28,7 +28,7 @@ const otherModes: Record<string, TlsMode> = {
 
 // Names are compared in lower case, without - and _.
 const modeNames = /^(sslmode|ssl|tls|usessl|sslaccept)$/
-/** What a switch asks for when it is on. */
+/** Boolean parameters, and the mode that each asks for when it is on. */
 const switches: Record<string, TlsMode> = {
   requiressl: "require",
   encrypt: "require",
@@ -50,7 +50,7 @@ const texts: Record<string, string> = {
   sslminprotocolversion: "minVersion",
   sslmaxprotocolversion: "maxVersion"
 }
-/** They take nothing away from the connection's safety. */
+/** Parameters that can be ignored without making the connection less safe. */
 const harmless = /^(sslnegotiation|sslsni|sslcompression|trustservercertificate)$/
 
 const fold = (name: string): string => name.toLowerCase().replace(/[-_]/g, "")

@@ -7,7 +7,7 @@ export interface DatabaseUrl {
   readonly user: string
   readonly password: string | undefined
   readonly database: string
-  /** Those that have a value. */
+  /** The query parameters that have a value. */
   readonly params: Readonly<Record<string, string>>
 }
 
@@ -19,7 +19,10 @@ export const urlLimit = (text: string | undefined, unit = 1): number | undefined
 
 const vitessTarget = /^\/[\w$:-]*@(primary|master|replica|rdonly)(?=\?|$)/i
 
-/** Reads a URL that may list several hosts, as libpq's may. No message repeats any of it: it holds a password. */
+/**
+ * Reads a URL that may list several hosts, as libpq's may and pg's own parser does not allow. No error message repeats
+ * any part of it, since it holds a password.
+ */
 export const parseUrl = (text: string, schemes: RegExp, example: string): DatabaseUrl => {
   const refusal = new BadOption(
     "url",
@@ -32,8 +35,8 @@ export const parseUrl = (text: string, schemes: RegExp, example: string): Databa
   const hosts = hostList
     .split(",")
     .flatMap((host) => (host ? [URL.parse(`db://${host.replace(/^:/, "localhost:")}`)] : []))
-  // An @ further on means that the password was cut at a reserved character, and part of it now looks like a host.
-  // Vitess's db@replica is told from that by its plain ending.
+  // A later @ means that the password had an unescaped / ? or #, so that part of it now looks like a host. Vitess's
+  // `db@replica` is the exception.
   const cutShort = /^[^=]*@|(^\?|#).*@/.test(credentials ? rest.replace(vitessTarget, "/") : rest)
   if (!url || !schemes.test(scheme.toLowerCase()) || /;\w+=/.test(url.pathname) || cutShort || hosts.includes(null))
     throw refusal

@@ -6,8 +6,9 @@ import type { Runner } from "../effect/shapes.js"
 export type Background = Runner<Fiber>
 
 /**
- * After each test file, Jest 30 wrecks every object that has been a global, unless it has this mark. Effect makes each
- * fiber a global while it runs, so a pool that was still closing would fail the suite with a stack overflow.
+ * After each test file, Jest 30 deletes the properties of every object that has been a global, unless it has this mark.
+ * Effect makes each fiber a global while it runs, so a pool that was still closing would fail the suite with a stack
+ * overflow.
  */
 const protectFibersFromJest: Effect.Effect<void> = withFiber((fiber) => {
   const mark = Symbol.for("$$jest-protect-from-deletion")
@@ -26,7 +27,7 @@ export const makeBackground = (poolName: string): Effect.Effect<Background> =>
 
 const MOST_REMEMBERED = 1_000
 
-/** A log for advice that is worth giving once. Past a bound it says no more, rather than remember without end. */
+/** Logs each warning once for its key. After 1,000 keys it logs no more, which bounds both its memory and the log. */
 export const warningsOnce = (background: Background): ((key: string, message: () => string) => void) => {
   let given: Set<string> | undefined
   return (key, message) => {

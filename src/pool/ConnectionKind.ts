@@ -10,7 +10,7 @@ export type Outcome = "success" | "failure" | "cut-short"
 export const outcomeOf = (cause: Cause.Cause<unknown> | undefined): Outcome =>
   !cause ? "success" : hasInterrupts(cause) || hasDies(cause) ? "cut-short" : "failure"
 
-/** A borrower that fails, or dies of a defect, says nothing of how long callers will wait. */
+/** True if the borrower was only interrupted, as by its own timeout. Load shedding learns from those alone. */
 export const isGivingUp = (cause: Cause.Cause<unknown>): boolean => !hasFails(cause) && !hasDies(cause)
 
 /** What can be seen of the current loan. */
@@ -18,14 +18,14 @@ export interface Activity {
   readonly queryMillis: (now: number) => number
   /** With its literals removed. */
   readonly runningStatement: () => string | undefined
-  /** The same for the last one that the loan has begun. */
+  /** The last statement that the loan has begun, also with its literals removed. */
   readonly latestStatement: () => string | undefined
   readonly inTransaction: () => boolean
-  /** When it last did anything. */
+  /** When the loan last did anything. */
   readonly activeAt: (now: number) => number
-  /** It listens or holds a lock, and so is meant to last. */
+  /** The loan listens on a channel or holds a session lock, so it is meant to last and is no leak. */
   readonly isKept: boolean
-  /** Sets about making sure of that. */
+  /** Starts checking, in the background, that `isKept` is still true. */
   readonly confirmKept: () => void
 }
 
@@ -37,14 +37,14 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly awaitDeath: ((connection: C) => Effect.Effect<unknown, unknown>) | undefined
   readonly isPermanent: (error: unknown) => boolean
   readonly lend: (connection: C, borrower: Fiber | undefined) => A
-  /** Ends the borrower's access. It runs on the borrower's path, so it only decides. */
+  /** Ends the borrower's access, and says what the connection needs next. It must not wait, since the borrower does. */
   readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
   readonly activity: ((connection: C) => Activity) | undefined
-  /** The milliseconds that a question and its answer took while it connected. */
+  /** The round trip to the server in milliseconds, measured while it connected. */
   readonly roundTrip?: (connection: C) => number
   /** Whether the server has said anything to a connection that is open or opening. */
   readonly isAnswered?: () => boolean
-  /** The pool has no connection and no caller, and should be small. */
+  /** Called when the pool has no connection and no caller, so that caches can be dropped. */
   readonly rest?: () => void
   readonly batching?: Batching<C, A> | undefined
 }

@@ -1,5 +1,5 @@
 import { Effect } from "effect"
-import { remembering } from "../diagnostics/diagnose.js"
+import { withRecentTrouble } from "../diagnostics/diagnose.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import type { History } from "../diagnostics/History.js"
 import { Incidents, type OpenIncident } from "../diagnostics/Incidents.js"
@@ -10,24 +10,26 @@ import type { Parts } from "./parts.js"
 
 /** An incident ends when there has been no trouble for this long. */
 const QUIET = 10_000
-/** A wait from here up is trouble, even if it is served. */
+/** A wait this long counts as trouble, even if the caller is served. */
 export const LONG_WAIT = 1_000
-/** This much is trouble if the caller gives up, and shows that an open incident's cause is still there. */
+/** A wait this long counts as trouble if the caller gives up. It also keeps an open incident going. */
 export const NOTICEABLE_WAIT = 100
 const LOG_INTERVAL = 10_000
-/** The wall clock may be set while the pool runs. */
+/** The history's times are moved when the wall clock has been set by more than this. */
 const DRIFT = 1_000
 
 type Trouble = "timeouts" | "refusals" | "abandoned" | "deadlock" | "connect" | "leak" | "wait"
 
-/** Tells a pool's troubles apart into incidents, and logs them. */
+/** Groups a pool's troubles, such as timeouts, failed connects and leaks, into incidents, and logs them. */
 export class Recorder {
   private incidents: Incidents | undefined = undefined
   private lastRefusal: { readonly diagnosis: Diagnosis; readonly at: number } | undefined = undefined
   private loggedAt: Partial<Record<"callers" | "connect", number>> | undefined = undefined
   /** Set while its fiber sleeps for longer than a second. */
   private alarm: Latch | undefined = undefined
+  /** How long the fiber sleeps before its next look. */
   private pause = LONG_WAIT
+  /** The wall time at which the pool's own clock read 0. */
   private epoch = NaN
 
   constructor(private readonly parts: Parts) {}
@@ -40,14 +42,17 @@ export class Recorder {
     return this.alarm !== undefined
   }
 
-  /** Notes one. Its message is logged if it begins an incident or is of a leak, and otherwise once in ten seconds. */
+  /**
+   * Records a trouble. `message` is logged if it begins an incident or reports a leak, and otherwise at most once in
+   * ten seconds. Without a `diagnosis`, it begins no incident.
+   */
   report(trouble: Trouble, diagnosis: Diagnosis | undefined, message: string, now: number, since: number = now): void {
     const { state, background } = this.parts
     const incidents = (this.incidents ??= new Incidents())
     const turnsAway = trouble === "timeouts" || trouble === "refusals" || trouble === "abandoned"
-    // A leak that nobody has felt for a while is another story than what begins now.
-    const isFelt = diagnosis !== undefined && trouble !== "leak"
-    if (isFelt && this.isMereLeak(now) && (incidents.open!.turnedAway === 0 || diagnosis.verdict !== "leak")) {
+    // A leak can keep an incident open for hours without affecting any caller. New trouble gets an incident of its own.
+    const affectsCallers = diagnosis !== undefined && trouble !== "leak"
+    if (affectsCallers && this.isQuietLeak(now) && (incidents.open!.turnedAway === 0 || diagnosis.verdict !== "leak")) {
       incidents.open!.troubledAt = now
       this.end()
     }
@@ -59,15 +64,22 @@ export class Recorder {
       incident.observe(diagnosis, state.waiters.size, now)
     }
     if (incident && turnsAway) incident[trouble]++
-    if (incident && isFelt) incident.feltAt = now
+    if (incident && affectsCallers) incident.callerAffectedAt = now
     if (turnsAway) this.lastRefusal = { diagnosis: diagnosis!, at: now }
     if (diagnosis) this.touch(now)
 
-    const [loggedAt, kind] = [(this.loggedAt ??= {}), trouble === "connect" ? trouble : "callers"] as const
-    if (!begins && trouble !== "leak" && (trouble === "wait" || now - (loggedAt[kind] ?? -Infinity) < LOG_INTERVAL))
-      return
-    if (trouble !== "leak" && trouble !== "wait") loggedAt[kind] = now
-    background.fork(Effect.logWarning(begins ? `${message} Incident ${incident!.id} begins.` : message))
+    if (this.shouldLog(trouble, begins, now))
+      background.fork(Effect.logWarning(begins ? `${message} Incident ${incident!.id} begins.` : message))
+  }
+
+  private shouldLog(trouble: Trouble, beginsIncident: boolean, now: number): boolean {
+    if (trouble === "leak") return true
+    if (trouble === "wait") return beginsIncident
+    const loggedAt = (this.loggedAt ??= {})
+    const topic = trouble === "connect" ? "connect" : "callers"
+    if (!beginsIncident && now - (loggedAt[topic] ?? -Infinity) < LOG_INTERVAL) return false
+    loggedAt[topic] = now
+    return true
   }
 
   /** The trouble has lasted until now. */
@@ -82,14 +94,16 @@ export class Recorder {
     this.alarm = undefined
   }
 
-  /** One step of its supervised fiber. It looks less and less often at a trouble in which nothing happens. */
+  /**
+   * One step of its supervised fiber, which reports long waits and ends incidents. It backs off while nothing changes.
+   */
   step(): Effect.Effect<void> {
     const { state, settings, background, transition } = this.parts
     const look = (): void => {
       const now = background.now()
       const [open, waited] = [this.incidents?.open, state.waiters.longestWait(now)]
       const isDown = state.open === 0 && currentFailure(this.parts, now) !== undefined
-      if (waited >= (open && !this.isMereLeak(now) ? NOTICEABLE_WAIT : LONG_WAIT) && !state.suspended) {
+      if (waited >= (open && !this.isQuietLeak(now) ? NOTICEABLE_WAIT : LONG_WAIT) && !state.suspended) {
         const { pause } = this
         const diagnosis = readDiagnosis(this.parts, true)
         const message = `Pool "${settings.name}" has kept a caller waiting for ${formatMillis(waited)}. [${diagnosis.verdict}] ${diagnosis.message}`
@@ -116,27 +130,30 @@ export class Recorder {
       const woken = (this.alarm = new Latch()).await
       if (!isNeeded) return woken
       return Effect.match(Effect.timeout(woken, this.pause), {
-        onFailure: () => ((this.alarm = undefined), look()),
+        onFailure: () => {
+          this.alarm = undefined
+          look()
+        },
         onSuccess: () => {}
       })
     })
   }
 
-  /** Also for the end of the pool. */
+  /** Ends the open incident, if there is one. */
   end(): void {
     if (!this.incidents?.open) return
     const { id, startedAt, endedAt, verdict, timeouts, refusals, abandoned } = this.incidents.end()
     const { background, settings } = this.parts
-    const toll = `[${verdict}] It lasted ${formatMillis(endedAt! - startedAt)}; ${timeouts} timed out, ${refusals} were refused and ${abandoned} gave up.`
+    const summary = `[${verdict}] It lasted ${formatMillis(endedAt! - startedAt)}; ${timeouts} timed out, ${refusals} were refused and ${abandoned} gave up.`
     this.lastRefusal = undefined
-    background.fork(Effect.logInfo(`Incident ${id} of pool "${settings.name}" has ended. ${toll}`))
+    background.fork(Effect.logInfo(`Incident ${id} of pool "${settings.name}" has ended. ${summary}`))
   }
 
   diagnose(): Diagnosis {
     const present = readDiagnosis(this.parts, false)
     const [last, open] = [this.lastRefusal, this.incidents?.open]
     const ago = this.parts.background.now() - (last?.at ?? -Infinity)
-    return last && open && ago < QUIET ? remembering(present, last.diagnosis, open.turnedAway, ago) : present
+    return last && open && ago < QUIET ? withRecentTrouble(present, last.diagnosis, open.turnedAway, ago) : present
   }
 
   history(): History {
@@ -152,8 +169,9 @@ export class Recorder {
     return isOfLeak && this.parts.state.loans.some((loan) => leaksAt(this.parts, loan, now) <= now)
   }
 
-  private isMereLeak(now: number): boolean {
+  /** Whether the open incident is a leak that has affected no caller for `QUIET`. */
+  private isQuietLeak(now: number): boolean {
     const open = this.incidents?.open
-    return open !== undefined && now - open.feltAt > QUIET && open.read(undefined).verdict === "leak"
+    return open !== undefined && now - open.callerAffectedAt > QUIET && open.read(undefined).verdict === "leak"
   }
 }

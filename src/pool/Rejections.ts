@@ -8,11 +8,13 @@ import { currentFailure, readDiagnosis } from "./inspect.js"
 import type { CallerLoan, Parts } from "./parts.js"
 import { NOTICEABLE_WAIT, type Recorder } from "./Recorder.js"
 
-/** One that could not tell the cause yet is soon worth another look. */
+/**
+ * How long a diagnosis is reused. The verdict "full" means that the cause does not show yet, so it is renewed sooner.
+ */
 const lifetimeOf = ({ verdict }: Diagnosis): number => (verdict === "full" ? 100 : 1_000)
 
 /** One diagnosis, with the errors made from it. */
-interface Episode {
+interface CachedDiagnosis {
   readonly at: number
   readonly diagnosis: Diagnosis
   readonly errors: Map<string | number, ConnectionPoolError>
@@ -25,9 +27,9 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
     message: `Pool "${pool}" could not connect: ${cause instanceof WaitTimeoutError ? `${describeError(cause)}.` : describeConnectFailure(cause)}`
   })
 
-/** Makes the errors that turn callers away. In a storm they share one diagnosis a second and one log line in ten. */
+/** Makes the errors that turn callers away. A diagnosis is costly, so all errors within a second reuse one. */
 export class Rejections {
-  private episode: Episode | undefined = undefined
+  private cached: CachedDiagnosis | undefined = undefined
 
   constructor(
     private readonly parts: Parts,
@@ -35,11 +37,11 @@ export class Rejections {
   ) {}
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
-  examine(now: number): Episode {
-    if (!this.episode || now - this.episode.at >= lifetimeOf(this.episode.diagnosis)) {
-      this.episode = { at: now, diagnosis: readDiagnosis(this.parts, true), errors: new Map() }
+  examine(now: number): CachedDiagnosis {
+    if (!this.cached || now - this.cached.at >= lifetimeOf(this.cached.diagnosis)) {
+      this.cached = { at: now, diagnosis: readDiagnosis(this.parts, true), errors: new Map() }
     }
-    return this.episode
+    return this.cached
   }
 
   queueFull(): ConnectionPoolError {
@@ -62,7 +64,9 @@ export class Rejections {
     return this.refusal("shed", overloaded)
   }
 
-  /** A caller with a deadline of its own leaves before the pool would turn it away, and is lost all the same. */
+  /**
+   * Records a waiter that was interrupted, as by its own timeout. It gets no error from the pool, but was not served.
+   */
   abandoned(loan: CallerLoan): void {
     const { state, background } = this.parts
     const now = background.now()
@@ -84,7 +88,7 @@ export class Rejections {
   private timedOut(loan: CallerLoan): ConnectionPoolError {
     const { settings, monitor, background, state } = this.parts
     const now = background.now()
-    const { errors, diagnosis } = this.episode ?? this.examine(now)
+    const { errors, diagnosis } = this.cached ?? this.examine(now)
     const waited = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), waited)
     monitor.count("timeouts")
@@ -121,7 +125,7 @@ export class Rejections {
     return `Pool "${this.parts.settings.name}" ${what}. [${diagnosis.verdict}] ${diagnosis.message}`
   }
 
-  /** An HTTP handler turns the error into a bare 503, and whoever is on call must still see it. */
+  /** Logs the error too, since an HTTP handler may turn it into a bare 503 that tells whoever is on call nothing. */
   private reported(
     how: "timeouts" | "refusals",
     error: ConnectionPoolError,

@@ -12,9 +12,9 @@ export interface ConnectionBudget {
   readonly stats: Effect.Effect<{ readonly open: number; readonly waiting: number }>
 }
 
-/** The shell of a member. */
+/** The pool behind a member of the budget. */
 export interface Owner {
-  /** Carries out what the budget has done to its state. */
+  /** Carries out the actions that the budget has caused in the pool's state. */
   readonly flush: () => void
   readonly report: () => Spender | undefined
 }
@@ -48,7 +48,7 @@ export class SharedBudget implements ConnectionBudget {
     return this.#meters
   }
 
-  /** Follows each transition of a member. */
+  /** Hands out free permits and makes room for waiting pools. It runs after each change of any member. */
   settle(): void {
     if (this.#settling) return
     this.#settling = true
@@ -59,13 +59,16 @@ export class SharedBudget implements ConnectionBudget {
     }
   }
 
-  /** The pools that hold it, those with most first. */
+  /** The pools that hold permits, those with most first. */
   spenders(): Array<Spender> {
     const all = [...this.#core.holders].flatMap(({ owner }) => owner.report() ?? [])
     return all.sort((a, b) => b.connections - a.connections)
   }
 
-  /** Holds a place for a connection that is in no pool. If none comes within `patience`, it gives false or `insists`. */
+  /**
+   * Holds a permit until the scope closes, for a connection outside any pool, such as one that cancels a statement. If
+   * none is free within `patience` milliseconds, it gives false, or with `insists` goes over the budget.
+   */
   permit(patience: number, insists = false): Effect.Effect<boolean, never, Scope.Scope> {
     const core = this.#core
     const settle = this.settle.bind(this)
@@ -74,8 +77,15 @@ export class SharedBudget implements ConnectionBudget {
       const nothing = (): undefined => undefined
       const member = { now: () => 0, spare: nothing, giveUp: nothing, wakeBy: nothing, offer: () => core.take(share) }
       const share: Share<Owner> = new Share(core, member, { flush: () => notify(), report: nothing })
-      const stopWaiting = (): void => (core.setWaiting(share, false), settle())
-      yield* Effect.addFinalizer(() => Effect.sync(() => (share.permits > 0 && core.giveBack(share), stopWaiting())))
+      const stopWaiting = (): void => {
+        core.setWaiting(share, false)
+        settle()
+      }
+      const giveBack = (): void => {
+        if (share.permits > 0) core.giveBack(share)
+        stopWaiting()
+      }
+      yield* Effect.addFinalizer(() => Effect.sync(giveBack))
       if (core.take(share) || patience === 0) return share.permits > 0
       const offered = callback<void>((resume) => {
         notify = () => resume(Effect.void)

@@ -11,7 +11,7 @@ import type { AnyEffect, Parts } from "./parts.js"
 import { checkOptions, readOptions } from "./readOptions.js"
 import type { Recorder } from "./Recorder.js"
 
-/** It takes any value to `invalidate`, and so can stand for a pool of any narrower view of `A`. */
+/** Its `invalidate` takes any value, so that it can also be used as a pool of a supertype of `A`. */
 export interface PublicPool<A> extends Omit<ConnectionPool<A>, "invalidate"> {
   readonly invalidate: (connection: unknown) => Effect.Effect<void>
 }
@@ -29,7 +29,8 @@ const readOwn = (options: LoanOptions): Array<number | undefined> =>
 const getAt = Symbol("get")
 type Getting = Record<typeof getAt, Lender<unknown>["get"]>
 
-// A getter, so that the line which reads `pool.get` is on the stack. All pools have these two, and so one shape.
+// `pool.get` is a getter, so that the line which reads it is on the stack. All pools use these same two descriptors, so
+// V8 gives them one hidden class.
 const sited = {
   enumerable: true,
   get(this: Getting): unknown {

@@ -13,9 +13,9 @@ import type { CallerLoan, Parts } from "./parts.js"
 
 /** A connect or a wait that has lasted this long is not about to finish. */
 const OVERDUE = 1_000
-/** A pool that nobody asks makes no new attempt, so its last failure goes out of date. */
+/** An unused pool does not try to connect again, so its last failure is ignored after this long. */
 const FAILURE_MEMORY = 10_000
-/** Reading a stack is slow. */
+/** Formatting a stack is slow, so a diagnosis does it for only this many waiters. */
 const TRACED_WAITERS = 20
 
 export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | undefined => {
@@ -31,7 +31,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const failure = currentFailure(parts, now)
   if (failure) return `Connects are failing: ${describeConnectFailure(failure.cause)}`
   const remedy = "Check the server, and the way to it."
-  // One that a later connect has overtaken says nothing of the server.
+  // Only the newest slot counts: an old connect that hangs says nothing if a later one has succeeded.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
   if (connect?.phase === "connecting" && now - connect.taskSince >= OVERDUE) {
     return `A connect has had no answer for ${formatMillis(now - connect.taskSince)}. ${remedy}`
@@ -60,7 +60,7 @@ const routeOf = (innermost: Tracer.AnySpan | undefined, owner: Fiber | undefined
   return owner && routeAround(owner)
 }
 
-/** When the loan will have rested for its `leakTimeout`, if it does nothing more. */
+/** When the loan will have been inactive for its `leakTimeout`, if it does nothing more. */
 export const leaksAt = ({ settings, kind }: Parts, loan: CallerLoan, now: number): number => {
   const activity = loan.lent && kind.activity?.(loan.lent.connection)
   const since = activity?.isKept ? now : Math.max(loan.since, activity?.activeAt(now) ?? loan.since)
@@ -86,7 +86,7 @@ export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | 
   }
 }
 
-/** A packet is reported as the callers that are in it. */
+/** A batch is reported as one loan for each of its callers. */
 const reportCallers = (
   parts: Parts,
   loan: CallerLoan,
@@ -115,7 +115,7 @@ export const reportSpending = (parts: Parts): Spender => {
   }
 }
 
-/** The pool at this instant. `turningAway` when that is why it is asked. */
+/** Diagnoses the pool as it is now. `turningAway` is true when the diagnosis is for the error of a refused caller. */
 export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => {
   const { state, settings, budget, monitor } = parts
   const now = parts.background.now()
@@ -132,10 +132,10 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
   const stall = state.clock.latest
   const spansStall = (heldMillis: number, endedAt: number): boolean =>
     stall !== undefined && endedAt >= stall.endedAt && endedAt - heldMillis < stall.endedAt
-  const noted = monitor.load.recentlyNoted(now).filter(({ heldMillis, endedAt }) => !spansStall(heldMillis, endedAt))
+  const notable = monitor.load.recentNotable(now).filter(({ heldMillis, endedAt }) => !spansStall(heldMillis, endedAt))
   const lineOf = (site: string, caller: string | undefined): string => `${site} ${caller}`
   const earlier = new Map(
-    noted.map(({ site, heldMillis, queryMillis }) => [
+    notable.map(({ site, heldMillis, queryMillis }) => [
       lineOf(describeSite(site), describeCaller(site)),
       { heldMillis, queryMillis: seesQueries ? queryMillis : undefined }
     ])
@@ -144,7 +144,7 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
   return diagnose({
     loans: loans.map((loan) => ({ ...loan, earlier: earlier.get(lineOf(loan.site, loan.caller)) })),
     load: monitor.load.summary(now),
-    ended: noted.filter(({ heldMillis }) => heldMillis >= LONG_HOLD),
+    ended: notable.filter(({ heldMillis }) => heldMillis >= LONG_HOLD),
     maxSize: state.limits.maxSize,
     ceiling: settings.databaseCores && settings.databaseCores * 2 + settings.databaseDisks,
     untracedWaits: [...new Set(untraced.map(({ site }) => describeSite(site)))],

@@ -1,4 +1,4 @@
-// Where Effect's forms of options become plain values, and a refusal becomes a typed error.
+// Turns `Duration`, `Redacted` and `Config` options into plain values, and a bad option into a typed error.
 import { Config, Effect, type Layer, Redacted } from "effect"
 import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } from "#effect"
 import { BadOption, refusal, type Rule } from "../options/rules.js"
@@ -33,7 +33,7 @@ export const readOptions = <Options extends object, A>(options: Options, read: (
   }
 }
 
-/** The same, with a typed failure. */
+/** `readOptions` as an Effect with a typed failure. */
 export const checkOptions = <Options extends object, A>(
   options: Options,
   read: (plain: Plain<Options>) => A

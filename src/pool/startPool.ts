@@ -88,7 +88,9 @@ class Running<C, A> implements RunningPool<C, A> {
     ;({ use: this.use, get: this.get, take: this.take } = lender)
   }
 
-  /** A second frame shows who called a helper. It costs a microsecond, which a pool pays unless it is both busy and well. */
+  /**
+   * A second stack frame shows who called a helper. It costs a microsecond, so a busy and healthy pool does without.
+   */
   get siteDepth(): number {
     if (!this.settings.captureSites) return 0
     return this.#parts.monitor.load.isLight || this.timers.recorder.isOpen ? 2 : 1
@@ -113,10 +115,10 @@ class Running<C, A> implements RunningPool<C, A> {
     const keep = (minSize: number): void => transition((now) => state.resize(maxSize, minSize, now))
     if (!settings.failFast) return Effect.sync(() => keep(minSize))
     keep(1)
-    const proof = Effect.interruptible(this.firstConnect)
-    // Only a caller makes a budget find room.
+    const connected = Effect.interruptible(this.firstConnect)
+    // A budget closes other pools' connections only for a waiting caller, so the first connect needs one.
     const asking = budget && Effect.interruptible(this.use(undefined, () => Effect.void, connectTimeout))
-    return Effect.mapBoth(asking ? Effect.raceFirst(proof, asking) : proof, {
+    return Effect.mapBoth(asking ? Effect.raceFirst(connected, asking) : connected, {
       onFailure: (cause) => connectError(name, cause),
       onSuccess: () => keep(minSize)
     })

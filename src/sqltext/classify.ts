@@ -28,7 +28,7 @@ const readsSession =
   /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors))/i
 const setsInComment = /^\s*\/\*M?!\d*\s*set\s+(?!\s|(@@)?(global|persist))[^;]*\*\/[\s;]*$/i
 
-/** These could tell that they are in a packet, that they have run twice, or when they were parsed. */
+/** A read with one of these could notice that it is in a batch, that it has run twice, or when it was parsed. */
 const noticesBatching =
   /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b|'\s*(now|today|tomorrow|yesterday)\b/i
 
@@ -37,14 +37,14 @@ const MOST_CHARACTERS = 1_000_000
 const LONGEST_REMEMBERED = 10_000
 
 /**
- * What the text of a statement shows. Its verbs are certain. What its functions, triggers and views do is not, so
- * `plain` and `writes` only ever choose between ways that are both safe.
+ * What the text of a statement shows. Its keywords are certain, but functions, triggers and views can do more than the
+ * text says. So `plain` and `onlyReads` only ever choose between two paths that are both safe.
  */
 export class Traits {
   /** The first word. */
   readonly verb: string
   readonly single: boolean
-  /** The state in which its own words leave the transaction, if it succeeds. */
+  /** The state in which its BEGIN, COMMIT and ROLLBACK statements leave the transaction, if it succeeds. */
   readonly transaction: "same" | "open" | "ended" | "unknown" = "same"
   /** It has a statement that begins, ends or marks a transaction. */
   readonly controlsTransaction: boolean
@@ -59,7 +59,7 @@ export class Traits {
   readonly prepares: boolean
   /** It has a SET, or a call of `set_config`. */
   readonly maySet: boolean
-  /** What it adds to the channels and locks that the session holds. */
+  /** How it changes the number of channels and locks that the session holds. `-Infinity` releases all. */
   readonly holdings: number = 0
   private readonly locksTables: boolean
   private known: Contents | undefined = undefined
@@ -114,7 +114,7 @@ export class Traits {
     return !readVerbs.has(this.verb) || this.contents.writes || this.contents.callsRoutine
   }
 
-  /** It is one plain read, of the kind that is worth trying in a packet. */
+  /** It is one plain read, and so worth trying in a batch. */
   get mayBatch(): boolean {
     return this.single && readVerbs.has(this.verb) && !noticesBatching.test(this.sql) && this.onlyReads
   }
@@ -149,7 +149,7 @@ export class Traits {
     return runsUnseenCode.has(this.verb) || this.contents.draws || this.contents.writes
   }
 
-  /** The same, where that can come before a `currval` of its own. */
+  /** It may draw from a sequence before its own `currval` runs. */
   get drawsFirst(): boolean {
     return this.single && this.verb !== "with" ? this.contents.draws : this.drawsFromSequence
   }

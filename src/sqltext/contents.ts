@@ -25,7 +25,7 @@ const unlockFunction = /^(pg_advisory_unlock|release_(all_)?lock)/
 
 const lastValueFunctions = words("currval lastval")
 
-/** Of a text that cannot be read to its end. */
+/** What is assumed of a text that cannot be read to its end. */
 const unsure: Contents = {
   mayChangeSession: true,
   callsRoutine: true,

@@ -38,7 +38,7 @@ const visitValues = (value: unknown, visit: (text: string) => void, seen: Set<un
   for (const part of Array.isArray(value) ? value : Object.values(value)) visitValues(part, visit, seen)
 }
 
-/** Lower case of the same length, since a routine may have changed a value's case. */
+/** Lower case that keeps the length. Values are compared in this form, since a routine may have changed their case. */
 const fold = (text: string): string => text.replaceAll("İ", "i").toLowerCase()
 
 const visitLiterals = (sql: string, syntax: Syntax, visit: (text: string) => void): void => {
@@ -68,7 +68,10 @@ const hideQuoted = (message: string): string => {
   return `${message.slice(0, start)}?${end > start ? message.slice(end + 1) : ""}`
 }
 
-/** What a message quotes: data, perhaps cut short or reformatted; or names, which a value may have spelled. */
+/**
+ * What a server's message has in quotes: data, perhaps cut short or reformatted, or names that may have come from a
+ * value.
+ */
 export type Quoting = "data" | "names" | undefined
 
 /** A server's message without the statement's values and literals, in time that grows with their length alone. */
@@ -77,21 +80,21 @@ export const redactMessage = (original: string, statement: Sent, syntax: Syntax,
   const message = whole.slice(0, LONGEST_MESSAGE)
   const folded = fold(message)
   const hidden = new Uint8Array(message.length)
-  const places = new Map<string, Array<number>>()
+  const positions = new Map<string, Array<number>>()
   for (let at = 0; at < message.length; at++) {
     const startsWord = !/\w/.test(message[at - 1] ?? "")
     for (let length = 1; length <= DISTINCTIVE && at + length <= message.length; length++) {
       if (length < DISTINCTIVE && (!startsWord || /\w/.test(message[at + length] ?? ""))) continue
       const key = folded.slice(at, at + length)
-      const list = places.get(key)
+      const list = positions.get(key)
       if (list) list.push(at)
-      else places.set(key, [at])
+      else positions.set(key, [at])
     }
   }
   const names = quoting === "names" ? [...message.matchAll(/"([^"]+)"/g)] : []
 
   const hide = (given: string): void => {
-    const found = places.get(fold(given.slice(0, DISTINCTIVE)))
+    const found = positions.get(fold(given.slice(0, DISTINCTIVE)))
     const value = found ? fold(given.slice(0, LONGEST_MESSAGE)) : given
     for (const at of found ?? []) {
       if (hidden[at] && hidden[Math.min(at + value.length, message.length) - 1]) continue

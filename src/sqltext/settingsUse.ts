@@ -1,4 +1,4 @@
-// Finds settings that are made in vain: at the end of a loan, just before its session is cleaned.
+// Finds settings that have no effect, such as a SET as the last statement of a loan, which the cleaning then undoes.
 import { readContents } from "./contents.js"
 import type { Part } from "./split.js"
 import type { Syntax } from "./tokens.js"
@@ -17,8 +17,8 @@ const argument = String.raw`\s*(?:'[^']*'|\$\d+)(?:::\w+)?\s*`
 const call = String.raw`\s*(?:pg_catalog\.)?set_config\s*\(${argument},${argument},\s*false\s*\)(?:\s+as\s+\w+)?\s*`
 const selectsSetConfig = new RegExp(String.raw`\bselect${call}(?:,${call})*;?\s*$`, "i")
 
-/** It does only what the cleaning would do anyway, or does more than set: it changes data, or a global too. */
-const isMore: Record<Syntax, RegExp> = {
+/** Exceptions: a statement that only restores a default, or that also changes data or a global setting. */
+const exceptions: Record<Syntax, RegExp> = {
   postgres: /^\s*(set\b.*\b(default|none)\s*$|create\b.*\b(insert|update|delete)\b)/is,
   mysql: /^\s*set\b.*(\bdefault\s*$|\b(global|persist)\b)/is
 }
@@ -30,7 +30,7 @@ export const setsSession = ({ head, text }: Part, syntax: Syntax): boolean => {
   if (head.startsWith("select ")) return /^select (pg_catalog \. )?set_config/.test(head) && selectsSetConfig.test(text)
   return (
     heads[syntax].test(head) &&
-    !isMore[syntax].test(text) &&
+    !exceptions[syntax].test(text) &&
     !(head.startsWith("set ") && readContents(text, syntax, NONE).callsRoutine)
   )
 }
