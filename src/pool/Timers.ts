@@ -80,7 +80,7 @@ export class Timers {
   })
 
   /** Ends when there is a loan or a connect. Periodic timers wait here, so that an unused pool does no work. */
-  readonly stirring: Effect.Effect<void> = Effect.suspend(() =>
+  readonly untilActive: Effect.Effect<void> = Effect.suspend(() =>
     this.parts.state.lent + this.parts.state.connecting > 0 ? Effect.void : this.nextChange
   )
 
@@ -116,7 +116,7 @@ export class Timers {
 
   heartbeat(): Effect.Effect<void> {
     const { state, settings } = this.parts
-    const open = Effect.suspend(() => (state.slots.size > 0 ? Effect.void : this.stirring))
+    const open = Effect.suspend(() => (state.slots.size > 0 ? Effect.void : this.untilActive))
     return Effect.andThen(open, Effect.delay(this.pingIdle, settings.heartbeatInterval))
   }
 

@@ -23,7 +23,7 @@ export type { Taker } from "./Lender.js"
 
 /** All that the layers above may do with a pool. */
 export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take">, SiteDepth {
-  readonly timers: Pick<Timers, "add" | "pingIdle" | "stirring">
+  readonly timers: Pick<Timers, "add" | "pingIdle" | "untilActive">
   readonly pool: PublicPool<A>
   readonly settings: Settings
   readonly background: Background

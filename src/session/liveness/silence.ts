@@ -99,6 +99,6 @@ export const watchSilence = (
     const listening = pool.connections().filter((session) => session.lent && session.isListening)
     yield* Effect.all([...probes, ...listening.map(checkAlive)], { concurrency: "unbounded", discard: true })
     // An unused pool sets no timers.
-    if (pool.stats().borrows === borrows && silent.length === 0) yield* pool.timers.stirring
+    if (pool.stats().borrows === borrows && silent.length === 0) yield* pool.timers.untilActive
   })
 }
