@@ -1,6 +1,6 @@
 import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
-import type { QueryResult } from "./mysql/results.js"
+import type { QueryResult } from "./mysql/compat/results.js"
 import { type MysqlConnection, type MysqlOptions, startMysql } from "./mysql/start.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"

@@ -5,15 +5,22 @@ import type { Endpoint } from "../options/target.js"
 import type { Ask, Done, Link, Run, ServerState } from "../session/Wire.js"
 import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
-import { ROLE_COLUMN } from "./baseline.js"
-import { Cleaner } from "./Cleaner.js"
-import { Conductor } from "./Conductor.js"
-import { EndedTransaction } from "./EndedTransaction.js"
-import { collectCommands, type Command, divertPrepared, internalsOf, makeQuery, nameHostForTls } from "./internals.js"
-import { startCommand, startTimeout } from "./internals.js"
-import { AUTOCOMMIT, IN_TRANSACTION, Line, PING, STATE_CHANGED } from "./Line.js"
-import { changesData } from "./repeats.js"
-import { type MysqlResult, present } from "./results.js"
+import { ROLE_COLUMN } from "./reset/baseline.js"
+import { Cleaner } from "./reset/Cleaner.js"
+import { StatementPlanner } from "./statements/StatementPlanner.js"
+import { EndedTransaction } from "./statements/EndedTransaction.js"
+import {
+  collectCommands,
+  type Command,
+  divertPrepared,
+  internalsOf,
+  makeQuery,
+  nameHostForTls
+} from "./compat/internals.js"
+import { startCommand, startTimeout } from "./compat/internals.js"
+import { AUTOCOMMIT, IN_TRANSACTION, Pipeline, PING, STATE_CHANGED } from "./protocol/Pipeline.js"
+import { changesData } from "./reset/repeats.js"
+import { type MysqlResult, present } from "./compat/results.js"
 
 interface RawStatement extends Statement {
   readonly commands: ReadonlyArray<Command>
@@ -73,9 +80,9 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   readonly client: mysql.Connection
   readonly present = present
   #link: Link = "proxied"
-  private readonly line: Line
+  private readonly pipeline: Pipeline
   private cleaner: Cleaner | undefined = undefined
-  private conductor: Conductor | undefined = undefined
+  private planner: StatementPlanner | undefined = undefined
   private ended: EndedTransaction | undefined = undefined
   /** The command that mysql2 has been given, until it ends. */
   private running: Command | undefined = undefined
@@ -96,7 +103,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     const place = host.startsWith("/") ? { socketPath: host } : { host, port }
     this.client = mysql.createConnection({ ...config, ...place, ...(stream && { stream }) })
     if (config.ssl) nameHostForTls(this.client, host)
-    this.line = new Line(this.client, () => this.cleaner?.noteChange())
+    this.pipeline = new Pipeline(this.client, () => this.cleaner?.noteChange())
     this.client.on("error", (error) => {
       this.hasFailed ||= error.fatal
       this.died(error)
@@ -117,7 +124,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 
   get transaction(): "none" | "open" | "unknown" {
-    const { status } = this.line
+    const { status } = this.pipeline
     if (!(status & IN_TRANSACTION)) return this.ended ? "unknown" : "none"
     // With autocommit off, a mere read opens a transaction.
     return status & AUTOCOMMIT || this.hasWritten ? "open" : "unknown"
@@ -129,7 +136,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   /** Not bytes, since mysql2 may have read a whole result that it hands out row by row. */
   get progress(): number {
-    return this.line.replies
+    return this.pipeline.replies
   }
 
   get dirty(): boolean {
@@ -137,7 +144,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 
   get cleaning(): boolean {
-    return !this.line.idle
+    return !this.pipeline.idle
   }
 
   connect(): Promise<void> {
@@ -163,7 +170,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     if (traits.verb === "set" && !statement.internal && !this.events.settingUp && outlastsReset.test(statement.text))
       this.events.spoil()
     const last = commands.at(-1)!
-    const wasOpen = (this.line.status & IN_TRANSACTION) !== 0
+    const wasOpen = (this.pipeline.status & IN_TRANSACTION) !== 0
     // A write with RETURNING ends as a read does.
     this.hasWritten = (this.hasWritten && wasOpen) || changesData.has(traits.verb)
     const onError = (error: unknown): void => {
@@ -171,7 +178,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       // At once: a raw call hears of its error before the cleaning behind it has been answered.
       if (readOnlyErrors.has(property(error, "errno"))) this.events.server.refusedWrite()
       // A set-up that does not hear of its failure would go on, and every loan would lack what it was to set.
-      const isUnheard = trip.settingUp && statement.raw && !last.onResult && last.listenerCount("error") === 1
+      const isUnheard = outgoing.settingUp && statement.raw && !last.onResult && last.listenerCount("error") === 1
       if (!property(error, "fatal") && !isUnheard) return
       this.running = undefined
       this.died(error)
@@ -185,19 +192,25 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
       if (statement.prepare && statement.text.length > LONGEST_KEPT)
         this.client.unprepare(optionsOf(statement) as never)
       const succeed = (): void => done(undefined, result ?? { result: undefined, fields: undefined })
-      if (!failure) return trip.settingUp && this.cleaner?.isWatching ? this.askForChange(succeed) : succeed()
+      if (!failure) return outgoing.settingUp && this.cleaner?.isWatching ? this.askForChange(succeed) : succeed()
       this.afterError(() => {
-        const lost = wasOpen && !(this.line.status & IN_TRANSACTION) && traits.transaction === "same"
+        const lost = wasOpen && !(this.pipeline.status & IN_TRANSACTION) && traits.transaction === "same"
         if (lost) this.ended = new EndedTransaction(traits)
         done(lost && !statement.raw ? this.ended!.explain(failure) : failure)
       })
     }
     // mysql2 calls back on the tick after a command ends, and is in the middle of a packet until then.
-    const trip = { statement, traits, commands, settingUp: this.events.settingUp, done: () => process.nextTick(finish) }
+    const outgoing = {
+      statement,
+      traits,
+      commands,
+      settingUp: this.events.settingUp,
+      done: () => process.nextTick(finish)
+    }
     this.running = last
-    this.line.whenFree(() => {
-      if (this.conductor) return this.conductor.send(trip)
-      last.once("end", trip.done)
+    this.pipeline.whenFree(() => {
+      if (this.planner) return this.planner.send(outgoing)
+      last.once("end", outgoing.done)
       for (const command of commands) startCommand(this.client, command, statement.internal)
     })
   }
@@ -242,14 +255,14 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
-    const { client, line } = this
+    const { client, pipeline } = this
     this.#link = link
     if (this.context.reset === "never") return
     // Not every proxy takes commands ahead of the replies to earlier ones.
     const pipelines = link === "direct" && !internalsOf(client).config.compress
-    const cleaner = (this.cleaner ??= new Cleaner(client, line, this.context, link, pipelines))
+    const cleaner = (this.cleaner ??= new Cleaner(client, pipeline, this.context, link, pipelines))
     await cleaner.adopt(run, setUp)
-    this.conductor ??= new Conductor(client, line, cleaner, (error, sent = false) => {
+    this.planner ??= new StatementPlanner(client, pipeline, cleaner, (error, sent = false) => {
       this.events.died(error, sent)
       this.destroy(error)
     })
@@ -263,7 +276,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   }
 
   cleanUnwatched(): void {
-    this.conductor?.cleanUnwatched()
+    this.planner?.cleanUnwatched()
   }
 
   clean(run: Run): Promise<boolean> {
@@ -330,18 +343,18 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     command.on("result", (packet: mysql.ResultSetHeader) => {
       onRow?.(packet)
       if (!isOkPacket) return
-      this.line.noteStatus(packet.serverStatus)
+      this.pipeline.noteStatus(packet.serverStatus)
       this.hasWritten = true
     })
   }
 
   /** Oracle's MySQL reports no change along with rows, but keeps it for its next OK packet. */
   private askForChange(next: () => void): void {
-    const { line } = this
-    line.whenFree(() =>
-      line.send(PING, (lost) => {
+    const { pipeline } = this
+    pipeline.whenFree(() =>
+      pipeline.send(PING, (lost) => {
         if (lost) return this.destroy(lost)
-        if (line.status & STATE_CHANGED) this.cleaner!.noteChange()
+        if (pipeline.status & STATE_CHANGED) this.cleaner!.noteChange()
         next()
       })
     )
@@ -349,7 +362,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   /** An error says neither whether the transaction survived, nor whether the connection did. */
   private afterError(next: () => void): void {
-    this.line.whenFree(() => this.line.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
+    this.pipeline.whenFree(() => this.pipeline.send(PING, (lost) => (lost ? this.destroy(lost) : next())))
   }
 
   private died(error: unknown): void {

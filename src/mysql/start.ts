@@ -5,8 +5,8 @@ import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { QueryError } from "../session/QueryError.js"
 import { type DatabasePool, startDatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { MysqlWire } from "./MysqlWire.js"
-import { type MysqlExtras, type MysqlFields, type MysqlPlan, planMysql } from "./plan.js"
-import type { QueryResult } from "./results.js"
+import { type MysqlExtras, type MysqlFields, type MysqlPlan, planMysql } from "./connect/plan.js"
+import type { QueryResult } from "./compat/results.js"
 
 /** A borrowed connection. Its members refuse work once the loan has ended. */
 export interface MysqlConnection {

@@ -5,7 +5,7 @@ import { Effect } from "#support/effect"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import mysql from "mysql2"
 import { expect, it } from "@effect/vitest"
-import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql/internals.js"
+import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql/compat/internals.js"
 import { ask, useServer } from "../support/live.js"
 import { series, startMariadb } from "../support/mariadb.js"
 

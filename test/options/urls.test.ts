@@ -1,6 +1,6 @@
 import { afterEach, beforeEach, describe, expect, it, onTestFinished, vi } from "vitest"
 import pg from "pg"
-import { planMysql } from "../../src/mysql/plan.js"
+import { planMysql } from "../../src/mysql/connect/plan.js"
 import { planPg } from "../../src/postgres/connect/plan.js"
 
 const summary = ({ target, config, urlPassword, urlOptions }) => ({

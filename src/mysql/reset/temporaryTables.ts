@@ -1,7 +1,7 @@
 // The rows of a set-up's temporary tables come back by value, so it does not matter what put them there.
 import mysql from "mysql2"
-import { CannotClean, MOST_KEPT_BYTES, tooLargeToKeep } from "../session/CannotClean.js"
-import { type Run, tryAsking } from "../session/Wire.js"
+import { CannotClean, MOST_KEPT_BYTES, tooLargeToKeep } from "../../session/CannotClean.js"
+import { type Run, tryAsking } from "../../session/Wire.js"
 import { NO_ROW_LIMITS } from "./repeats.js"
 
 /** Under these, every value and definition is written in a form that reads back the same. */

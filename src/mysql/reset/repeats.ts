@@ -1,10 +1,10 @@
 // Variables come back by value. For all else that a set-up leaves, the statements that made it run again after each
 // reset: in their order, each with the variables and role that it first had, and each unable to change stored data.
 import { randomUUID } from "node:crypto"
-import { isRejected, type Run } from "../session/Wire.js"
-import type { Classify } from "../sqltext/classify.js"
-import { redact } from "../sqltext/redact.js"
-import { words } from "../sqltext/tokens.js"
+import { isRejected, type Run } from "../../session/Wire.js"
+import type { Classify } from "../../sqltext/classify.js"
+import { redact } from "../../sqltext/redact.js"
+import { words } from "../../sqltext/tokens.js"
 import type { Variables } from "./baseline.js"
 
 /** A statement that runs again after each reset. */

@@ -1,14 +1,14 @@
 import type { ConnectionOptions } from "node:tls"
 import type mysql from "mysql2"
-import { BadOption, read } from "../options/rules.js"
-import { definedFields, driverFields, type poolRules, stockRules } from "../options/settings.js"
-import { type Address, readTarget } from "../options/target.js"
-import { isTlsParam, mergeTls, readTlsParams } from "../options/tls.js"
-import { type DatabaseUrl, parseUrl, sizeOf, urlLimit } from "../options/url.js"
-import type { Plan } from "../session/Wire.js"
-import { mysqlDialect } from "./dialect.js"
-import { tlsProfile } from "./internals.js"
-import type { MysqlWire } from "./MysqlWire.js"
+import { BadOption, read } from "../../options/rules.js"
+import { definedFields, driverFields, type poolRules, stockRules } from "../../options/settings.js"
+import { type Address, readTarget } from "../../options/target.js"
+import { isTlsParam, mergeTls, readTlsParams } from "../../options/tls.js"
+import { type DatabaseUrl, parseUrl, sizeOf, urlLimit } from "../../options/url.js"
+import type { Plan } from "../../session/Wire.js"
+import { mysqlDialect } from "../dialect.js"
+import { tlsProfile } from "../compat/internals.js"
+import type { MysqlWire } from "../MysqlWire.js"
 
 /** mysql2's fields, less those that a pool option replaces. */
 export type MysqlFields = {

@@ -1,5 +1,5 @@
 import type mysql from "mysql2"
-import { type ClientInternals, type Command, internalsOf, type Reply } from "./internals.js"
+import { type ClientInternals, type Command, internalsOf, type Reply } from "../compat/internals.js"
 
 export const IN_TRANSACTION = 1
 export const AUTOCOMMIT = 2
@@ -23,7 +23,7 @@ export type Listener = (error: Error | undefined) => void
  * Writes the pool's own commands, each answered by one packet, in among those of mysql2, which would wait for each
  * reply before it wrote the next. mysql2 never sees their replies.
  */
-export class Line {
+export class Pipeline {
   /** From the last packet that had one. An error has none. */
   status = AUTOCOMMIT
   /** How many packets have been handled. */

@@ -1,5 +1,5 @@
-import type { Traits } from "../sqltext/classify.js"
-import { words } from "../sqltext/tokens.js"
+import type { Traits } from "../../sqltext/classify.js"
+import { words } from "../../sqltext/tokens.js"
 
 /** What these run may commit or roll back, and the server does not say which it did. */
 const runsOthers = words("call execute begin do set")

@@ -1,5 +1,5 @@
 import mysql from "mysql2"
-import { isRejected, type Run } from "../session/Wire.js"
+import { isRejected, type Run } from "../../session/Wire.js"
 import type { Variables } from "./baseline.js"
 
 const DOUBLE = 5

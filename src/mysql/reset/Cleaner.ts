@@ -1,11 +1,11 @@
 import type mysql from "mysql2"
-import { property } from "../diagnostics/words.js"
-import { isRejected, type Link, type Run, type Statement, type WireContext } from "../session/Wire.js"
-import type { Traits } from "../sqltext/classify.js"
+import { property } from "../../diagnostics/words.js"
+import { isRejected, type Link, type Run, type Statement, type WireContext } from "../../session/Wire.js"
+import type { Traits } from "../../sqltext/classify.js"
 import { readAssignments, readStoppedClock, readVariables, ROLE, setRole, TRACKER, type Variables } from "./baseline.js"
-import { CannotClean, refuseRows } from "../session/CannotClean.js"
-import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "./internals.js"
-import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Line, type Listener, RESET } from "./Line.js"
+import { CannotClean, refuseRows } from "../../session/CannotClean.js"
+import { type ClientInternals, internalsOf, makeQuery, startUntraced } from "../compat/internals.js"
+import { ALLOW_SCRIPTS, FORBID_SCRIPTS, type Pipeline, type Listener, RESET } from "../protocol/Pipeline.js"
 import {
   areAllNamed,
   chooseRepeats,
@@ -15,7 +15,7 @@ import {
   refuseHiddenVariables,
   type Step,
   stepsOf
-} from "./rehearsal.js"
+} from "./chooseRepeats.js"
 import { assigns, overrides, type Repeat, repeat } from "./repeats.js"
 import { creating, namesIn, PORTABLE_TEXT, readDefinitions, readRefill, readRoutineTexts } from "./temporaryTables.js"
 import { type Describe, readUserVariables } from "./userVariables.js"
@@ -77,7 +77,7 @@ export class Cleaner {
 
   constructor(
     private readonly client: mysql.Connection,
-    private readonly line: Line,
+    private readonly pipeline: Pipeline,
     private readonly context: WireContext,
     private readonly link: Link,
     /** Commands may be written ahead of the replies to earlier ones. */
@@ -130,8 +130,8 @@ export class Cleaner {
   sendReset(listener: Listener): void {
     const before = this.changed ? this.recipe.beforeIfChanged : this.recipe.before
     this.changed = false
-    for (const bytes of before ?? []) this.line.send(bytes, () => {})
-    this.line.send(RESET, (error) => {
+    for (const bytes of before ?? []) this.pipeline.send(bytes, () => {})
+    this.pipeline.send(RESET, (error) => {
       this.internals._statements.clear()
       this.internals.config.charsetNumber = this.charset
       listener(error)
@@ -146,7 +146,7 @@ export class Cleaner {
 
   /** Writes one cleaning, in one packet where it may. */
   send(done: Listener, restore = this.recipe.restore): void {
-    const { line, pipelines } = this
+    const { pipeline, pipelines } = this
     let failure: Error | undefined
     let answered = 0
     const hear: Listener = (error) => {
@@ -155,11 +155,11 @@ export class Cleaner {
       if (!next) {
         this.cleaned(failure)
         done(failure)
-      } else if (!pipelines) line.whenFree(() => line.send(next, hear))
+      } else if (!pipelines) pipeline.whenFree(() => pipeline.send(next, hear))
     }
     this.internals.stream.cork()
     this.sendReset(hear)
-    if (pipelines) for (const bytes of restore) line.send(bytes, hear)
+    if (pipelines) for (const bytes of restore) pipeline.send(bytes, hear)
     this.internals.stream.uncork()
   }
 
@@ -233,7 +233,7 @@ export class Cleaner {
     const tryFull = async (): Promise<void> =>
       this.tryRecipe(run, await this.fullRecipe(variables, [...all, ...extras]))
     if (this.link !== "direct" || !(await isTaken(tryFull()))) {
-      const restore = [this.line.statement(`SET ${[...chosen, ...extras].join(", ")}`)]
+      const restore = [this.pipeline.statement(`SET ${[...chosen, ...extras].join(", ")}`)]
       await this.tryRecipe(run, { isPlain: true, restore })
     }
     const login = (this.login ??= { variables, restore: this.recipe.restore })
@@ -256,7 +256,7 @@ export class Cleaner {
       })
     const changesRole =
       variables.get(ROLE) !== login.variables.get(ROLE) || texts.some((text) => /\brole\b/i.test(text))
-    const role = variables.has(ROLE) && changesRole ? [this.line.statement(setRole(variables))] : []
+    const role = variables.has(ROLE) && changesRole ? [this.pipeline.statement(setRole(variables))] : []
     // The repeats may have needed a variable that the set-up went on to clear.
     const cleared = [...(await readUserVariables(run, this.describe, variables, texts)).values.keys()].filter(
       (name) => !left.variables.values.has(name)
@@ -271,14 +271,14 @@ export class Cleaner {
             ...refill
           ]
         : []
-    const commands = (texts: Array<string>): Array<Buffer> => texts.map((sql) => this.line.statement(sql))
+    const commands = (texts: Array<string>): Array<Buffer> => texts.map((sql) => this.pipeline.statement(sql))
     this.afterRepeats = [...commands(refilling), ...role, ...commands(clear), this.recipe.restore.at(-1)!]
     await this.clean(run)
   }
 
   /** A reset keeps the role and the resource group, and a stored function can change either. */
   private async fullRecipe(variables: Variables, assignments: ReadonlyArray<string>): Promise<Recipe> {
-    const { line } = this
+    const { pipeline } = this
     const isMariadb = variables.has("in_transaction")
     const group = "SET RESOURCE GROUP USR_default"
     const tracks = variables.has(TRACKER)
@@ -290,13 +290,13 @@ export class Cleaner {
       (await Promise.all(commands.map((bytes) => isTaken(this.command(bytes))))).every(Boolean)
     const toggles = this.internals.config.multipleStatements ? [] : [ALLOW_SCRIPTS, FORBID_SCRIPTS]
     const [hasGroups, hasGate] = await Promise.all([
-      !isMariadb && takes(line.statement(group)),
-      this.pipelines && tracks && takes(line.statement(gatedSet), ...toggles)
+      !isMariadb && takes(pipeline.statement(group)),
+      this.pipelines && tracks && takes(pipeline.statement(gatedSet), ...toggles)
     ])
     const first = [...(variables.has(ROLE) ? [setRole(variables)] : []), ...(hasGroups ? [group] : [])]
-    const restore = [...first, set("1")].map((sql) => line.statement(sql))
+    const restore = [...first, set("1")].map((sql) => pipeline.statement(sql))
     const ahead = (texts: Array<string>): Array<Buffer> =>
-      this.pipelines ? texts.map((sql) => line.statement(sql)) : []
+      this.pipelines ? texts.map((sql) => pipeline.statement(sql)) : []
     const before = ahead([FORGET_ROWS])
     const beforeIfChanged = ahead([...(isMariadb ? FORGET_PROFILES : []), FORGET_ROWS])
     return { isPlain: false, before, beforeIfChanged, restore, gate: hasGate ? [...first, gatedSet] : undefined }
@@ -309,7 +309,7 @@ export class Cleaner {
   private async tryRecipe(run: Run, recipe: Recipe): Promise<void> {
     this.recipe = recipe
     const together = this.pipelines && !recipe.isPlain
-    const marked = this.command(this.line.statement(together ? FORGET_ROWS : `SET ${MARK} = 1`))
+    const marked = this.command(this.pipeline.statement(together ? FORGET_ROWS : `SET ${MARK} = 1`))
     if (!together) await marked
     const cleaned = this.reset()
     if (!together) await cleaned
@@ -327,7 +327,7 @@ export class Cleaner {
 
   /** Past mysql2, which would change its own encoding to a character set that `init_connect` chose. */
   private command(bytes: Buffer): Promise<void> {
-    return this.whenAnswered((done) => this.line.send(bytes, done))
+    return this.whenAnswered((done) => this.pipeline.send(bytes, done))
   }
 
   private readonly describe: Describe = async (sql) => {
@@ -348,7 +348,7 @@ export class Cleaner {
       const closed = (): void => reject(new Error("the server closed the connection"))
       stream.once("close", closed)
       const done: Listener = (error) => (stream.off("close", closed), error ? reject(error) : resolve())
-      this.line.whenFree(() => send(done))
+      this.pipeline.whenFree(() => send(done))
     })
   }
 }

@@ -1,9 +1,9 @@
 // The system variables that a session has when it is first lent, as assignments that bring them back after a reset.
 import mysql from "mysql2"
-import { property } from "../diagnostics/words.js"
-import { isRejected, type Run } from "../session/Wire.js"
-import { words } from "../sqltext/tokens.js"
-import { CannotClean } from "../session/CannotClean.js"
+import { property } from "../../diagnostics/words.js"
+import { isRejected, type Run } from "../../session/Wire.js"
+import { words } from "../../sqltext/tokens.js"
+import { CannotClean } from "../../session/CannotClean.js"
 
 export const TRACKER = "session_track_state_change"
 /** Among the variables, on a server that has roles. MariaDB's is empty for none. */

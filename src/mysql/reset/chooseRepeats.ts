@@ -1,10 +1,10 @@
 // Runs a set-up again, unable to write, to learn which of its statements must be repeated, and under what settings.
 import mysql from "mysql2"
-import { CannotClean } from "../session/CannotClean.js"
-import { type Run, tryAsking } from "../session/Wire.js"
-import type { Classify } from "../sqltext/classify.js"
-import { split } from "../sqltext/split.js"
-import { Scanner, words } from "../sqltext/tokens.js"
+import { CannotClean } from "../../session/CannotClean.js"
+import { type Run, tryAsking } from "../../session/Wire.js"
+import type { Classify } from "../../sqltext/classify.js"
+import { split } from "../../sqltext/split.js"
+import { Scanner, words } from "../../sqltext/tokens.js"
 import { readAssignments, readStoppedClock, readVariables, ROLE, setRole } from "./baseline.js"
 import { countStatements, DATA_CHANGES, makesTemporary, quote, readCounters, type Repeat, repeat } from "./repeats.js"
 import {
