@@ -7,9 +7,9 @@ import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
 import { refuseSoon } from "./pool/fibers.js"
 import { reveal } from "./pool/readOptions.js"
-import { type PendingItem, type PoolInternals } from "./postgres/compat/internals.js"
+import { checkPool, type PendingItem, type PoolInternals } from "./postgres/compat/internals.js"
 import type { PgWire } from "./postgres/PgWire.js"
-import { statementOf } from "./postgres/compat/rawQuery.js"
+import { statementOf } from "./postgres/compat/callQuery.js"
 import { runningPools, type RunningPg, startPg } from "./postgres/start.js"
 import { type Hook, listenersOf } from "./promise/connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
@@ -94,6 +94,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   constructor(given?: PoolConfig | null) {
+    checkPool()
     const config: SharedConfig = given ?? {}
     const { [shared]: sharedPool, connectionString, url, logger: _, ...visible } = config
     // pg hides the password of any options that it has seen, so a spread would lose it.

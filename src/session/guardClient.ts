@@ -9,8 +9,8 @@ type Fields = Record<string | symbol, unknown>
 
 /** What the stand-ins of one session have between them. */
 interface Common {
-  /** Those that hear the client's events. */
-  audience?: Set<EventEmitter>
+  /** For each event of the real client, the stand-ins that listen to it. */
+  audiences?: Map<string | symbol, Set<EventEmitter>>
   /** The methods that a set-up has added or replaced. */
   methods?: Fields
   latest?: Guard
@@ -18,6 +18,8 @@ interface Common {
 
 const commons = new WeakMap<Session, Common>()
 const GUARD = Symbol("guard")
+/** `once` calls one of these. */
+const addsListener = new Set<string | symbol>(["on", "addListener", "prependListener"])
 
 /** It goes by `this` where it can, so that a wrapper which keeps it serves later loans too. */
 const guardedMethod = (guard: Guard, name: string): unknown =>
@@ -57,6 +59,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   get(own: Fields, key: string | symbol): unknown {
     if (key === GUARD) return this
+    if (addsListener.has(key) && !Object.hasOwn(own, key)) return this.listening(key as string)
     // It is an emitter by itself, and so the `this` of its listeners.
     if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
     const value = this.real[key]
@@ -69,7 +72,6 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
   }
 
   set(own: Fields, key: string | symbol, value: unknown): boolean {
-    if (key === "_events" && !this.revoked) this.listen()
     if (!this.isSetUp || key in EventEmitter.prototype) return Reflect.set(own, key, value)
     if (typeof value !== "function") return Reflect.set(this.real, key, value)
     this.common.methods = { ...this.common.methods, [key]: value }
@@ -90,7 +92,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     this.revoked = true
     this.savedSettings = undefined
     if (this.isSetUp) return
-    this.common.audience?.delete(this.client)
+    for (const audience of this.common.audiences?.values() ?? []) audience.delete(this.client)
     if (!savedSettings) return
     const settings = this.real[this.session.context.dialect.settingsField!] as Fields
     for (const name in settings) if (!Object.hasOwn(savedSettings, name)) delete settings[name]
@@ -103,18 +105,21 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     return settings
   }
 
-  private listen(): void {
-    const { common } = this
-    if (!common.audience) {
-      const real = this.session.wire.client
-      const [emit, audience] = [real.emit.bind(real), (common.audience = new Set())]
-      real.emit = (event, ...args) => {
-        const heard = emit(event, ...args)
-        for (const client of audience) if (client.listenerCount(event) > 0) client.emit(event, ...args)
-        return heard
+  /** Adds the listener to the stand-in, which from then on hears this event of the real client until its loan ends. */
+  private listening(method: string): unknown {
+    return (event: string | symbol, listener: () => void): unknown => {
+      const { common, client, session } = this
+      const audiences = (common.audiences ??= new Map<string | symbol, Set<EventEmitter>>())
+      if (!audiences.has(event)) {
+        const audience = new Set<EventEmitter>()
+        audiences.set(event, audience)
+        session.wire.client.on(event, (...args: Array<unknown>) => {
+          for (const each of audience) if (each.listenerCount(event) > 0) each.emit(event, ...args)
+        })
       }
+      if (!this.revoked) audiences.get(event)!.add(client)
+      return EventEmitter.prototype[method as "on"].call(client, event, listener)
     }
-    common.audience.add(this.client)
   }
 
   /** Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries. */

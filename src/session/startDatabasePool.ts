@@ -1,6 +1,7 @@
 import { Effect, type Scope } from "effect"
 import { callback, interruptSoon, suspendWith } from "#effect"
 import { type Site, withSite } from "../diagnostics/site.js"
+import { UnsupportedDriver } from "../options/installed.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
@@ -124,7 +125,10 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
         ? error.errors.some(isPermanent)
-        : dialect.isPermanent(error) || error instanceof CannotClean || isCertificateError(error)
+        : dialect.isPermanent(error) ||
+          error instanceof CannotClean ||
+          error instanceof UnsupportedDriver ||
+          isCertificateError(error)
 
     const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {

@@ -220,7 +220,7 @@ describe("a batch", () => {
       expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
       const [, batch] = proxy.sent.split("BEGIN READ ONLY")
       const beforeSync = batch.slice(0, batch.indexOf("S\0\0\0\x04"))
-      expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("packet_settings").length - 1]).toEqual([
+      expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("batch_settings").length - 1]).toEqual([
         11, 10
       ])
     })

@@ -1,79 +1,66 @@
-// Fails when an upgrade of pg changes what src/postgres/internals.ts relies on.
-import { once } from "node:events"
-import { Socket } from "node:net"
+import { describe, expect, it, onTestFinished, vi } from "@effect/vitest"
 import { Effect } from "#support/effect"
-import { PgPool } from "effect-connection-pool/pg"
+import { PgPool, Pool } from "effect-connection-pool/pg"
 import pg from "pg"
-import Cursor from "pg-cursor"
-import { expect, it, onTestFinished, vi } from "@effect/vitest"
-import {
-  cursorOf,
-  encode,
-  interceptMessages,
-  interceptReplies,
-  internalsOf,
-  isCursor,
-  isReading,
-  giveQuery,
-  takeQueries
-} from "../../src/postgres/compat/internals.js"
-import { notRun } from "../support/external.js"
 import { ask, useServer } from "../support/live.js"
 import { PASSWORD, startPostgres } from "../support/postgres.js"
 
 const server = useServer(startPostgres)
 
-it("pg has the private parts that the driver uses", async () => {
-  const client = new pg.Client(server.url)
-  const { connection } = internalsOf(client)
-  const [heard, sent] = [[], []]
-  interceptReplies(connection, (event) => (heard.push(event), false))
-  interceptMessages(connection, (message) => (sent.push(String.fromCharCode(message[0])), false))
-  await client.connect()
-  onTestFinished(() => client.end())
-  expect(internalsOf(client)).toMatchObject({
-    processID: expect.any(Number),
-    secretKey: expect.any(Number),
-    ssl: false
+const open = (config) => {
+  const pool = new Pool({ connectionString: server.url, max: 1, ...config })
+  onTestFinished(() => pool.end())
+  return pool
+}
+
+it("pg's client and its connection are left as pg made them", async () => {
+  const made = []
+  class Client extends pg.Client {
+    constructor(config) {
+      super(config)
+      made.push(this)
+    }
+  }
+  const client = await open({ Client }).connect()
+  client.on("notice", () => {})
+  expect((await client.query({ name: "one", text: "SELECT 1 AS n" })).rows).toEqual([{ n: 1 }])
+  client.release()
+  const ownMethods = (object) => Object.keys(object).filter((key) => typeof object[key] === "function")
+  const plain = new pg.Client()
+  expect([ownMethods(made[0]), ownMethods(made[0].connection)]).toEqual([
+    ownMethods(plain),
+    ownMethods(plain.connection)
+  ])
+})
+
+describe("the first query says what is wrong, and at once, with", () => {
+  it("a pg that lacks a private part of its client", async () => {
+    class Client extends pg.Client {
+      constructor(config) {
+        super(config)
+        this._types = undefined
+      }
+    }
+    await expect(open({ Client }).query("SELECT 1")).rejects.toThrow(
+      /^pg 8\.\d+\.\d+ has no Client._types.*Install pg@8$/
+    )
   })
-  expect(connection.stream).toBeInstanceOf(Socket)
-  for (const method of ["connect", "requestSsl", "cancel"]) expect(connection[method]).toBeTypeOf("function")
-  if (process.env.TEST_POSTGRES_URL && !heard.includes("authenticationSASL")) notRun("the server asks for no password")
-  expect(heard).toEqual(expect.arrayContaining(["authenticationSASL", "authenticationSASLFinal", "authenticationOk"]))
 
-  // Each message must pass by itself, before query returns, and each reply under the name that packets know it by.
-  heard.length = sent.length = 0
-  const named = client.query({ name: "mine", text: "SELECT $1::int AS n", values: [1] })
-  expect(sent.join("")).toBe("PBDES")
-  await named
-  expect(heard).toEqual([
-    "parseComplete",
-    "bindComplete",
-    "rowDescription",
-    "dataRow",
-    "commandComplete",
-    "readyForQuery"
-  ])
-  expect(connection.parsedStatements).toEqual({ mine: "SELECT $1::int AS n" })
-  await new Promise((resolve) => client.query("nonsense", resolve))
-  expect([sent.at(-1), heard.includes("errorMessage")]).toEqual(["Q", true])
-  expect(encode((protocol) => protocol.sync())).toEqual(Buffer.from("S\0\0\0\x04"))
+  it("a Client that does not pass its stream on", async () => {
+    class Client extends pg.Client {
+      constructor(config) {
+        super({ ...config, stream: undefined })
+      }
+    }
+    await expect(open({ Client }).query("SELECT 1")).rejects.toThrow("pass on the stream")
+  })
+})
 
-  const [taken] = takeQueries(client, () => client.query("SELECT 2", () => {}))
-  expect([taken.text, sent.length, (await client.query("SELECT 1 AS n")).rows]).toEqual(["SELECT 2", 6, [{ n: 1 }]])
-  giveQuery(client, taken)
-  expect((await once(taken, "end"))[0].rowCount).toBe(1)
-
-  const cursor = client.query(new Cursor("SELECT generate_series(1, 10)"))
-  await cursor.read(1)
-  expect([isCursor(cursor), isReading(cursor), cursorOf(cursor).text]).toEqual([
-    true,
-    false,
-    "SELECT generate_series(1, 10)"
-  ])
-  const reading = cursor.read(100)
-  expect(isReading(cursor)).toBe(true)
-  await reading
+it("a pg that lacks a private part of its pool is named when the pool is made", () => {
+  const { newClient } = pg.Pool.prototype
+  onTestFinished(() => void Object.assign(pg.Pool.prototype, { newClient }))
+  Object.assign(pg.Pool.prototype, { newClient: undefined })
+  expect(() => new Pool()).toThrow(/pg 8\.\d+\.\d+ has no Pool.newClient/)
 })
 
 it.scopedLive("with no options, PgPool follows the PG variables", () =>

@@ -6,7 +6,6 @@ import type pg from "pg"
 import type { Done, Statement } from "../../session/Wire.js"
 import type { Batch } from "./Connection.js"
 import { toParameter } from "./parameters.js"
-import type { TypedProtocol } from "./typedClient.js"
 
 const DESCRIBE = PgProtocol.encodeDescribe({ target: "portal", name: "" })
 const EXECUTE = PgProtocol.encodeExecute({ portal: "", maxRows: 0 })
@@ -26,8 +25,10 @@ class TypedQuery {
   private readonly results: Array<QueryResult> = []
   private rows: Array<any> = []
   private fields: QueryResult["fields"] = []
-  private protocol: TypedProtocol | undefined = undefined
+  private connection: pg.Connection | undefined = undefined
   private failure: unknown = undefined
+  /** Gets the body of each row in pg's place. It is made for the columns of each statement. */
+  takeRow: (body: Buffer) => void = () => {}
 
   constructor(
     private readonly messages: ReadonlyArray<Uint8Array>,
@@ -36,9 +37,9 @@ class TypedQuery {
     private readonly done: Done<Array<QueryResult>>
   ) {}
 
-  submit(protocol: TypedProtocol): void {
-    this.protocol = protocol
-    for (const message of this.messages) protocol._send(message as Buffer)
+  submit(connection: pg.Connection): void {
+    this.connection = connection
+    connection.stream.write(Buffer.concat(this.messages))
   }
 
   handleRowDescription({ fields }: { fields: Array<pg.FieldDef> }): void {
@@ -54,7 +55,7 @@ class TypedQuery {
     // A copy of it has every column as its own field, even one that is called __proto__.
     const blank = this.form === "objects" && Object.fromEntries(keys.map((key) => [key, null]))
     this.fields = fields.map(({ name, dataTypeID }) => ({ name, dataTypeId: dataTypeID }))
-    this.protocol!.takeRow = (body) => {
+    this.takeRow = (body) => {
       if (this.failure) return
       const row: Record<string | number, unknown> = blank ? { ...blank } : ([] as never)
       // A user's codec may count on `slice` to copy, which a Buffer's does not.
@@ -79,7 +80,6 @@ class TypedQuery {
     this.results.push({ command, rowCount: Number(numbers.at(-1)) || 0, oid, rows: this.rows, fields: this.fields })
     this.rows = []
     this.fields = []
-    this.protocol!.takeRow = undefined
   }
 
   handleEmptyQuery(): void {
@@ -87,7 +87,6 @@ class TypedQuery {
   }
 
   handleError(error: unknown): void {
-    if (this.protocol) this.protocol.takeRow = undefined
     this.done(this.failure ?? error)
   }
 
@@ -99,8 +98,8 @@ class TypedQuery {
   handleCopyInResponse(): void {
     const error = new Error("COPY cannot go through the SQL client. Use the client of a PgPool loan")
     // At once, since the rest of the reply may be in this same chunk.
-    this.protocol!.emit("error", error)
-    this.protocol!.stream.destroy(error)
+    this.connection!.emit("error", error)
+    this.connection!.stream.destroy(error)
   }
 
   handleCopyData(): void {

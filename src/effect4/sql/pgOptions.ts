@@ -5,7 +5,7 @@ import { definedFields, poolRules } from "../../options/settings.js"
 import type { PgExtras } from "../../postgres/connect/plan.js"
 import type { PgSqlOptions } from "../../sql/postgres/backend.js"
 import { toMillis } from "../config.js"
-import { asSocket, typedClient } from "./typedClient.js"
+import { asSocket } from "./asSocket.js"
 
 /** The pool prepares nothing and shares connections in its own way, so it takes these and has no use for them. */
 type Unused = "prepare" | "preparedStatementCacheSize" | "multiplex" | "multiplexConcurrency" | "maxMessageSize"
@@ -68,6 +68,7 @@ export const toPoolOptions = <R>({
       Math.min(options.minConnections, options.maxSize ?? options.maxConnections ?? poolRules.maxSize.fallback),
     keepAliveInitialDelayMillis: delay ?? options.keepAliveInitialDelayMillis,
     ...(open && { stream: () => asSocket(open()) }),
-    Client: typedClient(startup)
+    startupSettings: startup,
+    allowsPlaintext: true
   }
 }

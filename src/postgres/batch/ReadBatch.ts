@@ -1,23 +1,15 @@
+// The reads of several callers in one request: each in a read-only transaction of its own, with a short cleaning between.
 import type pg from "pg"
 import { inOrder } from "../../session/settings/requestSettings.js"
-import type { BatchedRead, Statement } from "../../session/Wire.js"
+import type { BatchedRead } from "../../session/Wire.js"
+import type { QueryWriter, WrittenQuery } from "../compat/QueryWriter.js"
+import { readTag } from "../protocol/replies.js"
+import { type Step, step } from "../protocol/Request.js"
+import { CHECK_PREPARED, OwnStatements, passingErrors, RESTORE_SETTINGS, withNewSeed } from "../reset/statements.js"
+import { BEGIN_READ_ONLY, COMMIT, READ_ONLY_TRANSACTION } from "../statements/frame.js"
 import { assigningSql } from "../statements/SettingsApplier.js"
-import { CHECK_PREPARED, newSeed, passingErrors, prepareAll, RESTORE_SETTINGS, SEED } from "../reset/Cleaner.js"
-import {
-  BEGIN_READ_ONLY,
-  COMMIT,
-  READ_ONLY_TRANSACTION,
-  SIMPLE_QUERY,
-  textOf,
-  toExtended
-} from "../statements/frame.js"
-import type { Handover } from "../compat/Handover.js"
-import { encode, internalsOf, type Submittable, takeQueries } from "../compat/internals.js"
-import { type Step, step } from "../protocol/Pipeline.js"
 
-const [EXECUTE] = Buffer.from("E")
-
-const texts = {
+const between = new OwnStatements("effect_connection_pool_batch", {
   cursors: "CLOSE ALL",
   // It takes effect at the commit.
   channels: "UNLISTEN *",
@@ -28,140 +20,101 @@ const texts = {
   rest: `SELECT pg_catalog.set_config('session_authorization', NULL, false),
     pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1), ${CHECK_PREPARED}`,
   restore: RESTORE_SETTINGS
-}
-type Part = keyof typeof texts
-const nameOf = (part: string): string => `effect_connection_pool_packet_${part}`
+})
 
-const run = (named: boolean, part: Part, ...values: Array<unknown>): Buffer =>
-  encode((protocol) => {
-    if (!named) protocol.parse({ text: texts[part] })
-    protocol.bind({ statement: named ? nameOf(part) : undefined, values })
-    protocol.execute({})
-  })
+const stepsOf = (named: boolean): Record<"close" | "chain" | "reset", Step> => ({
+  close: between.step(named, "cursors", "channels"),
+  chain: between.step(named, "chain"),
+  reset: between.step(named, "settings", "rest")
+})
+const [NAMED, UNNAMED] = [stepsOf(true), stepsOf(false)]
 
-const PREPARE = prepareAll(texts, nameOf)
-const BETWEEN = ["cursors", "channels", "chain", "settings", "rest"] as const
-const between = (named: boolean): Buffer =>
-  Buffer.concat(BETWEEN.map((part) => (part === "rest" ? run(named, part, SEED) : run(named, part))))
-const [NAMED, UNNAMED] = [between(true), between(false)]
-const SEED_FROM_END = NAMED.length - NAMED.indexOf(SEED)
-/** How many statements after a read its commit comes. */
-const COMMITS_AT = BETWEEN.indexOf("chain") + 1
-
-interface Written {
-  readonly query: Submittable
-  /** Parse, Bind, Describe and Execute. */
-  readonly messages: ReadonlyArray<Buffer>
-  /** The statement that applies its settings, if it has any. */
-  readonly assigning: Buffer | undefined
-}
-
-/** Writes the reads of several callers as one step, and hands each reply to the query that it is for. */
+/** One for each connection. */
 export class ReadBatch {
-  private prepared = false
-  #refused = false
+  /** `unsupported` once the server has refused a statement that goes between reads, or a tracer has added its own. */
+  private state: "unprepared" | "prepared" | "unsupported" = "unprepared"
+  private readonly unanswered = new Set<WrittenQuery>()
+  private writer: QueryWriter | undefined = undefined
 
-  constructor(
-    private readonly client: pg.Client,
-    private readonly handover: Handover,
-    private readonly query: (statement: Statement, callback: (error: unknown, result: unknown) => void) => void
-  ) {}
+  constructor(private readonly makeWriter: () => QueryWriter) {}
 
-  /** The server does not take one of the statements that go between reads, or instrumentation adds its own. */
-  get refused(): boolean {
-    return this.#refused
+  get isSupported(): boolean {
+    return this.state !== "unsupported"
   }
 
-  deallocated(): void {
-    this.prepared = false
+  /** The server may no longer have the statements that go between reads. */
+  forgetPrepared(): void {
+    if (this.state === "prepared") this.state = "unprepared"
   }
 
   /** `settings` are restored after each read. Unless `named`, nothing is prepared in the session. */
-  load(batchedReads: ReadonlyArray<BatchedRead>, settings: ReadonlyArray<string>, named: boolean): Step | undefined {
-    const reads = this.write(batchedReads)
-    if (reads.length === 0) return undefined
-    const cleaning = named ? NAMED : UNNAMED
-    const restores = settings.map((json) => run(named, "restore", json))
-    const isFirst = !this.prepared
-    this.prepared = true
-    const bytes = [BEGIN_READ_ONLY.bytes]
-    if (isFirst && named) bytes.push(PREPARE)
-    // An old server refuses this, which must not be taken for the failure of a read.
-    if (isFirst) bytes.push(run(named, "chain"))
-    reads.forEach(({ messages, assigning }, index) => {
-      if (index > 0) bytes.push(newSeed(Buffer.from(cleaning), cleaning.length - SEED_FROM_END), ...restores)
-      if (assigning) bytes.push(assigning)
+  start(batch: ReadonlyArray<BatchedRead>, settings: ReadonlyArray<string>, named: boolean): Array<Step> {
+    const reads = batch.flatMap((read) => this.write(read) ?? [])
+    if (reads.length === 0) return []
+    const { close, chain, reset } = named ? NAMED : UNNAMED
+    const ours = ({ bytes, count }: Step): Step => ({ bytes, count, onError: this.ownStepFailed })
+    const restores = settings.map((json) => ours(between.withValues(named, "restore", [json])))
+    const steps = [ours(BEGIN_READ_ONLY)]
+    if (this.state === "unprepared") {
+      // An old server refuses this, which must not be taken for the failure of a read.
+      steps.push(ours(named ? { count: 1, bytes: Buffer.concat([between.parseAll, chain.bytes]) } : chain))
+      this.state = "prepared"
+    }
+    reads.forEach(({ query, assigning }, index) => {
+      const onError = (error: Error): void => (this.forgetPrepared(), query.end(error))
+      // The caller has its rows only once its transaction has committed.
+      const onCommit = (reply: Buffer): void => void (readTag(reply) === "COMMIT" && query.end())
+      const isLast = index === reads.length - 1
+      if (index > 0) steps.push(ours({ count: reset.count, bytes: withNewSeed(reset.bytes) }), ...restores)
+      if (assigning) steps.push({ bytes: assigning, count: 1, onError })
       // Each has a Parse of its own: a plan can have an IMMUTABLE function's result built in, which may be one tenant's.
-      bytes.push(messages[0]!, messages[1]!, messages[2]!, messages[3]!)
+      steps.push({ bytes: Buffer.concat(query.messages), count: 1, onReply: query.onReply, onError })
+      if (!isLast) steps.push({ bytes: close.bytes, count: close.count, onError })
+      steps.push({ bytes: (isLast ? COMMIT : chain).bytes, count: 1, onReply: onCommit, onError })
     })
-    bytes.push(COMMIT.bytes)
-    const [head, stride] = [isFirst ? 2 : 1, 1 + BETWEEN.length + restores.length]
-    return {
-      bytes: Buffer.concat(bytes),
-      count: head + stride * (reads.length - 1) + 2 + reads.filter(({ assigning }) => assigning).length,
-      onReply: this.router(reads, head, stride)
-    }
-  }
-
-  /** Has pg make and write each query as usual, so that type parsers and whatever watches the client see no change. */
-  private write(batchedReads: ReadonlyArray<BatchedRead>): Array<Written> {
-    const { connection } = internalsOf(this.client)
-    const reads: Array<Written> = []
-    for (const batchedRead of batchedReads) {
-      const { statement } = batchedRead.read
-      const answer = (error: unknown, result: unknown): void => {
-        batchedRead.result = result
-        batchedRead.outcome ??= !error
-          ? "served"
-          : (error as Error & { code?: string }).code === READ_ONLY_TRANSACTION
-            ? "wrote"
-            : "failed"
-      }
-      try {
-        const { settings } = batchedRead
-        if (settings?.problem) throw new Error(settings.problem)
-        const [query, more] = takeQueries(this.client, () =>
-          batchedRead.context.runInAsyncScope(() => this.query(statement, answer))
-        )
-        this.#refused ||= !query || more !== undefined
-        if (!query || more) throw new Error("instrumentation has made it into something else")
-        const written = this.handover.collect(() => batchedRead.context.runInAsyncScope(() => query.submit(connection)))
-        const messages = written[0]?.[0] === SIMPLE_QUERY ? toExtended(textOf(written[0])) : written
-        if (messages[3]?.[0] !== EXECUTE) throw new Error("a value could not be sent")
-        const count = settings?.values.size ?? 0
-        const assigning = count > 0 ? step(assigningSql(count), inOrder(settings!.values).flat()).bytes : undefined
-        reads.push({ query, messages, assigning })
-      } catch {
-        // Its caller gets the error when it runs alone.
-        batchedRead.outcome = "failed"
-      }
-    }
-    return reads
+    return steps
   }
 
   /**
-   * After `head` statements of ours, each read is the first of `stride` statements. Its settings come just before it.
-   * It has its rows once its commit has been answered, in the place where that is due.
+   * The reads behind a failure get no reply, and run again. Their queries must end all the same, since a tracer holds
+   * back a whole trace for one span that is still open.
    */
-  private router(reads: ReadonlyArray<Written>, head: number, stride: number): NonNullable<Step["onReply"]> {
-    const { connection } = internalsOf(this.client)
-    const lead = (index: number): number => (reads[index]?.assigning ? 1 : 0)
-    let [index, place] = [0, -head - lead(0)]
-    return (event, message) => {
-      const { query } = reads[index]!
-      const commitsAt = index === reads.length - 1 ? 1 : COMMITS_AT
-      if (event === "commandComplete") {
-        if (place === 0) query.handleCommandComplete(message, connection)
-        else if (place === commitsAt && message.text === "COMMIT") query.handleReadyForQuery(connection)
-        if (++place === stride) [index, place] = [index + 1, -lead(index + 1)]
-      } else if (event === "errorMessage") {
-        this.prepared = false
-        if (place >= -lead(index) && place <= commitsAt) query.handleError(message, connection)
-        else this.#refused ||= !passingErrors.has(message.code)
-      } else if (place === 0) {
-        if (event === "dataRow") query.handleDataRow(message)
-        else if (event === "rowDescription") query.handleRowDescription(message)
-      }
+  finish(): void {
+    const queries = [...this.unanswered]
+    this.unanswered.clear()
+    for (const query of queries) query.end()
+  }
+
+  /** Has pg make the read's query, in its caller's async context. A read that fails here gets its error when it runs alone. */
+  private write(
+    read: BatchedRead
+  ): { readonly query: WrittenQuery; readonly assigning: Buffer | undefined } | undefined {
+    const { settings } = read
+    let queries: Array<WrittenQuery> = []
+    const answer = (error: unknown, result: unknown): void => {
+      if (!this.unanswered.delete(queries.at(-1)!)) return
+      const wrote = (error as pg.DatabaseError | undefined)?.code === READ_ONLY_TRANSACTION
+      read.result = result
+      read.outcome ??= !error ? "served" : wrote ? "wrote" : "failed"
     }
+    try {
+      if (settings?.problem) throw new Error(settings.problem)
+      const writer = (this.writer ??= this.makeWriter())
+      read.context.runInAsyncScope(() => (queries = writer.write(read.read.statement, answer)))
+      for (const query of queries) this.unanswered.add(query)
+      if (queries.length !== 1) this.state = "unsupported"
+    } catch {
+      queries = []
+    }
+    const [query] = queries
+    if (queries.length !== 1 || query!.messages.length === 0) return void (read.outcome = "failed")
+    const count = settings?.values.size ?? 0
+    const assigning = count > 0 ? step(assigningSql(count), inOrder(settings!.values).flat()).bytes : undefined
+    return { query: query!, assigning }
+  }
+
+  private readonly ownStepFailed = (error: pg.DatabaseError): void => {
+    if (passingErrors.has(error.code)) this.forgetPrepared()
+    else this.state = "unsupported"
   }
 }

@@ -1,25 +1,22 @@
-import type pg from "pg"
-import { internalsOf } from "../compat/internals.js"
+import type { Socket } from "node:net"
+import { cancelRequest } from "../protocol/messages.js"
 
 /**
  * Sends a CancelRequest, which needs no login and so works on a full server. The socket closes when the request has
  * been read, but a proxy may pass it on later still.
  */
-export const requestCancel = (target: pg.Client, config: pg.ClientConfig, signal: AbortSignal): Promise<void> => {
-  // A client that never logs in, for a socket with the same address and TLS settings.
-  const { connection, ssl, sslNegotiation } = internalsOf(new (target.constructor as typeof pg.Client)(config))
-  return new Promise<void>((resolve, reject) => {
-    const { processID, secretKey } = internalsOf(target)
-    let sent = false
+export const requestCancel = (
+  socket: Socket,
+  dial: () => Promise<Socket>,
+  key: Buffer,
+  signal: AbortSignal
+): Promise<void> =>
+  new Promise<void>((resolve, reject) => {
     signal.addEventListener("abort", reject)
-    connection.on(ssl ? "sslconnect" : "connect", () => {
-      connection.cancel(processID, secretKey)
-      sent = true
-    })
-    if (ssl && sslNegotiation !== "direct") connection.on("connect", () => connection.requestSsl())
-    connection.on("error", reject)
-    connection.on("end", () => (sent ? resolve() : reject(new Error("closed before the request was sent"))))
-    if (target.host.startsWith("/")) connection.connect(`${target.host}/.s.PGSQL.${target.port}`)
-    else connection.connect(target.port, target.host)
-  }).finally(() => connection.stream.destroy())
-}
+    socket.on("error", reject)
+    dial().then((open) => {
+      // Only a socket that is being read learns of its end.
+      open.on("error", reject).on("data", () => {})
+      open.once("close", () => resolve()).write(cancelRequest(key))
+    }, reject)
+  }).finally(() => socket.destroy())

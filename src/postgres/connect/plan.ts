@@ -6,7 +6,8 @@ import { isTlsParam } from "../../options/tls.js"
 import { type DatabaseUrl, parseUrl, urlLimit } from "../../options/url.js"
 import type { Plan } from "../../session/Wire.js"
 import { pgDialect } from "../dialect.js"
-import type { PgConfig, PgWire } from "../PgWire.js"
+import type { PgWire } from "../PgWire.js"
+import type { PgConfig } from "./PgConfig.js"
 import { readSecurity } from "./tls.js"
 
 /** pg's fields, less those that a pool option replaces. */
@@ -16,9 +17,7 @@ export type PgFields = Omit<
 >
 
 /** What `Pool`, `PgSql` and replicas add. */
-export interface PgExtras {
-  readonly Client?: typeof pg.Client | undefined
-  readonly latestPassword?: PgConfig["latestPassword"]
+export interface PgExtras extends Pick<PgConfig, "Client" | "latestPassword" | "allowsPlaintext" | "startupSettings"> {
   /** In the form of a URL's parameters, and stronger than those. */
   readonly overrides?: Readonly<Record<string, string>> | undefined
   /** The primary's, for the TLS settings that a replica leaves out. */

@@ -2,7 +2,7 @@ import type { ConnectionOptions } from "node:tls"
 import pg from "pg"
 import { BadOption, choice, read } from "../../options/rules.js"
 import { mergeTls, readTlsParams } from "../../options/tls.js"
-import type { PgConfig } from "../PgWire.js"
+import type { PgConfig } from "./PgConfig.js"
 
 type Params = Readonly<Record<string, string>>
 type Option = boolean | ConnectionOptions | undefined

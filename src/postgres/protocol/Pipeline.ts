@@ -1,63 +1,10 @@
+// The only code that reads or writes a connection's socket, once that is open.
+import type { Socket } from "node:net"
 import type pg from "pg"
-import type { Assignment } from "../../session/settings/requestSettings.js"
-import type { TextRow } from "../../session/Wire.js"
-import { encode, interceptReplies, prepareValue, type Protocol } from "../compat/internals.js"
-
-/** Some of the pool's own statements, ready to be sent. pg never sees their replies. */
-export interface Step {
-  readonly bytes: Buffer
-  /** How many statements it runs. */
-  readonly count: number
-  /** It is part of a cleaning, so its errors and notices are not the borrower's. */
-  readonly cleans?: boolean
-  /** It needs a packet to itself. */
-  readonly alone?: boolean
-  /** The settings of a request that it applies. */
-  readonly assigns?: ReadonlyArray<Assignment>
-  readonly onRow?: (row: TextRow) => void
-  /** Sees every message that answers it. */
-  readonly onReply?: (event: string, message: any) => void
-  readonly onDone?: () => void
-}
-
-export const step = (text: string, values?: ReadonlyArray<unknown>): Step => ({
-  count: 1,
-  bytes: encode((protocol) => {
-    protocol.parse({ text })
-    protocol.bind({ values, valueMapper: prepareValue })
-    protocol.execute({})
-  })
-})
-
-/** The place in a packet of the statement that pg wrote, and whose replies pg gets. */
-export interface Passenger {
-  /** Its messages, without a Sync. None for a cursor or COPY, which writes its own. */
-  readonly messages: ReadonlyArray<Buffer>
-  /**
-   * The server answers it with ReadyForQuery unasked, as it does a simple query. No message may share its packet:
-   * servers and proxies differ on what the two protocols mean when they are mixed before a Sync.
-   */
-  readonly endsPacket: boolean
-  /** How many characters the pool has put in front of its text. */
-  readonly offset?: number
-}
-
-export interface Failure {
-  readonly error: pg.DatabaseError
-  /** The step that failed. pg has had the error if there is none. */
-  readonly step: Step | undefined
-  /** The server got as far as the passenger. */
-  readonly reached: boolean
-}
-
-export interface Packet {
-  readonly before: ReadonlyArray<Step>
-  readonly passenger?: Passenger
-  readonly after?: ReadonlyArray<Step> | undefined
-  readonly done: (failure: Failure | undefined) => void
-}
-
-const SYNC = encode((protocol) => protocol.sync())
+import { lengthAt, MessageReader } from "./MessageReader.js"
+import { HEADER_LENGTH, SYNC } from "./messages.js"
+import { errorResponse, readError, readRow, readTag, Reply } from "./replies.js"
+import type { Failure, Request, Step } from "./Request.js"
 
 /** Nobody can tell any more which statement a reply is for. */
 export class UnexpectedReply extends Error {
@@ -66,158 +13,229 @@ export class UnexpectedReply extends Error {
   }
 }
 
-const partsOf = ({ before, passenger, after }: Packet): number =>
-  before.length + (passenger ? 1 : 0) + (after?.length ?? 0)
+export interface PipelineListener {
+  /** A message that answers no request: one of the login, a notice, a notification, a setting's new value, a fatal error. */
+  onUnrequested(message: Buffer): void
+  /** Sees each error first. */
+  onError(error: pg.DatabaseError): void
+  /** A statement of a payload has ended with this tag. */
+  onCommandComplete(tag: string): void
+  /** The connection must be closed. Nothing more is read from it. */
+  onUnexpected(error: UnexpectedReply): void
+}
+
+const NO_STEPS: ReadonlyArray<Step> = []
 
 /**
- * Writes several statements as one packet with one Sync, and hands each reply to its owner. After an error the server
- * skips all up to the Sync, so no statement runs unless those before it have succeeded.
+ * Keeps one queue of the requests in flight, and hands each reply to the step or payload that it is for. After an error
+ * the server skips all up to the Sync, so no statement runs unless those before it in its request have succeeded.
  */
 export class Pipeline {
-  /** From the last ReadyForQuery: idle, in a transaction, or in one that has failed. */
-  status: "I" | "T" | "E" = "I"
-  /** Gives pg a message as though the server had sent it. */
-  readonly deliver: (event: string, message: unknown) => void
-  private readonly inFlight: Array<Packet> = []
-  /** How far the replies to the oldest packet have come: the part, and the statements within it. */
+  #state: "login" | "open" | "broken" = "login"
+  #socket: Socket
+  #ready: Buffer | undefined = undefined
+  #lastError: Error | undefined = undefined
+  private readonly reader = new MessageReader()
+  private readonly inFlight: Array<Request> = []
+  /** How far the replies to the oldest request have come: its part (a step or the payload), and that part's statements. */
   private part = 0
   private completed = 0
   private failure: Failure | undefined = undefined
-  /** Until the first packet, pg is logging in and all replies are its own. */
-  private phase: "login" | "open" | "broken" = "login"
 
   constructor(
-    private readonly protocol: Protocol,
-    /** Sees every message first, and returns true to keep it from everybody else. */
-    watch: (event: string, message: any, forPassenger: boolean) => boolean,
-    private readonly close: (error: UnexpectedReply) => void
+    socket: Socket,
+    private readonly listener: PipelineListener
   ) {
-    this.deliver = interceptReplies(protocol, (event, message) => {
-      if (this.phase === "broken") return event !== "error" && event !== "end"
-      const step = this.currentStep()
-      return watch(event, message, step === undefined) || this.route(event, message, step)
-    })
+    this.#socket = socket
+  }
+
+  /** Begins to read. With TLS, `socket` wraps the one that the constructor was given. */
+  start(socket: Socket): void {
+    this.#socket = socket.on("data", (chunk: Buffer) => this.receive(chunk))
+  }
+
+  get socket(): Socket {
+    return this.#socket
+  }
+
+  get isLoggingIn(): boolean {
+    return this.#state === "login"
+  }
+
+  /** The server's latest ReadyForQuery. */
+  get ready(): Buffer {
+    return this.#ready!
+  }
+
+  /** As that has it: idle, in a transaction, or in one that has failed. */
+  get status(): "I" | "T" | "E" {
+    return this.#ready ? (String.fromCharCode(this.#ready[HEADER_LENGTH]!) as "I" | "T" | "E") : "I"
+  }
+
+  /** No request in flight could change the status. */
+  get isStatusKnown(): boolean {
+    return this.idle || this.inFlight.every(({ keepsStatus }) => keepsStatus)
   }
 
   get idle(): boolean {
     return this.inFlight.length === 0
   }
 
-  get isLoggingIn(): boolean {
-    return this.phase === "login"
+  /** An error since the last ReadyForQuery. A server that ends a session says why first. */
+  get lastError(): Error | undefined {
+    return this.#lastError
   }
 
-  send(packet: Packet): void {
-    const { before, passenger, after = [] } = packet
+  /** Sends the requests in one write. */
+  send(...requests: ReadonlyArray<Request>): void {
     const bytes: Array<Buffer> = []
-    for (const step of before) bytes.push(step.bytes)
-    for (const message of passenger?.messages ?? []) bytes.push(message)
-    for (const step of after) bytes.push(step.bytes)
-    if (!passenger?.endsPacket) bytes.push(SYNC)
-    if (this.phase === "login") this.phase = "open"
-    this.inFlight.push(packet)
-    if (bytes.length > 0) this.write(Buffer.concat(bytes))
+    for (const request of requests) {
+      const { before, payload, after = NO_STEPS } = request
+      for (const step of before) bytes.push(step.bytes)
+      if (payload) for (const message of payload.messages) bytes.push(message)
+      for (const step of after) bytes.push(step.bytes)
+      if (!payload || payload.protocol === "extended") bytes.push(SYNC)
+      this.inFlight.push(request)
+    }
+    this.write(bytes.length === 1 ? bytes[0]! : Buffer.concat(bytes))
   }
 
   /** Sends the pool's own steps, in as many round trips as they need. */
-  sendSteps(steps: ReadonlyArray<Step>, done: Packet["done"]): void {
+  sendSteps(steps: ReadonlyArray<Step>, done: Request["done"]): void {
     const alone = steps.findIndex((step) => step.alone)
     const count = alone < 0 ? steps.length : Math.max(alone, 1)
-    const next: Packet["done"] = (failure) =>
+    const next: Request["done"] = (failure) =>
       failure || count === steps.length ? done(failure) : this.sendSteps(steps.slice(count), done)
     this.send({ before: steps.slice(0, count), done: next })
   }
 
-  sendBoth(first: Packet, second: Packet): void {
-    this.protocol.stream.cork()
-    this.send(first)
-    this.send(second)
-    this.protocol.stream.uncork()
+  /** Runs nothing, and calls back once the server has sent a ReadyForQuery for that. */
+  sync(done: () => void): void {
+    this.send({ before: NO_STEPS, keepsStatus: true, done })
   }
 
-  private write(bytes: Buffer): void {
-    if (this.protocol.stream.writable) this.protocol.stream.write(bytes)
+  /** For bytes that begin no request: those of the login, the rest of an interactive payload, and Terminate. */
+  write(bytes: Buffer): void {
+    if (this.#socket.writable) this.#socket.write(bytes)
   }
 
-  /** The step whose replies are due, or `undefined` when they are pg's. */
-  private currentStep(): Step | undefined {
-    const packet = this.inFlight[0]
-    if (!packet) return undefined
-    const { before, passenger, after } = packet
-    // What a commit raises comes after the last reply.
-    if (!passenger) return before[this.part] ?? before.at(-1)
-    return before[this.part] ?? after?.[this.part - before.length - 1]
+  private receive(chunk: Buffer): void {
+    const bytes = this.reader.read(chunk)
+    for (let start = 0; bytes && start < bytes.length && this.#state !== "broken";) start = this.route(bytes, start)
   }
 
-  private route(event: string, message: any, step: Step | undefined): boolean {
-    const packet = this.inFlight[0]
-    if (!packet) return event === "readyForQuery" && this.phase === "open" && this.giveUp()
-    const isAnswered = this.failure !== undefined || this.part === partsOf(packet)
-    if (event === "readyForQuery")
-      return isAnswered || this.mayEnd(packet) ? this.finish(packet, message) : this.giveUp()
-    if (isAnswered && (event === "commandComplete" || event === "dataRow")) return this.giveUp()
-    step?.onReply?.(event, message)
-    switch (event) {
-      case "commandComplete":
-      case "emptyQuery":
-        return step ? this.completeIn(step) : this.completePassenger(packet)
-      case "errorMessage":
-        return this.fail(packet, message, step)
-      case "dataRow":
-        step?.onRow?.(message.fields)
-        return step !== undefined
-      case "rowDescription":
-      case "parseComplete":
-      case "bindComplete":
-        return step !== undefined
-      case "notice":
-        return step?.cleans === true
+  /** Deals with the message at `start`, and perhaps with more. Gives the place of the next one. */
+  private route(bytes: Buffer, start: number): number {
+    const type = bytes[start]!
+    const end = start + lengthAt(bytes, start)
+    const request = this.inFlight[0]
+    const step = request && this.currentStep(request)
+    if (type === Reply.readyForQuery) this.finish(request, bytes.subarray(start, end))
+    else if (type === Reply.error) this.fail(request, step, bytes.subarray(start, end))
+    else if (this.#state === "login" || isUnrequested(type)) {
+      if (type !== Reply.notice || !step?.cleans) this.listener.onUnrequested(bytes.subarray(start, end))
+    } else if (!request || this.isAnswered(request)) this.giveUp()
+    else if (step) this.replyToStep(step, bytes, start, end)
+    else return this.replyToPayload(request, bytes, start)
+    return end
+  }
+
+  /** The step whose replies are due, or `undefined` when they are the payload's. */
+  private currentStep({ before, payload, after }: Request): Step | undefined {
+    if (this.part < before.length) return before[this.part]
+    // An error of the implicit commit comes after the last reply.
+    if (!payload) return before.at(-1)
+    return this.part === before.length ? undefined : after?.[this.part - before.length - 1]
+  }
+
+  private isAnswered({ before, payload, after = NO_STEPS }: Request): boolean {
+    return this.failure !== undefined || this.part === before.length + (payload ? 1 : 0) + after.length
+  }
+
+  private replyToStep(step: Step, bytes: Buffer, start: number, end: number): void {
+    switch (bytes[start]) {
+      case Reply.parseComplete:
+      case Reply.bindComplete:
+      case Reply.closeComplete:
+      case Reply.noData:
+        return
+      case Reply.rowDescription:
+        return step.onReply?.(bytes.subarray(start, end))
+      case Reply.dataRow:
+        step.onRow?.(readRow(bytes.subarray(start, end)))
+        return step.onReply?.(bytes.subarray(start, end))
+      case Reply.commandComplete:
+      case Reply.emptyQuery:
+        step.onReply?.(bytes.subarray(start, end))
+        return void (this.completes(step.count) && step.onDone?.())
       default:
-        return false
+        return this.giveUp()
     }
   }
 
-  /** Only the server knows how many results a script has. A cursor or COPY may have read its own. */
-  private mayEnd({ before, passenger }: Packet): boolean {
-    if (!passenger?.endsPacket || this.part < before.length) return false
-    return this.completed > 0 || passenger.messages.length === 0
+  /** Hands over, in one piece, all the payload's replies that follow each other from `start`. */
+  private replyToPayload({ payload }: Request, bytes: Buffer, start: number): number {
+    // Only the server knows how many statements a script has.
+    const count = payload!.protocol === "extended" ? payload!.count : Infinity
+    let [end, type, isComplete] = [start, 0, false]
+    do {
+      type = bytes[end]!
+      const next = end + lengthAt(bytes, end)
+      if (type === Reply.commandComplete) this.listener.onCommandComplete(readTag(bytes.subarray(end, next)))
+      if (type === Reply.commandComplete || type === Reply.emptyQuery) isComplete = this.completes(count)
+      end = next
+    } while (!isComplete && end < bytes.length && isResult(bytes[end]!))
+    payload!.receiver.onReplies(bytes.subarray(start, end), type)
+    return end
   }
 
-  private giveUp(): true {
-    this.phase = "broken"
-    this.close(new UnexpectedReply())
+  /** Counts one statement of the present part. True if it was the last. */
+  private completes(count: number): boolean {
+    if (++this.completed < count) return false
+    this.completed = 0
+    this.part++
     return true
   }
 
-  private completeIn(step: Step): true {
-    if (++this.completed < step.count) return true
-    this.completed = 0
-    this.part++
-    step.onDone?.()
-    return true
+  private fail(request: Request | undefined, step: Step | undefined, message: Buffer): void {
+    const error = (this.#lastError = readError(message))
+    this.listener.onError(error)
+    if (!request) return this.listener.onUnrequested(message)
+    this.failure ??= { error, step, reached: this.part >= request.before.length }
+    const offset = request.payload?.offset
+    if (offset && error.position) error.position = String(Number(error.position) - offset)
+    if (step) step.onError?.(error)
+    else request.payload?.receiver.onError(error, offset ? errorResponse(error) : message)
   }
 
-  private completePassenger({ passenger }: Packet): false {
-    // A batch has four messages for each of its statements.
-    if (4 * ++this.completed < passenger!.messages.length || passenger!.endsPacket) return false
-    this.completed = 0
-    this.part++
-    return false
-  }
-
-  private fail({ before, passenger }: Packet, error: pg.DatabaseError, step: Step | undefined): boolean {
-    if (passenger?.offset && error.position) error.position = String(Number(error.position) - passenger.offset)
-    this.failure ??= { error, step, reached: this.part >= before.length }
-    return step !== undefined
-  }
-
-  private finish(packet: Packet, { status }: { status: Pipeline["status"] }): true {
+  private finish(request: Request | undefined, ready: Buffer): void {
+    if (this.#state === "open" && !(request && this.mayEnd(request))) return this.giveUp()
     const { failure } = this
-    this.status = status
+    this.#ready = ready
     this.part = this.completed = 0
-    this.failure = undefined
-    this.inFlight.shift()
-    packet.done(failure)
-    return true
+    this.failure = this.#lastError = undefined
+    if (request) return this.inFlight.shift()!.done(failure)
+    this.#state = "open"
+    this.listener.onUnrequested(ready)
+  }
+
+  private mayEnd(request: Request): boolean {
+    const { before, payload } = request
+    if (this.isAnswered(request)) return true
+    if (this.part < before.length) return false
+    // A cursor can be closed before it has come to an end.
+    return payload?.protocol === "interactive" || (payload?.protocol === "simple" && this.completed > 0)
+  }
+
+  private giveUp(): void {
+    const error = (this.#lastError = new UnexpectedReply())
+    this.#state = "broken"
+    this.listener.onUnexpected(error)
   }
 }
+
+/** The server may send these at any time. */
+const isUnrequested = (type: number): boolean =>
+  type === Reply.notice || type === Reply.notification || type === Reply.parameterStatus
+
+const isResult = (type: number): boolean => type !== Reply.readyForQuery && type !== Reply.error && !isUnrequested(type)

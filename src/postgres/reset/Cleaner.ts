@@ -1,15 +1,18 @@
 import type { Link, WireContext } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
-import { encode } from "../compat/internals.js"
-import { type Step, step } from "../protocol/Pipeline.js"
+import { type Step, step } from "../protocol/Request.js"
 import { CHECK_SEQUENCES, FOUND_CACHE, Sequences } from "./Sequences.js"
+import {
+  CHECK_PREPARED,
+  FOUND_PREPARED,
+  NO_SUCH_STATEMENT,
+  OwnStatements,
+  passingErrors,
+  RESTORE_SETTINGS,
+  withNewSeed
+} from "./statements.js"
 
-const FOUND_PREPARED = "effect-connection-pool: harmless; it drops what a routine has prepared"
-/** Fails if SQL's PREPARE has left a statement. To drop those is slow, and so is done only where that happens. */
-export const CHECK_PREPARED = `(SELECT ('${FOUND_PREPARED}: ' || from_sql)::int
-  FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1)`
-
-const texts = {
+const statements = new OwnStatements("effect_connection_pool", {
   // A transaction of its own, so that the failure of a later statement cannot undo it.
   begin: "BEGIN",
   settings: "RESET ALL",
@@ -22,63 +25,31 @@ const texts = {
   sequences: "DISCARD SEQUENCES",
   locks: `SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1), ${CHECK_PREPARED}`,
   commit: "COMMIT"
-}
-type Part = keyof typeof texts
-
-const nameOf = (part: string): string => `effect_connection_pool_${part}`
-const cleaning = (step: Step): Step => ({ ...step, cleans: true })
-const own = (text: string): Step => cleaning(step(text))
-
-/** Stands where the new seed of `random()` goes, as a binary double. */
-export const SEED = Buffer.from("(a seed)")
-export const newSeed = (bytes: Buffer, at: number): Buffer => (bytes.writeDoubleBE(Math.random() * 2 - 1, at), bytes)
-
-const run = (named: boolean, ...parts: Array<Part>): Step => ({
-  count: parts.length,
-  cleans: true,
-  bytes: encode((protocol) => {
-    for (const part of parts) {
-      if (!named) protocol.parse({ text: texts[part] })
-      protocol.bind({ statement: named ? nameOf(part) : undefined, values: part === "locks" ? [SEED] : [] })
-      protocol.execute({})
-    }
-  })
 })
+
+const cleaning = (step: Step): Step => ({ ...step, cleans: true })
 
 const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "caches" | "sequences" | "commit", Step> => ({
-  begin: run(named, "begin", "settings"),
-  login: run(named, "login"),
-  rest: run(named, "role", "cursors", "channels", "tables", "locks"),
-  caches: run(named, "caches"),
-  sequences: run(named, "sequences"),
-  commit: run(named, "commit")
+  begin: cleaning(statements.step(named, "begin", "settings")),
+  login: cleaning(statements.step(named, "login")),
+  rest: cleaning(statements.step(named, "role", "cursors", "channels", "tables", "locks")),
+  caches: cleaning(statements.step(named, "caches")),
+  sequences: cleaning(statements.step(named, "sequences")),
+  commit: cleaning(statements.step(named, "commit"))
 })
-const [named, unnamed] = [makeSteps(true), makeSteps(false)]
-const SEED_FROM_END = named.rest.bytes.length - named.rest.bytes.indexOf(SEED)
+const [NAMED, UNNAMED] = [makeSteps(true), makeSteps(false)]
 
-/** Prepares each text, in place of any statement that has its name. */
-export const prepareAll = (byPart: Record<string, string>, name: (part: string) => string): Buffer =>
-  encode((protocol) => {
-    for (const [part, text] of Object.entries(byPart)) {
-      protocol.close({ type: "S", name: name(part) })
-      protocol.parse({ name: name(part), text })
-    }
-  })
-
-const parseAll = prepareAll(texts, nameOf)
-const WHICH_PROCESS = own("SELECT pg_catalog.pg_backend_pid()")
-const BEGIN = own("BEGIN")
-const DISCARD_ALL = own("DISCARD ALL")
-const DEALLOCATE_ALL = own("DEALLOCATE ALL")
-/** Those of SQL's PREPARE. The statements that a driver has named stay, since it goes on using them. */
-const DEALLOCATE = own(`DO $$ DECLARE it text; BEGIN
+const WHICH_PROCESS = cleaning(step("SELECT pg_catalog.pg_backend_pid()"))
+const BEGIN = cleaning(step("BEGIN"))
+const DISCARD_ALL = cleaning(step("DISCARD ALL"))
+const DEALLOCATE_ALL = cleaning(step("DEALLOCATE ALL"))
+/** Drops the statements of SQL's PREPARE. Those that a driver has named stay, since it goes on using them. */
+const DEALLOCATE = cleaning(
+  step(`DO $$ DECLARE it text; BEGIN
   FOR it IN SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
   LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP; END $$`)
+)
 
-const NO_SUCH_STATEMENT = "26000"
-/** Our statements were dropped, a timeout or a cancel struck, or an earlier cleaning had failed. */
-export const passingErrors = new Set<unknown>([NO_SUCH_STATEMENT, "57014", "25P02"])
-export const RESTORE_SETTINGS = "SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)"
 const restoring = (settings: string | undefined): Array<Step> =>
   settings ? [cleaning(step(RESTORE_SETTINGS, [settings]))] : []
 const MOST_FAILURES = 4
@@ -99,30 +70,41 @@ export interface CleanerEvents {
   ranIn(pid: string): void
 }
 
+/**
+ * - `usual`: one statement for each kind of state.
+ * - `deallocating`: the same, and it drops prepared statements each time, since a routine has been seen to leave one.
+ * - `discard-all`: the server refuses one of the usual statements, or they would not reach every server behind a proxy.
+ */
+type Method = "usual" | "deallocating" | "discard-all"
+
+/** What a loan may have done that needs more than the usual steps. */
+type Change = "prepared" | "schema" | "login"
+
 /** Knows whether a session needs cleaning, and makes the steps that do it. */
 export class Cleaner {
   readonly sequences = new Sequences()
+  /** An earlier loan has yet to be cleaned up after. The present one may have begun meanwhile. */
   #owed = false
-  private used = false
+  private loan: "unused" | "used" = "unused"
+  private method: Method
   /** Whether the server has the cleaning's own statements. When they are lost, so are those that pg has named. */
-  private statements: "unprepared" | "prepared" | "lost" = "unprepared"
+  private prepared: "no" | "yes" | "lost" = "no"
   private failures = 0
-  private mayHavePrepared = false
-  private routinesPrepare = false
-  private changedSchema = false
-  private loginChanged = false
-  private given: ReadonlyArray<Step> = []
-  private givenSettings: string | undefined = undefined
-  #settings: ReadonlyArray<string> | undefined = []
+  private readonly changes = new Set<Change>()
+  /** The settings that the session had before any set-up, as JSON, and the steps that restore them. */
+  private given: { readonly json: string | undefined; readonly steps: ReadonlyArray<Step> } = {
+    json: undefined,
+    steps: []
+  }
   private setUp: SetUpSteps = { before: [], after: [], prepares: false }
-  #onlyDiscards: boolean
+  #settings: ReadonlyArray<string> | undefined = []
 
   constructor(
     private readonly context: WireContext,
     private readonly events: CleanerEvents,
     onlyDiscards: boolean
   ) {
-    this.#onlyDiscards = onlyDiscards
+    this.method = onlyDiscards ? "discard-all" : "usual"
   }
 
   get owed(): boolean {
@@ -130,33 +112,30 @@ export class Cleaner {
   }
 
   get dirty(): boolean {
-    return this.#owed || this.used
+    return this.#owed || this.loan === "used"
   }
 
-  /** `DISCARD ALL` serves in place of the usual steps: the server refuses one, or they would not reach every server. */
   get onlyDiscards(): boolean {
-    return this.#onlyDiscards
+    return this.method === "discard-all"
   }
 
   /** The cleaning that is owed needs a round trip of its own, or may have temporary objects to drop, which takes locks. */
   get mayBeSlow(): boolean {
-    return this.#owed && (this.changedSchema || this.#onlyDiscards)
+    return this.#owed && (this.changes.has("schema") || this.onlyDiscards)
   }
 
   /** The next cleaning drops the borrowers' named statements too. */
   get dropsNames(): boolean {
-    return this.#onlyDiscards || this.statements === "lost"
+    return this.onlyDiscards || this.prepared === "lost"
   }
 
-  /** What to restore after a reset of settings, in turn. `undefined` when that is not all there is to it. */
+  /** The settings to restore after a `RESET ALL`, in turn. `undefined` if the session needs more than that. */
   get settings(): ReadonlyArray<string> | undefined {
-    return this.dropsNames || this.routinesPrepare || this.failures > 0 ? undefined : this.#settings
+    return this.method !== "usual" || this.prepared === "lost" || this.failures > 0 ? undefined : this.#settings
   }
 
-  /** The settings that the session had before any set-up, as JSON. */
-  keepGiven(settings: string | undefined): void {
-    this.givenSettings = settings
-    this.given = restoring(settings)
+  keepGiven(json: string | undefined): void {
+    this.given = { json, steps: restoring(json) }
     this.collectSettings()
   }
 
@@ -169,30 +148,31 @@ export class Cleaner {
   private collectSettings(): void {
     const { after, settings } = this.setUp
     const hasOtherSteps = after.length > (settings ? 1 : 0)
-    this.#settings = hasOtherSteps ? undefined : [this.givenSettings, settings].filter((json) => json !== undefined)
+    this.#settings = hasOtherSteps ? undefined : [this.given.json, settings].filter((json) => json !== undefined)
   }
 
-  /** Notes a borrower's statement. */
+  /** Notes a borrower's statement as it is sent. */
   note(traits: Traits): void {
-    this.used = true
+    this.loan = "used"
     this.sequences.note(traits)
-    this.mayHavePrepared ||= traits.prepares
-    this.changedSchema ||= traits.verb === "create"
+    if (traits.prepares) this.changes.add("prepared")
+    if (traits.verb === "create") this.changes.add("schema")
   }
 
+  /** Notes the tag with which the server says that one has ended. */
   noteTag(tag: string): void {
-    this.changedSchema ||= tag.startsWith("CREATE") || tag.startsWith("ALTER")
+    if (tag.startsWith("CREATE") || tag.startsWith("ALTER")) this.changes.add("schema")
     if (tag === "DISCARD ALL" || tag === "DEALLOCATE ALL") this.deallocated()
   }
 
   /** The server has reported a change of the session's user. */
   noteLogin(): void {
-    this.loginChanged = true
+    this.changes.add("login")
   }
 
-  endLoan(leftSomething: boolean = this.used): void {
+  endLoan(leftSomething: boolean = this.loan === "used"): void {
     this.#owed ||= leftSomething
-    this.used = false
+    this.loan = "unused"
     this.sequences.endLoan()
   }
 
@@ -200,24 +180,26 @@ export class Cleaner {
     this.#owed = true
   }
 
-  /** Returns false when cleaning is not worth trying again. */
+  /** Learns from a cleaning's error what the next should do. Returns false when that is not worth trying. */
   failed({ code, message }: { readonly code?: string | undefined; readonly message: string }): boolean {
-    this.#owed = this.loginChanged = true
-    this.statements = code === NO_SUCH_STATEMENT || this.statements === "lost" ? "lost" : "unprepared"
+    this.#owed = true
+    this.changes.add("login")
+    this.prepared = code === NO_SUCH_STATEMENT || this.prepared === "lost" ? "lost" : "no"
     if (message.includes(FOUND_CACHE)) this.sequences.foundCache()
-    else if (message.includes(FOUND_PREPARED)) this.routinesPrepare = true
+    else if (message.includes(FOUND_PREPARED)) this.method = "deallocating"
     else if (!passingErrors.has(code)) {
-      if (this.#onlyDiscards || this.sequences.haveCache) return false
-      this.#onlyDiscards = true
+      if (this.onlyDiscards || this.sequences.haveCache) return false
+      this.method = "discard-all"
     }
     return ++this.failures < MOST_FAILURES
   }
 
-  /** Without `withSetUp`, it leaves the session fit for a stranger. */
+  /** Without `withSetUp`, it leaves the session fit for another client of a pooler. */
   steps(link: Link, withSetUp: boolean): Array<Step> {
-    const restores = withSetUp && this.setUp.after.length > 0 ? [...this.given, ...this.setUp.after] : this.given
-    const steps = this.#onlyDiscards ? this.discarding(link, restores) : this.resetting(link, restores)
-    this.mayHavePrepared = this.changedSchema = this.loginChanged = false
+    const { given, setUp } = this
+    const restores = withSetUp && setUp.after.length > 0 ? [...given.steps, ...setUp.after] : given.steps
+    const steps = this.onlyDiscards ? this.discarding(link, restores) : this.resetting(link, restores)
+    if (this.changes.size > 0) this.changes.clear()
     if (link === "shared") this.sequences.endLoan()
     return steps
   }
@@ -225,31 +207,29 @@ export class Cleaner {
   /** Some servers take `DISCARD ALL` only by itself. A transaction pooler would then send it to any session. */
   private discarding(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
     const discard = { ...DISCARD_ALL, alone: link !== "shared", onDone: this.deallocated }
-    if (restores.length > 0) return [discard, BEGIN, ...restores, this.ending(unnamed.commit.bytes)]
+    if (restores.length > 0) return [discard, BEGIN, ...restores, this.ending(UNNAMED.commit.bytes)]
     return [{ ...discard, onDone: () => (this.deallocated(), this.cleaned()) }]
   }
 
   private resetting(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
-    const isPrepared = this.statements === "prepared"
-    const { begin, login, rest, caches, sequences, commit } = isPrepared ? named : unnamed
-    const steps = this.loginChanged || link !== "direct" ? [begin, login] : [begin]
-    const mayHavePrepared = this.mayHavePrepared || this.routinesPrepare || this.setUp.prepares
-    if (this.statements === "lost") steps.push({ ...DEALLOCATE_ALL, onDone: this.deallocated })
+    const { changes } = this
+    const { begin, login, rest, caches, sequences, commit } = this.prepared === "yes" ? NAMED : UNNAMED
+    const steps = changes.has("login") || link !== "direct" ? [begin, login] : [begin]
+    const mayHavePrepared = changes.has("prepared") || this.method === "deallocating" || this.setUp.prepares
+    if (this.prepared === "lost") steps.push({ ...DEALLOCATE_ALL, onDone: this.deallocated })
     else if (mayHavePrepared || this.context.reset === "always") steps.push(DEALLOCATE)
     for (const step of this.setUp.before) steps.push(step)
-    // The packet is copied before anything else can run, so all sessions can share these bytes.
-    newSeed(rest.bytes, rest.bytes.length - SEED_FROM_END)
-    steps.push(rest)
+    steps.push({ bytes: withNewSeed(rest.bytes), count: rest.count, cleans: true })
     if (link === "proxied") steps.push({ ...WHICH_PROCESS, onRow: this.ranIn })
     if (!this.sequences.haveCache) {
-      if (this.sequences.isCheckDue(this.changedSchema)) steps.push(caches)
+      if (this.sequences.isCheckDue(changes.has("schema"))) steps.push(caches)
       steps.push(sequences)
     }
     for (const step of restores) steps.push(step)
     // Behind a proxy, a named statement may be looked for in another session.
-    const prepares = link === "direct" && this.statements === "unprepared"
-    steps.push(this.ending(prepares ? Buffer.concat([parseAll, commit.bytes]) : commit.bytes))
-    if (prepares) this.statements = "prepared"
+    const prepares = link === "direct" && this.prepared === "no"
+    steps.push(this.ending(prepares ? Buffer.concat([statements.parseAll, commit.bytes]) : commit.bytes))
+    if (prepares) this.prepared = "yes"
     return steps
   }
 
@@ -265,7 +245,7 @@ export class Cleaner {
   private readonly ranIn = ([pid]: ReadonlyArray<string | null>): void => this.events.ranIn(pid!)
 
   private readonly deallocated = (): void => {
-    this.statements = "unprepared"
+    this.prepared = "no"
     this.events.deallocated()
   }
 }

@@ -4,10 +4,11 @@ import type { Link, Run, Statement, WireContext } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
 import { redact } from "../../sqltext/redact.js"
 import { split } from "../../sqltext/split.js"
+import { toParameter } from "../compat/internals.js"
 import { COMPUTED_NAME, takeSnapshot, toRestore } from "./baseline.js"
 import type { Cleaner, SetUpSteps } from "./Cleaner.js"
 import { BEGIN, COMMIT } from "../statements/frame.js"
-import { type Step, step } from "../protocol/Pipeline.js"
+import { type Step, step } from "../protocol/Request.js"
 import { reachesCode } from "./reachesCode.js"
 import { chooseRepeats, guarded, runInTransaction } from "./repeats.js"
 import { readContents, readDefinitions } from "./temporaryTables.js"
@@ -75,7 +76,7 @@ export const keepSetUp = async (
   // Each has a transaction of its own, so that a guard sees only its locks, and local settings end with it.
   const transactions = [...repeats.map(guarded), ...refills].flatMap((statements): Array<Step> => [
     ...deadline,
-    ...statements.map(({ text, values }) => step(text, values)),
+    ...statements.map(({ text, values }) => step(text, values?.map(toParameter))),
     COMMIT,
     BEGIN
   ])

@@ -4,12 +4,12 @@ import {
   type RequestSettings,
   SettingsRefusal
 } from "../../session/settings/requestSettings.js"
-import type { Link, Statement } from "../../session/Wire.js"
+import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { settingsIn } from "../../sqltext/settingsIn.js"
 import { words } from "../../sqltext/tokens.js"
-import { BEGIN, COMMIT, fitsTransaction, type Footing } from "./frame.js"
-import { type Step, step } from "../protocol/Pipeline.js"
+import { BEGIN, COMMIT, fitsTransaction, type Situation } from "./frame.js"
+import { type Step, step } from "../protocol/Request.js"
 
 /** One statement, whose parameters are each name and its value. With `notes`, each setting's old value comes before it. */
 export const assigningSql = (count: number, local = true, notes = false): string => {
@@ -28,13 +28,6 @@ export interface Applying {
   readonly needsTransaction?: boolean
 }
 
-export interface Place extends Footing {
-  /** No statement has run in the transaction, if there is one. */
-  readonly isFresh: boolean
-  readonly link: Link
-  readonly cleans: boolean
-}
-
 const NONE: ReadonlyMap<string, string> = new Map()
 /** The server takes it only before the first query of a transaction. */
 const setsTransaction = /^\s*set\s+(local\s+)?transaction\b/i
@@ -44,8 +37,7 @@ const CHAIN = step("COMMIT AND CHAIN")
 /** The server takes this after a query only if it changes nothing. */
 const ONLY_READ_COMMITTED: Step = {
   ...step("SET TRANSACTION ISOLATION LEVEL READ COMMITTED"),
-  onReply: (event, error: Error) => {
-    if (event !== "errorMessage") return
+  onError: (error) => {
     const where = "here without taking the transaction's snapshot ahead of this LOCK. Make the LOCK its first statement"
     error.message = refusal(where).message
   }
@@ -54,16 +46,16 @@ const ONLY_READ_COMMITTED: Step = {
 /** How far a transaction has come: it has only its terms, or has done something but taken no snapshot, or has one. */
 type Stage = "blank" | "unread" | "read"
 
-const stageAfter = (stage: Stage, { text }: Statement, traits: Traits, place: Place): Stage => {
+const stageAfter = (stage: Stage, { text }: Statement, traits: Traits, situation: Situation): Stage => {
   if (!traits.single || (setsTransaction.test(text) && /\bsnapshot\b/i.test(text))) return "read"
-  if (traits.transaction === "open") return place.transaction === "none" ? "blank" : "unread"
+  if (traits.transaction === "open") return situation.transaction === "none" ? "blank" : "unread"
   if (stage === "read" || !takesNoSnapshot.has(traits.verb)) return "read"
   return traits.verb === "show" || setsTransaction.test(text) ? stage : "unread"
 }
 
 /**
  * Applies a request's settings for one transaction, at whose end the server itself undoes them. The server skips the
- * rest of a packet after an error, so a statement runs with its settings or not at all.
+ * rest of a request after an error, so a statement runs with its settings or not at all.
  */
 export class SettingsApplier {
   /** What each setting was before it was applied, for as long as that is in force. */
@@ -84,29 +76,30 @@ export class SettingsApplier {
     this.lasting = false
   }
 
-  before(statement: Statement, traits: Traits, place: Place): Applying | Error | undefined {
+  before(statement: Statement, traits: Traits, situation: Situation): Applying | Error | undefined {
     const { settings, text } = statement
-    const stage = place.isFresh ? "blank" : this.stage
-    this.stage = stageAfter(stage, statement, traits, place)
-    if (place.isFresh) this.hasEarlySnapshot = false
-    if (place.isFresh) this.current = undefined
-    if (place.isFresh && !this.lasting) this.originals = undefined
+    const stage = situation.isFresh ? "blank" : this.stage
+    this.stage = stageAfter(stage, statement, traits, situation)
+    if (situation.isFresh) this.hasEarlySnapshot = false
+    if (situation.isFresh) this.current = undefined
+    if (situation.isFresh && !this.lasting) this.originals = undefined
     const wanted = settings?.values ?? NONE
     const leaves = traits.single && /^(rollback|abort)$/.test(traits.verb)
     if (settings?.problem && !leaves) return new SettingsRefusal(settings.problem)
     if (statement.internal || (wanted.size === 0 && !this.originals)) return undefined
-    if (place.link === "routed")
+    if (situation.link === "routed")
       return refusal("behind Pgpool-II, which may send a setting and its statement to two servers")
     const contested = traits.maySet && settingsIn(text, statement.values).find((name) => wanted.has(name))
     if (contested) {
       const advice = "To change it for some statements, put those inside another withSettings."
       return new SettingsRefusal(`withSettings has set "${contested}", and would undo this statement. ${advice}`)
     }
-    if (place.transaction === "none") return this.outside(statement, traits, place, settings)
+    if (situation.transaction === "none") return this.outside(statement, traits, situation, settings)
 
     if (!traits.single && traits.controlsTransaction)
       return refusal("to a script that ends or marks an open transaction")
-    const isInForce = this.current === wanted || place.transaction === "failed" || leaves || setsTransaction.test(text)
+    const isInForce =
+      this.current === wanted || situation.transaction === "failed" || leaves || setsTransaction.test(text)
     // Any query may reach a routine that changes them, through a view or a trigger.
     const runsNoCode = traits.single && takesNoSnapshot.has(traits.verb)
     const staysAsItIs = runsNoCode && !leaves && traits.verb !== "reset"
@@ -114,7 +107,7 @@ export class SettingsApplier {
     const onDone = (): void => void (this.current = staysAsItIs ? wanted : undefined)
     // To apply them is a query, which fixes what the transaction sees. A LOCK is meant to come before that.
     const comesFirst = stage !== "read" && takesNoSnapshot.has(traits.verb)
-    if (!isInForce && comesFirst && stage === "blank" && place.cleans) {
+    if (!isInForce && comesFirst && stage === "blank" && situation.cleans) {
       this.lasting = true
       return { steps: [this.assigning(wanted, false), { ...CHAIN, onDone }] }
     }
@@ -127,7 +120,7 @@ export class SettingsApplier {
   private outside(
     statement: Statement,
     traits: Traits,
-    place: Place,
+    situation: Situation,
     settings?: RequestSettings
   ): Applying | Error | undefined {
     const wanted = settings?.values ?? NONE
@@ -135,9 +128,9 @@ export class SettingsApplier {
     if (fitsTransaction(statement, traits))
       return { steps: [this.assigning(wanted, true, false)], needsTransaction: true }
     // It may commit as it goes, as VACUUM or a procedure does.
-    if (!place.cleans) return refusal('to a statement that may commit, with reset: "never"')
+    if (!situation.cleans) return refusal('to a statement that may commit, with reset: "never"')
     const staysOpen = traits.transaction === "open" || traits.transaction === "unknown"
-    if (place.shared && (staysOpen || !place.whole))
+    if (situation.pooled && (staysOpen || situation.isInteractive))
       return refusal("to this statement behind a pooler. Send its BEGIN apart")
     this.lasting = true
     return { steps: [BEGIN, this.assigning(wanted, false), COMMIT] }
@@ -153,7 +146,8 @@ export class SettingsApplier {
       const known = (this.originals ??= new Map())
       all.forEach(([name], index) => known.has(name) || known.set(name, row[2 * index]))
     }
-    return { ...step(assigningSql(all.length, local, notes), all.flat()), assigns: all, ...(notes && { onRow: note }) }
+    const { bytes } = step(assigningSql(all.length, local, notes), all.flat())
+    return { bytes, count: 1, onError: (error) => explainFailure(error, all), ...(notes && { onRow: note }) }
   }
 }
 
@@ -161,7 +155,7 @@ const refusal = (where: string): Error =>
   new SettingsRefusal(`withSettings cannot apply ${where}. The statement did not run.`)
 
 /** Says what has failed, and takes the values out of the server's error. */
-export const explainFailure = (error: Error, assigns: ReadonlyArray<Assignment>): void => {
+const explainFailure = (error: Error, assigns: ReadonlyArray<Assignment>): void => {
   const { message } = error
   const quoted = assigns.map(([, value]) => value).filter((value) => value && message.includes(value))
   const hidden = quoted.reduce<string>((text, value) => text.replaceAll(`"${value}"`, "?"), message)

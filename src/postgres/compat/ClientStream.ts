@@ -1,0 +1,107 @@
+import { Duplex } from "node:stream"
+import type { TLSSocket } from "node:tls"
+import type { Destination } from "../connect/dial.js"
+import { forEachMessage, MessageReader } from "../protocol/MessageReader.js"
+import type { Pipeline } from "../protocol/Pipeline.js"
+
+export interface ClientStreamListener {
+  onConnect(to: Destination): void
+  /** During the login. The first such write is the StartupMessage. */
+  onLoginBytes(bytes: Buffer): void
+  onMessage(message: Buffer): void
+  /** pg corks the stream while it writes a query, and has now written all of it that it will. */
+  onUncork(): void
+}
+
+/** What pg's client has in place of a socket. The pool gets all that it writes, and chooses what it reads. */
+export class ClientStream extends Duplex {
+  private readonly reader = new MessageReader()
+  private readonly onMessage = (message: Buffer): void => this.listener.onMessage(message)
+
+  constructor(
+    private readonly pipeline: Pipeline,
+    private readonly listener: ClientStreamListener
+  ) {
+    super()
+  }
+
+  /** Has pg read these messages. It does so at once, unless a COPY stream has paused the flow. */
+  deliver(messages: Buffer): void {
+    try {
+      if (!this.destroyed && !this.push(messages)) this.pipeline.socket.pause?.()
+    } catch (thrown) {
+      // A listener of the user's has thrown, as it could on a socket. pg's parser does not recover from that.
+      this.destroy(new Error("a callback of the client threw an error"))
+      process.nextTick(() => {
+        throw thrown
+      })
+    }
+  }
+
+  override _read(): void {
+    this.pipeline.socket.resume?.()
+  }
+
+  override _write(chunk: Buffer, _encoding: string, done: () => void): void {
+    if (this.pipeline.isLoggingIn) this.listener.onLoginBytes(chunk)
+    else {
+      const messages = this.reader.read(chunk)
+      if (messages) forEachMessage(messages, this.onMessage)
+    }
+    const { socket } = this.pipeline
+    if (socket.writableNeedDrain) socket.once("drain", done)
+    else done()
+  }
+
+  override uncork(): void {
+    super.uncork()
+    if (this.writableCorked === 0 && this.writableLength === 0) this.listener.onUncork()
+  }
+
+  override _final(done: () => void): void {
+    this.pipeline.socket.end()
+    done()
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    this.pipeline.socket.destroy()
+    done(error)
+  }
+
+  // The rest is what pg, and programs that look at its socket, expect beyond a stream.
+
+  connect(portOrPath: number | string, host?: string): void {
+    this.listener.onConnect(host === undefined ? { path: String(portOrPath) } : { host, port: Number(portOrPath) })
+  }
+
+  setNoDelay(): void {}
+
+  setKeepAlive(enable?: boolean, delay?: number): void {
+    this.pipeline.socket.setKeepAlive?.(enable, delay)
+  }
+
+  ref(): void {
+    this.pipeline.socket.ref?.()
+  }
+
+  unref(): void {
+    this.pipeline.socket.unref?.()
+  }
+
+  get remoteAddress(): string | undefined {
+    return this.pipeline.socket.remoteAddress
+  }
+
+  get localPort(): number | undefined {
+    return this.pipeline.socket.localPort
+  }
+
+  get encrypted(): boolean | undefined {
+    return (this.pipeline.socket as Partial<TLSSocket>).encrypted
+  }
+
+  /** Channel binding needs it. */
+  getPeerCertificate(): ReturnType<TLSSocket["getPeerCertificate"]> {
+    return (this.pipeline.socket as TLSSocket).getPeerCertificate()
+  }
+}

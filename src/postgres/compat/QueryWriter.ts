@@ -1,0 +1,65 @@
+import pg from "pg"
+import type { Done, Statement } from "../../session/Wire.js"
+import type { PgConfig } from "../connect/PgConfig.js"
+import { forEachMessage } from "../protocol/MessageReader.js"
+import { HEADER_LENGTH, Sent, toExtended } from "../protocol/messages.js"
+import { readRow, readTag, Reply } from "../protocol/replies.js"
+import { callQuery, type ReadsRowBytes } from "./callQuery.js"
+import { copyProcessId, readRowDescription, type Submittable, takeQueued } from "./internals.js"
+
+/** A query of pg's, whose messages the pool sends and whose replies it hands in. pg parses the values. */
+export class WrittenQuery {
+  /** Without a Sync. None if one of its values could not be sent. */
+  readonly messages: ReadonlyArray<Buffer>
+
+  constructor(
+    private readonly query: Submittable & Partial<ReadsRowBytes>,
+    written: ReadonlyArray<Buffer>,
+    private readonly connection: pg.Connection
+  ) {
+    if (written[0]?.[0] === Sent.query) this.messages = toExtended(written[0])
+    else this.messages = written.at(-2)?.[0] === Sent.execute ? written.slice(0, -1) : []
+  }
+
+  readonly onReply = (reply: Buffer): void => {
+    const { query } = this
+    if (reply[0] === Reply.rowDescription) query.handleRowDescription(readRowDescription(reply))
+    else if (reply[0] !== Reply.dataRow) query.handleCommandComplete({ text: readTag(reply) }, this.connection)
+    else if (query.takeRow) query.takeRow(reply.subarray(HEADER_LENGTH))
+    else query.handleDataRow({ fields: readRow(reply) })
+  }
+
+  /** It calls its callback, with the error or with the rows that it has had. */
+  end(error?: Error): void {
+    if (error) this.query.handleError(error, this.connection)
+    else this.query.handleReadyForQuery(this.connection)
+  }
+}
+
+/**
+ * A connected client runs one query at a time, and a batch needs many at once. So these are made by a second client,
+ * which never connects: tracers see each call of its `query`, and the pool takes the query from its queue.
+ */
+export class QueryWriter {
+  private readonly client: pg.Client
+  private written: Array<Buffer> = []
+
+  constructor(config: PgConfig, connected: pg.Client) {
+    const stream = { writable: true, write: (bytes: Buffer) => forEachMessage(bytes, (it) => this.written.push(it)) }
+    const { host, port, user, database } = connected
+    const own = { host, port, user, database, password: undefined, types: connected, stream: () => stream }
+    this.client = new pg.Client({ ...config, ...own } as unknown as pg.ClientConfig)
+    copyProcessId(connected, this.client)
+  }
+
+  /** As a rule one query. A tracer may add statements of its own, or send the caller's later. */
+  write(statement: Statement, callback: Done<unknown>): Array<WrittenQuery> {
+    const { connection } = this.client
+    callQuery(this.client, statement, callback)
+    return takeQueued(this.client).map((query) => {
+      this.written = []
+      query.submit(connection)
+      return new WrittenQuery(query, this.written, connection)
+    })
+  }
+}

@@ -1,0 +1,99 @@
+// The messages that a client sends. Each is a type byte, a length that counts itself, and a body.
+
+const typeOf = (letter: string): number => letter.charCodeAt(0)
+
+export const HEADER_LENGTH = 5
+
+export const Sent = {
+  bind: typeOf("B"),
+  close: typeOf("C"),
+  describe: typeOf("D"),
+  execute: typeOf("E"),
+  flush: typeOf("H"),
+  parse: typeOf("P"),
+  query: typeOf("Q"),
+  sync: typeOf("S"),
+  terminate: typeOf("X")
+} as const
+
+const int32 = (value: number): Buffer => {
+  const bytes = Buffer.allocUnsafe(4)
+  bytes.writeInt32BE(value)
+  return bytes
+}
+
+export const message = (type: number, ...parts: ReadonlyArray<Buffer | string>): Buffer => {
+  const bytes = Buffer.concat([
+    Buffer.of(type, 0, 0, 0, 0),
+    ...parts.map((part) => (typeof part === "string" ? Buffer.from(part) : part))
+  ])
+  bytes.writeInt32BE(bytes.length - 1, 1)
+  return bytes
+}
+
+/** The zero-terminated string that begins at `start`. */
+export const stringAt = (bytes: Buffer, start: number): string => bytes.toString("utf8", start, bytes.indexOf(0, start))
+
+/** A string is sent in the text format, and a buffer in the binary one. */
+export type Parameter = string | Buffer | null
+
+/** The name `""` is that of the unnamed statement, which the next Parse replaces. */
+export const parse = (name: string, text: string): Buffer => message(Sent.parse, `${name}\0${text}\0\0\0`)
+
+export const bind = (name: string, values: ReadonlyArray<Parameter> = []): Buffer => {
+  const count = int32(values.length).subarray(2)
+  const formats = values.map((value) => (Buffer.isBuffer(value) ? "\0\x01" : "\0\0")).join("")
+  const contents = values.flatMap((value) => (value === null ? [int32(-1)] : [int32(Buffer.byteLength(value)), value]))
+  return message(Sent.bind, `\0${name}\0`, count, formats, count, ...contents, "\0\0")
+}
+
+export const closeStatement = (name: string): Buffer => message(Sent.close, `S${name}\0`)
+export const simpleQuery = (text: string): Buffer => message(Sent.query, `${text}\0`)
+
+export const DESCRIBE = message(Sent.describe, "P\0")
+export const EXECUTE = message(Sent.execute, "\0\0\0\0\0")
+export const SYNC = message(Sent.sync)
+
+const RUN_UNNAMED = Buffer.concat([bind(""), DESCRIBE, EXECUTE])
+
+/** Says the same as a simple Query of one statement, in the extended protocol. The text is copied as it is. */
+export const toExtended = (query: Buffer): Array<Buffer> => {
+  const parse = Buffer.allocUnsafe(query.length + 3)
+  parse[0] = Sent.parse
+  parse.writeInt32BE(parse.length - 1, 1)
+  parse[HEADER_LENGTH] = 0
+  query.copy(parse, HEADER_LENGTH + 1, HEADER_LENGTH)
+  parse.writeInt16BE(0, parse.length - 2)
+  return [parse, RUN_UNNAMED]
+}
+
+/** Where a Parse or a Bind has its statement's name. A Bind names its portal first. */
+const nameStart = (sent: Buffer): number =>
+  sent[0] === Sent.parse ? HEADER_LENGTH : sent.indexOf(0, HEADER_LENGTH) + 1
+
+export const statementNameOf = (sent: Buffer): string => {
+  const start = nameStart(sent)
+  return sent[start] === 0 ? "" : stringAt(sent, start)
+}
+
+/** The same Parse or Bind, for the unnamed statement. */
+export const withoutName = (sent: Buffer): Buffer => {
+  const start = nameStart(sent)
+  return message(sent[0]!, sent.subarray(HEADER_LENGTH, start), sent.subarray(sent.indexOf(0, start)))
+}
+
+/** The SQL of a Query or a Parse. */
+export const textOf = (sent: Buffer): string =>
+  stringAt(sent, sent[0] === Sent.query ? HEADER_LENGTH : sent.indexOf(0, HEADER_LENGTH) + 1)
+
+// The first message on a connection has no type byte.
+const firstMessage = (...parts: ReadonlyArray<Buffer | string>): Buffer => message(0, ...parts).subarray(1)
+
+export const SSL_REQUEST = firstMessage(int32(80877103))
+
+/** `key` is the body of the session's BackendKeyData. */
+export const cancelRequest = (key: Buffer): Buffer => firstMessage(int32(80877102), key)
+
+/** Adds settings to a StartupMessage. Of two with one name, the server takes the later. */
+export const withParameters = (startup: Buffer, parameters: Readonly<Record<string, string>>): Buffer =>
+  firstMessage(startup.subarray(4, -1), ...Object.entries(parameters).map((pair) => `${pair.join("\0")}\0`), "\0")
