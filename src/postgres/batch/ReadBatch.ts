@@ -63,7 +63,7 @@ export class ReadBatch {
     reads.forEach(({ query, assigning }, index) => {
       const onError = (error: Error): void => (this.forgetPrepared(), query.end(error))
       // The caller has its rows only once its transaction has committed.
-      const onCommit = (reply: Buffer): void => void (readTag(reply) === "COMMIT" && query.end())
+      const onCommit = (reply: Buffer): void => (readTag(reply) === "COMMIT" ? query.end() : undefined)
       const isLast = index === reads.length - 1
       if (index > 0) steps.push(ours({ count: reset.count, bytes: withNewSeed(reset.bytes) }), ...restores)
       if (assigning) steps.push({ bytes: assigning, count: 1, onError })

@@ -93,7 +93,8 @@ export class ClientRequest implements Outgoing {
     if (this.hasFailed) return
     const { rowReader, parts } = this
     const replies = this.name ? this.withoutExtraReplies(messages) : messages
-    if (!rowReader) return void (replies.length > 0 && parts.stream.deliver(replies))
+    if (replies.length === 0) return
+    if (!rowReader) return parts.stream.deliver(replies)
     forEachMessage(replies, (reply) =>
       reply[0] === Reply.dataRow ? rowReader.takeRow(reply.subarray(HEADER_LENGTH)) : parts.stream.deliver(reply)
     )

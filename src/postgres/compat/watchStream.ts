@@ -41,7 +41,7 @@ export const watchStream = (given: object, client: pg.Client): void => {
   // A cursor's close waits for the server's ReadyForQuery.
   query.close = (callback) => {
     if (!callback) return new Promise<void>((resolve) => query.close!(resolve))
-    const closed = (): void => void (closing.delete(closed) && callback())
+    const closed = (): void => (closing.delete(closed) ? callback() : undefined)
     closing.add(closed)
     if (state === "queued") state = "closed-early"
     return state === "lost" ? process.nextTick(closed) : close.call(query, closed)

@@ -167,7 +167,8 @@ export class Pipeline {
       case Reply.commandComplete:
       case Reply.emptyQuery:
         step.onReply?.(bytes.subarray(start, end))
-        return void (this.completes(step.count) && step.onDone?.())
+        if (this.completes(step.count)) step.onDone?.()
+        return
       default:
         return this.giveUp()
     }
