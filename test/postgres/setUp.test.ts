@@ -27,6 +27,7 @@ const server = useServer(
   CREATE FUNCTION standard_body() RETURNS text LANGUAGE sql RETURN set_config('app.a', 'set', false);
   CREATE VIEW setting_view AS SELECT set_config('app.b', 'set', false);
   CREATE TABLE setting_default (it text DEFAULT set_config('app.c', 'set', false));
+  CREATE DOMAIN setting_domain AS int CHECK (set_config('app.d', 'set', false) > '');
   ${routine("announce", `PERFORM pg_notify('news', ''); ${MAKE_DESK}`)};
   RESET ROLE; CREATE ROLE guest; GRANT guest TO app;
   ${routine("make_guarded_desk", `${MAKE_DESK}; GRANT SELECT ON desk TO app`)}; ALTER FUNCTION make_guarded_desk SECURITY DEFINER`
@@ -65,7 +66,11 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       const pool = yield* open("SELECT * FROM configured")
       const look = ask(pool, "SELECT current_setting('app.' || 'region') AS value")
       expect(yield* Effect.replicateEffect(look, 3)).toEqual(["eu", "eu", "eu"])
-      expect((yield* Effect.flip(open("INSERT INTO visits VALUES (1)"))).message).toMatch(/visits.*cannot know/)
+      for (const text of [
+        "INSERT INTO visits VALUES (1)",
+        "SELECT set_config(name, 'eu', false), pg_notify('visits', '') FROM config"
+      ])
+        expect((yield* Effect.flip(open(text))).message).toMatch(/(visits|FROM config).*cannot know/)
     })
   )
 
@@ -74,14 +79,19 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       const pool = yield* open(
         "SELECT standard_body()",
         "TABLE setting_view",
-        "INSERT INTO setting_default DEFAULT VALUES"
+        "INSERT INTO setting_default DEFAULT VALUES",
+        "SELECT 1::setting_domain"
       )
-      const look = "SELECT array_agg(current_setting('app.' || it)) AS value FROM unnest('{a,b,c}'::text[]) it"
-      expect(yield* Effect.replicateEffect(ask(pool, look), 2)).toEqual(Array(2).fill(["set", "set", "set"]))
+      const look = "SELECT array_agg(current_setting('app.' || it)) AS value FROM unnest('{a,b,c,d}'::text[]) it"
+      expect(yield* Effect.replicateEffect(ask(pool, look), 2)).toEqual(Array(2).fill(["set", "set", "set", "set"]))
     })
   )
 
-  for (const text of ["SELECT announce()", "CREATE TEMP TABLE desk AS SELECT lo_create(0)"]) {
+  for (const text of [
+    "SELECT announce()",
+    `DO $$ BEGIN NOTIFY news; ${MAKE_DESK}; END $$`,
+    "CREATE TEMP TABLE desk AS SELECT lo_create(0)"
+  ]) {
     it.scopedLive(`and an effect that takes no lock is not repeated either: ${text}`, () =>
       Effect.map(Effect.flip(open(text)), ({ message }) => expect(message).toMatch(/desk again without/))
     )
@@ -222,6 +232,18 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
       "DEALLOCATE ALL",
       "DISCARD TEMP",
       "CREATE /* ( */ TEMP TABLE desk AS SELECT 'x' a"
+    ],
+    [
+      "a word that only looks like NOTIFY",
+      "-- whom to notify later\nCREATE TEMP TABLE desk AS SELECT 'notify me' AS it,\n true notify"
+    ],
+    [
+      "a read-only default",
+      "SET default_transaction_read_only = on",
+      "BEGIN READ WRITE",
+      MAKE_DESK,
+      "COMMIT",
+      "RESET default_transaction_read_only"
     ],
     ["another owner", "SET ROLE guest", "CREATE TEMP TABLE desk AS SELECT random()"]
   ]) {

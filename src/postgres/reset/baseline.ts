@@ -12,9 +12,11 @@ export const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::
 /** A routine's code. One with a body in SQL's standard form has no source text. */
 export const ROUTINE_CODE = "CASE prosrc WHEN '' THEN pg_catalog.pg_get_functiondef(oid) ELSE prosrc END"
 
-/** The defaults, checks and policies of tables, each as a parsed expression. */
+/** All defaults, checks and policies, each as a parsed expression. Those of domains and of arguments have no table. */
 export const TABLE_EXPRESSIONS = `(SELECT adrelid, adbin FROM pg_catalog.pg_attrdef
   UNION ALL SELECT conrelid, conbin FROM pg_catalog.pg_constraint WHERE contype = 'c'
+  UNION ALL SELECT 0, typdefaultbin FROM pg_catalog.pg_type WHERE ${USERS_OWN}
+  UNION ALL SELECT 0, proargdefaults FROM pg_catalog.pg_proc WHERE ${USERS_OWN}
   UNION ALL SELECT polrelid, polqual FROM pg_catalog.pg_policy
   UNION ALL SELECT polrelid, polwithcheck FROM pg_catalog.pg_policy) expressions (relation, expression)`
 
@@ -29,7 +31,7 @@ const snapshotSql = String.raw`WITH setters AS (
     UNION ALL SELECT pg_catalog.pg_get_ruledef(oid) FROM pg_catalog.pg_rewrite
       WHERE $5 AND ${USERS_OWN} AND ev_action::text LIKE ${CALLS_SET_CONFIG}
     UNION ALL SELECT pg_catalog.pg_get_expr(expression, relation) FROM ${TABLE_EXPRESSIONS}
-      WHERE $5 AND expression::text LIKE ${CALLS_SET_CONFIG})
+      WHERE $3 AND expression::text LIKE ${CALLS_SET_CONFIG})
   SELECT
   (SELECT pg_catalog.json_object_agg(name, value) FROM (
     SELECT name, pg_catalog.current_setting(name, true) AS value FROM (

@@ -23,11 +23,17 @@ const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" |
 }
 
 /** The statements of a set-up that make settings whose names are known only when they run. */
-const computingNames = async (run: Run, setUp: ReadonlyArray<Statement>, classify: Classify): Promise<Set<string>> => {
+const computingNames = async (
+  run: Run,
+  setUp: ReadonlyArray<Statement>,
+  classify: Classify,
+  routinesMay: boolean
+): Promise<Set<string>> => {
   const found = new Set<string>()
   for (const { text } of setUp.flatMap(({ text }) => split(text, "postgres") ?? [])) {
     if (!classify(text).isQuery && !classify(text).callsRoutine) continue
-    if (await reachesCode(run, text, COMPUTED_NAME, true)) found.add(text)
+    if (routinesMay ? await reachesCode(run, text, COMPUTED_NAME, true) : new RegExp(COMPUTED_NAME, "i").test(text))
+      found.add(text)
   }
   return found
 }
@@ -51,11 +57,9 @@ export const keepSetUp = async (
   const contents = wanted.size > 0 ? await readContents(run).catch(refuseRows) : undefined
   const locks = keepingLocks(left.locks)
   const clean = (): void => (cleaner.keepSetUp({ ...locks, prepares: true }), cleaner.owe())
-  const computing = left.routinesComputeNames ? await computingNames(run, setUp, classify) : new Set<string>()
+  const computing = await computingNames(run, setUp, classify, left.routinesComputeNames)
   const mayBeNeeded = (text: string): boolean =>
-    computing.has(text) ||
-    new RegExp(COMPUTED_NAME, "i").test(text) ||
-    (left.routinesComputeNames && classify(text).callsRoutine)
+    computing.has(text) || (left.routinesComputeNames && classify(text).callsRoutine)
   const repeats =
     wanted.size === 0 && computing.size === 0 && !setUp.some(({ text }) => mayBeNeeded(text))
       ? (clean(), [])

@@ -20,15 +20,28 @@ const headOf = (text: string): string => split(text, "postgres")![0]!.head
 const onlyDefines = (text: string): boolean =>
   /^(prepare|create (or replace )?(function|procedure)) /.test(headOf(text))
 
+/** `NOTIFY` at the start of a statement, as opposed to a column or a word in a comment. */
+const NOTIFY = String.raw`(^|[;$\n]|\m(begin|then|else|loop)\s|\m(execute\s|format\s*\()\s*')\s*notify\s+[\w"%]+\s*(,\s*['%]|[;'$]|$)`
 /** Effects that take no lock on a table, so that no guard would see them. */
-const UNLOCKED_EFFECTS = String.raw`\mnotify\s+[\w"%]|\m(pg_notify|lo_create?|dblink_exec)\s*\(`
+const UNLOCKED_EFFECTS = String.raw`${NOTIFY}|\m(pg_notify|lo_create?|dblink_exec)\s*\(`
+
+const runsNoCode = (text: string): boolean =>
+  onlyDefines(text) || /^create (or replace )?(temp(orary)? )?(trigger|view) /.test(headOf(text))
 
 /** The statements of a transaction that runs `statement`, and fails if that changes stored data. */
 export const guarded = (statement: Statement): Array<Statement> => {
   if (onlyDefines(statement.text)) return [statement]
   // A cursor reads the catalog as it was when it was declared, so it still sees a table that the statement drops.
   const declare = `DECLARE effect_connection_pool_guard CURSOR FOR ${CHECK_NO_CHANGE}`
-  return [{ text: declare }, statement, { text: "FETCH effect_connection_pool_guard" }, { text: CHECK_NO_CHANGE }]
+  // The set-up may have made the table in such a transaction, and left the default read-only.
+  const access = /^create /.test(headOf(statement.text)) ? [{ text: "SET TRANSACTION READ WRITE" }] : []
+  return [
+    ...access,
+    { text: declare },
+    statement,
+    { text: "FETCH effect_connection_pool_guard" },
+    { text: CHECK_NO_CHANGE }
+  ]
 }
 
 export const runInTransaction = async (run: Run, statements: ReadonlyArray<Statement>): Promise<void> => {
@@ -107,7 +120,7 @@ export const chooseRepeats = async (
     const { text } = statement
     const { verb, plain, mayWrite, maySet } = classify(text)
     const works = async (readOnly: boolean): Promise<boolean> =>
-      (onlyDefines(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, false))) &&
+      (runsNoCode(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, false))) &&
       succeeds(readOnly ? run({ ...statement, readOnly, pins: true }) : runInTransaction(run, guarded(statement)))
     if (makesTemporary(text, verb)) return works(false)
     // A later constraint may depend on the rows. A read-only transaction can still fill a temporary table.

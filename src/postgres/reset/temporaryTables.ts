@@ -27,7 +27,7 @@ const DEFINITIONS = String.raw`WITH relations AS (SELECT * FROM pg_class WHERE r
     UNION ALL SELECT polname, concat_ws(' ', polcmd, polroles, pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
       FROM relations JOIN pg_policy ON polrelid = relations.oid
     UNION ALL SELECT relname, concat(objsubid, description) FROM relations JOIN pg_description ON objoid = relations.oid
-    UNION ALL SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = pg_my_temp_schema()
+    UNION ALL SELECT conname, concat(pg_get_constraintdef(oid), obj_description(oid, 'pg_constraint')) FROM pg_constraint WHERE connamespace = pg_my_temp_schema()
     UNION ALL SELECT proname, concat(proacl, prosrc) FROM pg_proc WHERE pronamespace = pg_my_temp_schema()
     UNION ALL SELECT typname, concat(typdefault, ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = it.oid ORDER BY enumsortorder))
       FROM pg_type it WHERE typnamespace = pg_my_temp_schema() AND typtype IN ('e', 'd')
