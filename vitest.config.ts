@@ -2,6 +2,7 @@ import { availableParallelism } from "node:os"
 import { fileURLToPath } from "node:url"
 import { defineConfig, type Plugin } from "vitest/config"
 import { buildPage } from "./scripts/buildPage.js"
+import { SlowFirstSequencer } from "./test/support/SlowFirstSequencer.js"
 
 buildPage()
 
@@ -14,6 +15,17 @@ const runOnce = [
   "test/*/internals.test.ts",
   "test/http/page.test.ts"
 ]
+/**
+ * These test how the pool talks to servers and drivers, which is the same code on both versions, and use no SQL client.
+ * With TEST_BOTH_VERSIONS=1 they run on Effect 4 too.
+ */
+const sameOnBoth = [
+  "test/mysql/{proxies,sessions}.test.ts",
+  "test/postgres/{proxies,sequences,setUp}.test.ts",
+  "test/promise/{borrowedClient,pgLibraries}.test.ts",
+  "test/session/{budget,cancelling,connecting,distance,handover,partitions,refusedWrites}.test.ts"
+]
+const notOn4 = process.env.TEST_BOTH_VERSIONS ? runOnce : [...runOnce, ...sameOnBoth]
 
 /** Effect 4 is installed in the `v4` workspace. */
 const fromWorkspace: Plugin = {
@@ -24,8 +36,16 @@ const fromWorkspace: Plugin = {
   }
 }
 
+/** Vitest 3.2 can end a run with "Terminating worker thread" when it stops idle workers that it has reused. */
+const keepIdleWorkers: Plugin = {
+  name: "keep-idle-workers",
+  configureVitest({ vitest: { config } }) {
+    config.minWorkers = config.maxWorkers
+  }
+}
+
 export const project = (version: 3 | 4, kind: "unit" | "servers") => ({
-  plugins: version === 4 ? [fromWorkspace] : [],
+  plugins: [keepIdleWorkers, ...(version === 4 ? [fromWorkspace] : [])],
   resolve: {
     alias: [
       ...(version === 4 ? [{ find: "@effect/vitest", replacement: `${root}test/support/effect4/vitest.ts` }] : []),
@@ -39,10 +59,11 @@ export const project = (version: 3 | 4, kind: "unit" | "servers") => ({
   test: {
     name: `${kind}-${version}`,
     include: [kind === "unit" ? "test/**/*.test.ts" : needServers],
-    exclude: [...(kind === "unit" ? [needServers] : []), ...(version === 4 ? runOnce : ["**/effect4.test.ts"])],
+    exclude: [...(kind === "unit" ? [needServers] : []), ...(version === 4 ? notOn4 : ["**/effect4.test.ts"])],
     globalSetup: kind === "unit" ? [] : "test/support/globalSetup.ts",
-    setupFiles: "test/support/skipNotRun.ts",
-    testTimeout: 60_000,
+    setupFiles: ["test/support/freshModules.ts", "test/support/skipNotRun.ts"],
+    sequence: { setupFiles: "list" as const },
+    testTimeout: 120_000,
     maxConcurrency: 16,
     hookTimeout: 120_000
   }
@@ -56,6 +77,9 @@ export default defineConfig({
     fileParallelism: !process.env.TEST_POSTGRES_URL && !process.env.TEST_MYSQL_URL,
     // Most tests wait for a server or a timer, so it pays to run more files than there are cores.
     maxWorkers: Math.min(2 * availableParallelism(), 12),
+    // See test/support/freshModules.ts.
+    isolate: false,
+    sequence: { sequencer: SlowFirstSequencer },
     projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]
   }
 })

@@ -41,7 +41,11 @@ export const vitest = (on: string, args: Array<string>, { cwd = root, env = {} }
   inScratchFolder((folder) => {
     console.log(`\n=== ${on}\n`)
     const file = join(folder, "tally.json")
-    const ok = succeeds(cwd, ["npx", "vitest", "run", ...args], { ...env, TEST_TALLY_FILE: file })
+    const ok = succeeds(cwd, ["npx", "vitest", "run", ...args], {
+      ...env,
+      TEST_BOTH_VERSIONS: "1",
+      TEST_TALLY_FILE: file
+    })
     if (!existsSync(file)) return { on, ok: false, result: "vitest did not finish", notRun: [] }
     const { passed, failed, notRun }: Tally = readJson(file)
     return {

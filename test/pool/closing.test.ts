@@ -1,10 +1,11 @@
-import { execFileSync } from "node:child_process"
+import { readFileSync } from "node:fs"
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, Exit, exitOf, Fiber, nodeFlags, Scope } from "#support/effect"
+import { Effect, Exit, exitOf, Fiber, Scope, version } from "#support/effect"
 import { TestDriver } from "effect-connection-pool/testing"
 import { supervise } from "../../src/pool/fibers.js"
 import { advance, borrowId, failureOf, fakePool, hold, settle } from "../support/fakePool.js"
 import { withLogs } from "../support/logs.js"
+import { runScript } from "../support/scripts.js"
 
 const closablePool = (options, behaviours) =>
   Effect.gen(function* () {
@@ -81,9 +82,9 @@ describe("closing", () => {
     })
   )
 
-  it("lets the process exit by itself", () => {
-    const output = execFileSync(process.execPath, [...nodeFlags, "test/pool/exits.ts"], { timeout: 25_000 })
-    expect(output.toString()).toContain("closed 3 of 3")
+  it("lets the process exit by itself", async () => {
+    const { stdout } = await runScript(readFileSync("test/pool/exits.ts", "utf8"), version, {}, 25_000)
+    expect(stdout).toContain("closed 3 of 3")
   })
 
   it.effect("a timer that fails is logged and restarted", () =>

@@ -1,9 +1,8 @@
 import { AsyncLocalStorage } from "node:async_hooks"
-import { execFileSync } from "node:child_process"
 import { EventEmitter, once } from "node:events"
 import { inspect } from "node:util"
 import { describe, expect, it, onTestFinished, vi } from "@effect/vitest"
-import { Effect, nodeFlags } from "#support/effect"
+import { Effect, version } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { Kysely, PostgresDialect, sql } from "kysely"
 import pg from "pg"
@@ -13,6 +12,7 @@ import { freePort } from "../support/daemon.js"
 import { here } from "../support/logs.js"
 import { PASSWORD, startPgBouncer } from "../support/postgres.js"
 import { pgPools, silent, until, usePgPools, value } from "../support/promisePools.js"
+import { runScript } from "../support/scripts.js"
 
 const { server, open, stored } = usePgPools()
 const fields = () => ({ connectionString: undefined, host: "127.0.0.1", port: server.port, user: "app" })
@@ -420,12 +420,11 @@ describe("where Pool goes further", () => {
 
   it.each(["idleTimeoutMillis: 50", "allowExitOnIdle: true, idleTimeoutMillis: 0"])(
     "lets a script exit without end: %s",
-    (option) => {
+    async (option) => {
       const script = `import { Pool } from "./src/entries/pg.ts"
-      const pool = new Pool({ connectionString: process.argv[1], ${option} })
+      const pool = new Pool({ connectionString: process.env.DATABASE_URL, ${option} })
       console.log((await pool.query("SELECT 'done' AS word FROM pg_sleep(0.2)")).rows[0].word)`
-      const args = [...nodeFlags, "--input-type=module", "-e", script, server.url]
-      expect(execFileSync(process.execPath, args, { timeout: 18_000 }).toString()).toBe("done\n")
+      expect((await runScript(script, version, { DATABASE_URL: server.url }, 18_000)).stdout).toBe("done\n")
     }
   )
 

@@ -1,12 +1,10 @@
 // What Promise code gets without writing any Effect.
-import { execFile } from "node:child_process"
 import { once } from "node:events"
 import { createServer } from "node:http"
-import { promisify } from "node:util"
 import { describe, expect, it, onTestFinished } from "vitest"
 import { metrics } from "@opentelemetry/api"
 import { MeterProvider, MetricReader } from "@opentelemetry/sdk-metrics"
-import { nodeFlags } from "#support/effect"
+import { version } from "#support/effect"
 import { createPool } from "effect-connection-pool/mysql2"
 import { statusHandler } from "effect-connection-pool/node"
 import { Pool } from "effect-connection-pool/pg"
@@ -18,12 +16,11 @@ import { mariadb, postgres } from "../support/databases.js"
 import { useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { silent, until } from "../support/promisePools.js"
-
-const script = (code, ...args) =>
-  promisify(execFile)(process.execPath, [...nodeFlags, "--input-type=module", "-e", code, ...args], { timeout: 50_000 })
+import { runScript } from "../support/scripts.js"
 
 const pgServer = useServer(postgres.start)
 const mysqlServer = useServer(mariadb.start)
+const script = (code) => runScript(code, version, { DATABASE_URL: pgServer.url })
 const ending = (pool) => (onTestFinished(() => pool.ending || pool.end()), pool)
 const openPg = (options) => ending(new Pool({ url: pgServer.url, logger: silent, ...options }))
 const openMysql = (options) => ending(createPool({ url: mysqlServer.url, logger: silent, ...options }).promise())
@@ -89,13 +86,12 @@ describe.each([
 it("with no logger, logs to stderr and leaves stdout to the program", async () => {
   const { stdout, stderr } = await script(
     `import { Pool } from "./src/entries/pg.ts"
-    const pool = new Pool({ connectionString: process.argv[1], leakTimeout: 20 })
+    const pool = new Pool({ connectionString: process.env.DATABASE_URL, leakTimeout: 20 })
     const client = await pool.connect()
     await new Promise((resolve) => setTimeout(resolve, 200))
     client.release()
     console.log("a,b")
-    await pool.end()`,
-    pgServer.url
+    await pool.end()`
   )
   expect([stdout, stderr]).toEqual(["a,b\n", expect.stringContaining("Possible leak")])
 })
@@ -104,17 +100,17 @@ describe("@opentelemetry/instrumentation-pg", () => {
   const observe = async (poolFrom, options) => {
     const { stdout, stderr } = await script(
       `import { observe } from "./test/support/instrumented.ts"
-      await observe(${JSON.stringify(poolFrom)}, process.argv[1], ${JSON.stringify(options)})`,
-      pgServer.url
+      await observe(() => import("${poolFrom}"), process.env.DATABASE_URL, ${JSON.stringify(options)})`
     )
-    if (poolFrom !== "pg") expect(stderr).toBe("")
+    // On a busy machine the first connect can take a second, and the pool rightly logs that as an incident.
+    if (poolFrom !== "pg") expect(stderr.replace(/^.*(has kept a caller waiting|Incident \d).*\n/gm, "")).toBe("")
     return JSON.parse(stdout)
   }
 
   it.each([{}, { addSqlCommenterCommentToQueries: true }, { enableTraceContextPropagation: true }])(
     "sees what it sees on pg.Pool, with %o",
     async (options) => {
-      const [stock, ours] = await Promise.all(["pg", "../../src/entries/pg.ts"].map((from) => observe(from, options)))
+      const [stock, ours] = await Promise.all(["pg", "./src/entries/pg.ts"].map((from) => observe(from, options)))
       expect(stock.spans.filter((span) => span.includes("pg-pool.connect"))).toHaveLength(12)
       expect(ours).toEqual(stock)
     }

@@ -28,7 +28,10 @@ describe("a server with max_connections of 30", () => {
         )
         const counts = []
         const count = "SELECT count(*)::int FROM pg_stat_activity WHERE usename = 'app'"
-        yield* Effect.forkScoped(Effect.forever(Effect.map(server.sql(count), ([row]) => counts.push(row.count))))
+        // `server.sql` logs in for each call, which in a loop would keep a core busy.
+        const admin = yield* PgPool.make({ url: server.url.replace(/app:.*@/, "postgres@"), maxSize: 1 })
+        const sample = Effect.map(admin.query(count), ({ rows }) => counts.push(rows[0].count))
+        yield* Effect.forkScoped(Effect.forever(Effect.delay(sample, 5)))
         const requests = [...tenants, ...tenants.toReversed()]
         const answers = yield* Effect.forEach(requests, (name) => Effect.provide(which, pools.get(name)), {
           concurrency: 60

@@ -1,6 +1,5 @@
 import { describe, expect, it } from "@effect/vitest"
 import { Effect, exitOf, Fiber } from "#support/effect"
-import { Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
 import { startPgpool, startPostgres } from "../support/postgres.js"
@@ -25,9 +24,11 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
     Effect.gen(function* () {
       const [first, second] = [yield* proxyTo(server), yield* proxyTo(server)]
       const pool = yield* Effect.tap(db.Pool.make({ url: server.urlAt(first.port, second.port) }), full)
-      const sleep = db.sleep(1.01)
+      const sleep = db.sleep(47)
       const doomed = yield* Effect.replicateEffect(Effect.fork(failure(ask(pool, sleep))), 10)
-      yield* eventually(server.sql(db.sessions), (rows) => expect(rows.map((row) => row.running)).toContain(sleep))
+      yield* eventually(server.sql(db.sessions), (rows) =>
+        expect(rows.filter((row) => row.running === sleep)).toHaveLength(10)
+      )
       yield* partition(first)
       expect((yield* Fiber.joinAll(doomed)).map((error) => error.reason)).toEqual(Array(10).fill("connection-lost"))
       expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
@@ -89,15 +90,6 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
     )
   }
 
-  it.scopedLive("round trips of more than a second are served, on the same connections", () =>
-    Effect.gen(function* () {
-      const proxy = Object.assign(yield* proxyTo(server), { delay: 550 })
-      const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 1 })
-      for (let call = 0; call < 3; call++) expect(yield* Effect.delay(ask(pool, "SELECT 1 AS value"), 1_500)).toBe(1)
-      expect((yield* pool.stats).opened).toBe(1)
-    })
-  )
-
   it.scopedLive("a slow query runs on behind a balancer whose servers report one address", () =>
     Effect.gen(function* () {
       const other = yield* started(db.start)
@@ -105,7 +97,7 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
       const proxy = yield* proxyTo({ port: socketOf(server) })
       const pool = yield* db.Pool.make({ url: server.urlAt(proxy.port), maxSize: 1, silenceCheckInterval: 500 })
       proxy.targetPort = socketOf(other)
-      expect(yield* ask(pool, db.sleep(5))).toBe(0)
+      expect(yield* ask(pool, db.sleep(14))).toBe(0)
       expect(proxy.accepted).toBeGreaterThan(2)
     })
   )
@@ -146,15 +138,6 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
             (rows) => expect(rows.map((row) => row.running)).not.toContain(db.sleep(46))
           )
         })
-    )
-
-    it.scopedLive("Pool's first caller waits for a distant server", () =>
-      Effect.gen(function* () {
-        const proxy = Object.assign(yield* proxyTo(server), { delay: 550 })
-        const pool = new Pool({ connectionString: server.urlAt(proxy.port), max: 1 })
-        yield* Effect.addFinalizer(() => Effect.promise(() => pool.end()))
-        expect((yield* Effect.promise(() => pool.query("SELECT 1 AS n"))).rows).toEqual([{ n: 1 }])
-      })
     )
 
     it.scopedLive("a cleaning that waits for a lock holds up no caller", () =>

@@ -1,10 +1,10 @@
-import { Deferred, Effect, Fiber, settle, TestClock } from "#support/effect"
+import { adjustClock, Deferred, Effect, Fiber, settle } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 
 export { settle }
 
-export const advance = (time) => Effect.all([settle, TestClock.adjust(time), settle], { discard: true })
+export const advance = (time) => Effect.all([settle, adjustClock(time), settle], { discard: true })
 
 /** A pool of fake connections. It has no `reset` unless `resets` is set. */
 export const fakePool = ({ resets = false, ...options } = {}, behaviours = {}) =>
@@ -52,7 +52,6 @@ export const stallableClock = Effect.map(Effect.clock, (clock) => {
   const late = Object.create(clock, { sleep: { value: (time) => Effect.zipRight(clock.sleep(time), awake.await) } })
   return {
     stallable: Effect.withClock(late),
-    stall: (time) =>
-      Effect.all([settle, awake.close, TestClock.adjust(time), awake.open, settle, settle], { discard: true })
+    stall: (time) => Effect.all([settle, awake.close, adjustClock(time), awake.open, settle, settle], { discard: true })
   }
 })

@@ -7,7 +7,7 @@ import { MeterProvider, MetricReader } from "@opentelemetry/sdk-metrics"
 import { InMemorySpanExporter, NodeTracerProvider, SimpleSpanProcessor } from "@opentelemetry/sdk-trace-node"
 
 /** Prints the spans of three requests that share one connection, and the names of the instrumentation's metrics. */
-export const observe = async (poolFrom, connectionString, options) => {
+export const observe = async (importPool, connectionString, options) => {
   const exporter = new InMemorySpanExporter()
   new NodeTracerProvider({ spanProcessors: [new SimpleSpanProcessor(exporter)] }).register()
   const reader = new (class extends MetricReader {
@@ -18,7 +18,7 @@ export const observe = async (poolFrom, connectionString, options) => {
   registerInstrumentations({ instrumentations: [new PgInstrumentation(options)] })
   createRequire(import.meta.url)("pg")
 
-  const { Pool } = await import(poolFrom)
+  const { Pool } = await importPool()
   const pool = new Pool({ connectionString, max: 1, validateAfter: 0 })
   const request = (name) =>
     trace.getTracer("test").startActiveSpan(name, async (span) => {

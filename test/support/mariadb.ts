@@ -67,7 +67,7 @@ const mariadbIn = (folder: ServerFolder) => {
         "--skip-test-db"
       ]),
     serve: (args: Array<string>, probe: () => Promise<unknown>) =>
-      folder.serve("mariadbd", [...common, ...binlog, ...args], probe)
+      folder.serve("mariadbd", [...common, "--debug-no-sync", ...binlog, ...args], probe)
   }
 }
 

@@ -3,20 +3,25 @@ import * as Metrics from "@effect/opentelemetry/Metrics"
 import * as Resource from "@effect/opentelemetry/Resource"
 import { PrometheusExporter } from "@opentelemetry/exporter-prometheus"
 import { Cause, ConfigProvider, Effect, FiberId, Layer, Logger, Random, Runtime, Scheduler, Supervisor } from "effect"
-import { TestContext, TestServices } from "effect"
+import { TestClock, TestContext, TestServices } from "effect"
 import { freePort } from "../daemon.js"
 
 export * from "effect"
 
 export const version = 3
-/** For a child process. */
-export const nodeFlags = ["--import", "tsx"]
 
 export const onTestClock = (effect) => Effect.provide(effect, TestContext.TestContext)
 export const onLiveClock = TestServices.provideLive
 
 /** Lets every fiber run until it has to wait. */
 export const settle = Effect.promise(() => new Promise(setImmediate))
+
+/**
+ * `TestClock.adjust`, without its real waits. Before each timer that it fires, Effect 3 waits three real milliseconds
+ * for fibers to come to rest. One turn of the event loop is enough for that.
+ */
+export const adjustClock = (time) =>
+  TestClock.testClockWith((clock) => Object.create(clock, { awaitSuspended: { value: () => settle } }).adjust(time))
 
 export const exitOf = (fiber) => fiber.unsafePoll()
 export const interruptNow = (fiber) => fiber.unsafeInterruptAsFork(FiberId.none)

@@ -6,7 +6,6 @@ import * as Clock4 from "effect/testing/TestClock"
 export * from "effect"
 
 export const version = 4
-export const nodeFlags = ["--import", "tsx", "--import", "./v4/hooks.js"]
 
 const { dual } = E.Function
 const provide = (reference) => dual(2, (effect, value) => E.Effect.provideService(effect, reference, value))
@@ -82,6 +81,8 @@ export const settle = E.Effect.flatMap(Pending, (pending) =>
     while (pending.turns > 0)
   })
 )
+
+export const adjustClock = Clock4.adjust
 
 export const exitOf = (fiber) => fiber.pollUnsafe() ?? null
 export const interruptNow = (fiber) => fiber.interruptUnsafe()
