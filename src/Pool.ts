@@ -48,7 +48,7 @@ const viewMethods = ["query", "connect", "end", "withSettings", "newClient", "_p
 
 const nothing = (): void => {}
 
-/** Libraries know a full pool by pg's words. */
+/** Libraries recognise a full pool by the message that pg gives. */
 const inPgsWords = (error: unknown): unknown => {
   if (!(error instanceof WaitTimeoutError)) return error
   const { pool, diagnosis, cause } = error
@@ -56,7 +56,7 @@ const inPgsWords = (error: unknown): unknown => {
   return new WaitTimeoutError({ pool, diagnosis, message, ...(cause !== undefined && { cause }) })
 }
 
-/** All that pg's `query` asks of a client, for a read that has come back in a packet. */
+/** All that pg's `query` asks of a client, for a read that a batch has already answered. */
 const answering = (result: unknown): object => ({
   once: nothing,
   removeListener: nothing,
@@ -72,7 +72,7 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { rel
     try {
       pool.emit("release", error, client)
     } finally {
-      // pg's `query` passes every error on, though none need cost the connection.
+      // pg's `query` releases with any error of the statement, which is no reason to close the connection.
       borrowed.release(borrowed.request.text === undefined && Boolean(error))
     }
   })
@@ -159,7 +159,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
     const [values, callback] = typeof rest[0] === "function" ? [undefined, rest[0]] : rest
     const request = new Request(site, textIn(first, "text"))
-    // A listener to these is promised a client for each call, as is whatever has wrapped `connect`.
+    // Listeners to these events, and wrappers of `connect`, expect a client for each call, so its read is not batched.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
     this[own].request = request
@@ -178,7 +178,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override connect(callback?: PendingItem["callback"]): unknown {
-    // pg refuses at once, and so lets a loop that retries starve the process.
+    // pg rejects without yielding to the event loop, so a loop that retries would starve the process.
     if (this.ending && callback) return super.connect((error) => refuseSoon(callback as Callback, error))
     if (this.ending) return new Promise((_, reject) => this.connect(reject))
     this[own].request ??= new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)

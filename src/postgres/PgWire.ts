@@ -224,7 +224,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         this.batch.forgetPrepared()
       },
       // A proxy that moves us to another session is a transaction pooler, whatever it seemed at first.
-      ranIn: (pid) => pid !== (this.pid ??= pid) && this.link === "proxied" && this.use("shared", cleaner)
+      ranIn: (pid) => pid !== (this.pid ??= pid) && this.link === "proxied" && this.use("pooled", cleaner)
     }
     const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
     const [snapshot, sequences, written] = await askEach(run, [NEW_SESSION, COUNT_SEQUENCES, HAS_WRITTEN])
@@ -237,9 +237,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   private use(link: Link, cleaner: Cleaner): void {
-    const { ofOwnSession, ofSharedSession, unexplained } = this.given!
-    cleaner.keepGiven(link === "shared" ? ofSharedSession : ofOwnSession)
-    if (link === "shared" && unexplained.length > 0)
+    const { ofOwnSession, ofPooledSession, unexplained } = this.given!
+    cleaner.keepGiven(link === "pooled" ? ofPooledSession : ofOwnSession)
+    if (link === "pooled" && unexplained.length > 0)
       this.context.warnOnce("given", () => describeUnexplained(unexplained))
     this.planner.use(link, cleaner)
   }

@@ -14,7 +14,7 @@ export class Calls {
     if (this.open++ === 0) this.keepAlive?.ref()
   }
 
-  /** One has its connection, its rows or its refusal. */
+  /** A call has stopped waiting: it has its connection, its rows or its error. */
   served(): void {
     if (--this.waiting === 0) this.whenServed?.()
   }

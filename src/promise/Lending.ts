@@ -17,7 +17,7 @@ import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
 import type { Callback, Request } from "./Request.js"
 
-/** A pool, and what its Promise face may do to its life. */
+/** The pool behind a drop-in, which may be its own or an Effect program's. */
 export interface Backing<W extends Wire> {
   readonly running: DatabasePool<W, unknown>
   /** Called when the server has been reached. */
@@ -32,8 +32,8 @@ export interface Borrowed {
   release(drop: boolean): void
 }
 
-/** What differs between the pools that are stood in for. A call gets one of the first three, on a later tick. */
-export interface Face<Client> {
+/** What differs between the drop-ins for pg and for mysql2. Each call ends in one of the first three, on a later tick. */
+export interface DropIn<Client> {
   lent(borrowed: Borrowed, client: Client): void
   batched?(callback: Callback, result: unknown): void
   refused(callback: Callback, error: unknown): void
@@ -43,7 +43,7 @@ export interface Face<Client> {
   lost?(first: Client, last: Client, diedIdle: { readonly cause: unknown } | undefined): void
 }
 
-/** A session that has been lent here. */
+/** What a drop-in remembers of a session that it has lent. */
 interface Known<W extends Wire> {
   first: W["client"]
   last: W["client"]
@@ -60,7 +60,7 @@ export class Lending<W extends Wire> {
 
   constructor(
     readonly backing: Backing<W>,
-    readonly face: Face<W["client"]>
+    readonly dropIn: DropIn<W["client"]>
   ) {}
 
   /** 1. The call joins the pool's queue. */
@@ -71,7 +71,7 @@ export class Lending<W extends Wire> {
       request.statement && request.settings ? { ...request.statement, settings: request.settings } : request.statement
     const borrow = new Borrow(this, request, callback)
     this.calls.begun()
-    const refusal = text && checkStandalone(context, text, site, this.face.remedies)
+    const refusal = text && checkStandalone(context, text, site, this.dropIn.remedies)
     if (refusal) refuseSoon((error) => borrow.refused(error), refusal)
     else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
   }
@@ -84,7 +84,10 @@ export class Lending<W extends Wire> {
   }
 }
 
-/** A class, because V8 moves the literals that waiters keep to its old heap, where they then hold on to all garbage. */
+/**
+ * A class rather than an object literal. V8 learns that the objects of a literal live long, as waiters do, and then makes
+ * them in its old heap, where they keep short-lived garbage alive.
+ */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   private connection!: LentConnection<W>
   private leave!: () => void
@@ -98,17 +101,19 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   ) {}
 
   refused(error: unknown): void {
-    const { calls, face } = this.lending
+    const { calls, dropIn } = this.lending
     calls.served()
     calls.ended()
-    this.request.runInAsyncScope(() => face.refused(this.callback, error instanceof ConnectError ? error.cause : error))
+    this.request.runInAsyncScope(() =>
+      dropIn.refused(this.callback, error instanceof ConnectError ? error.cause : error)
+    )
   }
 
   batched(result: unknown): void {
-    const { calls, face } = this.lending
+    const { calls, dropIn } = this.lending
     calls.served()
     calls.ended()
-    face.batched!(this.callback, result)
+    dropIn.batched!(this.callback, result)
   }
 
   /** 2. It has been given a connection. */
@@ -118,19 +123,19 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     connection.fixSettings(this.request.settings)
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
-    else this.introduce(end)
+    else this.setUp(end)
   }
 
-  /** 3. The first time that a connection is lent here, it meets the hooks. If one fails, it is not lent again. */
-  private introduce(end: (outcome: Outcome) => void): void {
+  /** 3. Before a connection's first loan here, the `connect` listeners run on it. If one fails, it is closed. */
+  private setUp(end: (outcome: Outcome) => void): void {
     const { lending, connection } = this
-    const { backing, face } = lending
+    const { backing, dropIn } = lending
     const { session, client } = connection
     const known: Known<W> = { first: client, last: client, holder: this }
     lending.known.set(session, known)
-    known.stopWatching = mourn(session, known, face)
+    known.stopWatching = watchForDeath(session, known, dropIn)
     backing.reached?.()
-    const hooks = face.connectHooks()
+    const hooks = dropIn.connectHooks()
     if (hooks.length === 0) return this.hand(known, end)
     const { background, settings } = backing.running
     const setUp = runConnectHooks(session, [(first) => (known.first = first), ...hooks], settings.connectTimeout)
@@ -154,7 +159,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     if (this.request.text !== undefined) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
-    this.lending.face.lent(this, client)
+    this.lending.dropIn.lent(this, client)
   }
 
   /** 5. As with the drivers' own pools, statements that were sent before the release still run to their end. */
@@ -191,19 +196,19 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     lending.known.get(session)!.holder = undefined
     if (outcome === "success" && this.request.text === undefined) warnOfLostEffect(session, this.request.site)
     if (outcome === "success" && this.request.text !== undefined && session.inTransaction())
-      this.request.undone = leftOpen(lending.face.remedies)
+      this.request.undone = leftOpen(lending.dropIn.remedies)
     end(outcome)
     lending.calls.ended()
   }
 }
 
-/** A holder may never release a connection that has died. */
-const mourn = <W extends Wire>(session: Session, known: Known<W>, face: Face<W["client"]>): (() => void) =>
+/** Takes a dead connection back, since its holder may never release it, and has the drop-in emit its events. */
+const watchForDeath = <W extends Wire>(session: Session, known: Known<W>, dropIn: DropIn<W["client"]>): (() => void) =>
   session.whenDead(() => {
     const diedIdle = known.holder || session.failure!.retired ? undefined : session.failure
-    // The session is in the middle of dying, and its borrower has yet to hear of that.
+    // On a later turn, so that the borrower's statements fail first.
     setImmediate(() => {
       known.holder?.giveBack("failure")
-      face.lost?.(known.first, known.last, diedIdle)
+      dropIn.lost?.(known.first, known.last, diedIdle)
     })
   })

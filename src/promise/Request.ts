@@ -18,17 +18,17 @@ export const textIn = (statement: unknown, field: string): string => {
 
 /** One call on a Promise pool, with the async context in which it was made. */
 export class Request extends AsyncResource {
-  /** Set where a packet may run the call's statement. */
+  /** Set if the call is one plain statement, which a batch may then run. */
   statement: Statement | undefined = undefined
   settings: RequestSettings | undefined = undefined
-  /** The session that it was lent. */
+  /** The session that it has borrowed. */
   session: Session | undefined = undefined
-  /** Set when its one statement succeeded, but will be undone. */
+  /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
   undone: Error | undefined = undefined
 
   constructor(
     readonly site: Site | undefined,
-    /** Set when the loan is for one statement. */
+    /** Set for `pool.query`, whose loan is for this one statement. */
     readonly text?: string
   ) {
     super("pool.request")

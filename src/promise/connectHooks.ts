@@ -10,7 +10,7 @@ export type Hook = (client: any) => unknown
 /** For a listener that only passes its event on, the emitter that it passes it to. */
 const forwardsTo = new WeakMap<object, EventEmitter>()
 
-/** They are called directly, so that their promises can be awaited. */
+/** The pool calls an event's listeners itself, rather than through `emit`, so that it can await their promises. */
 export const listenersOf = (pool: EventEmitter, event: string): Array<Hook> =>
   pool.rawListeners(event).flatMap((listener) => {
     const wrapper = forwardsTo.get(listener)

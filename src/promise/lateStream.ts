@@ -1,4 +1,5 @@
-// A borrower may release while its cursor, stream or COPY is open, and with the drivers' own pools that goes on.
+// A borrower may release its client while a cursor, stream or COPY is still open, and on the drivers' own pools that
+// goes on working. So it does here, until it looks abandoned.
 import type { EventEmitter } from "node:events"
 import { Effect } from "effect"
 import { sleepAwake } from "../pool/fibers.js"
@@ -6,7 +7,7 @@ import type { Session } from "../session/Session.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
 
 const STEP = 100
-/** How long one may rest while nothing is attached to it, and callers are waiting. */
+/** How long a stream that nobody reads may keep its connection while callers are waiting. */
 const PATIENCE = 1_000
 /** `pipe`, `pipeline` and `for await` each listen for one of these. */
 const signsOfUse = ["data", "readable", "unpipe", "finish"]

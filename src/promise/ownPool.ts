@@ -32,7 +32,7 @@ const toStderr = (message: string): unknown => process.stderr.write(`[effect-con
 const usualLogger: Logger = { warn: toStderr, info: toStderr, debug: () => {} }
 const LONGEST_TIMER = 2 ** 31 - 1
 
-/** A script that never calls `end` exits once its connections have idled out. */
+/** Its timers do not hold the process open, so a script that never calls `end` exits once its connections have closed. */
 const sleepInBackground = (duration: Duration.Duration): Effect.Effect<void> =>
   callback((resume) => {
     const millis = Duration.toMillis(duration)
@@ -62,7 +62,7 @@ export const limit = <Config extends object>(
   return Number(value) * unit || Infinity
 }
 
-/** A borrower that has not run a statement for this long is not at work. */
+/** `end` does not wait for a borrower that has run no statement for this long. */
 const AT_WORK = 1_000
 
 /** Unless `closeTimeout` says otherwise, work that is under way is finished, as the drivers' own pools let it be. */

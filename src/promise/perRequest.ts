@@ -1,5 +1,5 @@
-// On Cloudflare Workers a socket or timer serves only the request that made it, and ends with it. So one Promise pool
-// stands there for a pool in each request. All requests to a Durable Object count as one.
+// On Cloudflare Workers a socket or timer serves only the request that made it, and ends with it. So there, one Promise
+// pool has a separate pool behind it for each request. All requests to a Durable Object count as one.
 import { AsyncLocalStorage } from "node:async_hooks"
 import { clearTimeout, setTimeout } from "node:timers"
 
@@ -36,7 +36,7 @@ export const perRequest = <A>(make: (latest?: A) => A): (() => A) => {
   }
 }
 
-/** Stands for whatever `current` gives at each use. So do its methods, even if they are kept, and its `parts`. */
+/** A proxy for whatever `current` gives at each use. Its methods, and the members named in `parts`, follow `current` too. */
 export const forwardTo = <A extends object>(current: () => A, parts: ReadonlyArray<string | symbol>): A =>
   new Proxy({} as A, {
     get: (_, key): unknown => {

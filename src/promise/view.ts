@@ -10,7 +10,7 @@ type Listener = (...args: Array<any>) => void
 
 interface ViewState {
   readonly terms: ViewTerms
-  /** The pool that is no view. It has all the listeners, since its events are about connections that all views share. */
+  /** The real pool. It has all the listeners, since its events are about connections that all its views use. */
   readonly root: EventEmitter
   /** Those that were added through this view, and go when it ends. */
   readonly listeners: Array<readonly [string | symbol, Listener]>
@@ -23,7 +23,7 @@ const adding = (method: "on" | "prependListener") =>
   function (this: View, event: string | symbol, listener: Listener): View {
     const { root, listeners } = this[state]!
     listeners.push([event, listener])
-    // A listener for each tenant, as Prisma adds, is no leak.
+    // Prisma adds a listener for each tenant's view, and Node would warn of a leak.
     if (root.getMaxListeners() > 0)
       root.setMaxListeners(Math.max(root.getMaxListeners(), root.listenerCount(event) + 2))
     root[method](event, listener)

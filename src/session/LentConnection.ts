@@ -34,13 +34,13 @@ export class LentConnection<W extends Wire = Wire> {
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
   #readOnly = false
-  /** Itself, or the one that it is a view of. */
+  /** The loan itself: this object, or the one that it is a view of. */
   #loan: LentConnection<W> = this
   #terms: Terms | undefined = undefined
   #savepoints: Savepoints | undefined = undefined
   /** It is lent to Promise code, whose calls have nothing to do with the fiber that happens to be running. */
   #ignoresFibers = false
-  /** Where a `withSettings` that concerns its client would be counted. */
+  /** Counts the `withSettings` that have begun further in than the place where its client was taken. */
   #enclosing: { readonly innerSettings: number } = this
   #guard: Guard<W> | undefined = undefined
   #nestedGuards: WeakMap<Savepoint, Guard<W>> | undefined = undefined
@@ -137,7 +137,7 @@ export class LentConnection<W extends Wire = Wire> {
         const savepoints = this.#loan.#savepoints
         const loss = savepoints?.note(session.context.classify((statement.serves ?? statement).text), fiber)
         if (loss) return resume(refuse(loss))
-        // One that has to queue runs in the state that those before it leave.
+        // If it has to wait, the statements ahead of it may yet open or end a transaction.
         const wasOpen = session.busy ? undefined : session.inTransaction()
         const answer: Answer = (error, result) =>
           resume(
@@ -148,7 +148,7 @@ export class LentConnection<W extends Wire = Wire> {
         job = new Job(this.#shape(statement, currentSettings.get(fiber)), answer, new AsyncResource("pool.statement"))
         session.submit(job)
       })
-      // The end of the loan, which comes next, cancels it just as well.
+      // A last statement needs no finalizer: the end of the loan comes next, and cancels it.
       if (statement.last) return answered
       // A callback's own canceller would miss an interruption in the instant after sending.
       return Effect.onError(answered, () => Effect.sync(() => job && session.abandon(job)))
@@ -163,7 +163,7 @@ export class LentConnection<W extends Wire = Wire> {
 
   #shapeRaw(statement: Statement, savepoint?: Savepoint): Statement | QueryError {
     if (this.#ignoresFibers) return this.#shape(statement, undefined)
-    // Once Promise code has awaited, there is no fiber to ask.
+    // After an `await` no fiber is running, so the caller's settings cannot be looked up.
     const fiber = runningFiber()
     const traits = this.#session.context.classify(statement.text)
     if (this.terms && (traits.transaction === "open" || traits.transaction === "ended")) return refused(NOT_ITS_OWN)

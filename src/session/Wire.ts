@@ -31,11 +31,11 @@ export interface Statement {
   readonly rowsAsArrays?: boolean
   /** On MySQL, send the values apart from the text, as mysql2's `execute` does. */
   readonly prepare?: boolean
-  /** The pool's own: its rows are arrays of text whatever parsers the user has set, and it is not part of a loan. */
+  /** A statement of the pool's own. Its rows are arrays of text, whatever parsers the user has set. */
   readonly internal?: boolean
   /** The server must refuse it if it writes. */
   readonly readOnly?: boolean
-  /** Nothing follows it in this loan, so the cleaning may travel with it. */
+  /** It is the last of its loan, so the cleaning may be sent right behind it. */
   readonly last?: boolean
   /** Behind a transaction pooler, the rest of the loan must reach the same server session. */
   readonly pins?: boolean
@@ -43,16 +43,16 @@ export interface Statement {
   readonly onRow?: (row: unknown) => void
   /** Called if the server says that the statement's transaction has written. */
   readonly onWrite?: () => void
-  /** Its caller's interruption leaves it running, since a cancel would abort the transaction round it. */
+  /** It is not cancelled when its caller is interrupted, since that would abort the transaction round it. */
   readonly spared?: boolean
-  /** The borrower's statement that this one serves, as FETCH does a query. Errors and diagnoses speak of that. */
+  /** Errors and diagnoses show this statement in its place: a stream's query, say, in place of its FETCH. */
   readonly serves?: Statement
   /** On PostgreSQL, what to give to the client's `query`, where that has other formats or parsers. */
   readonly makeQuery?: (statement: Statement, done: Done<any>) => object
   /** On PostgreSQL, it runs with these or not at all. */
   readonly settings?: RequestSettings | undefined
   readonly raw?: RawCall
-  /** It stands for a packet of these reads. */
+  /** It stands for a batch of these reads. */
   readonly batchedReads?: ReadonlyArray<BatchedRead>
 }
 
@@ -81,10 +81,13 @@ export type Ask = (sql: string) => Promise<TextRow>
 export type Run = (statement: Statement) => Promise<ReadonlyArray<TextRow>>
 
 /**
- * Whose the server's session is: ours with nothing in between, ours through a proxy, ours only until each transaction
- * ends, or one of several between which a proxy routes each statement.
+ * What lies between a connection and its session on the server.
+ * - `direct`: nothing.
+ * - `proxied`: a proxy that gives each client a session of its own.
+ * - `pooled`: a transaction pooler, such as PgBouncer. A session is ours only until each transaction ends.
+ * - `routed`: a proxy that picks one of several servers for each statement, as Pgpool-II does.
  */
-export type Link = "direct" | "proxied" | "shared" | "routed"
+export type Link = "direct" | "proxied" | "pooled" | "routed"
 
 export interface ServerState {
   readonly readOnly: boolean
@@ -103,10 +106,10 @@ export interface WireContext {
   readonly resetTimeout: number
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites: boolean
-  /** What the sessions have seen. `writes` goes up whenever a write may have been committed. */
+  /** Counts over all sessions. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   readonly classify: Classify
-  /** What is known of a read that may travel in packets. */
+  /** How a read that may be batched has fared so far. */
   readonly queryStatsOf: (traits: Traits) => QueryStats | undefined
   readonly now: () => number
   /** Logs a warning the first time that it sees `key`. */
@@ -121,7 +124,7 @@ export interface WireEvents {
   readonly lent: boolean
   /** Nobody wants the running statement any more. */
   readonly cancelling: boolean
-  /** That is because it is a raw call, and out of time. */
+  /** The running statement is a call on the raw client, and its time is up. */
   readonly rawIsOverdue: boolean
   readonly server: { refusedWrite(): void }
   enqueueRaw(statement: Statement): void
@@ -146,15 +149,15 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly transaction: "none" | "open" | "unknown"
   /** A statement is open, but its reader is not asking for more. */
   readonly paused: boolean
-  /** It grows whenever a stream moves. */
+  /** A count that grows whenever a cursor or stream sends or gets anything. */
   readonly progress: number
   /** The server may still hold something of a borrower's. */
   readonly dirty: boolean
-  /** A cleaning that went by itself has not been answered. */
+  /** A cleaning that was sent with no statement has not been answered yet. */
   readonly cleaning: boolean
-  /** `send` takes a statement with `seats`, and can keep its reads from one another. */
+  /** `send` takes a statement with `batchedReads`, and can keep those from affecting one another. */
   readonly canBatch?: boolean
-  /** A pooler itself answers, which takes no SQL and keeps no session. */
+  /** The connection is to a pooler's admin console, which takes no SQL and keeps no session. */
   readonly isConsole?: boolean
   connect(): Promise<unknown>
   /**
@@ -177,7 +180,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readState(ask: Ask): Promise<ServerState>
   /** Takes the session's present state, which `setUp` led to, as the one that cleaning returns to. */
   adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void>
-  /** Cleaning is owed from now on. True when it can travel with the next statement; otherwise `clean` must run. */
+  /** Cleaning is owed from now on. True when it can be sent with the next statement; otherwise `clean` must run. */
   endLoan(): boolean
   /** Sends the cleaning that is owed, without holding up a statement that comes meanwhile. */
   cleanUnwatched(): void
@@ -226,7 +229,7 @@ export interface Dialect<W extends Wire = Wire> {
 
 export type ResultOf<W extends Wire> = Parameters<W["present"]>[0]
 
-/** What is made of the options for one family of servers. */
+/** What the options say for one family of servers: where to connect, and how. */
 export interface Plan<W extends Wire> {
   readonly dialect: Dialect<W>
   readonly target: Target
@@ -245,7 +248,7 @@ export const tryAsking = (run: Run, statement: Statement): Promise<TextRow | und
     (error) => (isRejected(error) ? undefined : Promise.reject(error))
   )
 
-/** A connect has failed, and has learnt from that how the next can succeed. */
+/** A connect has failed, but has learnt how the next one can succeed, so that is tried at once. */
 export class ConnectAgain extends Error {}
 
 export const cleaningFailed = (cause: Error): Error =>

@@ -7,7 +7,7 @@ import type { Wire } from "./Wire.js"
 
 type Fields = Record<string | symbol, unknown>
 
-/** What the stand-ins of one session have between them. */
+/** What all the stand-ins of one session have in common. */
 interface Common {
   /** For each event of the real client, the stand-ins that listen to it. */
   audiences?: Map<string | symbol, Set<EventEmitter>>
@@ -21,13 +21,13 @@ const GUARD = Symbol("guard")
 /** `once` calls one of these. */
 const addsListener = new Set<string | symbol>(["on", "addListener", "prependListener"])
 
-/** It goes by `this` where it can, so that a wrapper which keeps it serves later loans too. */
+/** It uses the guard of its `this` if there is one, so that a wrapper which has kept the method works in later loans too. */
 const guardedMethod = (guard: Guard, name: string): unknown =>
   function (this: { [GUARD]?: Guard } | undefined, ...args: Array<unknown>) {
     return (this?.[GUARD] ?? guard).invoke(name, args)
   }
 
-/** Its set-up expects to see every statement. */
+/** Whether a set-up has replaced the client's `query`, and so expects to see every statement. */
 export const hasOwnQuery = (session: Session): boolean => commons.get(session)?.methods?.query !== undefined
 
 /**
@@ -60,7 +60,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
   get(own: Fields, key: string | symbol): unknown {
     if (key === GUARD) return this
     if (addsListener.has(key) && !Object.hasOwn(own, key)) return this.listening(key as string)
-    // It is an emitter by itself, and so the `this` of its listeners.
+    // The stand-in is an emitter of its own, so its listeners get it as `this`, and end with the loan.
     if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
     const value = this.real[key]
     if (key === this.session.context.dialect.settingsField) return this.lendSettings(value as Fields)
@@ -80,7 +80,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   invoke(method: string, args: Array<unknown>): unknown {
     const { session, common, client } = this
-    // A method of the set-up's calls the client that the set-up was given.
+    // A method that the set-up has added keeps calling the set-up's client. Such a call belongs to the present loan.
     if (this.isSetUp && common.methods && common.latest !== this) return common.latest!.invoke(method, args)
     if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
     const result = session.call(method, args, client, this.shape)

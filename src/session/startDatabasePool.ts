@@ -38,7 +38,7 @@ export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends Runnin
     readonly query: Query
     readonly transaction: Transaction<W>
   }
-  /** For `use`, if this standalone statement may travel in a packet on the sessions that it `fits`. */
+  /** For `use`, if this standalone statement may be batched, on the sessions that it `fits`. */
   readOf(this: void, statement: Statement, fits?: (session: Session<W>) => boolean): Read | undefined
 }
 

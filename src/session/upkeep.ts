@@ -6,7 +6,7 @@ import type { Session } from "./Session.js"
 export const takeBack = (session: Session, outcome: Outcome): Disposition => {
   const { wire } = session
   session.endLoan()
-  // The ping fails at once, and so casts doubt on the other connections.
+  // The ping will fail at once, and a failed ping has the pool check its other connections too.
   if (session.failure) return "ping"
   if (session.discarded) return "close"
   if ((session.spoiled && !session.busy) || (session.hasWaiting && outcome === "cut-short") || wire.paused)
@@ -26,14 +26,14 @@ export const ping = async ({ wire, server, ask }: Session): Promise<void> => {
 
 export const idle = (session: Session): Promise<void> => new Promise((resolve) => session.whenIdle(resolve))
 
-/** For a session that must be seen to before anybody else has it. */
+/** Finishes a session's statements and cleaning, where those must not be left to the next borrower. */
 export const reset = async (session: Session): Promise<void> => {
   const { wire, server } = session
   await idle(session)
   if (session.failure) throw session.failure.cause
   if (session.spoiled) throw new Error("its client was changed for good")
-  const travels = wire.endLoan()
-  if (travels) session.cleanSoon()
-  const mayDiffer = !travels && (await wire.clean(session.runOwn))
+  const canWait = wire.endLoan()
+  if (canWait) session.cleanSoon()
+  const mayDiffer = !canWait && (await wire.clean(session.runOwn))
   if (mayDiffer || server.inDoubt) await ping(session)
 }

@@ -200,13 +200,13 @@ export class Cleaner {
     const restores = withSetUp && setUp.after.length > 0 ? [...given.steps, ...setUp.after] : given.steps
     const steps = this.onlyDiscards ? this.discarding(link, restores) : this.resetting(link, restores)
     if (this.changes.size > 0) this.changes.clear()
-    if (link === "shared") this.sequences.endLoan()
+    if (link === "pooled") this.sequences.endLoan()
     return steps
   }
 
   /** Some servers take `DISCARD ALL` only by itself. A transaction pooler would then send it to any session. */
   private discarding(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
-    const discard = { ...DISCARD_ALL, alone: link !== "shared", onDone: this.deallocated }
+    const discard = { ...DISCARD_ALL, alone: link !== "pooled", onDone: this.deallocated }
     if (restores.length > 0) return [discard, BEGIN, ...restores, this.ending(UNNAMED.commit.bytes)]
     return [{ ...discard, onDone: () => (this.deallocated(), this.cleaned()) }]
   }

@@ -99,8 +99,8 @@ export const toRestore = (wanted: Snapshot["settings"], present: Snapshot["setti
 export interface Given {
   /** All of it, such as the settings of a login trigger. */
   readonly ofOwnSession: string | undefined
-  /** Behind a transaction pooler the rest may be any client's. This is what the pooler reported to us at login. */
-  readonly ofSharedSession: string | undefined
+  /** Behind a transaction pooler, only what it reported at our login. Any other client may have left the rest. */
+  readonly ofPooledSession: string | undefined
   /** The names of that rest. */
   readonly unexplained: ReadonlyArray<string>
 }
@@ -119,7 +119,7 @@ export const readGiven = async (
   const ours = Object.fromEntries(Object.entries(reported).filter(([name]) => names.includes(name)))
   return {
     ofOwnSession: toRestore(all, {}),
-    ofSharedSession: toRestore(ours, {}),
+    ofPooledSession: toRestore(ours, {}),
     unexplained: names.filter((name) => !(name in ours))
   }
 }

@@ -47,7 +47,7 @@ export const keepSetUp = async (
   link: Link
 ): Promise<ReadonlyArray<string>> => {
   const left = await takeSnapshot(run, setUp)
-  if (link === "shared" && left.locks.length > 0) {
+  if (link === "pooled" && left.locks.length > 0) {
     throw new CannotClean(
       "the connection's set-up takes an advisory lock, which a transaction pooler cannot keep for one client",
       "connect directly for it"

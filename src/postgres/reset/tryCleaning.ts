@@ -26,7 +26,7 @@ const MARK = "effect_connection_pool.mark"
 const cleanAndCheck = async ({ cleaner, link, run, clean }: Trial): Promise<void> => {
   cleaner.owe()
   await clean()
-  if (!cleaner.onlyDiscards || link === "shared") return
+  if (!cleaner.onlyDiscards || link === "pooled") return
   await run({ text: `SET ${MARK} = 'left'` })
   cleaner.owe()
   await clean()

@@ -29,12 +29,12 @@ export interface Applying {
 }
 
 const NONE: ReadonlyMap<string, string> = new Map()
-/** The server takes it only before the first query of a transaction. */
+/** The server takes `SET TRANSACTION` only before a transaction's first query, so no settings may go ahead of it. */
 const setsTransaction = /^\s*set\s+(local\s+)?transaction\b/i
 const takesNoSnapshot = words("lock set reset show savepoint release rollback listen unlisten notify")
 const CHAIN = step("COMMIT AND CHAIN")
 
-/** The server takes this after a query only if it changes nothing. */
+/** After a query, the server refuses this unless the isolation is READ COMMITTED already. There, an early snapshot does no harm. */
 const ONLY_READ_COMMITTED: Step = {
   ...step("SET TRANSACTION ISOLATION LEVEL READ COMMITTED"),
   onError: (error) => {
@@ -43,7 +43,13 @@ const ONLY_READ_COMMITTED: Step = {
   }
 }
 
-/** How far a transaction has come: it has only its terms, or has done something but taken no snapshot, or has one. */
+/**
+ * How far a transaction has come. Settings are applied by a query, which takes the transaction's snapshot, so this decides
+ * whether they can go first.
+ * - `blank`: it has only begun, and perhaps set its isolation.
+ * - `unread`: it has run something that takes no snapshot, such as LOCK or SET.
+ * - `read`: it has its snapshot.
+ */
 type Stage = "blank" | "unread" | "read"
 
 const stageAfter = (stage: Stage, { text }: Statement, traits: Traits, situation: Situation): Stage => {
@@ -60,9 +66,9 @@ const stageAfter = (stage: Stage, { text }: Statement, traits: Traits, situation
 export class SettingsApplier {
   /** What each setting was before it was applied, for as long as that is in force. */
   private originals: Map<string, string | null> | undefined = undefined
-  /** Those that the open transaction is known to have. */
+  /** The settings that the open transaction is known to have. */
   private current: ReadonlyMap<string, string> | undefined = undefined
-  /** Some were applied to the session, and so are in force until its cleaning. */
+  /** Some settings were applied to the whole session, and so are in force until its cleaning. */
   private lasting = false
   private stage: Stage = "read"
   /** Its settings have taken the transaction's snapshot, which none of its own statements has needed yet. */
@@ -136,7 +142,7 @@ export class SettingsApplier {
     return { steps: [BEGIN, this.assigning(wanted, false), COMMIT] }
   }
 
-  /** Also puts back those that are in force and not wanted. */
+  /** Applies the wanted settings, and puts back the old values of those that an earlier statement had. */
   private assigning(wanted: ReadonlyMap<string, string>, local: boolean, notes = true): Step {
     const { originals } = this
     const role = originals?.get("role")

@@ -121,7 +121,7 @@ export class StatementPlanner {
     return {
       transaction,
       link,
-      pooled: link === "shared" && cleaner !== undefined && this.needsSession(outgoing.statement, outgoing.traits),
+      pooled: link === "pooled" && cleaner !== undefined && this.needsSession(outgoing.statement, outgoing.traits),
       joins: this.mayJoin(outgoing),
       isInteractive: outgoing.protocol === "interactive",
       hasSettings: this.settings.isInSession,
@@ -138,7 +138,7 @@ export class StatementPlanner {
     if (this.#link === "routed") return false
     // `reset: "never"` is for servers and proxies that may take only what the plain driver sends.
     if (!cleaner) return statement.settings !== undefined
-    return this.#link === "shared" || !(cleaner.owed && cleaner.onlyDiscards)
+    return this.#link === "pooled" || !(cleaner.owed && cleaner.onlyDiscards)
   }
 
   /** Sends the statement in a request of its own, once the steps before it have succeeded. */
@@ -216,7 +216,7 @@ export class StatementPlanner {
   /** The reads have transactions of their own, and the loan ends with them. */
   sendBatch(reads: ReadonlyArray<Step>, traits: Traits, done: (error: Error | undefined) => void): void {
     const cleaner = this.cleaner!
-    const pooled = this.#link === "shared"
+    const pooled = this.#link === "pooled"
     const before = this.cleaningSteps(pooled, true)
     cleaner.note(traits)
     this.sendOwn([...before, ...reads, ...(pooled ? this.handBackSteps() : [])], (failure) => {
@@ -231,7 +231,7 @@ export class StatementPlanner {
   endLoan(): boolean {
     const leftOpen = this.pipeline.isStatusKnown && this.pipeline.status !== "I"
     // Behind a pooler, a session that is no longer ours was cleaned as it was handed back.
-    this.cleaner?.endLoan(this.#link === "shared" ? leftOpen : undefined)
+    this.cleaner?.endLoan(this.#link === "pooled" ? leftOpen : undefined)
     this.settings.endLoan()
     this.pin.clear()
     this.opener = undefined
@@ -241,7 +241,7 @@ export class StatementPlanner {
 
   /** Rolls back and cleans, in a request of its own. */
   clean(done: (error?: Error) => void): void {
-    const steps = this.cleaningSteps(false, this.#link !== "shared")
+    const steps = this.cleaningSteps(false, this.#link !== "pooled")
     if (steps.length === 0) return done()
     this.sendOwn(steps, (failure) => {
       if (!failure) return done()
@@ -286,7 +286,7 @@ export class StatementPlanner {
 
   /** What follows a transaction: the session is cleaned for the pooler's next client, or else pinned. */
   private handBackSteps(): ReadonlyArray<Step> {
-    return this.pin.takeIfWanted() ? PIN : this.cleaner!.steps("shared", false)
+    return this.pin.takeIfWanted() ? PIN : this.cleaner!.steps("pooled", false)
   }
 
   /** A pooler keeps the session for a client that has another request on its way, even if the first one fails. */

@@ -23,7 +23,7 @@ const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<L
     )
     const watched = yield* within(PROBE_TIMEOUT, "The probe", Effect.scoped(watch))
     const [ours, theirs] = marks
-    if (ours.size > 1 || theirs.size > 1 || [...ours].some((mark) => theirs.has(mark))) return "shared"
+    if (ours.size > 1 || theirs.size > 1 || [...ours].some((mark) => theirs.has(mark))) return "pooled"
     return Exit.isSuccess(watched) ? "proxied" : undefined
   })
 
@@ -56,7 +56,7 @@ export class ProxyDetector {
     const { sessionMarkSql } = this.sql
     const known = this.known.get(endpoint)
     if (known || !sessionMarkSql || !this.cleans) return Effect.succeed(known ?? "proxied")
-    if (!this.mayDialTwice) return Effect.succeed("shared")
+    if (!this.mayDialTwice) return Effect.succeed("pooled")
     return Effect.map(probe(sessionMarkSql, ask, dialSecond), (link) => {
       if (link) this.known.set(endpoint, link)
       return link ?? "proxied"

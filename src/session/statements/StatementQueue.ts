@@ -9,7 +9,7 @@ export class Job {
     readonly statement: Statement,
     /** Gone once the caller has its answer, or no longer wants it. A raw call never has one. */
     private listener: Answer | undefined,
-    /** Where it is sent and answered, whichever statement or socket sets that off. */
+    /** The caller's async context, in which it is sent and answered. */
     readonly context?: AsyncResource
   ) {}
 

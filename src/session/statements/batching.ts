@@ -1,4 +1,4 @@
-// What a database pool brings to the sharing of packets: which statements are reads, and how a session carries them.
+// A database pool's side of batching: which statements count as reads, and how a session runs a batch of them.
 import type { Fiber } from "#effect"
 import { QueryStats } from "../../batch/QueryStats.js"
 import type { Batching } from "../../batch/BatchedRead.js"
@@ -11,11 +11,11 @@ import { Job } from "./StatementQueue.js"
 import type { BatchedRead } from "../Wire.js"
 import { currentSettings } from "../settings/withSettings.js"
 
-/** Kept with the traits of their texts, and so within the same bounds. */
+/** The stats hang on the classifier's entry for each text, so its LRU bounds them too. */
 export class QueryStatsByText {
   private readonly known = new WeakMap<Traits, QueryStats | "seen" | "alone">()
 
-  /** Looks at a text only when it comes again, so that those with their values written in cost nothing. */
+  /** A text gets stats only at its second use, so that one-off texts with inline values cost nothing. */
   note(traits: Traits): QueryStats | undefined {
     const known = this.known.get(traits)
     if (typeof known === "object") return known

@@ -56,7 +56,7 @@ const fitsAt = ({ standby, replayed, replayedAt }: Sighting, { position, recent 
 /** The answer of `admits`, where it needs no question to the server. */
 export const isKnownToAdmit = (session: PgSession, need: Need): boolean | undefined => {
   // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
-  const last = session.wire.link === "shared" ? undefined : sightings.get(session)
+  const last = session.wire.link === "pooled" ? undefined : sightings.get(session)
   if (last?.promotions !== session.context.seen.promotions || last.standby !== session.server.state?.standby) return
   return fitsAt(last, need) || (!last.standby || last.silent ? false : undefined)
 }
