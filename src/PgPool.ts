@@ -16,7 +16,7 @@ export type { TransactionOptions, PgConnection as Connection, PgOptions as Optio
 /** A pool of PostgreSQL connections. */
 export interface PgPool extends ConnectionPool<PgConnection> {
   /**
-   * Runs one statement by itself. When callers are waiting anyway, quick reads share a connection.
+   * Runs one statement by itself. When callers are waiting anyway, quick reads are batched on one connection.
    * @example const { rows } = yield* pool.query("SELECT name FROM users WHERE id = $1", [7])
    */
   readonly query: <Row extends pg.QueryResultRow = any>(

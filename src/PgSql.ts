@@ -92,7 +92,7 @@ export const readOnly: {
 )
 
 /**
- * Stands for every write that this client has committed so far. Give it to `readOnly` as `after`, in any process.
+ * A token for all that this client has committed so far. In any process, `readOnly` with it as `after` sees those writes.
  * @example const orders = yield* PgSql.readOnly(sql`SELECT * FROM orders`, { after: yield* PgSql.writeToken })
  */
 export const writeToken: Effect.Effect<string, Client.SqlError, PgClient> = Effect.flatMap(backend, (it) => it.token)

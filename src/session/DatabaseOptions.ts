@@ -6,7 +6,7 @@ import type { Secret } from "../pool/readOptions.js"
 
 /** The options that `PgPool` and `MysqlPool` share. */
 export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
-  /** What it states overrides the driver's own fields, except `password`, and what `ssl` adds to its TLS settings. */
+  /** The URL overrides the driver's own fields, with two exceptions: `password` wins, and `ssl` adds to its TLS settings. */
   readonly url?: Secret | undefined
   /** An Effect is run for each connect. */
   readonly password?: Secret | Effect.Effect<Secret, unknown, R> | undefined
@@ -19,14 +19,14 @@ export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
    * the server shows to be safe. `"never"` only rolls back, so each borrower inherits what the last one set.
    */
   readonly reset?: "auto" | "always" | "never" | undefined
-  /** On PostgreSQL, lets quick reads that are waiting anyway share a connection, in one packet. Default: true. */
+  /** On PostgreSQL, sends quick reads that are waiting anyway as one batch on one connection. Default: true. */
   readonly shareReads?: boolean | undefined
-  /** Functions that leave nothing in the session, so that a loan need not keep a pooler's session after calling them. */
+  /** Functions that leave nothing in the session. Behind a pooler, calling one does not tie the loan to a server session. */
   readonly harmlessFunctions?: ReadonlyArray<string> | undefined
   /** Cancels a statement that runs longer than this. Default: off. */
   readonly queryTimeout?: DurationInput | undefined
   /** How often the server is asked about statements that have had no reply. Default: 5 seconds. */
   readonly silenceCheckInterval?: DurationInput | undefined
-  /** How many pools like this one share the server. Start-up warns if they cannot all fit. */
+  /** How many pools like this one use the server. Start-up warns if they cannot all fit. */
   readonly instances?: number | undefined
 }

@@ -33,7 +33,7 @@ export const scrub = (
 ): unknown => {
   if (!(error instanceof Error) || error instanceof SettingsRefusal || Object.isFrozen(error)) return error
   const original = String(error.message)
-  // Values can have getters that throw, and then nobody knows what the message shows.
+  // Redaction reads the values, whose getters may throw. The message may then still hold one, so all of it is hidden.
   const message = Option.getOrElse(
     Option.liftThrowable(redactMessage)(original, statement, dialect.syntax, dialect.quoting(error)),
     () => "?"
@@ -73,6 +73,7 @@ export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
         : "The statement was not sent. Borrow another connection.")
   })
 
+/** For `connection.lost`, where no statement has failed. */
 export const sessionLost = (cause: unknown): QueryError =>
   new QueryError({
     reason: "connection-lost",
@@ -94,6 +95,6 @@ export const released = (): QueryError =>
     message: "This connection has gone back to the pool. Finish all work on it inside the loan, or borrow again."
   })
 
-/** For a statement that the pool does not send. */
+/** The pool itself refuses a statement, without sending it. */
 export const refused = (message: string, code?: string): QueryError =>
   new QueryError({ reason: "rejected", message, code, cause: Object.assign(new Error(message), code && { code }) })

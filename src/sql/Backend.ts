@@ -10,16 +10,18 @@ import type { ResultOf, Statement, Terms, Wire } from "../session/Wire.js"
 
 export type Work<A, R> = Effect.Effect<A, unknown, R>
 
-/** Where statements go, and on what terms. The client makes an `SqlError` of whatever fails. */
+/** How an SQL client borrows and runs statements: directly on its pool, or inside `readOnly` on the best replica. */
 export interface Route<W extends Wire = Wire> {
   readonly isReadOnly?: boolean
-  /** `alone` is given when `f` does nothing but run it. It may then travel in a packet instead. */
+  /** Borrows for `f`. If `f` does nothing but run one statement, pass that as `alone`, and it may be batched instead. */
   use<A, R>(site: Site | undefined, f: (lent: LentConnection<W>) => Work<A, R>, alone?: Statement): Work<A, R>
+  /** Borrows until the scope closes. */
   get(site: Site | undefined, endsWithOwner?: boolean): Effect.Effect<LentConnection<W>, unknown, Scope.Scope>
   begin(this: void, lent: LentConnection<W>, terms: Terms): Effect.Effect<unknown, QueryError>
   run(lent: LentConnection<W>, statement: Statement): Effect.Effect<ResultOf<W>, QueryError>
 }
 
+/** Opens a stream of rows. */
 export type Rows = Effect.Effect<Pull<any, QueryError>, QueryError, Scope.Scope>
 
 /** What an SQL client of either Effect version needs from one family of servers. `E` is that version's `SqlError`. */

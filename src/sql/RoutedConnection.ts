@@ -16,7 +16,8 @@ const remedies: Remedies = {
   session: "sql.reserve, in a scope that lasts for as long as it is needed"
 }
 
-const asReader = ({ session }: LentConnection): Effect.Effect<unknown, never, Scope.Scope> =>
+/** While the stream's scope is open, its loan does not count as idle. */
+const countStream = ({ session }: LentConnection): Effect.Effect<unknown, never, Scope.Scope> =>
   Effect.acquireRelease(
     Effect.sync(() => session.openStream()),
     (close) => Effect.sync(close)
@@ -55,7 +56,7 @@ export class RoutedConnection<E> {
   executeStream(text: string, values: Values, transform: Transform): Stream.Stream<any, E> {
     const [backend, route, refusal] = [this.#backend, this.#route, this.#refusal(text)]
     const lent = refusal ? refuse(refusal) : this.#lent ? Effect.succeed(this.#lent) : route.get(this.#site)
-    const open = Effect.flatMap(Effect.tap(lent, asReader), (lent) =>
+    const open = Effect.flatMap(Effect.tap(lent, countStream), (lent) =>
       backend.stream(lent, { text, values, last: !this.#lent }, route)
     )
     const shape = (rows: ReadonlyArray<any> | undefined): typeof rows => (rows && transform ? transform(rows) : rows)

@@ -16,8 +16,8 @@ export interface StockOptions {
 }
 
 /**
- * The stock clients check the server at start-up, open connections as they are needed, and let the pool run empty. So a
- * serverless database can sleep, and a layer that hot reload has left behind costs next to nothing.
+ * Turns the stock options into the pool's, and keeps the stock defaults: check the server at start-up, connect on demand,
+ * and let the pool run empty. So a serverless database can sleep, and a layer left by hot reload costs next to nothing.
  */
 export const readStock = (plain: PoolOptions): { readonly sizes: PoolOptions; readonly ttl: number | undefined } => {
   const { maxConnections, minConnections, connectionTTL, acquireTimeout } = readAll(stockRules, plain)

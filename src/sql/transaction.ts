@@ -1,4 +1,4 @@
-// `transaction` and `connection`, for the client of either database and either version of Effect.
+// The public `transaction` and `connection` of `PgSql` and `MysqlSql`.
 import { Effect, type Scope } from "effect"
 import { withFiber } from "#effect"
 import { Site } from "../diagnostics/site.js"
@@ -13,7 +13,7 @@ export interface Transaction<Failure, Client> {
   (options?: TransactionOptions): <A, E, R>(effect: Effect.Effect<A, E, R>) => Effect.Effect<A, E | Failure, R | Client>
 }
 
-const innerParts = <R>(client: Effect.Effect<object, never, R>): Effect.Effect<Borrowers, never, R> =>
+const borrowersIn = <R>(client: Effect.Effect<object, never, R>): Effect.Effect<Borrowers, never, R> =>
   Effect.flatMap(client, (sql) => {
     const found = borrowersOf.get(sql)
     return found
@@ -25,7 +25,7 @@ export const transactionOn = <Failure, Client>(
   client: Effect.Effect<object, never, Client>
 ): Transaction<Failure, Client> => {
   const run = (site: Site, effect: Effect.Effect<unknown, unknown, unknown>, options?: TransactionOptions): unknown =>
-    Effect.flatMap(innerParts(client), ({ backend, transact, lentIn }) => {
+    Effect.flatMap(borrowersIn(client), ({ backend, transact, lentIn }) => {
       const terms = readTerms(options)
       const at = backend.running.settings.captureSites ? site : undefined
       const attempt = transact(at, effect, terms)
@@ -43,7 +43,7 @@ export const connectionOn = <Connection, Failure, Client>(
   client: Effect.Effect<object, never, Client>
 ): Effect.Effect<Connection, Failure, Client | Scope.Scope> => {
   const at = (site: Site): Effect.Effect<unknown, unknown, Client | Scope.Scope> =>
-    Effect.flatMap(innerParts(client), ({ backend, lentIn }) =>
+    Effect.flatMap(borrowersIn(client), ({ backend, lentIn }) =>
       withFiber((fiber) => {
         const route = backend.routeFor(fiber)
         const borrow = Effect.mapError(
@@ -57,7 +57,7 @@ export const connectionOn = <Connection, Failure, Client>(
       })
     )
   const connection = Effect.suspend(() => at(new Site(SITE_DEPTH)))
-  // A constant has no line of its own, but `yield*` calls this from the user's.
+  // `connection` is a constant, so no call shows the user's line. But `yield*` calls its iterator from that line.
   const iterate = (): unknown => at(new Site(1))[Symbol.iterator]()
   return Object.assign(connection, { [Symbol.iterator]: iterate }) as Effect.Effect<
     Connection,

@@ -1,13 +1,13 @@
-import type { Effect } from "effect"
-import type { Fiber } from "#effect"
+import { Effect } from "effect"
+import { type Fiber, withFiber } from "#effect"
 import { sharedSites, Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Terms } from "../session/Wire.js"
-import type { Backend } from "./Backend.js"
+import type { Backend, Route } from "./Backend.js"
 
 type AnyEffect = Effect.Effect<unknown, unknown, unknown>
 
-/** Enough to see past `pipe`. */
+/** How many stack frames to capture, so that the user's line is among them even behind `pipe`. */
 export const SITE_DEPTH = 3
 
 export interface Statements {
@@ -15,28 +15,37 @@ export interface Statements {
   readonly unsafe: (text: string, values?: ReadonlyArray<any>) => unknown
 }
 
-/** The members of a client that borrow, each told of the line that used it. */
+/** What each Effect version supplies for the members of a client that borrow. `site` is the user's line. */
 export interface Borrowers {
   readonly statements: (site: Site | undefined, transforms: boolean) => Statements
   readonly transact: (site: Site | undefined, effect: AnyEffect, terms?: Terms) => AnyEffect
   /** The connection of the transaction that the fiber is in. */
   readonly lentIn: (fiber: Fiber) => Effect.Effect<LentConnection | undefined, unknown>
   readonly backend: Backend<unknown>
-  readonly reserve: (site: Site | undefined) => unknown
+  /** That version's `Connection`, on a loan. */
+  readonly connect: (route: Route, site: Site | undefined, lent: LentConnection) => unknown
 }
 
 export const borrowersOf = new WeakMap<object, Borrowers>()
 
-/** A client with all the members of `stock`, whose loans are known by the user's line. */
+/** Copies `stock`, and replaces the members that borrow with ones that record the user's line for diagnoses. */
 export const withSites = <Client extends (name: string) => unknown>(
   stock: Client,
   borrowers: Borrowers,
   captureSites: boolean,
   hasTransforms: boolean
 ): Client => {
-  const { statements, transact, reserve } = borrowers
+  const { statements, transact, backend, connect } = borrowers
+  const reserve = (site: Site | undefined): AnyEffect =>
+    withFiber((fiber) => {
+      const route = backend.routeFor(fiber)
+      return Effect.mapBoth(route.get(site), {
+        onFailure: backend.toSqlError,
+        onSuccess: (lent) => connect(route, site, lent)
+      })
+    })
   const build = (transforms: boolean): Client => {
-    // A template's strings are one object for each place in the source, so its line is captured only once.
+    // JavaScript passes the same `strings` object on every run of a template, so its line is captured only once.
     const templates = new WeakMap<TemplateStringsArray, Statements>()
     const sql = (strings: TemplateStringsArray | string, ...values: Array<unknown>): unknown => {
       if (typeof strings === "string") return stock(strings)

@@ -51,14 +51,7 @@ export const makeClient = <Extras extends object>(
     backend,
     lentIn: (fiber) => Exit.succeed(transactionOf(backend, fiber)?.lent),
     transact: (site, effect, terms = {}) => transact(backend, spanAttributes, site, effect, terms),
-    reserve: (site) =>
-      withFiber((fiber) => {
-        const route = backend.routeFor(fiber)
-        return Effect.mapBoth(route.get(site), {
-          onFailure: toSqlError,
-          onSuccess: (lent) => new RoutedConnection(backend, route, site, lent)
-        })
-      })
+    connect: (route, site, lent) => new RoutedConnection(backend, route, site, lent)
   }
   return Effect.map(SqlClient.make({ acquirer: acquirerAt(undefined), compiler, spanAttributes }), (stock) =>
     withSites(Object.assign(stock, extras), borrowers, captureSites, transformRows !== undefined)
@@ -71,7 +64,7 @@ export type Making<Sql, Made, R> = Effect.Effect<
   R | Scope.Scope | Reactivity.Reactivity
 >
 
-/** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
+/** Layers are memoized, so an app that provides `Reactivity.layer` too gets the same instance as the client. */
 export const layerOf = <Sql extends SqlClient.SqlClient, Made, A, R>(
   make: Making<Sql, Made, R>,
   services: (made: { sql: Sql; backend: Made }) => Context.Context<A>

@@ -11,8 +11,8 @@ export type Execute = (fiber: Fiber, text: string, values: ReadonlyArray<unknown
 const spanOptions = { kind: "client", captureStackTrace: false } as const
 
 /**
- * What a statement does when it is run. The stock one opens a `Scope` for each, which our connections do not need
- * and which costs about a fifth of a one-row read. A statement transformer still takes the stock path.
+ * Replaces a statement's `commit`, the method by which Effect runs it (no relation of SQL's COMMIT). The stock one opens
+ * a `Scope` that we do not need, at a fifth of the cost of a one-row read. A statement transformer takes the stock path.
  */
 export const runWithoutScope = (spanAttributes: ReadonlyArray<readonly [string, unknown]>, execute: Execute) =>
   function (this: Runnable): Rows {

@@ -22,7 +22,7 @@ export class Connection extends RoutedConnection<SqlError> implements StockConne
     super(backend, route, site, lent)
     this.executeValuesUnprepared = (text, values) =>
       this.run({ text, values, rowsAsArrays: true, last: !lent }, backend.rows)
-    // A transaction's batch comes straight here, and may be inside `readOnly`.
+    // The route is looked up again, because a batch may be inside a `readOnly` that its transaction is not.
     this.executeBatch = (batch) =>
       Effect.withFiber((fiber) => backend.batch(batch, backend.routeFor(fiber), site, lent))
   }

@@ -12,14 +12,14 @@ import type { Fiber } from "../fibers.js"
 import { type Backend4, Connection } from "./Connection.js"
 import { afterCommit, CurrentCall, lentOf, transact, transactionHooks } from "./transaction.js"
 
-/** Runs `hook` first thing in each loan, so no statement travels in a packet. */
+/** Runs `hook` at the start of each loan. A batched read has no loan, so this route batches nothing. */
 export const withHook = (route: Route, hook: Effect.Effect<void, never, Scope.Scope>): Route => ({
   ...route,
   use: (site, f) => route.use(site, (lent) => Effect.scoped(Effect.flatMap(hook, () => f(lent)))),
   get: (site, endsWithOwner) => Effect.tap(route.get(site, endsWithOwner), hook)
 })
 
-/** The stock statement notes its wait when it has a `Connection`, and ours borrows only after that. */
+/** Corrects a span's wait time. The stock code records it on getting a `Connection`, and ours borrows only after that. */
 const noteWait = Effect.withFiber(({ cache: { span } }) =>
   Effect.clockWith((clock) => {
     if (span?._tag !== "Span" || !span.attributes.has("db.client.connection.wait_time_ms")) return Exit.void
@@ -31,7 +31,7 @@ const noteWait = Effect.withFiber(({ cache: { span } }) =>
   })
 )
 
-/** A read that has come back in a packet learns only then that it has been served. */
+/** A batched read never gets a loan, so its wait is recorded when its result arrives. */
 const notingWaits = (route: Route): Route => ({
   ...withHook(route, noteWait),
   use: (site, f, alone) => {
@@ -86,14 +86,7 @@ export const makeClient = <Extras extends object>(
         return transaction ? lentOf(transaction) : Effect.undefined
       },
       transact: (site, effect, terms = {}) => transact(backend, original, { site, terms }, effect),
-      reserve: (site) =>
-        Effect.withFiber((fiber) => {
-          const route = routeFor(fiber)
-          return Effect.mapBoth(route.get(site), {
-            onFailure: backend.toSqlError,
-            onSuccess: (lent) => new Connection(backend, route, site, lent)
-          })
-        })
+      connect: (route, site, lent) => new Connection(backend, route, site, lent)
     }
     const members = Object.assign(stock, extras(connectionAt), {
       afterCommit: (effect: Effect.Effect<void>) => afterCommit(original, effect),
@@ -112,7 +105,7 @@ export type Making<Sql, Made, R> = Effect.Effect<
   R | Scope.Scope | Reactivity.Reactivity
 >
 
-/** A layer is built once however often it is named, so the client shares `Reactivity` with the app that names it too. */
+/** Layers are memoized, so an app that provides `Reactivity.layer` too gets the same instance as the client. */
 export const layerOf = <Sql extends SqlClient.SqlClient, Made, A, R>(
   make: Making<Sql, Made, R>,
   services: (made: { sql: Sql; backend: Made }) => Context.Context<A>

@@ -7,7 +7,7 @@ const classes = { ...Sql }
 
 type Reason = Exclude<Sql.SqlErrorReason["_tag"], "UnknownError">
 
-/** How the stock client for one family of servers sorts its errors. */
+/** How the stock client for PostgreSQL or MySQL turns error codes into reasons. */
 export interface Reasons {
   /** What `patterns` are matched against. */
   readonly codeOf: (error: unknown) => string
@@ -40,7 +40,7 @@ export const sqlErrors =
     const tag = tagOf(reasons, error, wrapped) ?? (unanswered ? ifUnanswered : undefined) ?? "UnknownError"
     if (tag !== "UniqueViolation") {
       const reason = new classes[tag](fields)
-      // The class decides `isRetryable`, also once the error has been encoded and sent to another process.
+      // `isRetryable` is fixed by the class, so an error that is unsafe to retry has to become an `UnknownError`.
       const isUnsafe = reason.isRetryable && error instanceof QueryError && error.mayBeStored
       return new Sql.SqlError({ reason: isUnsafe ? new Sql.UnknownError(fields) : reason })
     }

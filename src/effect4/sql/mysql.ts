@@ -46,7 +46,7 @@ export const make = <R>({
       maxConnections: options.maxConnections ?? (connectionLimit || undefined),
       connectionTTL: options.connectionTTL ?? idleTimeout
     }
-    // The stock client has the last word on these.
+    // The stock client overrides these three, whatever the user has set.
     const poolConfig = { ...options.poolConfig, multipleStatements: true, supportBigNumbers: true, rowsAsArray: false }
     const backend = yield* startMysqlBackend({ ...options, ...sizes, poolConfig }, sqlErrors(reasons, undefined))
     const direct: Route = directRoute(backend.running)

@@ -10,41 +10,41 @@ import type { Session, SessionContext } from "../Session.js"
 import { SideSessions } from "./SideSessions.js"
 
 const CANCEL_TIMEOUT = 5_000
-/** How long a cancel may wait for one of the pool's own connections, leaving it time to report why it had to. */
+/** How long a cancel may wait to borrow from the pool. Below `CANCEL_TIMEOUT`, so that the real error gets reported. */
 export const CANCEL_WAIT = 4_000
 /** A cancel can overtake its statement and do nothing, so it is repeated after these pauses. */
 const PAUSES = [100, 200, 400, 800, 1_600]
 const PROBE_TIMEOUT = 10_000
-const PLACE_WAIT = 1_000
-const VITAL_WAIT = 250
+const PROBE_PERMIT_WAIT = 1_000
+const URGENT_PERMIT_WAIT = 250
 /** For the drift between our clock and the server's. */
 const CLOCK_SLACK = 1_000
-const noWayThere = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
+const unreachableCodes = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
 
 export const addressOf = ({ host, port, address }: Endpoint): string => `${address ?? host} ${port}`
 
 type Task<A = void> = Effect.Effect<A, unknown>
 
-/** Where other sessions come from. */
-export interface Others {
+/** Where the canceller gets a second session from. */
+export interface SessionSources {
   readonly dial: (peer: Endpoint, onSocket?: (socket: Socket) => void) => Effect.Effect<Session, unknown, Scope.Scope>
-  /** Under a budget they need a place in it. False if none comes in this time. */
-  readonly takePermit: (patience: number, insists?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
+  /** Under a budget, a login needs a permit. False if none comes in time, unless it `mayExceed` the budget. */
+  readonly takePermit: (patience: number, mayExceed?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
   readonly borrow: (f: (session: Session) => Task) => Task
 }
 
-/** What the server that `other` has reached says of `session`. */
+/** Asks through `other` what `session` is doing. `Dialect.statusSql` lists the answers. */
 export const statusOf = async (session: Session, other: Session): Promise<string | null | undefined> => {
   const silentSeconds = Math.ceil((session.silentMillis + CLOCK_SLACK) / 1_000)
   return (await other.ask(session.context.dialect.statusSql(session.server.info.identity!, silentSeconds)))[0]
 }
 
-/** The way to cancel that needs no login. A proxy may pass it on at any later time. */
+/** PostgreSQL's CancelRequest, which needs no login. Nothing confirms it, and a proxy may deliver it late. */
 export const requestCancel = ({ wire, server }: Session): Task =>
   Effect.tryPromise({ try: async (signal) => wire.requestCancel?.(server.info.peer, signal), catch: (error) => error })
 
-/** Only sees whether the server can be reached, which opens no session there. */
-const knock = (
+/** Opens a TCP connection without logging in, which takes no session on the server. */
+const checkReachable = (
   { host, port, address }: Endpoint,
   onSocket: (socket: Socket) => void
 ): Effect.Effect<unknown, unknown, Scope.Scope> => {
@@ -56,15 +56,15 @@ const knock = (
   )
 }
 
-/** Asks about a session, and stops it, from another session on its server. */
+/** Checks on a session, or stops it, from a second session on the same server. */
 export class Canceller {
   private readonly sides: SideSessions
-  /** The servers that a probe got nothing from, until a login succeeds there. */
-  private readonly silent = new Set<string>()
+  /** The servers that did not answer a probe. The next successful login removes one. */
+  private readonly silentServers = new Set<string>()
 
   constructor(
     private readonly background: Background,
-    private readonly others: Others
+    private readonly sources: SessionSources
   ) {
     this.sides = new SideSessions(background)
   }
@@ -74,18 +74,18 @@ export class Canceller {
   }
 
   isSilent(peer: Endpoint): boolean {
-    return this.silent.has(addressOf(peer))
+    return this.silentServers.has(addressOf(peer))
   }
 
   heardFrom(peer: Endpoint): void {
-    this.silent.delete(addressOf(peer))
+    this.silentServers.delete(addressOf(peer))
   }
 
-  /** Unless it is `vital`, it takes a place only if one is free. */
-  withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, vital = false): Task<A> {
-    const { takePermit, dial } = this.others
-    const dialling = Effect.flatMap(takePermit(vital ? VITAL_WAIT : 0, vital), (has) =>
-      has ? dial(peer) : Effect.fail("the budget has no place for a login")
+  /** Runs `f` on a session outside the pool. Under a budget that needs a free permit, unless it `isUrgent`. */
+  withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, isUrgent = false): Task<A> {
+    const { takePermit, dial } = this.sources
+    const dialling = Effect.flatMap(takePermit(isUrgent ? URGENT_PERMIT_WAIT : 0, isUrgent), (hasPermit) =>
+      hasPermit ? dial(peer) : Effect.fail("the budget has no permit for a login")
     )
     return this.sides.use(addressOf(peer), dialling, f)
   }
@@ -95,18 +95,20 @@ export class Canceller {
     let socket: Socket | undefined
     const { peer } = server.info
     const login = Effect.flatMap(
-      this.others.dial(peer, (made) => (socket = made)),
+      this.sources.dial(peer, (made) => (socket = made)),
       f
     )
-    // MySQL would count a knock as a failed login, and block the host after a hundred.
-    const instead = wire.requestCancel ? knock(peer, (made) => (socket = made)) : Effect.void
-    const asking = Effect.flatMap(this.others.takePermit(PLACE_WAIT), (has) => (has ? login : instead))
+    // MySQL counts a connection without a login as an error, and blocks the host after a hundred.
+    const withoutLogin = wire.requestCancel ? checkReachable(peer, (made) => (socket = made)) : Effect.void
+    const asking = Effect.flatMap(this.sources.takePermit(PROBE_PERMIT_WAIT), (hasPermit) =>
+      hasPermit ? login : withoutLogin
+    )
     return Effect.map(within(PROBE_TIMEOUT, "The probe", Effect.scoped(asking)), (result) => {
       const error = Exit.isFailure(result) && errorOf(result.cause)
-      const unreached = isTimeoutError(error) || noWayThere.test(String(property(error, "code")))
-      // A router that is full accepts a connection, and leaves it waiting.
+      const unreached = isTimeoutError(error) || unreachableCodes.test(String(property(error, "code")))
+      // A full router such as Pgpool-II accepts a connection and leaves it waiting, so its silence proves nothing.
       if (socket?.bytesRead !== 0 || !unreached || (wire.link === "routed" && socket.bytesWritten > 0)) return true
-      this.silent.add(addressOf(peer))
+      this.silentServers.add(addressOf(peer))
       return false
     })
   }
@@ -124,29 +126,33 @@ export class Canceller {
           throw new Error("the session is not on the server that answered")
         await other.ask(session.context.dialect.stopSql(Number(identity[0]), what))
       })
-    // A server at its connection limit refuses the login. Where no cancel works without one, the pool has some.
+    // MySQL has no CancelRequest, and a statement that is not stopped may commit after its caller has had an error. So
+    // there the login may exceed the budget, and if the server refuses it, one of the pool's own connections is used.
+    const needsLogin = !session.wire.requestCancel
     let loggedIn = false
     return Effect.catchIf(
-      // Without that login MySQL cannot stop a statement, which would then commit after its caller has had an error.
-      this.withSideSession(peer, (side) => ((loggedIn = true), stopFrom(side)), !session.wire.requestCancel),
-      () => !loggedIn && !session.wire.requestCancel && stillNeeded(),
-      (error) => Effect.mapError(this.others.borrow(stopFrom), () => error)
+      this.withSideSession(peer, (side) => ((loggedIn = true), stopFrom(side)), needsLogin),
+      () => needsLogin && !loggedIn && stillNeeded(),
+      (error) => Effect.mapError(this.sources.borrow(stopFrom), () => error)
     )
   }
 
   /** Stops one statement that nobody waits for any more, or else ends its connection. */
   readonly cancel: SessionContext["cancel"] = (session, queue) => {
-    let [running, requests] = [true, 0]
+    let running = true
+    let unconfirmedRequests = 0
     const confirmed = Effect.suspend(() => this.stop(session, "statement", () => running))
     const attempt = catchAll(confirmed, (error) => {
       if (!session.wire.requestCancel) return Effect.fail(error)
-      return running ? (requests++, requestCancel(session)) : Effect.void
+      if (!running) return Effect.void
+      unconfirmedRequests++
+      return requestCancel(session)
     })
     const giveUp = (why: string): Effect.Effect<void> => {
       session.kill(`an interrupted statement ${why}`, true)
       return Effect.logWarning(`An interrupted statement ${why}, so it may commit. Its connection is replaced.`)
     }
-    const persist = Effect.gen(function* () {
+    const repeatUntilStopped = Effect.gen(function* () {
       for (const pause of PAUSES) {
         if (!running) return
         // A cancel that is on its way would hit any later statement.
@@ -158,10 +164,11 @@ export class Canceller {
       }
       if (running) yield* giveUp("did not stop when it was cancelled")
     })
-    this.background.fork(persist)
+    this.background.fork(repeatUntilStopped)
     return (endedByCancel) => {
       running = false
-      return requests === (endedByCancel && requests > 0 ? 1 : 0)
+      // The connection is safe to reuse only if no request can still arrive: none was sent, or the only one has hit.
+      return unconfirmedRequests === 0 || (unconfirmedRequests === 1 && endedByCancel)
     }
   }
 }

@@ -6,26 +6,28 @@ import type { Session } from "../Session.js"
 
 type Dial = Effect.Effect<Session, unknown, Scope.Scope>
 
-/** Cancels come in storms, and a login for each would add to the overload that caused them. */
+/** How long an unused session stays open. Cancels come in bursts, and a login for each would add to the overload. */
 const LINGER = 1_000
 
 interface Side {
-  readonly keeper: Fiber
+  /** Opens the session, and closes it when it ends. */
+  readonly owner: Fiber
   readonly dialled: Latch
   /** Set when `dialled` opens. */
   result?: Exit.Exit<Session, unknown>
   users: number
-  used: boolean
+  /** Since `owner` last looked. */
+  wasUsed: boolean
 }
 
-/** At most one extra session on each server, for asking about the pool's own. It closes when nobody needs it. */
+/** At most one extra session on each server, outside the pool, for cancels and questions. It closes when unused. */
 export class SideSessions {
   private readonly sides = new Map<string, Side>()
 
   constructor(private readonly background: Background) {}
 
   get close(): Effect.Effect<void> {
-    return Effect.suspend(() => Fibers.interruptAll([...this.sides.values()].map(({ keeper }) => keeper)))
+    return Effect.suspend(() => Fibers.interruptAll([...this.sides.values()].map(({ owner }) => owner)))
   }
 
   use<A>(key: string, dial: Dial, f: (side: Session) => Effect.Effect<A, unknown>): Effect.Effect<A, unknown> {
@@ -34,13 +36,13 @@ export class SideSessions {
       const isDead = known?.result?._tag === "Success" && known.result.value.failure
       const side = known && !isDead ? known : this.open(key, dial)
       side.users++
-      side.used = true
+      side.wasUsed = true
       return side
     })
     const work = (side: Side): Effect.Effect<A, unknown> => {
       const session = Effect.flatMap(side.dialled.await, () => side.result!)
-      // A user is interrupted when its time is up, and then the session cannot be trusted to answer.
-      const giveUp = Effect.sync(() => interruptSoon(this.drop(key, side).keeper))
+      // An interruption means that a deadline has passed. The session may be hanging, so it is closed.
+      const giveUp = Effect.sync(() => interruptSoon(this.drop(key, side).owner))
       return Effect.onInterrupt(Effect.flatMap(session, f), () => giveUp)
     }
     return Effect.acquireUseRelease(join, work, (side) => Effect.sync(() => side.users--))
@@ -54,16 +56,16 @@ export class SideSessions {
   }
 
   private open(key: string, dial: Dial): Side {
-    const keep = Effect.gen(function* () {
+    const keepOpen = Effect.gen(function* () {
       side.result = yield* Effect.exit(dial)
       side.dialled.open()
-      while (Exit.isSuccess(side.result) && (side.used || side.users > 0)) {
-        side.used = false
+      while (Exit.isSuccess(side.result) && (side.wasUsed || side.users > 0)) {
+        side.wasUsed = false
         yield* Effect.sleep(LINGER)
       }
     })
-    const life = keep.pipe(Effect.ensuring(Effect.sync(() => this.drop(key, side))), Effect.scoped)
-    const side: Side = { keeper: this.background.fork(life), dialled: new Latch(), users: 0, used: true }
+    const life = keepOpen.pipe(Effect.ensuring(Effect.sync(() => this.drop(key, side))), Effect.scoped)
+    const side: Side = { owner: this.background.fork(life), dialled: new Latch(), users: 0, wasUsed: true }
     this.sides.set(key, side)
     return side
   }

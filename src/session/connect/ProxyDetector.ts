@@ -3,17 +3,17 @@ import type { Endpoint } from "../../options/target.js"
 import { awaiting, within } from "../../pool/fibers.js"
 import { type Ask, isRejected, type Link } from "../Wire.js"
 
-type Second = Effect.Effect<Ask, unknown, Scope.Scope>
+type DialSecond = Effect.Effect<Ask, unknown, Scope.Scope>
 
 const PROBE_TIMEOUT = 2_000
-/** Whether it hands sessions out newest first or in rotation, a transaction pooler shows itself to clients that ask in this order. */
+/** Which of two clients asks next. This order exposes a pooler that reuses its newest session, and one that rotates. */
 const ORDER = [0, 0, 1, 1, 0, 1, 0, 1] as const
 
 /**
- * Finds out whether a proxy gives each client a server session of its own, by watching which sessions two clients
- * reach. `undefined` when the second client is not served, as by a proxy whose sessions are all taken.
+ * Finds out whether a proxy pools its server sessions. Two clients each ask which session they have reached: behind a
+ * transaction pooler the answers change or coincide. `undefined` if the second gets no answer, as from a full proxy.
  */
-const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<Link | undefined> =>
+const detectPooling = (markSql: string, first: Ask, dialSecond: DialSecond): Effect.Effect<Link | undefined> =>
   Effect.gen(function* () {
     const marks = [new Set<unknown>(), new Set<unknown>()] as const
     const watch = Effect.flatMap(dialSecond, (second) =>
@@ -29,18 +29,18 @@ const probe = (markSql: string, first: Ask, dialSecond: Second): Effect.Effect<L
 
 /** Learns, once for each endpoint, what kind of proxy stands there. */
 export class ProxyDetector {
-  /** `undefined` for one that is known only not to be a router. */
+  /** An entry of `undefined` means that the endpoint is not a router, and that nothing else is known yet. */
   private readonly known = new Map<Endpoint, Link | undefined>()
 
   constructor(
     private readonly sql: { readonly routerSql?: string; readonly sessionMarkSql?: string },
-    /** Without cleaning, it makes no difference whether sessions are shared. */
+    /** Without cleaning, it makes no difference whether sessions are pooled. */
     private readonly cleans: boolean,
-    /** Without a second connection, it takes every proxy for a transaction pooler, which is safe for all of them. */
+    /** False under a budget. Every proxy is then treated as a transaction pooler, which is safe for all kinds. */
     private readonly mayDialTwice: boolean
   ) {}
 
-  /** A router can pass for the server itself, so only this question shows it. */
+  /** A router such as Pgpool-II can look like the server itself. It is found by a statement that only a router accepts. */
   async isRouted(endpoint: Endpoint, ask: Ask): Promise<boolean> {
     if (this.sql.routerSql && !this.known.has(endpoint)) {
       await ask(this.sql.routerSql).then(
@@ -52,12 +52,13 @@ export class ProxyDetector {
     return this.known.get(endpoint) === "routed"
   }
 
-  ofProxy(endpoint: Endpoint, ask: Ask, dialSecond: Second): Effect.Effect<Link> {
+  /** For an endpoint that is known to be a proxy of some kind. */
+  ofProxy(endpoint: Endpoint, ask: Ask, dialSecond: DialSecond): Effect.Effect<Link> {
     const { sessionMarkSql } = this.sql
     const known = this.known.get(endpoint)
     if (known || !sessionMarkSql || !this.cleans) return Effect.succeed(known ?? "proxied")
     if (!this.mayDialTwice) return Effect.succeed("pooled")
-    return Effect.map(probe(sessionMarkSql, ask, dialSecond), (link) => {
+    return Effect.map(detectPooling(sessionMarkSql, ask, dialSecond), (link) => {
       if (link) this.known.set(endpoint, link)
       return link ?? "proxied"
     })

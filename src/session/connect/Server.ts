@@ -3,30 +3,30 @@ import type { ServerState, TextRow } from "../Wire.js"
 
 /** What a session found when it connected. */
 export interface ServerInfo {
-  /** The very server that it reached. Its name may lead elsewhere by now. */
+  /** The server that it reached, with its IP address, since the host name may lead elsewhere by now. */
   readonly peer: Endpoint
   /** From `Dialect.identitySql`. Unknown behind a proxy, where the server's session may not be ours. */
   readonly identity?: TextRow | undefined
-  /** How long a question and its answer took. */
+  /** In milliseconds. */
   readonly roundTrip: number
 }
 
-/** The pool's side of a refused write. */
+/** What a session needs of its pool's `RefusedWrites`. Declared here, because imports may only point down. */
 interface RefusedWrites {
   readonly count: number
   note(): void
-  /** Finds out whether a new connection would reach a writable server. */
   probe(): Promise<unknown> | undefined
   report(isReplaced: boolean): void
 }
 
-/** What is known of a session's server, and whether that is still what it was when the session was first lent. */
+/** What one session knows of its server, and whether that has changed, as it does in a fail-over. */
 export class Server {
   #info: ServerInfo
   #state: ServerState | undefined = undefined
-  /** Before its set-up, which may have made the session read-only on purpose. */
+  /** Read before `onConnect`, which may make the session read-only on purpose. */
   private wasReadOnlyAtLogin = false
   private refusals: RefusedWrites | undefined = undefined
+  /** The pool's count of refused writes when this session was last checked. */
   private refusalsChecked = 0
   private isExpected = (): boolean => false
 
@@ -51,7 +51,7 @@ export class Server {
     return this.#state
   }
 
-  /** From now on it tells the pool of refused writes, other than those that the pool itself has asked for. */
+  /** Starts reporting refused writes. One `isExpected` when the pool itself has made the statement read-only. */
   watchWrites(refusals: RefusedWrites, isExpected: () => boolean): void {
     this.refusals = refusals
     this.refusalsChecked = refusals.count
@@ -68,6 +68,7 @@ export class Server {
     if (!this.isExpected()) this.refusals?.note()
   }
 
+  /** Records the state with which later checks compare. */
   accept(state: ServerState): void {
     if (!this.#state) {
       this.wasReadOnlyAtLogin = state.readOnly
@@ -79,15 +80,15 @@ export class Server {
 
   /** Accepts `state`, or says why the connection must be replaced. */
   async review(state: ServerState): Promise<string | undefined> {
-    if (state.readOnly) {
-      const isDemoted = !this.#state?.readOnly
-      // After a fail-over by DNS, the name may lead to a writable server by now.
-      const mayHaveMoved = !isDemoted && this.inDoubt && this.wasReadOnlyAtLogin
-      if (mayHaveMoved && !this.pool.sawWritable) await this.refusals!.probe()
-      const isReplaced = isDemoted || (mayHaveMoved && this.pool.sawWritable)
-      if (this.inDoubt && (isDemoted || mayHaveMoved)) this.refusals!.report(isReplaced)
-      if (isReplaced)
-        return isDemoted ? "the server has become read-only" : "the server is read-only, and another is not"
+    if (state.readOnly && !this.#state?.readOnly) {
+      if (this.inDoubt) this.refusals!.report(true)
+      return "the server has become read-only"
+    }
+    // It has always been read-only, but after a fail-over by DNS its name may lead to a writable server.
+    if (state.readOnly && this.inDoubt && this.wasReadOnlyAtLogin) {
+      if (!this.pool.sawWritable) await this.refusals!.probe()
+      this.refusals!.report(this.pool.sawWritable)
+      if (this.pool.sawWritable) return "the server is read-only, and another is not"
     }
     if (state.fingerprint !== this.#state?.fingerprint) return "its database or role has changed"
     this.accept(state)

@@ -5,7 +5,7 @@ import type { Endpoint, ServerRole } from "../../options/target.js"
 import { Latch } from "../../pool/Latch.js"
 import type { ServerState } from "../Wire.js"
 
-/** How long one host has to itself before the next is tried beside it. */
+/** How long a host gets to answer before the next one is tried in parallel. */
 const HEAD_START = 500
 
 export const fitsRole = (state: ServerState, role: ServerRole): boolean => {

@@ -8,10 +8,10 @@ import type { Statement, Wire } from "../Wire.js"
 const LEFT_OPEN =
   "the set-up of a new connection left a transaction open. End the set-up with COMMIT: with autocommit off, any write opens one."
 
-/** A session can be set up twice: by `onConnect`, and by the hooks of a `Pool` that shares it. */
+/** Each session's set-up statements. There can be two set-ups: `onConnect`, and the hooks of a `Pool` on the same pool. */
 const records = new WeakMap<Session, Array<Statement>>()
 
-/** Lends the session for its set-up, and makes the state that this leaves the one in which it is always lent. */
+/** Runs a set-up such as `onConnect`. From then on, cleaning returns the session to the state that this has left. */
 export const setUpSession = <W extends Wire>(
   session: Session<W>,
   setUp: (lent: LentConnection<W>) => Effect.Effect<unknown, unknown>

@@ -4,10 +4,10 @@ import { Latch } from "../../pool/Latch.js"
 import { type QueryError, released, sessionLost } from "../QueryError.js"
 import type { Session } from "../Session.js"
 
-/** Calls the listener when the loan ends, unless what it returns is called first. */
+/** Calls the listener when the loan ends. Returns a function that removes it. */
 type WhenReleased = (listener: () => void) => () => void
 
-/** A holder that only waits sends nothing, so a socket that has gone silent would never show. This asks for it. */
+/** A borrower that only waits, on LISTEN or under a lock, would never notice a silent socket. This sends it a ping. */
 export const checkAlive = (session: Session): Effect.Effect<unknown> =>
   Effect.suspend(() => {
     const interval = session.context.silenceCheckInterval
@@ -19,7 +19,7 @@ export const checkAlive = (session: Session): Effect.Effect<unknown> =>
 const keepAsking = (session: Session): Effect.Effect<never> =>
   Effect.forever(Effect.andThen(sleepAwake(session.context.silenceCheckInterval), checkAlive(session)))
 
-/** Fails when the session dies or its loan ends. Either way, what it held on the server is gone. */
+/** `connection.lost`: fails when the session dies or the loan ends. Either way, the borrower's locks are gone. */
 export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.Effect<never, QueryError> => {
   const loss = Effect.acquireUseRelease(
     Effect.sync(() => {

@@ -5,10 +5,10 @@ export type GivenSettings<Own = Record<string, unknown>> = {
 
 export type Assignment = readonly [name: string, value: string | null]
 
-/** Why a statement did not run. It names settings, and holds no value. */
+/** A statement did not run because of its settings. The message has their names, and never their values. */
 export class SettingsRefusal extends Error {}
 
-/** These act when a transaction or session begins, which is before any setting can. */
+/** The server reads these when a transaction or session begins, which is before a request's settings are applied. */
 const comesTooLate = /^((default_)?transaction_|session_authorization$|client_encoding$)/
 
 const problemWith = (name: string, value: unknown): string | undefined => {
@@ -23,14 +23,14 @@ const problemWith = (name: string, value: unknown): string | undefined => {
 export const inOrder = (values: ReadonlyMap<string, string | null>): Array<Assignment> =>
   [...values].sort(([a], [b]) => Number(a === "role") - Number(b === "role"))
 
-/** What one `withSettings` stands for, with those round it. */
+/** The settings of one `withSettings`, merged with those of any further out. */
 export class RequestSettings {
-  /** How many `withSettings` are under way inside it, in some loan. */
+  /** How many `withSettings` are running inside this one, within a loan. See withSettings.ts. */
   innerSettings = 0
 
   private constructor(
     readonly values: ReadonlyMap<string, string>,
-    /** Why no statement may run under it. */
+    /** Set when the settings are invalid. Every statement under them then fails with this message. */
     readonly problem: string | undefined
   ) {}
 

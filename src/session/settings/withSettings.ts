@@ -1,4 +1,4 @@
-import { Effect, Function, type Stream } from "effect"
+import { Effect, Function, Predicate, type Stream } from "effect"
 import { type Fiber, keepRequestsApart, makeLocal, withFiber } from "#effect"
 import type { Local } from "../../effect/shapes.js"
 import { handlesAround } from "../../pool/lineage.js"
@@ -7,21 +7,27 @@ import { type GivenSettings, RequestSettings } from "./requestSettings.js"
 
 export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")
 
-/** A loan, or the settings of a view of one, which has to know when a part of it has others. */
-interface Enclosing {
-  innerSettings?: number
+/**
+ * A loan, or the settings under which its `client` was read. A call on a raw client may come from no fiber, so its
+ * settings are unknown while a `withSettings` runs further inside. This count lets the loan refuse such a call.
+ */
+interface CountsInner {
+  innerSettings: number
 }
 
-const inside = <A, E, R>(effect: Effect.Effect<A, E, R>, settings: RequestSettings): Effect.Effect<A, E, R> =>
+const countsInner = (handle: unknown): handle is CountsInner => Predicate.hasProperty(handle, "innerSettings")
+
+const runWith = <A, E, R>(effect: Effect.Effect<A, E, R>, settings: RequestSettings): Effect.Effect<A, E, R> =>
   withFiber((fiber) => {
     const run = currentSettings.update(keepRequestsApart(fiber, effect), (outer) =>
       RequestSettings.merge(outer, settings)
     )
-    const loans = handlesAround(fiber).filter((handle) => (handle as Enclosing | null)?.innerSettings !== undefined)
+    const loans = handlesAround(fiber).filter(countsInner)
     if (loans.length === 0) return run
-    loans.push(currentSettings.get(fiber) ?? { innerSettings: 0 })
+    const outer = currentSettings.get(fiber)
+    const counters = outer ? [...loans, outer] : loans
     const count = (change: number): Effect.Effect<void> =>
-      Effect.sync(() => (loans as Array<Enclosing>).forEach((loan) => (loan.innerSettings! += change)))
+      Effect.sync(() => counters.forEach((counter) => (counter.innerSettings += change)))
     return Effect.acquireUseRelease(
       count(1),
       () => run,
@@ -45,5 +51,5 @@ export interface WithSettings {
  */
 export const withSettings: WithSettings = Function.dual(2, (self: Stream.Stream<unknown>, given: GivenSettings) => {
   const settings = RequestSettings.of(given)
-  return applyWrapper(self, (effect) => inside(effect, settings))
+  return applyWrapper(self, (effect) => runWith(effect, settings))
 })

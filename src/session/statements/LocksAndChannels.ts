@@ -1,9 +1,10 @@
 import type { Traits } from "../../sqltext/classify.js"
 import type { TextRow } from "../Wire.js"
 
-/** What shows that a loan is meant to last: the channels and locks that its statements have taken. */
+/** Counts the session locks and LISTEN channels of a loan. One that has any is idle on purpose, and is not a leak. */
 export class LocksAndChannels {
   private count = 0
+  /** Whether the server has been asked since the count last changed. */
   private isConfirmed = false
 
   get any(): boolean {
@@ -20,12 +21,14 @@ export class LocksAndChannels {
     this.count = 0
   }
 
-  /** A text cannot show that a lock was refused, so the server is asked, once. */
+  /** The count comes from statements' texts, and `pg_try_advisory_lock` may have failed. So the server is asked, once. */
   confirm(ask: () => Promise<TextRow>): void {
     if (!this.any || this.isConfirmed) return
     this.isConfirmed = true
     ask().then(
-      ([count]) => this.isConfirmed && this.any && (this.count = Number(count)),
+      ([count]) => {
+        if (this.isConfirmed && this.any) this.count = Number(count)
+      },
       () => {}
     )
   }

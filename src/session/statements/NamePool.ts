@@ -1,6 +1,6 @@
 /**
- * Names for the savepoints or cursors of one loan. They are used again, because the pool and the server keep what they
- * know of statements by their text, and an endless supply of new texts would push all else out.
+ * Names for the savepoints or cursors of one loan. They are reused, because the pool and the server cache statements
+ * by their text, and an endless supply of new texts would evict everything else.
  */
 export class NamePool {
   private readonly free: Array<string> = []

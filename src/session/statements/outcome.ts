@@ -1,11 +1,11 @@
-// Whether a statement that failed may have stored something all the same, and so must not be repeated blindly.
+// Decides `QueryError.mayBeStored`: whether a failed statement may have stored something, and so is unsafe to repeat.
 import type { Traits } from "../../sqltext/classify.js"
 import type { Syntax } from "../../sqltext/tokens.js"
 import { QueryError } from "../QueryError.js"
 import type { Session } from "../Session.js"
 import type { Statement } from "../Wire.js"
 
-/** Statements that timed out in a transaction. They may have run, and are undone only if that is rolled back. */
+/** The errors of statements that timed out in a transaction. Those may have run, until the transaction is rolled back. */
 const timedOutIn = new WeakMap<object, Session>()
 
 const withOutcome = (error: QueryError, mayBeStored: boolean): QueryError => {
@@ -13,21 +13,21 @@ const withOutcome = (error: QueryError, mayBeStored: boolean): QueryError => {
   return error.mayBeStored === mayBeStored ? error : new QueryError({ reason, message, code, cause, mayBeStored })
 }
 
-/** Outside a transaction even a SELECT may, since a view or function can write. On MySQL, DDL commits by itself. */
+/** Outside a transaction even a SELECT may commit a write, through a function. On MySQL, DDL commits inside one too. */
 const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTransaction: boolean): boolean => {
   if (statement.readOnly && !traits.controlsTransaction) return false
   if (inTransaction) return traits.transaction !== "same" || (syntax === "mysql" && !traits.ordinary)
   return !(traits.single && traits.transaction === "open")
 }
 
-/** The server's error then says nothing of the parts that came before it. */
+/** A procedure or script can commit one part and fail in the next, so its error does not mean that nothing was stored. */
 const commitsInParts = ({ text }: Statement, traits: Traits, syntax: Syntax): boolean => {
-  // A block can commit only by one of these words: a function that it calls may not.
+  // A DO block can commit only through COMMIT or CALL. The functions that it uses cannot.
   if (traits.single && traits.verb === "do") return syntax === "postgres" && /\b(commit|call)\b/i.test(text)
   return traits.verb === "call" || (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
 }
 
-/** Gives `error` with the `mayBeStored` that follows from where the statement ran. */
+/** Returns `error` with the right `mayBeStored`. `inTransaction` is the state in which the statement started. */
 export const judgeOutcome = (
   error: QueryError,
   statement: Statement,
@@ -46,6 +46,6 @@ export const judgeOutcome = (
   return error
 }
 
-/** What `error` becomes when the transaction of `session` is rolled back, if that makes a difference. */
+/** If `error` is a timeout in this session's transaction, which is now being rolled back, returns it as safe to repeat. */
 export const afterRollback = (error: unknown, session: Session): QueryError | undefined =>
   error instanceof QueryError && timedOutIn.get(error) === session ? withOutcome(error, false) : undefined

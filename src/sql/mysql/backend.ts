@@ -13,7 +13,7 @@ export interface MysqlSqlOptions<R = never> extends MysqlOptions<R>, StockOption
 }
 
 export interface MysqlBackend<E> extends Backend<E, MysqlWire> {
-  /** Where it connects, in the stock client's terms. */
+  /** Where it connects, as fields of the stock client's `config`. */
   readonly address: object
 }
 
@@ -23,7 +23,7 @@ export const startMysqlBackend = <E, R>(
 ): Effect.Effect<MysqlBackend<E>, E, R | Scope.Scope> =>
   Effect.gen(function* () {
     const { sizes, ttl } = yield* checkOptions(given, readStock)
-    // mysql2 warns of a field that it does not know.
+    // These are taken out, because mysql2 warns of options that it does not know.
     const { username, poolConfig, spanAttributes, transformQueryNames, transformResultNames, ...own } = given
     // The stock client ignores poolConfig beside a URL. Its fields, such as timezone, would change results.
     const { queueLimit, waitForConnections, idleTimeout, ...fields } = (!own.url && poolConfig) || {}

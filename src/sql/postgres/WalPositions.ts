@@ -5,8 +5,8 @@ import { awaiting, within } from "../../pool/fibers.js"
 import type { RunningPg } from "../../postgres/start.js"
 import type { Session } from "../../session/Session.js"
 
-/** Further than any replica can be, so that only the primary will do. */
-export const BEYOND = 2n ** 64n - 1n
+/** A position that no replica can have reached. */
+export const PRIMARY_ONLY = 2n ** 64n - 1n
 /** A server that has refused to tell its position is not asked again for this long. */
 const REFUSAL_MEMORY = 60_000
 
@@ -19,10 +19,11 @@ export const parsePosition = (text: string | null | undefined): bigint | undefin
 export const formatPosition = (position: bigint): string =>
   `${(position >> 32n).toString(16)}/${(position & 0xffffffffn).toString(16)}`.toUpperCase()
 
-export const isRefusal = (error: unknown): boolean =>
+/** The server lacks the function, or does not let this user call it. */
+export const isUnsupported = (error: unknown): boolean =>
   property(error, "reason") === "rejected" && /^(42|0A|55)/.test(String(property(error, "code")))
 
-/** Borrowers and waiters for each place in the pool. */
+/** Borrowers and waiters as a fraction of `maxSize`. From 1 upwards, the next caller has to wait. */
 export const loadOf = (running: RunningPg): number => {
   const { active, pending, maxSize } = running.stats()
   return (active + pending) / maxSize
@@ -36,9 +37,9 @@ export interface Recent {
   readonly time: number
 }
 
-/** How far a replica must have replayed to show this client's writes, or to be recent. */
+/** Asks the primary for its WAL position, which tells how far a replica must have replayed to serve a read. */
 export class WalPositions {
-  /** With the time of the question on our clock, and that of the answer on the primary's. */
+  /** The last answer. `writes` is how many of our writes it covers. `askedAt` is on our clock, `clock` on the primary's. */
   private known = { writes: 0, position: 0n, askedAt: -Infinity, clock: NaN }
   private askingSince = 0
   private asking: Fiber | undefined = undefined
@@ -46,12 +47,12 @@ export class WalPositions {
 
   constructor(private readonly primary: RunningPg) {}
 
-  /** The first read after a write asks the primary, and reads that come together share that. */
+  /** The position that covers this client's writes. After a write, concurrent reads wait for one question to the primary. */
   get required(): Effect.Effect<bigint> {
-    return Effect.orElseSucceed(this.token, () => BEYOND)
+    return Effect.orElseSucceed(this.token, () => PRIMARY_ONLY)
   }
 
-  /** Without replicas writes are not counted, so the primary is always asked. */
+  /** Like `required`, but it can fail. Without replicas, writes are not counted, so each call assumes a new one. */
   get token(): Effect.Effect<bigint, unknown> {
     const { seen, watchesWrites } = this.primary.context
     return Effect.suspend(() => this.covering(watchesWrites ? seen.writes : ++seen.writes))
@@ -59,25 +60,25 @@ export class WalPositions {
 
   private covering(writes: number): Effect.Effect<bigint, unknown> {
     if (this.known.writes >= writes) return Effect.succeed(this.known.position)
-    if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(BEYOND)
+    if (this.primary.context.now() - this.refusedAt < REFUSAL_MEMORY) return Effect.succeed(PRIMARY_ONLY)
     return Effect.flatMap(Fibers.await(this.ask()), (exit) =>
       Exit.isSuccess(exit) ? this.covering(writes) : Exit.failCause(exit.cause)
     )
   }
 
-  /** It takes both, since an idle primary commits nothing, and a busy one has always moved on. */
+  /** Both tests are needed: an idle primary has no recent commit, and a busy one's position is always ahead. */
   recent(maxLag: number): Effect.Effect<Recent> {
     const { context, settings } = this.primary
     const read = Effect.sync((): Recent => {
       const { position, askedAt, clock } = this.known
       const age = context.now() - askedAt
-      return { position: age <= maxLag ? position : BEYOND, time: clock + age - maxLag }
+      return { position: age <= maxLag ? position : PRIMARY_ONLY, time: clock + age - maxLag }
     })
     return Effect.suspend(() => {
       const age = context.now() - this.known.askedAt
       if (age <= maxLag / 2 || context.now() - this.refusedAt < REFUSAL_MEMORY) return read
       const asking = this.ask()
-      // A primary that does not answer holds up only the reads of its first moments.
+      // The wait counts from when the question was sent, so a silent primary delays reads for one `pingTimeout` in all.
       const patience = age <= maxLag ? 0 : this.askingSince + settings.pingTimeout - context.now()
       return patience > 0 ? Effect.andThen(within(patience, "The primary", Fibers.await(asking)), read) : read
     })
@@ -98,15 +99,17 @@ export class WalPositions {
         return session.ask("SELECT pg_current_wal_insert_lsn(), extract(epoch FROM clock_timestamp())").then(
           ([text, clock]) =>
             void (this.known = { writes, position: parsePosition(text)!, askedAt, clock: Number(clock) * 1_000 }),
-          (error) => (isRefusal(error) ? this.refused(error) : Promise.reject(error))
+          (error) => (isUnsupported(error) ? this.refused(error) : Promise.reject(error))
         )
       })
     const inPool = use(undefined, ({ session }) => ask(session))
-    // Reads that replicas could serve must not queue behind the primary's work.
+    // A full primary is asked from outside its pool, so that reads for the replicas do not wait in its queue.
     const peer = connections()[0]?.server.info.peer
     if (hasRoom(this.primary) || !peer) return inPool
-    const aside = Effect.flatten(within(settings.pingTimeout, "The primary", canceller.withSideSession(peer, ask)))
-    return catchAll(aside, () => inPool)
+    const outsidePool = Effect.flatten(
+      within(settings.pingTimeout, "The primary", canceller.withSideSession(peer, ask))
+    )
+    return catchAll(outsidePool, () => inPool)
   }
 
   private refused(error: unknown): void {

@@ -1,30 +1,31 @@
+// Whether a connection to a replica may serve a read: is its server a standby that has replayed far enough?
 import { Effect } from "effect"
 import { awaiting } from "../../pool/fibers.js"
 import type { PgSession, RunningPg } from "../../postgres/start.js"
-import { isRefusal, parsePosition, type Recent } from "./WalPositions.js"
+import { isUnsupported, parsePosition, type Recent } from "./WalPositions.js"
 
-/** The longest header of a WAL page. The primary's position can be just past one, where no record has yet begun. */
+/** At the end of a WAL page, the primary reports a position past the next page's header, and a replica one before it. */
 const PAGE_HEADER = 40n
 
 const standbySql = "SELECT pg_is_in_recovery()"
 const replayedSql = `${standbySql}, pg_last_wal_replay_lsn(), current_setting('wal_block_size'),
   extract(epoch FROM pg_last_xact_replay_timestamp())`
 
-interface Sighting {
+interface ReplayState {
   readonly standby: boolean
   readonly replayed: bigint
   /** When the last commit that it has replayed was made. */
   readonly replayedAt: number
-  /** The promotions that its pool had seen by then. */
+  /** How many promotions its pool had seen by then. Another one makes this state stale. */
   readonly promotions: number
   /** The server does not tell how far it has replayed. */
-  readonly silent?: boolean
+  readonly hidesPosition?: boolean
 }
 
 /** By connection, because one address may lead to several servers. */
-const sightings = new WeakMap<PgSession, Sighting>()
+const replayStates = new WeakMap<PgSession, ReplayState>()
 
-const look = async (session: PgSession, withPosition: boolean): Promise<Sighting> => {
+const readReplayState = async (session: PgSession, withPosition: boolean): Promise<ReplayState> => {
   const { promotions } = session.context.seen
   try {
     const [standby, text, pageSize, time] = (
@@ -39,8 +40,8 @@ const look = async (session: PgSession, withPosition: boolean): Promise<Sighting
       promotions
     }
   } catch (error) {
-    if (!withPosition || !isRefusal(error)) throw error
-    return { ...(await look(session, false)), silent: true }
+    if (!withPosition || !isUnsupported(error)) throw error
+    return { ...(await readReplayState(session, false)), hidesPosition: true }
   }
 }
 
@@ -50,15 +51,15 @@ export interface Need {
   readonly recent?: Recent | undefined
 }
 
-const fitsAt = ({ standby, replayed, replayedAt }: Sighting, { position, recent }: Need): boolean =>
+const meetsNeed = ({ standby, replayed, replayedAt }: ReplayState, { position, recent }: Need): boolean =>
   standby && replayed >= position && (!recent || replayed >= recent.position || replayedAt >= recent.time)
 
-/** The answer of `admits`, where it needs no question to the server. */
+/** The answer of `admits` if it is known without asking the server, and otherwise `undefined`. */
 export const isKnownToAdmit = (session: PgSession, need: Need): boolean | undefined => {
-  // Behind a pooler each loan may reach another server. Asking keeps the loan on the one that answers.
-  const last = session.wire.link === "pooled" ? undefined : sightings.get(session)
+  // Behind a pooler each loan may reach another server, so it always asks. The question pins the loan to that server.
+  const last = session.wire.link === "pooled" ? undefined : replayStates.get(session)
   if (last?.promotions !== session.context.seen.promotions || last.standby !== session.server.state?.standby) return
-  return fitsAt(last, need) || (!last.standby || last.silent ? false : undefined)
+  return meetsNeed(last, need) || (!last.standby || last.hidesPosition ? false : undefined)
 }
 
 /** Whether this connection leads to a standby that has replayed what is needed. */
@@ -66,13 +67,13 @@ export const admits = (replica: RunningPg, session: PgSession, need: Need): Effe
   const { context } = session
   const known = isKnownToAdmit(session, need)
   if (known !== undefined) return Effect.succeed(known)
-  return awaiting(() => look(session, need.position > 0n || need.recent !== undefined)).pipe(
-    Effect.map((sighting) => {
-      sightings.set(session, sighting)
+  return awaiting(() => readReplayState(session, need.position > 0n || need.recent !== undefined)).pipe(
+    Effect.map((state) => {
+      replayStates.set(session, state)
       const { name } = replica.settings
-      if (!sighting.standby)
+      if (!state.standby)
         context.warnOnce("promoted", () => `Replica "${name}" is not a standby, so reads pass it over.`)
-      return fitsAt(sighting, need)
+      return meetsNeed(state, need)
     }),
     Effect.interruptible,
     Effect.timeout(replica.settings.pingTimeout),

@@ -25,7 +25,7 @@ export interface PgSqlOptions<R = never> extends PgOptions<R>, StockOptions {
 export interface PgBackend<E> extends Backend<E, PgWire> {
   readonly running: RunningPg
   readonly replicas: ReadonlyArray<RunningPg>
-  /** Where it connects, in the stock client's terms. */
+  /** Where it connects, as fields of the stock client's `config`. */
   readonly address: object
   readonly token: Effect.Effect<string, E>
   readonly subscribe: Subscribe

@@ -13,14 +13,14 @@ import { Scanner, words } from "../../sqltext/tokens.js"
 import type { Rows } from "../Backend.js"
 import type { PgRoute } from "./readOnly.js"
 
-const BATCH = 128
-const HURRIED_COMMIT = 250
-/** A reader that pauses has opened no transaction that it knows of. */
-const MAY_IDLE: Statement = { text: "SET LOCAL idle_in_transaction_session_timeout = 0" }
+const FETCH_SIZE = 128
+const INTERRUPTED_COMMIT_WAIT = 250
+/** The stream's transaction is ours rather than the user's, so a slow reader must not hit this timeout. */
+const NO_IDLE_TIMEOUT: Statement = { text: "SET LOCAL idle_in_transaction_session_timeout = 0" }
 const queryVerbs = words("select with values table")
 const changeWords = words("insert update delete merge into")
 const ABORTED = "25P02"
-/** A nested transaction that has caught its own error may be waiting for the stream, and never roll back. */
+/** The wait has a limit, because a nested transaction that has caught its error may itself be waiting for the stream. */
 const ROLLBACK_WAIT = 5_000
 const cursorNames = new WeakMap<LentPg, NamePool>()
 
@@ -32,15 +32,15 @@ const isQuery = (sql: string): boolean => {
   return queryVerbs.has(all[0] ?? "") && !all.some((word, index) => changeWords.has(word) && !locksRows(index))
 }
 
-/** From an error in a nested transaction until its rollback, the server refuses the statements beside it too. */
-const pastRollbacks = <A>(lent: LentPg, statement: Effect.Effect<A, QueryError>): Effect.Effect<A, QueryError> =>
+/** After an error in another fiber's nested transaction, the server refuses all statements until that rolls back. */
+const retryAfterRollback = <A>(lent: LentPg, statement: Effect.Effect<A, QueryError>): Effect.Effect<A, QueryError> =>
   withFiber((fiber) => {
     const earlier = lent.savepoints.awaitOther(fiber)
     return catchAll(statement, (error) => {
       const end = error.code === ABORTED && (lent.savepoints.awaitOther(fiber) ?? earlier)
       if (!end) return Effect.fail(error)
       return Effect.flatMap(within(ROLLBACK_WAIT, "The rollback", end), (waited) =>
-        Exit.isSuccess(waited) ? pastRollbacks(lent, statement) : Effect.fail(error)
+        Exit.isSuccess(waited) ? retryAfterRollback(lent, statement) : Effect.fail(error)
       )
     })
   })
@@ -54,7 +54,7 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
     Effect.map(route.run(lent, statement), (result) => lastResult(result).rows)
   const handOutAll = (rows: Array<unknown>): Pull<unknown, never> =>
     Effect.sync(() => (rows.length > 0 ? rows.splice(0) : undefined))
-  // The server works out all that such a statement returns before it sends any of it.
+  // A write is read whole. Little is lost, since the server computes all its rows before it sends the first.
   if (!isQuery(statement.text)) return Effect.map(rowsOf(statement), handOutAll)
 
   return Effect.gen(function* () {
@@ -62,23 +62,28 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
     const name = names.take()
     const savepoint = yield* withFiber((fiber) => Exit.succeed(currentSavepoint.get(fiber)))
     const ownsTransaction = !lent.session.inTransaction()
-    let [finished, wrote, handedOut] = [false, false, false]
+    let finished = false
+    /** The server has said that the query changes data. */
+    let wrote = false
+    /** The reader has had rows, and no error since. */
+    let handedOut = false
     const finish = Effect.suspend((): Effect.Effect<unknown, QueryError> => {
       if (finished) return Effect.void
       finished = true
       if (ownsTransaction)
         return Effect.map(lent.run({ text: "COMMIT", last: statement.last === true }), () => names.giveBack(name))
-      // To close one that has gone with its savepoint would abort the transaction.
+      // A rollback has already closed the cursor, and a second CLOSE would abort the transaction.
       if (lent.revoked || isUndone(savepoint)) return Effect.sync(() => names.giveBack(name))
       const close = new Job({ text: `CLOSE ${name}` }, (error) => error ?? names.giveBack(name))
       return Effect.sync(() => lent.session.submit(close))
     })
-    // The reader may have acted on rows whose making changed data, so leaving early commits, and says if it cannot.
-    const leave = Effect.addFinalizer((exit) => {
+    // A query can write through a function, and the reader may have acted on its rows. So a reader that leaves early
+    // still commits, and a failure of that commit is a defect.
+    const finishOnClose = Effect.addFinalizer((exit) => {
       if (wrote && handedOut && ownsTransaction) return Effect.orDie(finish)
-      // The end of its own loan rolls back, so a silent server need not hold up an interruption.
-      const hurries = statement.last && Exit.isFailure(exit) && hasInterrupts(exit.cause)
-      return hurries ? within(HURRIED_COMMIT, "The commit", finish) : Effect.ignore(finish)
+      // If the loan ends with the stream the pool rolls back anyway, so an interruption need not wait for a silent server.
+      const isInterrupted = statement.last && Exit.isFailure(exit) && hasInterrupts(exit.cause)
+      return isInterrupted ? within(INTERRUPTED_COMMIT_WAIT, "The commit", finish) : Effect.ignore(finish)
     })
     const declare = rowsOf({
       text: `DECLARE ${name} NO SCROLL CURSOR FOR ${statement.text}`,
@@ -86,28 +91,34 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
       serves: statement
     })
     if (ownsTransaction) {
-      yield* Effect.all([leave, Effect.suspend(() => route.begin(lent, {})), lent.run(MAY_IDLE), declare])
+      yield* Effect.all([
+        finishOnClose,
+        Effect.suspend(() => route.begin(lent, {})),
+        lent.run(NO_IDLE_TIMEOUT),
+        declare
+      ])
     } else {
-      // A cursor goes with the savepoint under which it was declared, and to wait for the end of that could deadlock.
-      const isDeclared = yield* lent.savepoints.withoutNewSavepoints((isBeside) =>
-        isBeside ? Exit.succeed(false) : Effect.as(declare, true)
+      // Another fiber's rollback would close a cursor that was declared under its savepoint, and to wait for that fiber
+      // could deadlock. So while it has one, the rows are read whole instead.
+      const isDeclared = yield* lent.savepoints.withoutNewSavepoints((othersRunning) =>
+        othersRunning ? Exit.succeed(false) : Effect.as(declare, true)
       )
       if (!isDeclared) {
         names.giveBack(name)
-        return handOutAll(yield* pastRollbacks(lent, rowsOf({ ...statement, spared: true })))
+        return handOutAll(yield* retryAfterRollback(lent, rowsOf({ ...statement, spared: true })))
       }
-      yield* leave
+      yield* finishOnClose
     }
 
-    const next = { text: `FETCH ${BATCH} FROM ${name}`, serves: statement, spared: !ownsTransaction }
-    const fetch = Effect.tapError(pastRollbacks(lent, rowsOf({ ...next, onWrite: () => (wrote = true) })), () =>
+    const next = { text: `FETCH ${FETCH_SIZE} FROM ${name}`, serves: statement, spared: !ownsTransaction }
+    const fetch = Effect.tapError(retryAfterRollback(lent, rowsOf({ ...next, onWrite: () => (wrote = true) })), () =>
       Effect.sync(() => (handedOut = false))
     )
     const handOut = (rows: Array<unknown>): Effect.Effect<Array<unknown>, QueryError> => {
       handedOut = true
-      return Effect.as(rows.length === BATCH ? Effect.void : Effect.uninterruptible(finish), rows)
+      return Effect.as(rows.length === FETCH_SIZE ? Effect.void : Effect.uninterruptible(finish), rows)
     }
-    // A cancel would roll those changes back.
+    // Once the query has written, a fetch is not cancelled, since that would roll the write back.
     return Effect.suspend(() =>
       finished ? Effect.succeed(undefined) : Effect.flatMap(wrote ? Effect.uninterruptible(fetch) : fetch, handOut)
     )

@@ -28,16 +28,16 @@ export type Subscribe = (subscriber: Subscriber) => Effect.Effect<void, never, S
 
 const RETRY_PAUSE = 250
 
-/** The stock `listen` can carry notifications only. */
+/** The stock `listen` has no event for a gap, so its users get a warning instead. */
 export const warnOfGap = (channel: string): Effect.Effect<void> =>
   Effect.logWarning(
     `Listening on ${JSON.stringify(channel)} again after a lost connection; notifications may have been missed. Use PgSql.notifications to act on gaps.`
   )
 
-/** All channels share one connection outside the pool, which is open while anybody listens. */
+/** All channels use one connection outside the pool, which is open while anybody listens. */
 export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subscribe, never, R | Scope.Scope> =>
   Effect.gen(function* () {
-    /** Each with the connection on which it last began to listen. */
+    /** Maps each subscriber to the connection on which it last began to listen, or to `undefined` before the first. */
     const subscribers = new Map<Subscriber, LentPg | undefined>()
     const changed = new Latch()
     const fail = (subscriber: Subscriber, error: unknown): void => {
@@ -45,7 +45,7 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
       subscriber.fail(error)
     }
 
-    /** Makes what the server sends match what the subscribers want. */
+    /** Sends LISTEN and UNLISTEN until `channels`, those of this connection, are the ones that the subscribers want. */
     const reconcile = (lent: LentPg, channels: Set<string>): Effect.Effect<void, unknown> =>
       Effect.gen(function* () {
         for (const [subscriber, last] of subscribers) {
@@ -96,7 +96,7 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
         const running = yield* Effect.orDie(startPg({ ...options, ...own }))
         const afterFailure = (error: unknown): Effect.Effect<void> => {
           if (!isConnectionPoolError(error)) return Effect.void
-          // Those who were listening wait for the server to return. Those who never were are told.
+          // Subscribers that were listening wait for the server to return. Those that never got that far fail.
           for (const [subscriber, last] of subscribers) if (!last) fail(subscriber, error)
           return Effect.sleep(RETRY_PAUSE)
         }

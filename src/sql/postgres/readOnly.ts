@@ -12,7 +12,7 @@ import { type QueryError, refused } from "../../session/QueryError.js"
 import { begin } from "../../session/transactions/transaction.js"
 import type { Route, Work } from "../Backend.js"
 import { admits, isKnownToAdmit, type Need } from "./admit.js"
-import { BEYOND, hasRoom, loadOf, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
+import { PRIMARY_ONLY, hasRoom, loadOf, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<PgWire>
 
@@ -21,13 +21,14 @@ export interface ReadOptions {
   readonly stale?: boolean | undefined
   /** Skip a replica that lacks what was committed longer ago than this. */
   readonly maxLag?: DurationInput | undefined
-  /** A token from `writeToken`, perhaps another process's. The read sees the writes that it stands for. */
+  /** A token from `writeToken`, perhaps another process's. The read sees all that was committed before it. */
   readonly after?: string | undefined
 }
 
 /** Set inside `readOnly`. */
 export const currentReadOptions: Local<ReadOptions, Fiber> = makeLocal("effect-connection-pool/ReadOptions")
 
+/** Loans whose transaction was begun read-only here, so that its statements need no guard of their own. */
 const inReadOnlyTransaction = new WeakSet<LentPg>()
 
 const isUp = (replica: RunningPg): boolean => replica.stats().total > 0
@@ -40,15 +41,16 @@ const asksToWrite = (): QueryError => refused("A transaction inside readOnly can
 const badToken = (): QueryError =>
   refused("The `after` option of readOnly is not a token. Pass what PgSql.writeToken gave, unchanged.")
 
-class Behind {}
+/** Internal: the replica, or every replica, is down or has not caught up. */
+class NoFitReplica {}
 
-/** The longest pause before the replicas are tried again, while the primary has no connection either. */
-const CATCHING_UP = 200
+/** The longest pause before the replicas are tried again, while a read waits for a full primary. */
+const LONGEST_RETRY_PAUSE = 200
 
-type Admit = (lent: LentPg) => Effect.Effect<void, Behind>
+type Admit = (lent: LentPg) => Effect.Effect<void, NoFitReplica>
 type Borrow<A, R> = (server: RunningPg, admit: Admit, need?: Need) => Work<A, R>
-const anybody: Admit = () => Effect.void
-type Getting = Effect.Effect<LentPg, unknown, Scope.Scope>
+const admitAlways: Admit = () => Effect.void
+type ScopedLoan = Effect.Effect<LentPg, unknown, Scope.Scope>
 
 /** Goes to the least busy replica that is up and has caught up, or else to the primary. */
 export const makeReadRoutes = (
@@ -59,7 +61,7 @@ export const makeReadRoutes = (
   // Replicas that are equally busy take turns.
   const rotation = [...replicas]
 
-  const wanted = ({ stale, after, maxLag }: ReadOptions): Effect.Effect<Need, unknown> =>
+  const needOf = ({ stale, after, maxLag }: ReadOptions): Effect.Effect<Need, unknown> =>
     Effect.suspend((): Effect.Effect<Need, unknown> => {
       const token = after === undefined ? 0n : parsePosition(after)
       if (token === undefined) return Effect.fail(badToken())
@@ -67,7 +69,7 @@ export const makeReadRoutes = (
       const need = (recent?: Recent): Effect.Effect<Need> =>
         Effect.map(own, (own) => ({ position: own > token ? own : token, recent }))
       const withLag = (millis: number): Effect.Effect<Need> => {
-        if (!replicas.some(isUp)) return Effect.succeed({ position: BEYOND })
+        if (!replicas.some(isUp)) return Effect.succeed({ position: PRIMARY_ONLY })
         return millis === Infinity ? need() : Effect.flatMap(positions.recent(millis), need)
       }
       if (maxLag === undefined) return withLag(Infinity)
@@ -75,50 +77,55 @@ export const makeReadRoutes = (
       return Effect.flatMap(millis, withLag)
     })
 
-  /** `borrow` runs `admit` on the lent first. Only what happens before that has passed moves on to the next replica. */
+  /** Tries each replica in turn. `borrow` must run `admit` before its work. A failure after that is the caller's own. */
   const onReplica = <A, R>(need: Need, borrow: Borrow<A, R>): Work<A, R> =>
     Effect.suspend(() => {
       rotation.push(...rotation.splice(0, 1))
-      const candidates = need.position === BEYOND ? [] : rotation.filter(isUp)
+      const candidates = need.position === PRIMARY_ONLY ? [] : rotation.filter(isUp)
       const attempt = (): Work<A, R> => {
         const replica = candidates.sort((a, b) => loadOf(a) - loadOf(b)).shift()
-        if (!replica) return Effect.fail(new Behind())
+        if (!replica) return Effect.fail(new NoFitReplica())
         let admitted = false
         const admit: Admit = ({ session }) =>
           Effect.flatMap(admits(replica, session, need), (fits) => {
             admitted = fits
-            return fits ? Exit.void : Exit.fail(new Behind())
+            return fits ? Exit.void : Exit.fail(new NoFitReplica())
           })
         // A replica that is merely full turns callers away, rather than passing its load to the primary.
-        const movesOn = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
-        return Effect.catchIf(borrow(replica, admit, need), movesOn, attempt)
+        const triesNext = (error: unknown): boolean => !admitted && !(isConnectionPoolError(error) && isUp(replica))
+        return Effect.catchIf(borrow(replica, admit, need), triesNext, attempt)
       }
       return attempt()
     })
 
-  const getting =
+  const borrowInScope =
     (site: Site | undefined): Borrow<LentPg, Scope.Scope> =>
     ({ get, settings }, admit) =>
       closeOnError(Effect.tap(get(site, settings.dropInTimeout), admit))
 
-  /** A replica is often a moment behind, and then the quicker way than the queue of a full primary. */
-  const whicheverComesFirst = (site: Site | undefined, need: Need): Getting => {
-    const caughtUp = (pause: number): Getting =>
-      catchAll(onReplica(need, getting(site)), () => Effect.delay(caughtUp(Math.min(2 * pause, CATCHING_UP)), pause))
-    return Effect.raceFirst(Effect.interruptible(getting(site)(primary, anybody)), Effect.interruptible(caughtUp(2)))
+  /** When the primary is full, a replica that is a moment behind often catches up before the primary has a connection. */
+  const whicheverComesFirst = (site: Site | undefined, need: Need): ScopedLoan => {
+    const caughtUp = (pause: number): ScopedLoan =>
+      catchAll(onReplica(need, borrowInScope(site)), () =>
+        Effect.delay(caughtUp(Math.min(2 * pause, LONGEST_RETRY_PAUSE)), pause)
+      )
+    return Effect.raceFirst(
+      Effect.interruptible(borrowInScope(site)(primary, admitAlways)),
+      Effect.interruptible(caughtUp(2))
+    )
   }
 
   const onBestServer = <A, R>(
     options: ReadOptions,
     site: Site | undefined,
     borrow: Borrow<A, R>,
-    withLent: (lent: Getting) => Work<A, R>
+    withLent: (lent: ScopedLoan) => Work<A, R>
   ): Work<A, R> =>
-    Effect.flatMap(wanted(options), (need) =>
+    Effect.flatMap(needOf(options), (need) =>
       catchAll(onReplica(need, borrow), (error) => {
-        if (!(error instanceof Behind)) return Effect.fail(error)
-        const isRace = need.position !== BEYOND && !hasRoom(primary)
-        return isRace ? withLent(whicheverComesFirst(site, need)) : borrow(primary, anybody)
+        if (!(error instanceof NoFitReplica)) return Effect.fail(error)
+        const isRace = need.position !== PRIMARY_ONLY && !hasRoom(primary)
+        return isRace ? withLent(whicheverComesFirst(site, need)) : borrow(primary, admitAlways)
       })
     )
 
@@ -133,13 +140,13 @@ export const makeReadRoutes = (
         },
         (lent) => Effect.scopedWith((scope) => Effect.flatMap(inScope(lent, scope), f))
       ),
-    get: (site) => onBestServer(options, site, getting(site), (lent) => lent),
+    get: (site) => onBestServer(options, site, borrowInScope(site), (lent) => lent),
     isReadOnly: true,
     begin: (lent, terms) => {
       inReadOnlyTransaction.add(lent)
       return begin(lent, { ...terms, readOnly: true })
     },
-    // On a replica too: it may be promoted at any moment.
+    // Statements are made read-only on a replica too, since it may be promoted at any moment.
     run: (lent, statement) =>
       liftsReadOnly(lent, statement.text)
         ? refuse(asksToWrite())

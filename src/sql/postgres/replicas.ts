@@ -36,7 +36,7 @@ export const startReplica = <R>(
       targetSessionAttrs: "any",
       ...(own.username && { user: own.username }),
       ...own,
-      // The connection that it keeps open is how the router knows that it is up.
+      // At least one, because a replica counts as up only while it has an open connection.
       minSize: minSize === undefined ? undefined : Math.min(minSize || 1, own.maxSize ?? Infinity),
       failFast: false
     })
