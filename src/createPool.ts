@@ -1,8 +1,9 @@
 import { EventEmitter } from "node:events"
-import mysql from "mysql2"
+import type mysql from "mysql2"
 import type * as promised from "mysql2/promise"
 import { Site } from "./diagnostics/site.js"
-import { configOf, markAsPooled, type PoolInternals, promiseFor, tracedBorrow } from "./mysql/compat/internals.js"
+import { BasePool, checkPool, configOf, markAsEnded, markAsPooled } from "./mysql/compat/internals.js"
+import { type PoolInternals, promiseFor, tracedBorrow } from "./mysql/compat/internals.js"
 import type { MysqlWire } from "./mysql/MysqlWire.js"
 import { type RunningMysql, startMysql } from "./mysql/start.js"
 import { WaitQueueFullError } from "./pool/errors.js"
@@ -15,14 +16,14 @@ import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import type { Remedies } from "./session/statements/standalone.js"
 
-/** Private fields would be out of reach through a `Proxy` of the pool. */
+/** The key of a pool's own state. Private fields would be out of reach when a library wraps the pool in a `Proxy`. */
 const own = Symbol("own")
 
 interface Own {
   readonly running: RunningMysql
   readonly lending: Lending<MysqlWire>
   readonly getConnection: (callback: Callback) => void
-  /** The call that is on its way through mysql2's own code. */
+  /** Carries the caller's request through mysql2's own `query` or `getConnection`, as far as `borrow`. */
   request?: Request | undefined
   ending?: Promise<void>
 }
@@ -32,8 +33,8 @@ const remedies: Remedies = {
   session: "a connection from pool.getConnection(), kept for as long as it is needed"
 }
 
-/** Programs know a full pool by mysql2's codes. */
-const inMysqlsWords = (error: unknown, queues: boolean): unknown => {
+/** Programs recognize a full pool by mysql2's codes and messages, so the error gets those. */
+const withMysql2Code = (error: unknown, queues: boolean): unknown => {
   if (!(error instanceof WaitQueueFullError)) return error
   const [code, words] = queues
     ? ["POOL_ENQUEUELIMIT", "Queue limit reached."]
@@ -41,7 +42,8 @@ const inMysqlsWords = (error: unknown, queues: boolean): unknown => {
   return Object.assign(new WaitQueueFullError({ pool: error.pool, message: `${words} ${error.message}` }), { code })
 }
 
-const runAlone = (
+/** Runs `pool.query` or `pool.execute`. A success is reported only once the session has finished all its work. */
+const runStandalone = (
   state: Own,
   site: Site | undefined,
   args: Array<unknown>,
@@ -102,10 +104,12 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): 
 }
 
 /** mysql2's own `query`, `execute` and `promise` run as they are, and borrow through `getConnection`. */
-const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: object) => PoolInternals }).Pool {
+const DropIn = class Pool extends BasePool {
   declare readonly [own]: Own
 
   constructor(options: PoolOptions) {
+    const unsupported = checkPool()
+    if (unsupported) throw unsupported
     const amendments = {}
     const backing = startOwnPool(
       () => translateMysql(options),
@@ -113,9 +117,9 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
     )
     const { plan, settings, pool, stats } = backing.running
     const { host, port } = plan.target.endpoints[0]
-    const place = host.startsWith("/") ? { socketPath: host } : { host, port }
+    const where = host.startsWith("/") ? { socketPath: host } : { host, port }
     const password = options.password || plan.urlPassword
-    super({ config: { connectionConfig: configOf({ ...plan.config, ...place, password }, amendments) } })
+    super({ config: { connectionConfig: configOf({ ...plan.config, ...where, password }, amendments) } })
     Object.defineProperty(this.config, "connectionLimit", {
       enumerable: true,
       get: () => stats().maxSize,
@@ -131,7 +135,7 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
     const lending = new Lending(backing, {
       remedies,
       lent: (borrowed, connection) => lend(this, borrowed, connection),
-      refused: (callback, error) => callback(inMysqlsWords(error, settings.maxWait > 0)),
+      refused: (callback, error) => callback(withMysql2Code(error, settings.maxWait > 0)),
       connectHooks: () => listenersOf(this, "connection").map((hook) => (client) => hook(markAsPooled(client)))
     })
     const getConnection = tracedBorrow(this, (callback: Callback) => borrow(this, this[own], callback))
@@ -140,12 +144,12 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
 
   override query(...args: Array<unknown>): unknown {
     const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return runAlone(this[own], site, args, (args) => super.query(...args))
+    return runStandalone(this[own], site, args, (args) => super.query(...args))
   }
 
   override execute(...args: Array<unknown>): unknown {
     const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return runAlone(this[own], site, args, (args) => super.execute(...args))
+    return runStandalone(this[own], site, args, (args) => super.execute(...args))
   }
 
   override getConnection(callback: Callback): void {
@@ -158,7 +162,7 @@ const DropIn = class Pool extends (mysql as unknown as { Pool: new (options: obj
   }
 
   override end(callback?: () => void): void {
-    this._closed = true
+    markAsEnded(this)
     void (this[own].ending ??= this[own].lending.end()).then(() => callback && process.nextTick(callback))
   }
 

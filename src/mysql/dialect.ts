@@ -5,12 +5,12 @@ import { MysqlWire } from "./MysqlWire.js"
 
 /** Access denied, no such database, an unsupported login, an expired password, a locked account. */
 const permanentErrors = new Set<unknown>([1044, 1045, 1049, 1251, 1698, 1820, 1862, 3118, 4151])
-/** Duplicate entries, syntax errors, and values of the wrong form. */
+/** Errors whose messages quote data: duplicate entries, syntax errors, and values of the wrong form. */
 const quotingErrors = new Set<unknown>([1062, 1064, 1105, 1366, 1411, 1525, 1586, 1761, 1762, 1859])
 
 const server = "CONCAT(@@hostname, ':', @@port)"
 
-/** Ids start again after a restart, and over a Unix socket or a proxy a stranger's address can be the same as ours. */
+/** When the server started. After a restart another session can have our id, and through a socket file or proxy our address too. */
 const serverStart = `(SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE
   FROM /*M! information_schema.GLOBAL_STATUS */ /*!50706 performance_schema.global_status */ WHERE VARIABLE_NAME = 'Uptime')`
 

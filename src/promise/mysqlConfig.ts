@@ -6,13 +6,13 @@ import { limit, type OwnOptions } from "./ownPool.js"
 /** mysql2's options with mysql2's meanings, and this library's. Where both name one thing, this library's wins. */
 export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions>, OwnOptions {}
 
-/** mysql2 looks for surplus connections this often. */
-const SWEEP = 1_000
+/** With `maxIdle` set, mysql2 looks for idle connections to close this often. An `idleTimeout` of 0 means that long. */
+const IDLE_CHECK_MILLIS = 1_000
 
 export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions & { maxIdle: number | undefined } => {
   const { connectionLimit: _, queueLimit: __, resetOnRelease: ___, waitForConnections = true, ...rest } = config
   const maxIdle = Number(config.maxIdle) === 0 ? 0 : limit(config, "maxIdle")
-  // These two take a duration as well, as the pool's own options of their names do.
+  // These two are the pool's own options too, and so also take a duration such as "5 seconds".
   const time = (option: "idleTimeout" | "connectTimeout", zero: number | undefined): OwnOptions[typeof option] => {
     const value = config[option]
     if (value && typeof value !== "number" && Number.isNaN(Number(value))) return value
@@ -25,7 +25,7 @@ export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions &
     maxIdle,
     maxSize: config.maxSize ?? sizeOf(limit(config, "connectionLimit")),
     maxWait: config.maxWait ?? (waitForConnections ? limit(config, "queueLimit") : 0),
-    idleTimeout: time("idleTimeout", maxIdle === undefined ? Infinity : SWEEP),
+    idleTimeout: time("idleTimeout", maxIdle === undefined ? Infinity : IDLE_CHECK_MILLIS),
     connectTimeout: time("connectTimeout", undefined)
   }
 }

@@ -1,13 +1,14 @@
-// Fails when an upgrade of mysql2 changes what src/mysql/internals.ts relies on.
+// Fails when an upgrade of mysql2 changes what src/mysql/compat/internals.ts relies on.
 import { once } from "node:events"
-import { Socket } from "node:net"
+import { connect, createServer, Socket } from "node:net"
 import { Effect } from "#support/effect"
-import { MysqlPool } from "effect-connection-pool/mysql2"
+import { createPool, MysqlPool } from "effect-connection-pool/mysql2"
 import mysql from "mysql2"
-import { expect, it } from "@effect/vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { collectCommands, internalsOf, tlsProfile } from "../../src/mysql/compat/internals.js"
 import { ask, useServer } from "../support/live.js"
 import { series, startMariadb } from "../support/mariadb.js"
+import { COM, startRelay } from "./relay.js"
 
 const server = useServer(
   startMariadb,
@@ -105,3 +106,152 @@ it.scopedLive("a raw stream left half read is replaced, and one whose connection
     expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
   })
 )
+
+describe("a mysql2 that lacks a private part", () => {
+  const without = (object, name) =>
+    Effect.acquireRelease(
+      Effect.sync(() => {
+        let owner = object
+        while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner)
+        const descriptor = Object.getOwnPropertyDescriptor(owner, name)
+        delete owner[name]
+        return () => Object.defineProperty(owner, name, descriptor)
+      }),
+      (restore) => Effect.sync(restore)
+    )
+  const naming = (part) => new RegExp(`mysql2 3\\.\\d+\\.\\d+ has no ${part}, which this pool needs`)
+
+  it.scopedLive("fails the connect, with its version", () =>
+    Effect.gen(function* () {
+      yield* without(mysql.Connection.prototype, "_bumpSequenceId")
+      expect(yield* Effect.flip(single())).toMatchObject({
+        _tag: "ConnectError",
+        message: expect.stringMatching(naming("Connection._bumpSequenceId"))
+      })
+    })
+  )
+
+  it.scopedLive("makes createPool throw, with its version", () =>
+    Effect.gen(function* () {
+      // The second is the one that it inherits.
+      yield* Effect.replicateEffect(without(mysql.PoolConnection.prototype, "promise"), 2)
+      expect(() => createPool(server.url)).toThrow(naming("PoolConnection.promise"))
+    })
+  )
+})
+
+describe("a reply that was not expected closes the connection", () => {
+  /** A relay to the server. Its `rewrite` may change what clients send, and `clients` are its sockets to them. */
+  const byteRelay = Effect.acquireRelease(
+    Effect.promise(async () => {
+      const relay = { clients: [], rewrite: (text) => text }
+      relay.listener = createServer({ noDelay: true }, (client) => {
+        const upstream = connect({ host: "127.0.0.1", port: server.port, noDelay: true })
+        relay.clients.push(client)
+        client.on("data", (data) => upstream.write(relay.rewrite(data.toString("latin1")), "latin1"))
+        client.on("error", () => {}).on("close", () => upstream.destroy())
+        upstream.on("error", () => {}).pipe(client)
+      })
+      await once(relay.listener.listen(0, "127.0.0.1"), "listening")
+      return Object.assign(relay, { url: server.urlAt(relay.listener.address().port) })
+    }),
+    ({ listener, clients }) => Effect.sync(() => (listener.close(), clients.forEach((client) => client.destroy())))
+  )
+  const lost = { reason: "connection-lost", message: expect.stringContaining("do not match the statements") }
+
+  it.scopedLive("a packet that answers nothing", () =>
+    Effect.gen(function* () {
+      const relay = yield* byteRelay
+      const pool = yield* single({ url: relay.url })
+      const strayOk = Buffer.of(7, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0)
+      const error = yield* pool.use((connection) => (relay.clients[0].write(strayOk), Effect.flip(connection.lost)))
+      expect(error).toMatchObject(lost)
+      expect([yield* ask(pool, "SELECT 1 AS value"), (yield* pool.stats).opened]).toEqual([1, 2])
+    })
+  )
+
+  it.scopedLive("rows, where a command of the cleaning expects OK", () =>
+    Effect.gen(function* () {
+      const relay = yield* byteRelay
+      const pool = yield* single({ url: relay.url })
+      const givesRows = (text) => {
+        relay.rewrite = (text) => text
+        return text.replace("SELECT 1 INTO @", "SELECT 1   AS  ")
+      }
+      const first = pool.use(({ query }) => Effect.map(query("SELECT 1"), () => (relay.rewrite = givesRows)))
+      const second = Effect.flip(pool.use(({ query }) => query("SELECT 2")))
+      expect((yield* Effect.all([first, second], { concurrency: 2 }))[1]).toMatchObject(lost)
+      expect([yield* ask(pool, "SELECT 3 AS value"), (yield* pool.stats).opened]).toEqual([3, 2])
+    })
+  )
+})
+
+describe("with multipleStatements off", () => {
+  const relayWith = (judge) =>
+    Effect.acquireRelease(
+      Effect.promise(() => startRelay(server.port, () => judge, {})),
+      (relay) => Effect.sync(relay.close)
+    )
+  /** Runs `use` in a loan that waits behind another, so that its first statement meets a cleaning that is owed. */
+  const behindALoan = (pool, use) =>
+    Effect.map(
+      Effect.all([pool.use(({ query }) => query("SELECT 1")), pool.use(use)], { concurrency: 2 }),
+      ([, result]) => result
+    )
+  const SECOND = "INSERT INTO items VALUES (777)"
+  const stored = Effect.suspend(() => server.sql("SELECT id FROM items WHERE id = 777"))
+
+  /** As a tracer does that adds a comment, this changes the text just before the command is written. */
+  const appending = (suffix) => (client) => {
+    const command = mysql.createQuery("SELECT 2", undefined, undefined, {})
+    const { execute } = command
+    command.execute = (packet, connection) => {
+      if (!packet) command.sql += suffix
+      return execute.call(command, packet, connection)
+    }
+    return client.query(command)
+  }
+
+  for (const [what, options, send] of [
+    ["in the text", {}, (client) => client.query(`SELECT 2; ${SECOND}`)],
+    ["in a prepared statement", {}, (client) => client.execute(`SELECT 2; ${SECOND}`)],
+    ["that only the encoding makes", { charset: "latin1" }, (client) => client.query(`SELECT 2\u013b ${SECOND}`)],
+    ["that is added at the last moment", {}, appending(`; ${SECOND}`)],
+    ["when a flag turns them off", { multipleStatements: true, flags: ["-MULTI_STATEMENTS"] }, appending(`; ${SECOND}`)]
+  ]) {
+    it.scopedLive(`the server refuses a statement after a semicolon ${what}`, () =>
+      Effect.gen(function* () {
+        const pool = yield* single(options)
+        const attempt = ({ client }) => Effect.promise(async () => (await once(send(client), "error"))[0].code)
+        const later = (connection) => Effect.zipRight(connection.query("SELECT 1"), attempt(connection))
+        const codes = [yield* behindALoan(pool, attempt), yield* behindALoan(pool, later)]
+        expect([codes, yield* stored]).toEqual([["ER_PARSE_ERROR", "ER_PARSE_ERROR"], []])
+      })
+    )
+  }
+
+  it.scopedLive("only a text that cannot be two statements joins the cleaning's script", () =>
+    Effect.gen(function* () {
+      const relay = yield* relayWith(() => undefined)
+      const pool = yield* single({ url: server.urlAt(relay.port) })
+      const joins = (text) =>
+        Effect.map(
+          behindALoan(pool, ({ query }) => query(text)),
+          () => relay.commands.findLast(({ sql }) => sql.endsWith(text)).sql !== text
+        )
+      expect(yield* Effect.forEach(["SELECT 2", "SELECT 3;\n", "SELECT ';'"], joins)).toEqual([true, true, false])
+    })
+  )
+
+  it.scopedLive("a text with a semicolon is not sent if they cannot be turned off again", () =>
+    Effect.gen(function* () {
+      let switches = 0
+      const relay = yield* relayWith(({ command }) => (command === COM.SET_OPTION && switches++ ? "refuse" : undefined))
+      const pool = yield* single({ url: server.urlAt(relay.port) })
+      const error = yield* behindALoan(pool, ({ query }) =>
+        Effect.zipRight(query("SELECT 2"), Effect.flip(query(`SELECT 3; ${SECOND}`)))
+      )
+      expect([error.reason, relay.commands.some(({ sql }) => sql.includes(SECOND))]).toEqual(["connection-lost", false])
+    })
+  )
+})

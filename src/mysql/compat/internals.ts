@@ -1,27 +1,36 @@
-// Everything that this library uses of mysql2 beyond its documented API. test/mysql/internals.test.ts guards it.
-import type { EventEmitter } from "node:events"
+// Everything that this library uses of mysql2 beyond its documented API. `checkClient` and `checkPool` look for it.
+//
+// Unlike pg, mysql2 does not run unmodified on a stream of ours. It does TLS and compression itself, so that stream
+// would carry only opaque bytes, and it would still have to be told that a reset has dropped its prepared statements.
+import { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
 import mysql from "mysql2"
+import { UnsupportedDriver } from "../../options/installed.js"
 
-/** What `query`, `execute` and their kin return. Each emits `end`, unless the connection dies first. */
+export type CommandCallback = (error: unknown, ...results: Array<unknown>) => void
+
+/** What `query`, `execute` and the like return. Each emits `end`, unless the connection dies first. */
 export interface Command extends EventEmitter {
-  /** Set when the command was given a callback. */
-  onResult?: ((error: unknown, ...results: Array<unknown>) => void) | undefined
-  sql?: string
+  readonly sql?: string
   readonly timeout?: number
-  /** Set on a text query. */
+}
+
+interface CommandInternals extends Command {
+  /** The callback that the command was given, if any. */
+  onResult?: CommandCallback | undefined
+  /** Only a text query has these. */
   readonly _queryOptions?: unknown
   /** The timer of `timeout`, which `start` sets by calling `_setTimeout`. */
   queryTimeout?: NodeJS.Timeout | null
   _setTimeout(): void
-  /** Writes it to the socket. Returns nothing if that has failed. */
-  start(packet: undefined, client: unknown): unknown
+  /** Writes the command. Returns nothing if no reply is to come, as when its values could not be encoded. */
+  start(this: Command, packet: undefined, client: unknown): unknown
 }
 
-/** One packet from the server. */
-export interface Reply {
+/** One packet from the server. mysql2 may reuse the object for the next one. */
+export interface Packet {
+  peekByte(): number
   isEOF(): boolean
-  isError(): boolean
   eofStatusFlags(): number
   asError(encoding: string): Error
   skip(bytes: number): void
@@ -29,32 +38,181 @@ export interface Reply {
   readInt16(): number
 }
 
-export interface ClientInternals {
+interface ClientInternals {
   readonly stream: Socket & { _host?: string | null }
-  readonly config: { charsetNumber: number; clientFlags: number; compress: boolean; multipleStatements: boolean }
+  readonly config: { charsetNumber: number; readonly clientFlags: number; readonly compress: boolean }
   readonly serverCapabilityFlags: number
-  /** The command that the next reply is for. */
+  /** The command that mysql2 is running. */
   _command: unknown
   readonly _handshakePacket: { readonly serverVersion: string }
   readonly _paused: boolean
   /** What `execute` has prepared. */
   readonly _statements: { clear(): void }
-  /** Decides how strings are escaped. */
+  /** Newer versions choose by this how to escape strings. */
   serverStatus: number
-  addCommand(command: object): unknown
-  handlePacket(reply?: Reply): void
-  write(bytes: Buffer): void
+  addCommand: (command: object) => unknown
+  /** Without a packet, it starts `_command`. */
+  handlePacket(packet?: Packet): void
+  write: (bytes: Buffer) => void
   _resetSequenceId(): void
   _bumpSequenceId(count: number): void
 }
 
+/** mysql2's pool, as a subclass sees it. */
+export interface PoolInternals extends EventEmitter {
+  readonly config: { readonly connectionConfig: mysql.ConnectionOptions }
+  query(...args: Array<unknown>): unknown
+  execute(...args: Array<unknown>): unknown
+  getConnection(callback: () => void): void
+  releaseConnection(connection: { release(): void }): void
+  end(callback?: () => void): void
+  promise(kind?: PromiseConstructor): EventEmitter
+}
+
+/** The exports that mysql2's types leave out, or describe in another way. */
+const untyped = mysql as unknown as {
+  readonly ConnectionConfig: {
+    new (options: object): mysql.ConnectionOptions
+    getSSLProfile(name: string): object
+  }
+  readonly Pool: (new (options: object) => PoolInternals) & {
+    readonly prototype: { getConnection(this: object, callback: unknown): void }
+  }
+  readonly PoolConnection: { readonly prototype: { promise(this: unknown, kind: unknown): unknown } }
+  createQuery(options: object, values: undefined, callback: CommandCallback, config: object): Command
+}
+
 export const internalsOf = (client: mysql.Connection): ClientInternals => client as unknown as ClientInternals
+
+// Checking that all of it is there.
+
+const unsupported = (part: string): Error => new UnsupportedDriver("mysql2", part, "3")
+
+const findMissing = (owner: string, object: unknown, names: string): Error | undefined => {
+  const missing = names.split(" ").find((name) => !(name in Object(object)))
+  return missing ? unsupported(`${owner}.${missing}`) : undefined
+}
+
+/** Gives an error that names the first part that this version of mysql2 lacks. */
+export const checkClient = (client: mysql.Connection): Error | undefined =>
+  findMissing("Connection", client, "stream serverCapabilityFlags _command _handshakePacket _paused _statements") ??
+  findMissing("Connection", client, "addCommand handlePacket write _resetSequenceId _bumpSequenceId") ??
+  findMissing("Connection._statements", internalsOf(client)._statements, "clear") ??
+  findMissing("ConnectionConfig", client.config, "charsetNumber clientFlags compress") ??
+  findMissing("exports", untyped, "createQuery") ??
+  findMissing(
+    "Query",
+    makeQuery({ sql: "" }, () => {}),
+    "onResult _queryOptions queryTimeout _setTimeout start"
+  )
+
+const checkPacket = (packet: Packet): Error | undefined =>
+  findMissing("Packet", packet, "peekByte isEOF eofStatusFlags asError skip readLengthCodedNumber readInt16")
+
+/** The same as `checkClient`, for what `createPool` needs before it has a connection. */
+export const checkPool = (): Error | undefined =>
+  findMissing("Pool", untyped.Pool?.prototype, "getConnection") ??
+  findMissing("PoolConnection", untyped.PoolConnection?.prototype, "promise") ??
+  findMissing("ConnectionConfig", untyped.ConnectionConfig, "getSSLProfile")
+
+// The connection.
+
+export const socketOf = (client: mysql.Connection): Socket => internalsOf(client).stream
+
+export const serverVersionOf = (client: mysql.Connection): string => internalsOf(client)._handshakePacket.serverVersion
+
+/** The capability flags that both client and server have. */
+export const capabilitiesOf = (client: mysql.Connection): number =>
+  internalsOf(client).config.clientFlags & internalsOf(client).serverCapabilityFlags
+
+export const isCompressed = (client: mysql.Connection): boolean => internalsOf(client).config.compress
+
+/** The character set in which mysql2 encodes statements. It follows a `SET NAMES`. */
+export const charsetOf = (client: mysql.Connection): number => internalsOf(client).config.charsetNumber
+
+/** Tells mysql2 that the session has no prepared statements any more, and is back in the character set `charset`. */
+export const noteReset = (client: mysql.Connection, charset: number): void => {
+  internalsOf(client)._statements.clear()
+  internalsOf(client).config.charsetNumber = charset
+}
+
+/** mysql2 names no host to TLS when the host is an address, and Node then checks the certificate for localhost. */
+export const nameHostForTls = (client: mysql.Connection, host: string): void => {
+  internalsOf(client).stream._host = host
+}
+
+/** The TLS settings that mysql2 ships under a name, such as "Amazon RDS". */
+export const tlsProfile = (name: string): object | undefined => {
+  try {
+    return untyped.ConnectionConfig.getSSLProfile(name)
+  } catch {
+    return undefined
+  }
+}
+
+// Reading and writing beside mysql2.
+
+/** Shows each packet to `take`, after TLS and compression. mysql2 gets only those for which it gives false. */
+export const interceptPackets = (client: mysql.Connection, take: (packet: Packet) => boolean): void => {
+  const internals = internalsOf(client)
+  const deliver = internals.handlePacket.bind(internals)
+  let isChecked = false
+  internals.handlePacket = (packet) => {
+    // A paused client keeps the packet, and comes here with it again.
+    if (!packet || internals._paused) return deliver(packet)
+    const error = isChecked ? undefined : checkPacket(packet)
+    if (error) return void internals.stream.destroy(error)
+    isChecked = true
+    if (!take(packet)) deliver(packet)
+  }
+}
+
+export const isErrorPacket = (packet: Packet): boolean => packet.peekByte() === 0xff
+
+export const readError = (packet: Packet): Error => packet.asError("utf8")
+
+/** The server's status flags, if this is an EOF packet. */
+export const readEofStatus = (packet: Packet): number | undefined =>
+  packet.isEOF() ? packet.eofStatusFlags() : undefined
+
+/** The same for an OK packet. mysql2 does not get to see that packet, so it is told the flags. */
+export const readOkStatus = (client: mysql.Connection, packet: Packet): number | undefined => {
+  if (packet.peekByte() !== 0) return undefined
+  // The header, the affected rows and the insert id come first.
+  packet.skip(1)
+  packet.readLengthCodedNumber()
+  packet.readLengthCodedNumber()
+  return (internalsOf(client).serverStatus = packet.readInt16())
+}
+
+/** Writes a whole command, through TLS and compression. */
+export const writeCommand = (client: mysql.Connection, bytes: Buffer): void => {
+  const internals = internalsOf(client)
+  if (internals.config.compress) internals._resetSequenceId()
+  if (internals.stream.writable) internals.write(bytes)
+}
+
+/** Replies are numbered. mysql2 would warn of a gap if it were not told of those that the pool has taken. */
+export const skipReplies = (client: mysql.Connection, count: number): void => internalsOf(client)._bumpSequenceId(count)
+
+// Commands.
+
+export const isRunningCommand = (client: mysql.Connection): boolean => Boolean(internalsOf(client)._command)
+
+/** Calls back once mysql2 is running no command. It runs a few of its own accord, such as closing a statement. */
+export const whenNoCommand = (client: mysql.Connection, callback: () => void): void => {
+  if (!isRunningCommand(client)) return callback()
+  internalsOf(client).addCommand({ execute: () => (process.nextTick(whenNoCommand, client, callback), true) })
+}
+
+/** Makes a query without the client's `query` method, which tracers patch. */
+export const makeQuery = (options: mysql.QueryOptions, callback: CommandCallback): Command =>
+  untyped.createQuery(options, undefined, callback, {})
 
 /** Makes a call on the client, and gives the commands that it made instead of letting them start. */
 export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A, Array<Command>] => {
   const internals = internalsOf(client)
   const commands: Array<Command> = []
-  // oxlint-disable-next-line typescript/unbound-method -- it is put back, not called
   const { addCommand } = internals
   const collect = (command: object): unknown => (commands.push(command as Command), command)
   internals.addCommand = collect
@@ -65,51 +223,89 @@ export const collectCommands = <A>(client: mysql.Connection, call: () => A): [A,
   }
 }
 
-/** Starts one of the pool's own commands without `addCommand`, which tracers patch. */
-export const startUntraced = (client: mysql.Connection, command: Command): void => {
+/** Has mysql2 run a command. One that is `internal` avoids `addCommand`, which tracers patch, and so gets no span. */
+export const startCommand = (client: mysql.Connection, command: Command, internal: boolean | undefined): void => {
   const internals = internalsOf(client)
-  if (internals._command) return void internals.addCommand(command)
+  if (!internal || internals._command) return void internals.addCommand(command)
   internals._command = command
   internals.handlePacket()
 }
 
-/** Tracers see only the commands that are not `internal`. */
-export const startCommand = (client: mysql.Connection, command: Command, internal: boolean | undefined): void =>
-  internal ? startUntraced(client, command) : void internalsOf(client).addCommand(command)
+/** When mysql2 comes to write this command, `send` gets the bytes instead. mysql2 then waits for the reply as usual. */
+export const divertWrite = (client: mysql.Connection, command: Command, send: (bytes: Buffer) => void): void => {
+  const internals = internalsOf(client)
+  const target = command as CommandInternals
+  // oxlint-disable-next-line typescript/unbound-method -- it is called on the command
+  const { start } = target
+  target.start = (packet, connection) => {
+    const { write } = internals
+    const chunks: Array<Buffer> = []
+    let awaitsReply: unknown
+    internals.write = (bytes) => void chunks.push(bytes)
+    try {
+      awaitsReply = start.call(command, packet, connection)
+    } finally {
+      internals.write = write
+    }
+    if (!awaitsReply) for (const chunk of chunks) internals.write(chunk)
+    else if (chunks.length === 0) throw unsupported("commands that go through Connection.write")
+    else send(chunks.length === 1 ? chunks[0]! : Buffer.concat(chunks))
+    return awaitsReply
+  }
+}
+
+export const isTextQuery = (command: Command): boolean => (command as CommandInternals)._queryOptions !== undefined
+
+/** A command without a callback reports by events. */
+export const hasCallback = (command: Command): boolean => Boolean((command as CommandInternals).onResult)
 
 /** Starts a command's `timeout` now. mysql2 would wait until it is written, which a stalled cleaning puts off for ever. */
 export const startTimeout = (command: Command): void => {
-  command._setTimeout()
-  command._setTimeout = () => {}
-  command.on("end", () => clearTimeout(command.queryTimeout ?? undefined))
+  const target = command as CommandInternals
+  target._setTimeout()
+  target._setTimeout = () => {}
+  command.on("end", () => clearTimeout(target.queryTimeout ?? undefined))
+}
+
+/** Tells `onError` of a command's errors, whether it reports by callback or by events. Its callback runs only once. */
+export const watchErrors = (command: Command, onError: (error: unknown) => void): void => {
+  const target = command as CommandInternals
+  const { onResult } = target
+  if (!onResult) return void command.prependListener("error", onError)
+  let answered = false
+  target.onResult = (error, ...results) => {
+    if (answered) return
+    answered = true
+    if (error) onError(error)
+    onResult.call(command, error, ...results)
+  }
+}
+
+/** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
+export const failCommand = (command: Command, error: unknown): void => {
+  const target = command as CommandInternals
+  if (target.onResult) target.onResult(error)
+  else if (command.listenerCount("error") > 0) command.emit("error", error)
 }
 
 /** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
 export const divertPrepared = (preparing: Command, config: object, add: (command: Command) => void): void => {
-  const { onResult } = preparing
-  preparing.onResult = (error, statement) => {
+  const target = preparing as CommandInternals
+  const { onResult } = target
+  target.onResult = (error, statement) => {
     if (statement)
       Object.assign(statement, { _connection: { config, addCommand: (command: Command) => (add(command), command) } })
     onResult?.(error, statement)
   }
 }
 
-/** mysql2 names no host to TLS when the host is an address, and Node then checks the certificate for localhost. */
-export const nameHostForTls = (client: mysql.Connection, host: string): void => {
-  internalsOf(client).stream._host = host
-}
+// The pool that `createPool` returns.
 
-/** mysql2's pool, as a subclass sees it. */
-export interface PoolInternals extends EventEmitter {
-  readonly config: { readonly connectionConfig: mysql.ConnectionOptions }
-  _closed: boolean
-  query(...args: Array<unknown>): unknown
-  execute(...args: Array<unknown>): unknown
-  getConnection(callback: () => void): void
-  releaseConnection(connection: { release(): void }): void
-  end(callback?: () => void): void
-  promise(kind?: PromiseConstructor): EventEmitter
-}
+/** Takes `{ config: { connectionConfig } }`. If mysql2 lacks it, this module still loads, and `checkPool` says so. */
+export const BasePool: new (options: object) => PoolInternals = untyped.Pool ?? EventEmitter
+
+/** Programs read this field to learn whether a pool has been ended. */
+export const markAsEnded = (pool: PoolInternals): void => void Object.assign(pool, { _closed: true })
 
 /**
  * Makes a `getConnection` that goes through mysql2's own, and so is seen by whatever traces that. mysql2 is shown a
@@ -125,25 +321,15 @@ export const tracedBorrow = <Callback>(
     emit: () => false,
     _connectionQueue: { push: borrow }
   })
-  return (callback) => unlisted.Pool.prototype.getConnection.call(full, callback)
-}
-
-const unlisted = mysql as unknown as {
-  readonly ConnectionConfig: {
-    new (options: object): mysql.ConnectionOptions
-    getSSLProfile(name: string): object
-  }
-  readonly Pool: { readonly prototype: { getConnection(this: object, callback: unknown): void } }
-  readonly PoolConnection: { readonly prototype: { promise(this: unknown, kind: unknown): unknown } }
-  createQuery(options: object, values: undefined, callback: Command["onResult"], config: object): Command
+  return (callback) => untyped.Pool.prototype.getConnection.call(full, callback)
 }
 
 /**
- * The options as mysql2 keeps them, from which its pool formats statements. Logging them shows no secret, and what is
- * assigned to them is also put in `amendments`.
+ * The options as mysql2 keeps them, from which its pool formats statements. Logging them shows no secret. What a program
+ * assigns to them, such as a new password, is also put in `amendments`, for later connections.
  */
 export const configOf = (options: object, amendments: object): mysql.ConnectionOptions => {
-  const config = new unlisted.ConnectionConfig(options)
+  const config = new untyped.ConnectionConfig(options)
   for (const name in config)
     if (/^password|^ssl$/.test(name)) Object.defineProperty(config, name, { enumerable: false })
   const set = (_: object, name: string, value: unknown): boolean =>
@@ -151,23 +337,10 @@ export const configOf = (options: object, amendments: object): mysql.ConnectionO
   return new Proxy(config, { set })
 }
 
-/** Makes a lent client pass for one of mysql2's pooled connections. Its methods remain the guarded ones. */
+/** Makes a lent client an `instanceof` mysql2's pooled connections. Its methods remain the guarded ones. */
 export const markAsPooled = (connection: mysql.Connection): mysql.PoolConnection =>
-  Object.setPrototypeOf(connection, unlisted.PoolConnection.prototype) as mysql.PoolConnection
+  Object.setPrototypeOf(connection, untyped.PoolConnection.prototype) as mysql.PoolConnection
 
 /** What `promise()` gives on a pooled connection. */
 export const promiseFor = (connection: mysql.Connection, kind: PromiseConstructor | undefined): unknown =>
-  unlisted.PoolConnection.prototype.promise.call(connection, kind)
-
-/** A query that is unseen by whatever has patched the client's `query` method. */
-export const makeQuery = (options: mysql.QueryOptions, callback: Command["onResult"]): Command =>
-  unlisted.createQuery(options, undefined, callback, {})
-
-/** The TLS settings that mysql2 ships under a name, such as "Amazon RDS". */
-export const tlsProfile = (name: string): object | undefined => {
-  try {
-    return unlisted.ConnectionConfig.getSSLProfile(name)
-  } catch {
-    return undefined
-  }
-}
+  untyped.PoolConnection.prototype.promise.call(connection, kind)

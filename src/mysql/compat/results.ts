@@ -1,6 +1,6 @@
 import type mysql from "mysql2"
 
-/** The two results of mysql2's callback. */
+/** The two values that mysql2 passes to a query's callback. */
 export interface MysqlResult {
   readonly result: unknown
   readonly fields: unknown

@@ -19,7 +19,7 @@ type Replaced = "password" | "uri" | "pipelining" | "connectionLimit" | "maxIdle
 
 /** What `createPool` adds. */
 export interface MysqlExtras {
-  /** Read at each connect, and stronger than all else. */
+  /** What the program has assigned to the pool's `connectionConfig`. It is read at each connect, and overrides all else. */
   readonly amendments?: mysql.ConnectionOptions
 }
 
@@ -27,11 +27,11 @@ export interface MysqlPlan extends Plan<MysqlWire> {
   readonly config: mysql.ConnectionOptions
 }
 
-/** The parameters that are the pool's business. The rest are mysql2's fields. */
+/** The URL's parameters that the pool reads itself. The rest are passed to mysql2. */
 const ownParams =
   /^(host|port|socket|socketPath|user|password|database|uri|target_session_attrs|connectionLimit|queueLimit|idleTimeout)$/
 
-/** As mysql2 reads a parameter. */
+/** mysql2 reads a URL's parameter as JSON where it can. */
 const fieldValue = (text: string): unknown => {
   try {
     return JSON.parse(text)

@@ -1,112 +1,183 @@
 import type mysql from "mysql2"
-import { type ClientInternals, type Command, internalsOf, type Reply } from "../compat/internals.js"
+import { capabilitiesOf, type Command, interceptPackets, isErrorPacket, isRunningCommand } from "../compat/internals.js"
+import { type Packet, readEofStatus, readError, readOkStatus, skipReplies, socketOf } from "../compat/internals.js"
+import { whenNoCommand, writeCommand } from "../compat/internals.js"
+import { AUTOCOMMIT, MORE_RESULTS, PING, queryPacket, STATE_CHANGED } from "./packets.js"
 
-export const IN_TRANSACTION = 1
-export const AUTOCOMMIT = 2
-export const STATE_CHANGED = 0x4000
-const QUERY_ATTRIBUTES = 0x08000000
+/** Nobody can tell any more which statement a reply is for. */
+export class UnexpectedReply extends Error {
+  /** As mysql2 marks a packet that it did not expect. */
+  readonly code = "PROTOCOL_UNEXPECTED_PACKET"
+  readonly fatal = true
 
-const frame = (payload: Buffer): Buffer => {
-  const header = Buffer.alloc(4)
-  header.writeUIntLE(payload.length, 0, 3)
-  return Buffer.concat([header, payload])
+  constructor() {
+    super("the replies from the server, or from a proxy in front of it, do not match the statements that were sent")
+  }
 }
 
-export const RESET = frame(Buffer.of(0x1f))
-export const PING = frame(Buffer.of(0x0e))
-export const ALLOW_SCRIPTS = frame(Buffer.of(0x1b, 0, 0))
-export const FORBID_SCRIPTS = frame(Buffer.of(0x1b, 1, 0))
+export type OnReply = (error: Error | undefined) => void
 
-export type Listener = (error: Error | undefined) => void
+/** Something that has been written, and whose replies have not all come. */
+type Request =
+  /** One of the pool's commands. It gets one packet: an OK or an error. */
+  | { readonly kind: "own"; readonly onReply: OnReply }
+  /** The pool's statements at the start of a script. Each gets an OK, until one gets an error, which ends the script. */
+  | { readonly kind: "prefix"; readonly onReply: OnReply; readonly count: number; answered: number }
+  /** A command of mysql2's, which gets every packet until it ends. */
+  | { readonly kind: "driver" }
+
+const DRIVER_REQUEST: Request = { kind: "driver" }
 
 /**
- * Writes the pool's own commands, each answered by one packet, in among those of mysql2, which would wait for each
- * reply before it wrote the next. mysql2 never sees their replies.
+ * Keeps one queue of the requests in flight, and hands each reply to the one that it is for. This lets the pool write
+ * several commands at once, where mysql2 would wait for each reply. While the queue is empty, replies are for the
+ * command that mysql2 is running.
  */
 export class Pipeline {
-  /** From the last packet that had one. An error has none. */
-  status = AUTOCOMMIT
-  /** How many packets have been handled. */
-  replies = 0
-  private readonly client: ClientInternals
-  /** Who the next replies are for: one of our listeners, or a command of mysql2's until it ends. */
-  private readonly owners: Array<Listener | Command> = []
+  #status = AUTOCOMMIT
+  #packets = 0
+  #sessionChanges = 0
+  /** Once this is set, nothing more is read. */
+  private failure: UnexpectedReply | undefined = undefined
+  private readonly inFlight: Array<Request> = []
 
   constructor(
-    client: mysql.Connection,
-    /** The server says that a statement has changed the session. */
-    private readonly onStateChange: () => void
+    private readonly client: mysql.Connection,
+    /** The connection must be closed. */
+    private readonly onBroken: (error: Error) => void
   ) {
-    const internals = (this.client = internalsOf(client))
-    const deliver = internals.handlePacket.bind(internals)
-    internals.handlePacket = (reply) => {
-      // A paused client keeps the packet, and comes here with it again.
-      if (!reply || internals._paused || !this.take(reply)) deliver(reply)
-    }
+    interceptPackets(client, (packet) => this.receive(packet))
+  }
+
+  /** The server's status flags, from the last packet that had any. An error has none. */
+  get status(): number {
+    return this.#status
+  }
+
+  /** How many packets have been handled. */
+  get packets(): number {
+    return this.#packets
+  }
+
+  /** How often the server has said that the session has changed, not counting the pool's own changes. */
+  get sessionChanges(): number {
+    return this.#sessionChanges
   }
 
   get idle(): boolean {
-    return this.owners.length === 0
+    return this.inFlight.length === 0
   }
 
-  /** The bytes of a statement that returns no rows. */
-  statement(sql: string): Buffer {
-    const { config, serverCapabilityFlags } = this.client
-    const head = config.clientFlags & serverCapabilityFlags & QUERY_ATTRIBUTES ? [0x03, 0, 1] : [0x03]
-    return frame(Buffer.concat([Buffer.from(head), Buffer.from(sql)]))
+  // Writing.
+
+  /** Makes the bytes for `send` from a statement that returns no rows. */
+  encode(sql: string): Buffer {
+    return queryPacket(sql, capabilitiesOf(this.client))
   }
 
-  /** Calls back once mysql2 has no command under way: it runs a few of its own accord. */
-  whenFree(callback: () => void): void {
-    if (!this.client._command) return callback()
-    this.client.addCommand({ execute: () => (process.nextTick(() => this.whenFree(callback)), true) })
+  /** All that is sent from now until `uncork` goes in one write. */
+  cork(): void {
+    socketOf(this.client).cork()
   }
 
-  send(bytes: Buffer, listener: Listener): void {
-    this.owners.push(listener)
-    if (this.client.config.compress) this.client._resetSequenceId()
-    if (this.client.stream.writable) this.client.write(bytes)
+  uncork(): void {
+    socketOf(this.client).uncork()
   }
 
-  /** The next reply is for something that `send` did not write. */
-  expect(listener: Listener): void {
-    this.owners.push(listener)
+  /** Sends one of the pool's commands. mysql2 must not be waiting for a reply, unless `sendAhead` wrote its command. */
+  send(bytes: Buffer, onReply: OnReply): void {
+    this.inFlight.push({ kind: "own", onReply })
+    writeCommand(this.client, bytes)
   }
 
-  /** The replies from here on are mysql2's, until `takeBack`. */
-  leaveTo(command: Command): void {
-    this.owners.push(command)
+  /** Sends the bytes of the command that mysql2 is running. Nothing may be sent after them until it has ended. */
+  sendCommand(bytes: Buffer): void {
+    writeCommand(this.client, bytes)
   }
 
-  /** The command has ended. */
-  takeBack(command: Command): void {
-    if (this.owners[0] === command) this.owners.shift()
+  /** The same, where the pool's commands are to follow at once. */
+  sendAhead(bytes: Buffer, command: Command): void {
+    this.inFlight.push(DRIVER_REQUEST)
+    command.prependOnceListener("end", () => this.inFlight[0] === DRIVER_REQUEST && this.inFlight.shift())
+    writeCommand(this.client, bytes)
   }
 
+  /** The same as `sendCommand`, for a script that begins with `count` statements of the pool's. `onReply` is for those. */
+  sendScript(bytes: Buffer, count: number, onReply: OnReply): void {
+    this.inFlight.push({ kind: "prefix", onReply, count, answered: 0 })
+    writeCommand(this.client, bytes)
+  }
+
+  /** Asks for the status flags. If the server refuses, the connection is closed and `next` is not called. */
+  refreshStatus(next: () => void): void {
+    const onReply: OnReply = (error) => {
+      if (error) return this.onBroken(error)
+      this.noteStatus(this.#status)
+      next()
+    }
+    whenNoCommand(this.client, () => this.send(PING, onReply))
+  }
+
+  /** Calls `send` once mysql2 is running no command. Settles with its reply, or fails when the connection closes. */
+  roundTrip(send: (onReply: OnReply) => void): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const socket = socketOf(this.client)
+      const closed = (): void => reject(this.failure ?? new Error("the server closed the connection"))
+      socket.once("close", closed)
+      const onReply: OnReply = (error) => (socket.off("close", closed), error ? reject(error) : resolve())
+      whenNoCommand(this.client, () => send(onReply))
+    })
+  }
+
+  /** `send` as a promise. */
+  ask(bytes: Buffer): Promise<void> {
+    return this.roundTrip((onReply) => this.send(bytes, onReply))
+  }
+
+  // Reading.
+
+  /** Takes the flags from a reply to one of mysql2's commands. */
   noteStatus(status: number): void {
-    this.status = status
-    if (status & STATE_CHANGED) this.onStateChange()
+    this.#status = status
+    if (status & STATE_CHANGED) this.#sessionChanges++
   }
 
-  private take(reply: Reply): boolean {
-    this.replies++
-    const owner = this.owners[0]
-    if (typeof owner !== "function") {
-      if (reply.isEOF()) this.noteStatus(reply.eofStatusFlags())
+  /** Gives false to pass the packet on to mysql2. */
+  private receive(packet: Packet): boolean {
+    if (this.failure) return true
+    this.#packets++
+    const request = this.inFlight[0]
+    if (request && request.kind !== "driver") this.replyToPool(request, packet)
+    // A server that ends a session may say why first, and mysql2 reports that.
+    else if (!isRunningCommand(this.client) && !isErrorPacket(packet)) this.giveUp()
+    else {
+      const status = readEofStatus(packet)
+      if (status !== undefined) this.noteStatus(status)
       return false
     }
-    this.owners.shift()
-    if (reply.isError()) {
-      owner(reply.asError("utf8"))
-      return true
-    }
-    if (!reply.isEOF()) {
-      reply.skip(1)
-      reply.readLengthCodedNumber()
-      reply.readLengthCodedNumber()
-      this.status = this.client.serverStatus = reply.readInt16()
-    }
-    owner(undefined)
     return true
+  }
+
+  private replyToPool(request: Exclude<Request, { kind: "driver" }>, packet: Packet): void {
+    if (isErrorPacket(packet)) {
+      this.inFlight.shift()
+      return request.onReply(readError(packet))
+    }
+    const okStatus = readOkStatus(this.client, packet)
+    // The switch for multi-statements is answered with an EOF.
+    const status = okStatus ?? readEofStatus(packet)
+    const expectsMore = request.kind === "prefix"
+    if (status === undefined || Boolean(status & MORE_RESULTS) !== expectsMore) return this.giveUp()
+    this.#status = okStatus ?? this.#status
+    if (request.kind === "prefix") {
+      if (++request.answered < request.count) return
+      skipReplies(this.client, request.count)
+    }
+    this.inFlight.shift()
+    request.onReply(undefined)
+  }
+
+  private giveUp(): void {
+    this.onBroken((this.failure = new UnexpectedReply()))
   }
 }

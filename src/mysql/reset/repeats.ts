@@ -1,5 +1,5 @@
-// Variables come back by value. For all else that a set-up leaves, the statements that made it run again after each
-// reset: in their order, each with the variables and role that it first had, and each unable to change stored data.
+// A lock or a prepared statement cannot be copied as a variable can, so the set-up's statement that made it runs again
+// after each reset. Each such repeat has the variables and role that it first had, and cannot change stored data.
 import { randomUUID } from "node:crypto"
 import { isRejected, type Run } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
@@ -9,7 +9,7 @@ import type { Variables } from "./baseline.js"
 
 /** A statement that runs again after each reset. */
 export interface Repeat {
-  /** These bring back what the statements before it had set. */
+  /** These run first, and bring back the role and variables that the statement had in the set-up. */
   readonly context: ReadonlyArray<string>
   readonly text: string
   /** It does what a read-only session may not, such as to make a temporary table. */
@@ -19,12 +19,12 @@ export interface Repeat {
 export interface Repeater {
   readonly run: Run
   readonly classify: Classify
-  /** Only their names matter: they differ between servers. */
+  /** They show which system variables this server has. */
   readonly variables: Variables
 }
 
 export const makesTemporary = /^\s*create\s+(or\s+replace\s+)?temporary\b/i
-export const assigns = /:=|\binto\s*@/i
+export const assignsVariable = /:=|\binto\s*@/i
 export const changesData = words("insert update delete replace")
 export const runsOthers = words("call execute begin")
 export const DATA_CHANGES = "insert|update|delete|replace|load|truncate"
@@ -36,13 +36,6 @@ export const quote = (text: string): string => `"${redact(text, "mysql").trim()}
 
 /** The tables that a statement alters, empties or drops. */
 export const tablesChangedBy = (text: string): Array<string> => changesTable.exec(text)?.[1]!.split(",") ?? []
-
-/** False only where the server counts the triggers that a session has reached, and says that there were none. */
-export const mayHaveRunTrigger = async (run: Run): Promise<boolean> => {
-  const text = "SHOW SESSION STATUS WHERE Variable_name REGEXP '^(Executed_triggers|Table_open_cache_triggers_)'"
-  const counters = await run({ text })
-  return counters.length === 0 || counters.some(([, count]) => count !== "0")
-}
 
 /** How many statements of each kind the session has run since its last reset, those of routines included. */
 export const readCounters = async (run: Run, pattern: string): Promise<Map<string, number>> => {
@@ -60,7 +53,7 @@ class Diverged extends Error {
   }
 }
 
-/** False where the server, or one of the checks here, says no. */
+/** False if the server refuses the work, or a repeat has `Diverged`. A lost connection is still an error. */
 export const succeeds = (work: Promise<unknown>): Promise<boolean> =>
   work.then(
     () => true,
@@ -70,14 +63,14 @@ export const succeeds = (work: Promise<unknown>): Promise<boolean> =>
 /** A limit on rows would cut the pool's own questions short. */
 export const NO_ROW_LIMITS = ["sql_select_limit = 18446744073709551615", "sql_big_selects = 1"]
 
-/** What the pool overrides while it repeats. */
+/** The system variables that the pool sets for a repeat, whatever the set-up chose. */
 export const overrides = (variables: Variables, needsWrite: boolean): Array<string> => [
   "autocommit = 1",
   `${variables.has("transaction_read_only") ? "transaction" : "tx"}_read_only = ${needsWrite ? 0 : 1}`,
   ...NO_ROW_LIMITS
 ]
 
-/** A routine can take another branch each time, so no earlier trial vouches for it: the server must, every time. */
+/** Runs one repeat. A routine can take another branch than in its trial, so the server must keep it from writing each time. */
 export const repeat = async (
   { context, text, needsWrite }: Repeat,
   { run, classify, variables }: Repeater

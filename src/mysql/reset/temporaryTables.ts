@@ -1,10 +1,11 @@
-// The rows of a set-up's temporary tables come back by value, so it does not matter what put them there.
+// Copies the definitions and rows of a set-up's temporary tables, so it does not matter which statement filled them.
 import mysql from "mysql2"
 import { CannotClean, MOST_KEPT_BYTES, tooLargeToKeep } from "../../session/CannotClean.js"
 import { type Run, tryAsking } from "../../session/Wire.js"
+import { SAFE_PACKET_BYTES } from "../protocol/packets.js"
 import { NO_ROW_LIMITS } from "./repeats.js"
 
-/** Under these, every value and definition is written in a form that reads back the same. */
+/** With these settings, every value and definition is written in a form that reads back the same. */
 export const PORTABLE_TEXT = `SET character_set_results = utf8mb4, time_zone = '+00:00', sql_quote_show_create = 1,
   sql_mode = 'NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES', ${NO_ROW_LIMITS.join(", ")}`
 
@@ -14,8 +15,6 @@ const NAME = new RegExp(
   "gi"
 )
 const NEXT_ID = / AUTO_INCREMENT=\d+/
-/** Well under the smallest usual `max_allowed_packet`. */
-const INSERT_BYTES = 500_000
 
 const quoted = (identifier: string): string =>
   identifier.startsWith("`") ? identifier : mysql.escapeId(identifier.replaceAll('"', ""), true)
@@ -86,7 +85,7 @@ const inserting = (head: string, rows: ReadonlyArray<string>): Array<string> => 
   const statements: Array<string> = []
   for (const row of rows) {
     const last = statements.at(-1)
-    if (last && last.length + row.length < INSERT_BYTES) statements[statements.length - 1] = `${last},${row}`
+    if (last && last.length + row.length < SAFE_PACKET_BYTES) statements[statements.length - 1] = `${last},${row}`
     else statements.push(`${head} ${row}`)
   }
   return statements
@@ -97,7 +96,7 @@ export const readRefill = async (run: Run, definitions: Map<string, string>): Pr
   const refill: Array<string> = []
   let bytesLeft = MOST_KEPT_BYTES
   for (const [table, definition] of definitions) {
-    // MariaDB shows a sequence as a table, whose row has the end of the values that it has set aside.
+    // MariaDB shows a sequence as a table. Its row is past all the values that it has cached, so NEXTVAL is asked instead.
     if (/ SEQUENCE=1\b/.test(definition)) {
       refill.push(`DO SETVAL(${table}, ${(await run({ text: `SELECT NEXTVAL(${table})` }))[0]![0]}, 0)`)
       continue

@@ -1,14 +1,14 @@
+// The user variables (`@name`) that a set-up has left, as literals that keep their types.
 import mysql from "mysql2"
 import { isRejected, type Run } from "../../session/Wire.js"
+import { makeQuery, startCommand } from "../compat/internals.js"
 import type { Variables } from "./baseline.js"
+import type { NewConnection } from "./tryCleaning.js"
 
 const DOUBLE = 5
 const LONGLONG = 8
 const NEWDECIMAL = 246
 const UNSIGNED = 32
-
-/** Gives the columns of a query. */
-export type Describe = (sql: string) => Promise<ReadonlyArray<mysql.FieldPacket>>
 
 export interface UserVariables {
   /** For each quoted name that is not NULL, the literal that brings back its value with its type. */
@@ -19,7 +19,7 @@ export interface UserVariables {
 
 const listNames = async (run: Run, variables: Variables): Promise<Array<string> | undefined> => {
   const tables = ["information_schema.USER_VARIABLES"]
-  // When that is off, its tables are there but empty.
+  // When performance_schema is off, its tables are there but empty.
   if (variables.get("performance_schema") === "ON") tables.push("performance_schema.user_variables_by_thread")
   for (const table of tables) {
     try {
@@ -29,6 +29,19 @@ const listNames = async (run: Run, variables: Variables): Promise<Array<string> 
     }
   }
   return undefined
+}
+
+/** `run` gives only rows, and the types of the variables are in the columns. */
+const readColumns = async ({ client, pipeline }: NewConnection, sql: string): Promise<Array<mysql.FieldPacket>> => {
+  let columns: unknown
+  await pipeline.roundTrip((onReply) => {
+    const query = makeQuery({ sql }, (error, _, fields) => {
+      columns = fields
+      onReply((error as Error | null) ?? undefined)
+    })
+    startCommand(client, query, true)
+  })
+  return columns as Array<mysql.FieldPacket>
 }
 
 const literal = (
@@ -42,13 +55,13 @@ const literal = (
   return `_${charset} X'${hex}' COLLATE \`${collation}\``
 }
 
-/** `texts` are what set the session up. */
+/** `texts` are the set-up's statements. */
 export const readUserVariables = async (
-  run: Run,
-  describe: Describe,
+  connection: NewConnection,
   variables: Variables,
   texts: ReadonlyArray<string>
 ): Promise<UserVariables> => {
+  const { run } = connection
   const listed = await listNames(run, variables)
   const mentioned = texts
     .flatMap((text) => [...text.matchAll(/(?<!@)@(?:([`'"])([^`'"\n]{1,64})\1|([\w$.\u0080-\uffff]{1,64}))/g)])
@@ -56,7 +69,7 @@ export const readUserVariables = async (
   const names = [...new Set(listed ?? mentioned)].map((name) => `@${mysql.escapeId(name, true)}`)
   const areAll = listed !== undefined
   if (names.length === 0) return { values: new Map(), areAll }
-  const fields = await describe(`SELECT ${names.join()} LIMIT 0`)
+  const fields = await readColumns(connection, `SELECT ${names.join()} LIMIT 0`)
   const parts = names.map((name) => `HEX(CONCAT(${name})), CHARSET(${name}), COLLATION(${name})`)
   const [row = []] = await run({ text: `SELECT ${parts.join()} LIMIT 1` })
   const values = names.flatMap((name, index): Array<[string, string]> =>

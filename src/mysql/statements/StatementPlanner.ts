@@ -1,172 +1,166 @@
 import { AsyncResource } from "node:async_hooks"
 import type mysql from "mysql2"
-import { cleaningFailed, type Statement } from "../../session/Wire.js"
-import type { Traits } from "../../sqltext/classify.js"
+import { cleaningFailed } from "../../session/Wire.js"
+import { capabilitiesOf, divertWrite, isRunningCommand, isTextQuery, startCommand } from "../compat/internals.js"
+import { AUTOCOMMIT, IN_TRANSACTION, mayHoldSecondStatement, MULTI_STATEMENTS } from "../protocol/packets.js"
+import { MULTI_STATEMENTS_OFF, MULTI_STATEMENTS_ON, withPrefix } from "../protocol/packets.js"
+import type { Pipeline } from "../protocol/Pipeline.js"
 import type { Cleaner } from "../reset/Cleaner.js"
-import { type ClientInternals, type Command, internalsOf, startCommand } from "../compat/internals.js"
-import { ALLOW_SCRIPTS, AUTOCOMMIT, FORBID_SCRIPTS, IN_TRANSACTION, type Pipeline } from "../protocol/Pipeline.js"
+import type { Outgoing } from "./Outgoing.js"
 
-/** With these the client may have to send a file, which nothing must come ahead of. */
-const mayLoad = /\b(load|execute)\b/i
+/** An empty text, or one of comments alone, would get no reply of its own at the end of a script. */
+const hasStatement = /^\s*[\w(]|\*\/\s*\w/
+/** These may have the server ask for a file in the middle of its replies, so they are sent alone. */
+const mayLoadFile = /\b(load|execute)\b/i
 
-/** One statement on its way through. */
-export interface Outgoing {
-  readonly statement: Statement
-  readonly traits: Traits
-  /** It belongs to the connection's set-up. */
-  readonly settingUp: boolean
-  /** What mysql2 made of it: one command, or two for a statement that may need preparing. */
-  readonly commands: ReadonlyArray<Command>
-  /** The server has answered it, and all that went with it. */
-  readonly done: () => void
-}
-
-/** What mysql2 will send as text. Empty for a prepared statement, and for any other command. */
-const textOf = ({ commands: [command] }: Outgoing): string => (command!._queryOptions ? (command!.sql ?? "") : "")
-
-const mayBeScript = (sql: string): boolean => sql.trimEnd().slice(0, -1).includes(";")
-
-/** Decides how the cleaning travels with a statement. The server runs each command whatever became of the last. */
+/**
+ * Decides how a statement and the cleaning share a round trip. The server runs every command whatever became of the one
+ * before, so a statement cannot simply be written behind a cleaning. There are three ways:
+ *
+ * - The cleaning follows a loan's last statement, in the same write.
+ * - A text follows the cleaning in one script, which the server stops at its first error.
+ * - The statement waits until the cleaning has been answered.
+ *
+ * A script needs multi-statements. Where the user has them off, the pool turns them on, and has the server confirm that
+ * they are off again before it writes any bytes that could be two statements. It does not turn them off sooner, because
+ * that would wipe `ROW_COUNT()`.
+ */
 export class StatementPlanner {
-  private readonly client: ClientInternals
-  /** Scripts were allowed for a cleaning. To forbid them again would wipe ROW_COUNT(), so that waits until it matters. */
-  private scriptsAllowed = false
+  private cleaner: Cleaner | undefined = undefined
+  private multiStatements: "off" | "on-by-user" | "on-by-pool" | "refused" = "off"
+  /** Sends the statement that waits for a cleaning. */
   private afterCleaning: (() => void) | undefined = undefined
 
   constructor(
-    private readonly connection: mysql.Connection,
+    private readonly client: mysql.Connection,
     private readonly pipeline: Pipeline,
-    private readonly cleaner: Cleaner,
-    /** `sent` if the borrower's statement may have run. */
-    private readonly kill: (error: Error, sent?: boolean) => void
-  ) {
-    this.client = internalsOf(connection)
+    /** Ends the connection. `sent` is true if the borrower's statement may have run. */
+    private readonly fail: (error: Error, sent: boolean) => void
+  ) {}
+
+  /** Until this is called, statements are sent as they are. */
+  use(cleaner: Cleaner): void {
+    this.cleaner = cleaner
+    if (capabilitiesOf(this.client) & MULTI_STATEMENTS) this.multiStatements = "on-by-user"
   }
 
+  /** Sends the cleaning that is owed, with no statement waiting for it. */
   cleanUnwatched(): void {
-    const { cleaner, pipeline } = this
-    if (!cleaner.owed || !pipeline.idle || this.client._command) return
-    this.cleanThen(() => {})
+    if (this.cleaner?.owed && this.pipeline.idle && !isRunningCommand(this.client)) this.clean(2)
   }
 
+  /** 1. Only a text can join a script. Any other command waits for the cleaning, which drops prepared statements. */
   send(outgoing: Outgoing): void {
-    const { cleaner, pipeline } = this
+    const { cleaner } = this
+    if (!cleaner?.owed || (cleaner.prefix && isTextQuery(outgoing.commands[0]!))) return this.start(outgoing)
     // Tracers take the async context in which mysql2 is given a statement for that of its caller.
-    const later = (next: () => void): (() => void) => AsyncResource.bind(next, "pool.statement")
-    if (this.scriptsAllowed && mayBeScript(textOf(outgoing))) {
-      const again = later(() => this.send(outgoing))
-      return pipeline.send(FORBID_SCRIPTS, (error) => {
-        this.scriptsAllowed = false
-        if (error) this.kill(error)
-        else pipeline.whenFree(again)
-      })
-    }
-    if (!cleaner.owed) return this.start(outgoing)
-    const gate = this.canFollow(outgoing) ? cleaner.gate : undefined
-    if (gate) this.startBehind(gate, outgoing)
-    else if (pipeline.idle) this.cleanThen(later(() => this.start(outgoing)))
-    else this.afterCleaning = later(() => this.send(outgoing))
+    this.whenClean(AsyncResource.bind(() => this.start(outgoing), "pool.statement"))
   }
 
-  private cleanThen(next: () => void, mayRetry = true): void {
-    const { cleaner, pipeline } = this
-    cleaner.send((error) => {
-      // A statement that is already on its way has a cleaning of its own.
-      if (error && !pipeline.idle) return
-      if (error) return mayRetry ? this.cleanThen(next, false) : this.kill(cleaningFailed(error))
-      const { afterCleaning } = this
-      this.afterCleaning = undefined
-      next()
-      if (afterCleaning) pipeline.whenFree(afterCleaning)
+  /** 2. mysql2 encodes the statement, after tracers have added their comments. It writes it too, if nothing is to be decided. */
+  private start(outgoing: Outgoing): void {
+    const { client, cleaner } = this
+    const { statement, commands } = outgoing
+    const last = commands.at(-1)!
+    if (!cleaner?.owed) cleaner?.noteStatement(outgoing)
+    if (cleaner?.owed || this.multiStatements === "on-by-pool" || this.canCleanAfter(outgoing))
+      divertWrite(client, last, (bytes) => this.write(outgoing, bytes))
+    last.once("end", outgoing.done)
+    for (const command of commands) startCommand(client, command, statement.internal)
+  }
+
+  /** 3. Chooses one of the three ways for the bytes that mysql2 would have written. */
+  private write(outgoing: Outgoing, bytes: Buffer): void {
+    const mustBeOff = this.multiStatements !== "on-by-user" && mayHoldSecondStatement(bytes)
+    if (mustBeOff && this.multiStatements === "on-by-pool")
+      return this.turnMultiStatementsOff(() => this.write(outgoing, bytes))
+    if (!this.cleaner!.owed) return this.writeOnCleanSession(outgoing, bytes)
+    const script = mustBeOff ? undefined : this.scriptFor(outgoing, bytes)
+    if (script) this.writeScript(outgoing, bytes, script)
+    else this.whenClean(() => this.writeOnCleanSession(outgoing, bytes))
+  }
+
+  private writeOnCleanSession(outgoing: Outgoing, bytes: Buffer): void {
+    const { pipeline, cleaner } = this
+    cleaner!.noteStatement(outgoing)
+    if (!this.canCleanAfter(outgoing)) return pipeline.sendCommand(bytes)
+    const last = outgoing.commands.at(-1)!
+    last.off("end", outgoing.done)
+    pipeline.cork()
+    pipeline.sendAhead(bytes, last)
+    // If this cleaning fails, it is still owed when the next loan begins.
+    cleaner!.send(outgoing.done)
+    pipeline.uncork()
+  }
+
+  /** The statement is its loan's last, and leaves no transaction open. */
+  private canCleanAfter({ statement, traits }: Outgoing): boolean {
+    if (!statement.last || !this.cleaner?.isQuick) return false
+    const { status } = this.pipeline
+    const endsIdle = traits.transaction === "ended" || (traits.transaction === "same" && !(status & IN_TRANSACTION))
+    return endsIdle && (status & AUTOCOMMIT) !== 0
+  }
+
+  private scriptFor({ commands }: Outgoing, bytes: Buffer): Buffer | undefined {
+    const { prefix } = this.cleaner!
+    const sql = commands[0]!.sql ?? ""
+    if (!prefix || this.multiStatements === "refused" || !hasStatement.test(sql) || mayLoadFile.test(sql))
+      return undefined
+    return withPrefix(bytes, prefix, capabilitiesOf(this.client))
+  }
+
+  /** The script's prefix fails unless the reset has worked, so its reply alone says whether the statement has run. */
+  private writeScript(outgoing: Outgoing, bytes: Buffer, script: Buffer): void {
+    const { pipeline } = this
+    const cleaner = this.cleaner!
+    let resetError: Error | undefined
+    pipeline.cork()
+    cleaner.sendReset((error) => (resetError = error))
+    if (this.multiStatements === "off") this.turnMultiStatementsOn()
+    pipeline.sendScript(script, cleaner.prefix!.count, (error) => {
+      cleaner.noteCleaning(error ?? resetError)
+      if (error) {
+        this.afterCleaning = () => this.writeOnCleanSession(outgoing, bytes)
+        this.clean(1)
+      } else if (resetError) this.fail(cleaningFailed(resetError), true)
+      else cleaner.noteStatement(outgoing)
+    })
+    pipeline.uncork()
+  }
+
+  /** If a proxy refuses this, the script behind it is a syntax error, and its statement is sent again alone. */
+  private turnMultiStatementsOn(): void {
+    this.multiStatements = "on-by-pool"
+    this.pipeline.send(MULTI_STATEMENTS_ON, (error) => {
+      if (error) this.multiStatements = "refused"
     })
   }
 
-  /** A script stops at its first error, so a text can safely follow the cleaning in one. */
-  private canFollow(outgoing: Outgoing): boolean {
-    const sql = textOf(outgoing)
-    // Allowing scripts must not let a second statement of the borrower's in.
-    return (
-      /^\s*[\w(]|\*\/\s*\w/.test(sql) &&
-      !mayLoad.test(sql) &&
-      (this.client.config.multipleStatements || !mayBeScript(sql))
-    )
+  private turnMultiStatementsOff(next: () => void): void {
+    this.pipeline.send(MULTI_STATEMENTS_OFF, (error) => {
+      if (error) return this.fail(error, false)
+      this.multiStatements = "off"
+      next()
+    })
   }
 
-  private startBehind(gate: ReadonlyArray<string>, outgoing: Outgoing): void {
-    const { client, pipeline, cleaner } = this
-    const command = outgoing.commands[0]!
-    const write = command.start.bind(command)
-    const writeAgain = (): void =>
-      cleaner.send((error) => {
-        if (error) return this.kill(cleaningFailed(error))
-        this.note(outgoing)
-        client._resetSequenceId()
-        write(undefined, client)
-      })
-    let unanswered = gate.length
-    let refusal: Error | undefined
-    const hear = (error: Error | undefined): void => {
-      if (!error) client._bumpSequenceId(1)
-      if (!error && --unanswered > 0) return pipeline.expect(hear)
-      cleaner.cleaned(error ?? refusal)
-      if (error) writeAgain()
-      else if (refusal) this.kill(cleaningFailed(refusal), true)
-      else this.note(outgoing)
-    }
-
-    client.stream.cork()
-    // Only the gate's answer says whether the statement has run.
-    cleaner.sendReset((error) => (refusal = error))
-    if (!client.config.multipleStatements && !this.scriptsAllowed) {
-      this.scriptsAllowed = true
-      pipeline.send(ALLOW_SCRIPTS, () => {})
-    }
-    pipeline.expect(hear)
-    command.on("end", outgoing.done)
-    // The gate is added at the last moment, after tracers have read the text and put their comments in it.
-    command.start = (packet, connection) => {
-      const sql = command.sql!
-      command.sql = `${gate.join(";")};${sql}`
-      const next = write(packet, connection)
-      command.sql = sql
-      return next
-    }
-    startCommand(this.connection, command, outgoing.statement.internal)
-    if (client._command !== command) this.kill(new Error("mysql2 could not send a statement"))
-    client.stream.uncork()
+  private whenClean(next: () => void): void {
+    this.afterCleaning = next
+    // Otherwise `cleanUnwatched` has sent a cleaning already.
+    if (this.pipeline.idle) this.clean(2)
   }
 
-  private note({ statement, traits, settingUp }: Outgoing): void {
-    if (!statement.internal) this.cleaner.note(statement, traits, settingUp)
-  }
-
-  private start(outgoing: Outgoing): void {
-    const { client, pipeline, cleaner } = this
-    const { statement, traits, commands } = outgoing
-    const last = commands.at(-1)!
-    let parts = 1
-    const partDone = (): void => {
-      if (--parts === 0) outgoing.done()
-    }
-    this.note(outgoing)
-    const endsIdle =
-      traits.transaction === "ended" || (traits.transaction === "same" && !(pipeline.status & IN_TRANSACTION))
-    if (statement.last && endsIdle && pipeline.status & AUTOCOMMIT && cleaner.isQuick) {
-      const write = last.start.bind(last)
-      last.start = (packet, connection) => {
-        client.stream.cork()
-        const next = write(packet, connection)
-        if (next) {
-          parts++
-          pipeline.leaveTo(last)
-          cleaner.sendAfterLast(partDone)
-        }
-        client.stream.uncork()
-        return next
+  private clean(attempts: number): void {
+    this.cleaner!.send((error) => {
+      if (!error) {
+        const next = this.afterCleaning
+        this.afterCleaning = undefined
+        return next?.()
       }
-    }
-    // A statement that could not be prepared ends twice.
-    last.on("end", () => (pipeline.takeBack(last), partDone()))
-    for (const command of commands) startCommand(this.connection, command, outgoing.statement.internal)
+      // A statement has come meanwhile, and sees to a cleaning of its own.
+      if (!this.pipeline.idle) return
+      if (attempts > 1) this.clean(attempts - 1)
+      else this.fail(cleaningFailed(error), false)
+    })
   }
 }

@@ -1,0 +1,70 @@
+// The bytes of the commands that the pool writes itself.
+
+/** The server's status flags. */
+export const IN_TRANSACTION = 1
+export const AUTOCOMMIT = 2
+export const MORE_RESULTS = 8
+export const STATE_CHANGED = 0x4000
+
+/** Capability flags. */
+export const MULTI_STATEMENTS = 0x10000
+const QUERY_ATTRIBUTES = 0x08000000
+
+const HEADER_LENGTH = 4
+const COM_QUERY = 0x03
+const SEMICOLON = 0x3b
+const WHITESPACE = new Set(Buffer.from(" \t\r\n"))
+/** Well under the smallest usual `max_allowed_packet`. */
+export const SAFE_PACKET_BYTES = 500_000
+
+const EMPTY_HEADER = Buffer.alloc(HEADER_LENGTH)
+const PLAIN_HEAD = Buffer.of(COM_QUERY)
+const HEAD_WITH_NO_ATTRIBUTES = Buffer.of(COM_QUERY, 0, 1)
+
+const frame = (...payload: ReadonlyArray<Buffer>): Buffer => {
+  const packet = Buffer.concat([EMPTY_HEADER, ...payload])
+  packet.writeUIntLE(packet.length - HEADER_LENGTH, 0, 3)
+  return packet
+}
+
+export const RESET = frame(Buffer.of(0x1f))
+export const PING = frame(Buffer.of(0x0e))
+export const MULTI_STATEMENTS_ON = frame(Buffer.of(0x1b, 0, 0))
+export const MULTI_STATEMENTS_OFF = frame(Buffer.of(0x1b, 1, 0))
+
+/** What comes before the text of a query. Oracle's MySQL expects a count of query attributes there. */
+const queryHead = (capabilities: number): Buffer =>
+  capabilities & QUERY_ATTRIBUTES ? HEAD_WITH_NO_ATTRIBUTES : PLAIN_HEAD
+
+export const queryPacket = (sql: string, capabilities: number): Buffer =>
+  frame(queryHead(capabilities), Buffer.from(sql))
+
+/** Statements to put in front of a borrower's text, which makes a script of the two. */
+export interface Prefix {
+  readonly text: Buffer
+  readonly count: number
+}
+
+export const prefixOf = (statements: ReadonlyArray<string>): Prefix => ({
+  text: Buffer.from(`${statements.join(";")};`),
+  count: statements.length
+})
+
+/** The query in `packet` with `prefix` in front, unless it is large, has attributes, or is another command. */
+export const withPrefix = (packet: Buffer, prefix: Prefix, capabilities: number): Buffer | undefined => {
+  const head = queryHead(capabilities)
+  const textStart = HEADER_LENGTH + head.length
+  if (packet.length > SAFE_PACKET_BYTES || !head.equals(packet.subarray(HEADER_LENGTH, textStart))) return undefined
+  return frame(head, prefix.text, packet.subarray(textStart))
+}
+
+/**
+ * The server begins a second statement only after the byte 0x3B, in every `sql_mode` and client character set. So this
+ * needs to know nothing of quotes or comments, and errs in one direction only: `SELECT ';'` gives true.
+ * It takes bytes because a string can hide one: mysql2 writes "Ļ" (U+013B) as 0x3B in latin1.
+ */
+export const mayHoldSecondStatement = (packet: Buffer): boolean => {
+  if (packet[HEADER_LENGTH] !== COM_QUERY) return false
+  const semicolon = packet.indexOf(SEMICOLON, HEADER_LENGTH)
+  return semicolon >= 0 && packet.subarray(semicolon + 1).some((byte) => !WHITESPACE.has(byte))
+}
