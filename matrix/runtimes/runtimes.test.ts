@@ -53,6 +53,7 @@ const makeApp = async (version) => {
   const { packages } = JSON.parse(read(root, "package-lock.json"))
   const locked = (name, folder = "") => packages[`${folder}node_modules/${name}`].version
   const dependencies = {
+    "lru-cache": locked("lru-cache"),
     pg: locked("pg"),
     mysql2: locked("mysql2"),
     effect: locked("effect", version === 4 ? "v4/" : "")

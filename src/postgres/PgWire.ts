@@ -76,7 +76,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.pgClient = new PgClient({ ...config, host, port }, pipeline, this.planner, context.classify, events, open)
     const client = (this.client = this.pgClient.client)
     this.batch = new ReadBatch(() => new QueryWriter(config, client))
-    this.closeWith(pipeline.socket)
+    this.passEventsOn(pipeline.socket)
     // What the server said last is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => events.died(pipeline.lastError ?? error))
     client.on("end", () => {
@@ -102,7 +102,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.destination = to
     try {
       const socket = await dial(this.socket, to, this.config, this.endpoint.address)
-      if (socket !== this.socket) this.closeWith(socket)
+      if (socket !== this.socket) this.passEventsOn(socket)
       this.pipeline.start(socket)
       stream.emit("connect")
     } catch (error) {
@@ -110,8 +110,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     }
   }
 
-  private closeWith(socket: Socket): void {
+  /** To pg, what happens to the socket happens to its stream. */
+  private passEventsOn(socket: Socket): void {
     const { stream } = this.pgClient
+    socket.on("drain", () => stream.emit("drain"))
     socket.on("error", (error) => stream.destroy(error)).on("close", () => stream.destroy())
   }
 

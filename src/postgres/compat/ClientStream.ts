@@ -42,20 +42,24 @@ export class ClientStream extends Duplex {
     this.pipeline.socket.resume?.()
   }
 
-  override _write(chunk: Buffer, _encoding: string, done: () => void): void {
-    if (this.pipeline.isLoggingIn) this.listener.onLoginBytes(chunk)
-    else {
+  /** Nothing is buffered here, so Node's queue of writes is passed over. It would cost more than the rest of a query. */
+  override write(chunk: Buffer, encodingOrCallback?: unknown, callback?: unknown): boolean {
+    const { pipeline } = this
+    if (pipeline.isLoggingIn) this.listener.onLoginBytes(chunk)
+    else if (!this.destroyed) {
       const messages = this.reader.read(chunk)
       if (messages) forEachMessage(messages, this.onMessage)
     }
-    const { socket } = this.pipeline
-    if (socket.writableNeedDrain) socket.once("drain", done)
-    else done()
+    const done = callback ?? encodingOrCallback
+    if (typeof done === "function") process.nextTick(done)
+    // The socket's own `drain` is passed on.
+    return !pipeline.socket.writableNeedDrain
   }
 
+  override cork(): void {}
+
   override uncork(): void {
-    super.uncork()
-    if (this.writableCorked === 0 && this.writableLength === 0) this.listener.onUncork()
+    this.listener.onUncork()
   }
 
   override _final(done: () => void): void {

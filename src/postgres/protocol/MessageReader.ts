@@ -1,7 +1,8 @@
 import { HEADER_LENGTH } from "./messages.js"
 
 /** The length, with its header, of the message that begins at `start`. */
-export const lengthAt = (bytes: Buffer, start: number): number => 1 + bytes.readUInt32BE(start + 1)
+export const lengthAt = (bytes: Buffer, start: number): number =>
+  1 + (((bytes[start + 1]! << 24) | (bytes[start + 2]! << 16) | (bytes[start + 3]! << 8) | bytes[start + 4]!) >>> 0)
 
 /** Cuts a stream of bytes at the ends of messages. It copies only when a message arrives in several chunks. */
 export class MessageReader {
@@ -20,8 +21,11 @@ export class MessageReader {
       this.chunks = []
     }
     let end = 0
-    while (end + HEADER_LENGTH <= bytes.length && end + lengthAt(bytes, end) <= bytes.length)
-      end += lengthAt(bytes, end)
+    while (end + HEADER_LENGTH <= bytes.length) {
+      const next = end + lengthAt(bytes, end)
+      if (next > bytes.length) break
+      end = next
+    }
     this.held = bytes.length - end
     if (this.held === 0) return bytes
     this.chunks.push(bytes.subarray(end))

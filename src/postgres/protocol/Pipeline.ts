@@ -124,20 +124,20 @@ export class Pipeline {
     for (let start = 0; bytes && start < bytes.length && this.#state !== "broken";) start = this.route(bytes, start)
   }
 
-  /** Deals with the message at `start`, and perhaps with more. Gives the place of the next one. */
+  /** Deals with one or more messages from `start`, and gives the place of the next one. */
   private route(bytes: Buffer, start: number): number {
     const type = bytes[start]!
-    const end = start + lengthAt(bytes, start)
     const request = this.inFlight[0]
     const step = request && this.currentStep(request)
-    if (type === Reply.readyForQuery) this.finish(request, bytes.subarray(start, end))
-    else if (type === Reply.error) this.fail(request, step, bytes.subarray(start, end))
-    else if (this.#state === "login" || isUnrequested(type)) {
-      if (type !== Reply.notice || !step?.cleans) this.listener.onUnrequested(bytes.subarray(start, end))
-    } else if (!request || this.isAnswered(request)) this.giveUp()
-    else if (step) this.replyToStep(step, bytes, start, end)
-    else return this.replyToPayload(request, bytes, start)
-    return end
+    if (this.#state === "open" && isResult(type)) {
+      if (!request || this.isAnswered(request)) return this.giveUp()
+      return step ? this.replyToStep(step, bytes, start) : this.replyToPayload(request, bytes, start)
+    }
+    const message = bytes.subarray(start, start + lengthAt(bytes, start))
+    if (type === Reply.readyForQuery) this.finish(request, message)
+    else if (type === Reply.error) this.fail(request, step, message)
+    else if (type !== Reply.notice || !step?.cleans) this.listener.onUnrequested(message)
+    return start + message.length
   }
 
   /** The step whose replies are due, or `undefined` when they are the payload's. */
@@ -152,26 +152,34 @@ export class Pipeline {
     return this.failure !== undefined || this.part === before.length + (payload ? 1 : 0) + after.length
   }
 
-  private replyToStep(step: Step, bytes: Buffer, start: number, end: number): void {
-    switch (bytes[start]) {
-      case Reply.parseComplete:
-      case Reply.bindComplete:
-      case Reply.closeComplete:
-      case Reply.noData:
-        return
-      case Reply.rowDescription:
-        return step.onReply?.(bytes.subarray(start, end))
-      case Reply.dataRow:
-        step.onRow?.(readRow(bytes.subarray(start, end)))
-        return step.onReply?.(bytes.subarray(start, end))
-      case Reply.commandComplete:
-      case Reply.emptyQuery:
-        step.onReply?.(bytes.subarray(start, end))
-        if (this.completes(step.count)) step.onDone?.()
-        return
-      default:
-        return this.giveUp()
+  /** Goes through the step's replies by their headers. Only those that it has a listener for are read. */
+  private replyToStep(step: Step, bytes: Buffer, start: number): number {
+    for (let at = start; at < bytes.length;) {
+      const type = bytes[at]!
+      const end = at + lengthAt(bytes, at)
+      switch (type) {
+        case Reply.parseComplete:
+        case Reply.bindComplete:
+        case Reply.closeComplete:
+        case Reply.noData:
+          break
+        case Reply.rowDescription:
+        case Reply.dataRow:
+          if (type === Reply.dataRow) step.onRow?.(readRow(bytes.subarray(at, end)))
+          step.onReply?.(bytes.subarray(at, end))
+          break
+        case Reply.commandComplete:
+        case Reply.emptyQuery:
+          step.onReply?.(bytes.subarray(at, end))
+          if (!this.completes(step.count)) break
+          step.onDone?.()
+          return end
+        default:
+          return isResult(type) ? this.giveUp() : at
+      }
+      at = end
     }
+    return bytes.length
   }
 
   /** Hands over, in one piece, all the payload's replies that follow each other from `start`. */
@@ -210,7 +218,7 @@ export class Pipeline {
   }
 
   private finish(request: Request | undefined, ready: Buffer): void {
-    if (this.#state === "open" && !(request && this.mayEnd(request))) return this.giveUp()
+    if (this.#state === "open" && !(request && this.mayEnd(request))) return void this.giveUp()
     const { failure } = this
     this.#ready = ready
     this.part = this.completed = 0
@@ -228,15 +236,19 @@ export class Pipeline {
     return payload?.protocol === "interactive" || (payload?.protocol === "simple" && this.completed > 0)
   }
 
-  private giveUp(): void {
+  /** Gives a place beyond all that has been read. */
+  private giveUp(): number {
     const error = (this.#lastError = new UnexpectedReply())
     this.#state = "broken"
     this.listener.onUnexpected(error)
+    return Infinity
   }
 }
 
-/** The server may send these at any time. */
-const isUnrequested = (type: number): boolean =>
-  type === Reply.notice || type === Reply.notification || type === Reply.parameterStatus
-
-const isResult = (type: number): boolean => type !== Reply.readyForQuery && type !== Reply.error && !isUnrequested(type)
+/** Whether a reply belongs to one statement. Notices, notifications and new values of settings can come at any time. */
+const isResult = (type: number): boolean =>
+  type !== Reply.readyForQuery &&
+  type !== Reply.error &&
+  type !== Reply.notice &&
+  type !== Reply.notification &&
+  type !== Reply.parameterStatus
