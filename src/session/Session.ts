@@ -2,21 +2,19 @@
 import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
-import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
-import { redact } from "../sqltext/redact.js"
-import { LocksAndChannels } from "./statements/LocksAndChannels.js"
+import { LoanActivity } from "./LoanActivity.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./connect/Server.js"
 import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
 import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
 
 /**
- * Behind a proxy a cancel cannot be confirmed, and so may cost the connection. A late packet of reads is often only
- * waiting for one of the proxy's sessions, so it is left to run for this long.
+ * Behind a proxy a cancel cannot be confirmed, and so may cost the connection. A late batch is often only waiting
+ * for one of the proxy's sessions, so it is left to run for this long.
  */
 const PROXY_PATIENCE = 500
 
-/** Told when the statement has ended. False when a request may still be on its way, and could hit another. */
+/** Call it when the cancelled statement has ended. False if a CancelRequest may still arrive, and hit the next statement. */
 export type Cancellation = (endedByCancel: boolean) => boolean
 
 /** What the sessions of one pool share. */
@@ -33,8 +31,12 @@ export interface SessionContext<W extends Wire = Wire> extends WireContext {
 /** Gives a raw statement the terms of its loan, or else the error that refuses it. */
 export type Shape = (statement: Statement) => Statement | Error
 
+/** What becomes of a session at the end of its loan. */
+type Fate = "reuse" | "close-when-idle" | "close-now"
+
 export interface Failure {
   readonly cause: unknown
+  /** A borrower's statement may still be running on the server. */
   readonly leftRunning: boolean
   /** The pool, rather than a fault, has ended it. */
   readonly retired: boolean
@@ -44,31 +46,25 @@ export interface Failure {
 export class Session<W extends Wire = Wire> implements WireEvents {
   readonly wire: W
   readonly server: Server
-  /** How many callers wait on `connection.lost`. */
-  private lossWatchers = 0
-  /** How many Effect streams are open. A reader may still be working on the last rows, so the loan is not idle. */
-  private openStreams = 0
+  readonly activity: LoanActivity
   private readonly queue: StatementQueue
   private readonly closeListeners = new Set<() => void>()
   #failure: Failure | undefined = undefined
-  #spoiled = false
-  #discarded = false
-  #lent = false
+  #fate: Fate = "reuse"
+  /** `lent-for-one` when the next raw statement is the only one of its loan. */
+  private loan: "none" | "lent" | "lent-for-one" = "none"
+  /** The statements of a set-up, while that runs. */
   #record: Array<Statement> | undefined = undefined
+  /** The running statement, or the open transaction, has written. */
   private written = false
+  /** Set during a borrower's call on the client. */
   private shapeRaw: Shape | undefined = undefined
-  private lastIsNext = false
+  private cleaningScheduled = false
+  // These four belong to the running statement.
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
-  private cleaningScheduled = false
   private overdue: Job | undefined = undefined
-  private readonly locksAndChannels = new LocksAndChannels()
-  /** How far a resting stream had come when it was last looked at. */
-  private traffic: { readonly progress: number; readonly at: number } | undefined = undefined
-  private writtenBefore = 0
-  #begun = 0
-  #settingsUse: SettingsUse = "none"
-  #latestText: string | undefined = undefined
+  private bytesWrittenBefore = 0
 
   constructor(
     readonly context: SessionContext<W>,
@@ -76,6 +72,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     password: string | undefined
   ) {
     this.queue = new StatementQueue((job) => this.start(job), context.now)
+    this.activity = new LoanActivity(this, this.queue, context.dialect)
     this.server = new Server(endpoint, context.seen)
     this.wire = context.dialect.createWire(endpoint, password, this, context)
   }
@@ -104,18 +101,13 @@ export class Session<W extends Wire = Wire> implements WireEvents {
         job.answer(timedOut(queryTimeout, statement.serves ?? statement, dialect.syntax))
       })
     }
-    this.writtenBefore = this.wire.socket.bytesWritten
+    this.bytesWrittenBefore = this.wire.socket.bytesWritten
     const traits = classify(statement.text)
-    if (!statement.internal && !this.settingUp) {
-      this.#begun++
-      this.#latestText = (statement.serves ?? statement).text
-      this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
-      if (!statement.last) this.locksAndChannels.note(traits)
-    }
+    if (!statement.internal && !this.settingUp) this.activity.note(statement, traits)
     this.wire.send(statement, traits, (error, result) => this.finish(job, error, result))
   }
 
-  /** Behind a statement that is out of time, as on a stalled socket, a raw call's own time runs while it waits. */
+  /** On a stalled socket a raw call would wait for ever behind one that has timed out, so its own timeout starts at once. */
   private limitWait(job: Job): void {
     const { raw } = job.statement
     const millis = raw?.timeout ?? this.context.queryTimeout
@@ -140,7 +132,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
   }
 
-  /** Ends what went with the running statement. False when its cancel could yet hit another. */
+  /** Stops the running statement's timer, and counts its write. False when its cancel could yet hit another statement. */
   private settle(byCancel: boolean): boolean {
     const { cancellation } = this
     this.stopTimer?.()
@@ -179,7 +171,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     const statement = this.shapeRaw?.(given) ?? given
     if (statement instanceof Error) return given.raw!.refuse(statement)
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
-    this.submit(new Job(this.lastIsNext ? { ...statement, last: true } : statement, undefined, context))
+    this.submit(new Job(this.loan === "lent-for-one" ? { ...statement, last: true } : statement, undefined, context))
   }
 
   /** A stream never pauses while a statement waits behind it: its own reader may be waiting for that statement. */
@@ -213,17 +205,13 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   beginLoan(): void {
     this.queue.restartClock()
-    this.#lent = true
-    this.lastIsNext = false
-    this.#begun = 0
-    this.#settingsUse = "none"
-    this.locksAndChannels.clear()
-    this.#latestText = undefined
+    this.activity.clear()
+    this.loan = "lent"
   }
 
   /** The next raw statement is the only one of this loan. */
   expectLast(): void {
-    this.lastIsNext = true
+    this.loan = "lent-for-one"
   }
 
   /** Adds each statement that succeeds to `record`, until it is called without one. */
@@ -243,17 +231,17 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   /** Its borrower has found it unfit, so it is closed without waiting for anything. */
   discard(): void {
-    this.#discarded = true
+    this.#fate = "close-now"
   }
 
   endLoan(): void {
-    this.#lent = false
-    this.#latestText = undefined
+    this.loan = "none"
+    this.activity.clear()
     // A stream that was left behind may have nobody to tell of its end, and would throw.
     this.running?.raw?.stream?.on("error", () => {})
   }
 
-  /** Waits one turn, in which the next borrower's statement can come and take the cleaning along. */
+  /** Cleans on the next turn of the event loop, unless a next borrower's statement has taken the cleaning along by then. */
   cleanSoon(): void {
     if (this.cleaningScheduled || !this.wire.dirty) return
     this.cleaningScheduled = true
@@ -307,22 +295,6 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     return () => this.closeListeners.delete(callback)
   }
 
-  /** Like `whenDead`, for a borrower: a loan that waits for this is not a leak. Call the result exactly once. */
-  watchLoss(callback: () => void): () => void {
-    this.lossWatchers++
-    const stopListening = this.whenDead(callback)
-    return () => {
-      this.lossWatchers--
-      stopListening()
-    }
-  }
-
-  /** The loan counts as active until the result is called. */
-  openStream(): () => void {
-    this.openStreams++
-    return () => this.openStreams--
-  }
-
   whenIdle(callback: () => void): void {
     if (this.#failure) callback()
     else this.queue.whenIdle(callback)
@@ -331,7 +303,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   // What the wire reports, and what anybody may read.
 
   spoil(): void {
-    this.#spoiled = true
+    if (this.#fate === "reuse") this.#fate = "close-when-idle"
   }
 
   wrote(): void {
@@ -342,26 +314,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     return this.#failure
   }
 
-  /** How many statements its borrower has begun, and the last of them. */
-  get begun(): number {
-    return this.#begun
-  }
-
-  get latestText(): string | undefined {
-    return this.#latestText
-  }
-
-  /** Whether a statement of this loan has run under what the loan has set. */
-  get settingsUse(): SettingsUse {
-    return this.#settingsUse
-  }
-
-  get spoiled(): boolean {
-    return this.#spoiled
-  }
-
-  get discarded(): boolean {
-    return this.#discarded
+  get fate(): Fate {
+    return this.#fate
   }
 
   /** One of its statements ends only when its reader sees to it. */
@@ -370,7 +324,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   get lent(): boolean {
-    return this.#lent
+    return this.loan !== "none"
   }
 
   get settingUp(): boolean {
@@ -397,53 +351,14 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     return this.queue.hasWaiting
   }
 
+  /** How many bytes have been sent for the running statement. */
   get upload(): number {
-    return this.wire.socket.bytesWritten - this.writtenBefore
+    return this.wire.socket.bytesWritten - this.bytesWrittenBefore
   }
 
   /** The server's session was still there this long ago. */
   get silentMillis(): number {
     return this.context.now() - this.queue.lastEndedAt
-  }
-
-  queryMillis(now: number): number {
-    return this.queue.queryMillis(now)
-  }
-
-  runningStatement(): string | undefined {
-    const { running } = this
-    return running && (redact((running.serves ?? running).text, this.context.dialect.syntax) || "(unknown)")
-  }
-
-  latestStatement(): string | undefined {
-    return this.latestText && redact(this.latestText, this.context.dialect.syntax)
-  }
-
-  activeAt(now: number): number {
-    if (this.openStreams > 0) return now
-    if (!this.running) return this.queue.lastEndedAt
-    if (!this.wire.paused) return now
-    const { progress } = this.wire
-    if (progress !== this.traffic?.progress) this.traffic = { progress, at: now }
-    return this.traffic.at
-  }
-
-  get isKept(): boolean {
-    return this.locksAndChannels.any || this.lossWatchers > 0
-  }
-
-  /** Its borrower waits on a channel or under a lock. On MySQL a question would change what `ROW_COUNT()` gives. */
-  get isListening(): boolean {
-    return (
-      this.locksAndChannels.any && this.context.dialect.holdingsSql !== undefined && this.wire.transaction === "none"
-    )
-  }
-
-  /** Only at rest, where the question cannot disturb the borrower. */
-  confirmKept(): void {
-    const { holdingsSql } = this.context.dialect
-    if (holdingsSql && !this.busy && this.wire.transaction === "none")
-      this.locksAndChannels.confirm(() => this.ask(holdingsSql))
   }
 
   inTransaction(): boolean {

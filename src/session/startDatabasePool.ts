@@ -147,7 +147,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       lend: (session, fiber) => (session.beginLoan(), new LentConnection(session, fiber && currentSettings.get(fiber))),
       // A dead session refuses work anyway, and gives the better reason.
       takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
-      activity: (session) => session,
+      activity: (session) => session.activity,
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,

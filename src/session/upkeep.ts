@@ -8,8 +8,8 @@ export const takeBack = (session: Session, outcome: Outcome): Disposition => {
   session.endLoan()
   // The ping will fail at once, and a failed ping has the pool check its other connections too.
   if (session.failure) return "ping"
-  if (session.discarded) return "close"
-  if ((session.spoiled && !session.busy) || (session.hasWaiting && outcome === "cut-short") || wire.paused)
+  if (session.fate === "close-now") return "close"
+  if ((session.fate !== "reuse" && !session.busy) || (session.hasWaiting && outcome === "cut-short") || wire.paused)
     return "close"
   if (outcome === "cut-short") session.interruptRunning()
   // Raw statements that were sent in time run to their end.
@@ -31,7 +31,7 @@ export const reset = async (session: Session): Promise<void> => {
   const { wire, server } = session
   await idle(session)
   if (session.failure) throw session.failure.cause
-  if (session.spoiled) throw new Error("its client was changed for good")
+  if (session.fate !== "reuse") throw new Error("its client was changed for good")
   const canWait = wire.endLoan()
   if (canWait) session.cleanSoon()
   const mayDiffer = !canWait && (await wire.clean(session.runOwn))

@@ -19,7 +19,7 @@ const remedies: Remedies = {
 /** While the stream's scope is open, its loan does not count as idle. */
 const countStream = ({ session }: LentConnection): Effect.Effect<unknown, never, Scope.Scope> =>
   Effect.acquireRelease(
-    Effect.sync(() => session.openStream()),
+    Effect.sync(() => session.activity.openStream()),
     (close) => Effect.sync(close)
   )
 

@@ -34,7 +34,7 @@ export const guarded = (statement: Statement): Array<Statement> => {
   // A cursor reads the catalog as it was when it was declared, so it still sees a table that the statement drops.
   const declare = `DECLARE effect_connection_pool_guard CURSOR FOR ${CHECK_NO_CHANGE}`
   // The set-up may have made the table in such a transaction, and left the default read-only.
-  const access = /^create /.test(headOf(statement.text)) ? [{ text: "SET TRANSACTION READ WRITE" }] : []
+  const access = headOf(statement.text).startsWith("create ") ? [{ text: "SET TRANSACTION READ WRITE" }] : []
   return [
     ...access,
     { text: declare },

@@ -4,7 +4,7 @@ import { callback, catchAll } from "#effect"
 import { property } from "../../diagnostics/words.js"
 import type { Endpoint, ServerRole, Target } from "../../options/target.js"
 import { awaiting, closeOnError, within } from "../../pool/fibers.js"
-import { completeSocket } from "./completeSocket.js"
+import { countBytes } from "./countBytes.js"
 import { firstHost, fitsRole } from "./failover.js"
 import { type Canceller, requestCancel } from "../cancel/Canceller.js"
 import { ProxyDetector } from "./ProxyDetector.js"
@@ -50,7 +50,7 @@ export class Connector<W extends Wire> {
     this.proxies = new ProxyDetector(context.dialect, context.reset !== "never", mayDialTwice)
   }
 
-  /** Whether a connection that is open or opening has had a word from its server. */
+  /** Whether the server has sent anything to a connection that is open or opening. */
   get isAnswered(): boolean {
     return [...this.dialled].some(({ wire, failure }) => !failure && wire.socket.bytesRead > 0)
   }
@@ -127,7 +127,7 @@ export class Connector<W extends Wire> {
         catch: (error) => error
       })
       const connect = async (session: Session): Promise<void> => {
-        completeSocket(session.wire.socket)
+        countBytes(session.wire.socket)
         this.dialled.add(session)
         onSocket?.(session.wire.socket)
         await session.wire.connect().catch(explainTls)
@@ -145,7 +145,7 @@ export class Connector<W extends Wire> {
       const { wire } = session
       const closed = new Error("the pool closed it")
       dialled.delete(session)
-      // Work of our own is about to end, and is no reason to have the server end the session by force.
+      // A cleaning that is on its way will soon end. Waiting for it spares a second login to end the session by force.
       const isOwnWork = session.running ? session.running.internal && wire.dirty : wire.cleaning
       const ownWorkDone = awaiting(() => session.ask("SELECT 1"))
       if (isOwnWork) yield* within(GOODBYE_TIMEOUT, "The close", ownWorkDone)
@@ -155,14 +155,15 @@ export class Connector<W extends Wire> {
         wire.socket.once("close", () => resume(Effect.void))
         wire.end()
       })
-      const parted = healthy && Exit.isSuccess(yield* within(GOODBYE_TIMEOUT, "The close", goodbye)) && !wire.cleaning
+      const isClosed = healthy && Exit.isSuccess(yield* within(GOODBYE_TIMEOUT, "The close", goodbye)) && !wire.cleaning
       // Closing the socket is not enough. A statement would run on and commit, and a server that never hears of the
       // close would keep the session's locks.
       const leftRunning = session.failure?.leftRunning
-      const lingers = !parted && (leftRunning || wire.dirty || wire.transaction !== "none")
-      // To wait for a silent server would keep the session's place from one on another host.
+      const lingers = !isClosed && (leftRunning || wire.dirty || wire.transaction !== "none")
+      // Waiting for a silent server would keep this slot from a connection to another host.
       if (lingers && !canceller.isSilent(session.server.info.peer)) {
-        wire.socket.cork()
+        // Nothing more may reach the session. A Worker's socket cannot be corked.
+        wire.socket.cork?.()
         const evict = catchAll(canceller.stop(session, "session"), () =>
           leftRunning ? requestCancel(session) : Effect.void
         )

@@ -24,7 +24,7 @@ export const awaitLoss = (session: Session, whenReleased: WhenReleased): Effect.
   const loss = Effect.acquireUseRelease(
     Effect.sync(() => {
       const ended = new Latch()
-      return { ended, stops: [session.watchLoss(ended.open), whenReleased(ended.open)] }
+      return { ended, stops: [session.activity.watchLoss(ended.open), whenReleased(ended.open)] }
     }),
     ({ ended }) =>
       Effect.flatMap(ended.await, () => Effect.fail(session.failure ? sessionLost(session.failure.cause) : released())),

@@ -96,7 +96,7 @@ export const watchSilence = (
     const silent = watched.filter(({ lasts }) => lasts())
     for (const silence of silent) silence.millis += interval
     const probes = Object.values(Arr.groupBy(silent, ({ session }) => serverOf(session))).map(probe)
-    const listening = pool.connections().filter((session) => session.lent && session.isListening)
+    const listening = pool.connections().filter((session) => session.lent && session.activity.isListening)
     yield* Effect.all([...probes, ...listening.map(checkAlive)], { concurrency: "unbounded", discard: true })
     // An unused pool sets no timers.
     if (pool.stats().borrows === borrows && silent.length === 0) yield* pool.timers.untilActive

@@ -60,7 +60,8 @@ export const checkStandalone = (
 
 /** Query builders borrow for each statement. That shows only when the loan ends, which is too late to refuse. */
 export const warnOfLostEffect = (session: Session, site: Site | undefined): void => {
-  const { context, latestText } = session
+  const { context } = session
+  const { latestText } = session.activity
   if (latestText === undefined || context.reset === "never") return
   const problem = problemAtLoanEnd(session, latestText)
   if (!problem) return
@@ -74,7 +75,7 @@ const problemAtLoanEnd = (session: Session, latestText: string): string | undefi
   const traits = session.context.classify(latestText)
   if (traits.holdings > 0 && session.silentMillis > BRIEF_HOLD) return undefined
   if (traits.takesLock) return "ends its loan, so its lock excludes nobody"
-  if (session.settingsUse === "unused") return "ends its loan, and so has no lasting effect"
-  const problem = session.begun === 1 ? problemWhenAlone(traits) : undefined
+  if (session.activity.settingsUse === "unused") return "ends its loan, and so has no lasting effect"
+  const problem = session.activity.statements === 1 ? problemWhenAlone(traits) : undefined
   return problem && `has a loan to itself, and ${problem}`
 }

@@ -1,0 +1,125 @@
+import type { Activity } from "../pool/ConnectionKind.js"
+import type { Traits } from "../sqltext/classify.js"
+import { redact } from "../sqltext/redact.js"
+import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
+import { LocksAndChannels } from "./statements/LocksAndChannels.js"
+import type { StatementQueue } from "./statements/StatementQueue.js"
+import type { Ask, Dialect, Statement, Wire } from "./Wire.js"
+
+interface Observed {
+  readonly wire: Wire
+  readonly ask: Ask
+  inTransaction(): boolean
+  whenDead(callback: () => void): () => void
+}
+
+/** What a session's present loan has been doing. Diagnoses, leak warnings and liveness checks read it. */
+export class LoanActivity implements Activity {
+  #statements = 0
+  #latestText: string | undefined = undefined
+  #settingsUse: SettingsUse = "none"
+  private readonly locksAndChannels = new LocksAndChannels()
+  /** How many callers wait on `connection.lost`. */
+  private lossWatchers = 0
+  /** How many Effect streams are open. A reader may still be working on the last rows, so the loan is not idle. */
+  private openStreams = 0
+  /** How far a paused cursor had come when it was last looked at, and since when. */
+  private paused: { readonly progress: number; readonly since: number } | undefined = undefined
+
+  constructor(
+    private readonly session: Observed,
+    private readonly queue: StatementQueue,
+    private readonly dialect: Dialect
+  ) {}
+
+  /** A loan begins or ends. */
+  clear(): void {
+    this.#statements = 0
+    this.#settingsUse = "none"
+    this.#latestText = undefined
+    this.locksAndChannels.clear()
+  }
+
+  /** A borrower's statement begins. */
+  note(statement: Statement, traits: Traits): void {
+    this.#statements++
+    this.#latestText = (statement.serves ?? statement).text
+    this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
+    if (!statement.last) this.locksAndChannels.note(traits)
+  }
+
+  /** Calls back when the session dies. A loan that waits for this is not a leak. Call the result exactly once. */
+  watchLoss(callback: () => void): () => void {
+    this.lossWatchers++
+    const stopListening = this.session.whenDead(callback)
+    return () => {
+      this.lossWatchers--
+      stopListening()
+    }
+  }
+
+  /** The loan counts as active until the result is called. */
+  openStream(): () => void {
+    this.openStreams++
+    return () => this.openStreams--
+  }
+
+  /** How many statements the loan has begun. */
+  get statements(): number {
+    return this.#statements
+  }
+
+  get latestText(): string | undefined {
+    return this.#latestText
+  }
+
+  /** Whether a statement of this loan has run under what the loan has set. */
+  get settingsUse(): SettingsUse {
+    return this.#settingsUse
+  }
+
+  queryMillis(now: number): number {
+    return this.queue.queryMillis(now)
+  }
+
+  inTransaction(): boolean {
+    return this.session.inTransaction()
+  }
+
+  runningStatement(): string | undefined {
+    const running = this.queue.current?.statement
+    return running && (redact((running.serves ?? running).text, this.dialect.syntax) || "(unknown)")
+  }
+
+  latestStatement(): string | undefined {
+    return this.#latestText && redact(this.#latestText, this.dialect.syntax)
+  }
+
+  activeAt(now: number): number {
+    const { wire } = this.session
+    if (this.openStreams > 0) return now
+    if (!this.queue.current) return this.queue.lastEndedAt
+    if (!wire.paused) return now
+    if (wire.progress !== this.paused?.progress) this.paused = { progress: wire.progress, since: now }
+    return this.paused.since
+  }
+
+  get isKept(): boolean {
+    return this.locksAndChannels.any || this.lossWatchers > 0
+  }
+
+  /** The borrower waits on a channel or under a lock, and may be pinged. On MySQL a ping would change `ROW_COUNT()`. */
+  get isListening(): boolean {
+    return this.locksAndChannels.any && this.mayAsk
+  }
+
+  confirmKept(): void {
+    if (this.mayAsk && !this.queue.busy)
+      this.locksAndChannels.confirm(() => this.session.ask(this.dialect.holdingsSql!))
+  }
+
+  /** A question of the pool's would not disturb the borrower. */
+  private get mayAsk(): boolean {
+    return this.dialect.holdingsSql !== undefined && this.session.wire.transaction === "none"
+  }
+}
