@@ -10,7 +10,7 @@ const root = fileURLToPath(new URL(".", import.meta.url))
 const needServers = "test/{session,differential,postgres,mysql,promise,sql,http,examples}/**/*.test.ts"
 /** These import no Effect, start processes for both versions, or test what runs in a browser. */
 const runOnce = [
-  "test/{core,sqltext,examples}/**",
+  "test/{core,protocol,sqltext,examples}/**",
   "test/options/urls.test.ts",
   "test/*/internals.test.ts",
   "test/http/page.test.ts"

@@ -85,7 +85,7 @@ describe("verdicts on a real PostgreSQL", () => {
       yield* pool.use(({ query, session }) =>
         Effect.all([Effect.exit(query("SELECT pg_sleep(30)")), Effect.delay(Effect.sync(proxy.cut), 200)], {
           concurrency: 2
-        }).pipe(Effect.map(() => held.push(session.queryMillis(0))))
+        }).pipe(Effect.map(() => held.push(session.activity.queryMillis(0))))
       )
       expect(held[0]).toBeGreaterThan(150)
     })
