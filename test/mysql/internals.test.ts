@@ -212,12 +212,20 @@ describe("with multipleStatements off", () => {
     return client.query(command)
   }
 
-  for (const [what, options, send] of [
-    ["in the text", {}, (client) => client.query(`SELECT 2; ${SECOND}`)],
-    ["in a prepared statement", {}, (client) => client.execute(`SELECT 2; ${SECOND}`)],
-    ["that only the encoding makes", { charset: "latin1" }, (client) => client.query(`SELECT 2\u013b ${SECOND}`)],
-    ["that is added at the last moment", {}, appending(`; ${SECOND}`)],
-    ["when a flag turns them off", { multipleStatements: true, flags: ["-MULTI_STATEMENTS"] }, appending(`; ${SECOND}`)]
+  for (const { what, options, send } of [
+    { what: "in the text", send: (client) => client.query(`SELECT 2; ${SECOND}`) },
+    { what: "in a prepared statement", send: (client) => client.execute(`SELECT 2; ${SECOND}`) },
+    {
+      what: "that only the encoding makes",
+      options: { charset: "latin1" },
+      send: (client) => client.query(`SELECT 2\u013b ${SECOND}`)
+    },
+    { what: "that is added at the last moment", send: appending(`; ${SECOND}`) },
+    {
+      what: "when a flag turns them off",
+      options: { multipleStatements: true, flags: ["-MULTI_STATEMENTS"] },
+      send: (client) => client.query(`SELECT 2; ${SECOND}`)
+    }
   ]) {
     it.scopedLive(`the server refuses a statement after a semicolon ${what}`, () =>
       Effect.gen(function* () {
