@@ -61,7 +61,7 @@ export const withPrefix = (packet: Buffer, prefix: Prefix, capabilities: number)
 /**
  * The server begins a second statement only after the byte 0x3B, in every `sql_mode` and client character set. So this
  * needs to know nothing of quotes or comments, and errs in one direction only: `SELECT ';'` gives true.
- * It takes bytes because a string can hide one: mysql2 writes "Ļ" (U+013B) as 0x3B in latin1.
+ * It takes bytes because a string can hide one: in latin1, mysql2 3.22 writes "Ļ" (U+013B) as 0x3B.
  */
 export const mayHoldSecondStatement = (packet: Buffer): boolean => {
   if (packet[HEADER_LENGTH] !== COM_QUERY) return false
