@@ -73,7 +73,7 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { rel
       pool.emit("release", error, client)
     } finally {
       // pg's `query` releases with any error of the statement, which is no reason to close the connection.
-      borrowed.release(borrowed.request.text === undefined && Boolean(error))
+      borrowed.release(!borrowed.request.isPoolQuery && Boolean(error))
     }
   })
   pool.emit("acquire", client)

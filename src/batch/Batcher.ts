@@ -3,12 +3,12 @@
 import { setImmediate } from "node:timers"
 import type { Batching } from "./BatchedRead.js"
 import { chooseBatch } from "./chooseBatch.js"
-import type { Batch, BatchingPool, ReadLoan, ReadRequest } from "./model.js"
+import type { Batch, BatchingPool, ReadLoan, PendingRead } from "./model.js"
 import { ReadTimer } from "./ReadTimer.js"
 
-const estimate = (request: ReadRequest | undefined, connection: unknown, now: number): number =>
-  request && request.attemptsLeft > 0 && request.read.fits(connection)
-    ? request.read.queryStats.estimatedMillis(now)
+const estimate = (pendingRead: PendingRead | undefined, connection: unknown, now: number): number =>
+  pendingRead && pendingRead.attemptsLeft > 0 && pendingRead.read.fits(connection)
+    ? pendingRead.read.queryStats.estimatedMillis(now)
     : Infinity
 
 /** Runs several waiting reads on one connection in one round trip, and learns which queries are quick enough for it. */
@@ -30,15 +30,15 @@ export class Batcher<T extends ReadLoan> {
     const connection = pool.connections.get(first.slot!)
     if (!database.canBatch(connection)) return false
     const now = pool.now()
-    const callers = chooseBatch(state, first, ({ request }) => estimate(request, connection, now))
+    const callers = chooseBatch(state, first, ({ pendingRead }) => estimate(pendingRead, connection, now))
     if (callers.length === 1) return false
 
     for (const caller of callers) pool.traceWait(caller, now - caller.since)
-    const reads = callers.map(({ request, context, owner }) => ({
-      read: request!.read,
+    const reads = callers.map(({ pendingRead, context, owner }) => ({
+      read: pendingRead!.read,
       context: context!,
       owner,
-      estimatedMillis: request!.read.queryStats.estimatedMillis(now),
+      estimatedMillis: pendingRead!.read.queryStats.estimatedMillis(now),
       outcome: undefined,
       result: undefined
     }))
@@ -68,18 +68,18 @@ export class Batcher<T extends ReadLoan> {
       const unserved: Array<T> = []
       callers.forEach((caller, index) => {
         const { outcome, result } = reads[index]!
-        const request = caller.request!
+        const pendingRead = caller.pendingRead!
         if (outcome !== "served" && caller.phase === "batched") {
           // A read that was merely skipped, after another's error, may try one more batch.
-          request.attemptsLeft = wasLate || outcome ? 0 : request.attemptsLeft - 1
+          pendingRead.attemptsLeft = wasLate || outcome ? 0 : pendingRead.attemptsLeft - 1
           unserved.push(caller)
           return
         }
         // In stats and metrics, each caller counts as a loan that had an equal part of the connection's time.
         monitor.lent(Math.max(0, loan.since - caller.since))
         monitor.returned(caller.site, held / reads.length, queryMillis / reads.length, now)
-        request.status = "served"
-        request.result = result
+        pendingRead.status = "served"
+        pendingRead.result = result
         state.release(caller, "keep", false, now)
         pool.wake(caller)
       })
@@ -105,21 +105,27 @@ export class Batcher<T extends ReadLoan> {
   }
 
   /** A read begins on a connection of its own. It is timed, to learn whether its query may be batched. */
-  startAlone(request: ReadRequest): void {
-    request.status = "running"
-    request.stalledBefore = this.timer.start(this.pool.now())
+  startAlone(pendingRead: PendingRead): void {
+    pendingRead.status = "running"
+    pendingRead.stalledBefore = this.timer.start(this.pool.now())
   }
 
-  /** That read has ended. If its connection is `inDoubt`, a long run says nothing about the query. */
-  finishAlone(request: ReadRequest, connection: unknown, succeeded: boolean, inDoubt: boolean, now: number): void {
+  /** That read has ended. If its connection died, a long run says nothing about the query. */
+  finishAlone(
+    pendingRead: PendingRead,
+    connection: unknown,
+    succeeded: boolean,
+    connectionDied: boolean,
+    now: number
+  ): void {
     const { timer, pool } = this
-    const { queryStats } = request.read
-    if (request.status === "late") {
-      queryStats.endedLate(inDoubt ? 0 : timer.runMillis(connection, request.stalledBefore, now), now)
+    const { queryStats } = pendingRead.read
+    if (pendingRead.status === "late") {
+      queryStats.endedLate(connectionDied ? 0 : timer.runMillis(connection, pendingRead.stalledBefore, now), now)
     } else if (succeeded) {
       queryStats.ranAlone(timer.serverMillis(connection, pool.queryMillis(connection, now)))
     }
-    request.status = "ended"
+    pendingRead.status = "ended"
   }
 
   /** `tick` has nothing to do before this time. */
@@ -131,7 +137,7 @@ export class Batcher<T extends ReadLoan> {
   tick(now: number): void {
     if (now < this.due) return
     for (const loan of this.timer.findOverdue(now)) {
-      const run = loan.batch ?? loan.request!
+      const run = loan.batch ?? loan.pendingRead!
       const { status } = run
       // The reply may already be in the socket, so the event loop gets a turn to read it first.
       setImmediate(() => run.status === status && this.overdue(loan))
@@ -140,10 +146,10 @@ export class Batcher<T extends ReadLoan> {
 
   /** A late batch is cancelled, and given up if the cancel is late too. A late read keeps its query out of batches. */
   private overdue(loan: T): void {
-    const { batch, request } = loan
+    const { batch, pendingRead } = loan
     if (!batch) {
-      request!.status = "late"
-      request!.read.queryStats.becameLate()
+      pendingRead!.status = "late"
+      pendingRead!.read.queryStats.becameLate()
     } else if (batch.status === "running") {
       batch.status = "late"
       this.database.cancel(loan.lent!.handle)

@@ -19,14 +19,17 @@ export class QueryStats {
   /** How many of its runs are late and still going. */
   private lateRuns = 0
   private excludedUntil = -Infinity
+  /** The server has said of a run that it wrote nothing. */
+  private isChecked = false
 
-  /** True until it has run alone and succeeded, and again after it has failed in a batch. */
+  /** True until it has run alone and the server has said that it wrote nothing, and again after it has failed in a batch. */
   get unproven(): boolean {
-    return this.fastest === Infinity
+    return this.fastest === Infinity || !this.isChecked
   }
 
   /** How much of `BATCH_MILLIS` it takes up, or `Infinity` while it must run alone. */
   estimatedMillis(now: number): number {
+    if (this.unproven) return Infinity
     const estimate = Math.max(this.fastest, this.penalty)
     return estimate > SLOWEST_BATCHED || this.lateRuns > 0 || now < this.excludedUntil ? Infinity : estimate
   }
@@ -52,6 +55,11 @@ export class QueryStats {
 
   failed(): void {
     this.fastest = Infinity
+    this.isChecked = false
+  }
+
+  wroteNothing(): void {
+    this.isChecked = true
   }
 
   /** A query that has written, as through a view that calls a function, is never batched again. */

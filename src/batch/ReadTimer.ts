@@ -62,16 +62,16 @@ export class ReadTimer<T extends ReadLoan> {
     return this.quickest.get(connection as object) ?? this.pool.roundTrip(connection)
   }
 
-  private isTimed({ batch, request, lent }: T, now: number): boolean {
+  private isTimed({ batch, pendingRead, lent }: T, now: number): boolean {
     if (!lent) return false
-    if (request?.status !== "late") return batch !== undefined || request !== undefined
+    if (pendingRead?.status !== "late") return batch !== undefined || pendingRead !== undefined
     // A late read has no deadline left. But its length is held against its query, so stalls must still be noticed.
-    return this.runMillis(lent.connection, request.stalledBefore, now) <= LONGEST_RUN
+    return this.runMillis(lent.connection, pendingRead.stalledBefore, now) <= LONGEST_RUN
   }
 
-  private millisLeft({ batch, request, lent }: T, now: number): number {
-    if (request?.status === "late") return Infinity
-    const { status, stalledBefore } = batch ?? request!
+  private millisLeft({ batch, pendingRead, lent }: T, now: number): number {
+    if (pendingRead?.status === "late") return Infinity
+    const { status, stalledBefore } = batch ?? pendingRead!
     const allowed = LATE + 2 * this.roundTrip + (status === "late" ? CANCEL_GRACE : 0)
     return allowed - this.runMillis(lent!.connection, stalledBefore, now)
   }

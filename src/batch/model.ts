@@ -6,7 +6,7 @@ import type { Site } from "../diagnostics/site.js"
 import type { BatchedRead, Read } from "./BatchedRead.js"
 
 /** One caller's read, from its request until it has run, alone or in a batch. */
-export class ReadRequest {
+export class PendingRead {
   /** `running`, `late` and `ended` are for a run on a connection of its own. `served` means that a batch ran it. */
   status: "waiting" | "running" | "late" | "ended" | "served" = "waiting"
   /** How many more batches it may join. It runs alone once that is 0. */
@@ -36,7 +36,7 @@ export interface ReadLoan extends Loan {
   readonly context: BatchedRead["context"] | undefined
   readonly lent: { readonly connection: unknown; readonly handle: unknown } | undefined
   /** Set on a loan that is made only to run one read. */
-  readonly request: ReadRequest | undefined
+  readonly pendingRead: PendingRead | undefined
   /** Set on the loan that holds a connection for a batch. */
   batch: Batch<this> | undefined
 }

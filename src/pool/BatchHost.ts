@@ -1,4 +1,3 @@
-import { Exit } from "effect"
 import type { BatchingPool } from "../batch/model.js"
 import type { Slot } from "../core/model.js"
 import { CallerLoan, type Parts } from "./parts.js"
@@ -33,7 +32,7 @@ export class BatchHost implements BatchingPool<CallerLoan> {
   }
 
   lendToBatch(first: CallerLoan, connection: unknown): CallerLoan {
-    const loan = new CallerLoan(first.site, Exit.succeed, false, "usual", first.owner, false, undefined)
+    const loan = CallerLoan.withoutBorrower(first.site, "usual", first.owner)
     loan.lent = { connection, handle: this.parts.kind.lend(connection, undefined), span: undefined }
     return loan
   }

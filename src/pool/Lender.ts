@@ -6,7 +6,7 @@ import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effe
 import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../batch/BatchedRead.js"
 import { Batcher } from "../batch/Batcher.js"
-import { ReadRequest } from "../batch/model.js"
+import { PendingRead } from "../batch/model.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
@@ -24,7 +24,7 @@ const LEFT_OPEN = "with its transaction still open, so the transaction is rolled
 /** A caller without a fiber. Exactly one of these methods is called, once. */
 export interface Taker<A> {
   /** `end` must be called, once. Before that, `leave` may stop the caller from counting against `maxWait`. */
-  lent(handle: A, end: (outcome: Outcome) => void, leave: () => void): void
+  lent(handle: A, end: (outcome: Outcome) => void, returnPermit: () => void): void
   /** A batch has run its read, so it gets the result and no connection. */
   batched(result: unknown): void
   refused(error: ConnectionPoolError): void
@@ -37,7 +37,7 @@ const takePermit = (admission: Semaphore): boolean =>
   Option.isSome(Effect.runSync(admission.withPermitsIfAvailable(1)(admission.release(-1))))
 
 /** True once a batch has run the loan's read, so that the loan needs no connection. */
-const wasBatched = (loan: CallerLoan): boolean => loan.request?.status === "served"
+const wasBatched = (loan: CallerLoan): boolean => loan.pendingRead?.status === "served"
 
 export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
@@ -69,7 +69,7 @@ export class Lender<A> {
     this.admit(
       withFiber((fiber, interruptible) => {
         const loan = new CallerLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
-        loan.request = read && new ReadRequest(read)
+        loan.pendingRead = read && new PendingRead(read)
         if (leakTimeout !== undefined) loan.leakTimeout = leakTimeout
         // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
         return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
@@ -109,27 +109,27 @@ export class Lender<A> {
   readonly take = (site: Site | undefined, timeout: Timeout, read: Read | undefined, taker: Taker<A>): void => {
     const { admission, parts } = this
     if (admission && !takePermit(admission)) return refuseSoon(taker.refused.bind(taker), this.rejections.queueFull())
-    const loan = new CallerLoan(site, Exit.succeed, false, timeout, undefined, false, undefined)
-    loan.request = read && new ReadRequest(read)
+    const loan = CallerLoan.withoutBorrower(site, timeout)
+    loan.pendingRead = read && new PendingRead(read)
     let permits = admission
-    const leave = (): void => {
+    const returnPermit = (): void => {
       if (permits) Effect.runSync(permits.release(1))
       permits = undefined
     }
     const end = (outcome: Outcome): void => {
-      leave()
-      const complaint = this.end(loan, outcome, outcome === "cut-short")
+      returnPermit()
+      const complaint = this.end(loan, outcome, false)
       if (complaint) parts.background.fork(Effect.logWarning(complaint.message))
     }
     const step = (): void => {
-      if (loan.phase === "granted") return taker.lent(this.claim(loan), end, leave)
+      if (loan.phase === "granted") return taker.lent(this.claim(loan), end, returnPermit)
       if (!loan.refusal && !wasBatched(loan)) return void (loan.resume = () => process.nextTick(step))
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
-      else taker.batched(loan.request!.result)
+      else taker.batched(loan.pendingRead!.result)
     }
     this.request(loan)
-    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, leave)
+    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, returnPermit)
     else process.nextTick(step)
   }
 
@@ -146,7 +146,7 @@ export class Lender<A> {
     if (loan.phase === "new") this.request(loan)
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
     if (loan.refusal) return refuse(loan.refusal)
-    if (wasBatched(loan)) return Exit.succeed(loan.request!.result)
+    if (wasBatched(loan)) return Exit.succeed(loan.pendingRead!.result)
     const wait = callback<any, any, any>((resume) => this.wait(loan, resume))
     if (loan.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
@@ -179,7 +179,7 @@ export class Lender<A> {
       for (const action of state.actions) {
         if (action.type === "grant") {
           if (action.waited >= LONG_WAIT) this.timers.recorder.touch(background.now())
-          if (action.loan.request && this.batcher!.startBatch(action.loan)) continue
+          if (action.loan.pendingRead && this.batcher!.startBatch(action.loan)) continue
           monitor.lent(action.waited)
           this.trace(action.loan, action.waited)
           this.wake(action.loan)
@@ -223,7 +223,7 @@ export class Lender<A> {
     const next = !loan.interruptible
       ? Exit.void
       : wasBatched(loan)
-        ? Exit.succeed(loan.request!.result)
+        ? Exit.succeed(loan.pendingRead!.result)
         : suspendWith(this.step, loan)
     // Without this, the caller would go on in the async context of whoever released the connection.
     if (resume) loan.context!.runInAsyncScope(resume, undefined, next)
@@ -242,7 +242,7 @@ export class Lender<A> {
     const connection = this.workers.connections.get(loan.slot!)!
     const handle = kind.lend(connection, loan.owner)
     loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
-    if (loan.request) this.batcher!.startAlone(loan.request)
+    if (loan.pendingRead) this.batcher!.startAlone(loan.pendingRead)
     if (loan.leakTimeout !== undefined) this.timers.watchForLeak(loan.since + loan.leakTimeout)
     return handle as A
   }
@@ -274,8 +274,8 @@ export class Lender<A> {
       monitor.returned(loan.site, now - loan.since, activity?.queryMillis(now) ?? 0, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
-      if (loan.request)
-        this.batcher!.finishAlone(loan.request, lent.connection, outcome === "success", disposition === "ping", now)
+      if (loan.pendingRead)
+        this.batcher!.finishAlone(loan.pendingRead, lent.connection, outcome === "success", disposition === "ping", now)
     }
     state.release(loan, disposition, gaveUp, now)
     this.flush()

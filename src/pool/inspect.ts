@@ -96,8 +96,8 @@ const reportCallers = (
   const report = reportLoan(parts, loan, waiter, now)
   const callers = loan.batch?.callers
   if (!callers) return [report]
-  return callers.map(({ site, owner, request }) => {
-    const [statement, span] = [parts.kind.batching!.describe(request!.read), owner && spanOf(owner)]
+  return callers.map(({ site, owner, pendingRead }) => {
+    const [statement, span] = [parts.kind.batching!.describe(pendingRead!.read), owner && spanOf(owner)]
     const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
     const route = routeOf(span, owner)
     return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: callers.length }

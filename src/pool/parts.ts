@@ -1,9 +1,9 @@
 import type { AsyncResource } from "node:async_hooks"
-import type { Effect, Tracer } from "effect"
+import { type Effect, Exit, type Tracer } from "effect"
 import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
-import type { Batch, ReadRequest } from "../batch/model.js"
+import type { Batch, PendingRead } from "../batch/model.js"
 import type { Monitor } from "../diagnostics/Monitor.js"
 import type { Site } from "../diagnostics/site.js"
 import type { Settings } from "../options/settings.js"
@@ -35,7 +35,7 @@ export class CallerLoan extends Loan {
   /** Set while the borrower has it, even if the connection has died. */
   lent: Lent | undefined = undefined
   /** Set if the loan is made only to run one read, which may then be batched. */
-  request: ReadRequest | undefined = undefined
+  pendingRead: PendingRead | undefined = undefined
   /** Set if the loan holds its connection for a batch of other loans' reads. */
   batch: Batch<this> | undefined = undefined
   /** Set if it differs from the pool's. */
@@ -51,6 +51,11 @@ export class CallerLoan extends Loan {
     outer: Loan | undefined
   ) {
     super(timeout, owner, endsWithOwner, outer)
+  }
+
+  /** For Promise code and for a batch, which use their connection with no Effect to run. */
+  static withoutBorrower(site: Site | undefined, timeout: Timeout, owner?: Fiber): CallerLoan {
+    return new CallerLoan(site, Exit.succeed, false, timeout, owner, false, undefined)
   }
 }
 

@@ -303,6 +303,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get canBatch(): boolean {
-    return this.cleaner?.settings !== undefined && this.batch.isSupported && !this.pgClient.hasOwnQuery
+    return this.cleaner?.allowsBatches === true && this.batch.isSupported && !this.pgClient.overridesQuery
   }
 }

@@ -6,7 +6,7 @@ import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
 import type { Taker } from "../pool/startPool.js"
-import { hasOwnQuery } from "../session/guardClient.js"
+import { setUpReplacedQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
@@ -56,7 +56,7 @@ const LEFT_OPEN = "A cursor or stream was left open at its release, so its conne
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
   readonly known = new WeakMap<Session, Known<W>>()
-  private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !hasOwnQuery(session)
+  private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !setUpReplacedQuery(session)
 
   constructor(
     readonly backing: Backing<W>,
@@ -90,7 +90,7 @@ export class Lending<W extends Wire> {
  */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   private connection!: LentConnection<W>
-  private leave!: () => void
+  private returnPermit!: () => void
   /** Set until the connection has gone back. */
   private end: ((outcome: Outcome) => void) | undefined = undefined
 
@@ -117,9 +117,9 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   }
 
   /** 2. It has been given a connection. */
-  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void, leave: () => void): void {
+  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void, returnPermit: () => void): void {
     this.connection = connection
-    this.leave = leave
+    this.returnPermit = returnPermit
     connection.fixSettings(this.request.settings)
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
@@ -156,7 +156,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     known.last = client
     known.holder = this
     this.request.session = session
-    if (this.request.text !== undefined) session.expectLast()
+    if (this.request.isPoolQuery) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
     this.lending.dropIn.lent(this, client)
@@ -170,7 +170,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     connection.revoke()
     if (drop) return this.drop()
     if (!session.busy) return this.giveBack("success")
-    this.leave()
+    this.returnPermit()
     session.whenIdle(() => this.giveBack("success"))
     if (!session.mayStream) return
     const { running } = this.lending.backing
@@ -194,8 +194,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.end = undefined
     const { session } = this.connection
     lending.known.get(session)!.holder = undefined
-    if (outcome === "success" && this.request.text === undefined) warnOfLostEffect(session, this.request.site)
-    if (outcome === "success" && this.request.text !== undefined && session.inTransaction())
+    if (outcome === "success" && !this.request.isPoolQuery) warnOfLostEffect(session, this.request.site)
+    if (outcome === "success" && this.request.isPoolQuery && session.inTransaction())
       this.request.undone = leftOpen(lending.dropIn.remedies)
     end(outcome)
     lending.calls.ended()

@@ -34,6 +34,11 @@ export class Request extends AsyncResource {
     super("pool.request")
   }
 
+  /** As opposed to a borrow, whose caller gets the client. */
+  get isPoolQuery(): boolean {
+    return this.text !== undefined
+  }
+
   /** Makes `callback` wait for the end of the loan, so that a call which it makes finds the connection free. */
   afterLoan(callback: Callback): Callback {
     return (...args) => {

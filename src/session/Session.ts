@@ -128,7 +128,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (!isSafe) this.queue.hold()
     this.queue.next()
     if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way", true)
-    if (!error || statement.raw) job.answer(undefined, result)
+    // The driver has answered a raw call already.
+    if (statement.raw) return
+    if (!error) job.answer(undefined, result)
     else if (job.wanted) job.answer(rejected(scrub(error, shown, dialect), shown, dialect.syntax))
   }
 

@@ -21,8 +21,6 @@ export interface RawCall {
   readonly stream?: EventEmitter | undefined
   /** Takes the place of `queryTimeout`. */
   readonly timeout?: number | undefined
-  /** The name that the borrower gave to its prepared statement. */
-  readonly name?: string | undefined
 }
 
 export interface Statement {
@@ -35,7 +33,7 @@ export interface Statement {
   readonly internal?: boolean
   /** The server must refuse it if it writes. */
   readonly readOnly?: boolean
-  /** It is the last of its loan, so the cleaning may be sent right behind it. */
+  /** It is the only or last statement of its loan. The loan's end cancels it, and it need not keep a pooler's session. */
   readonly last?: boolean
   /** Behind a transaction pooler, the rest of the loan must reach the same server session. */
   readonly pins?: boolean

@@ -28,7 +28,7 @@ const guardedMethod = (guard: Guard, name: string): unknown =>
   }
 
 /** Whether a set-up has replaced the client's `query`, and so expects to see every statement. */
-export const hasOwnQuery = (session: Session): boolean => commons.get(session)?.methods?.query !== undefined
+export const setUpReplacedQuery = (session: Session): boolean => commons.get(session)?.methods?.query !== undefined
 
 /**
  * Makes a stand-in for the driver's client that works for one loan. Properties and listeners that a borrower adds go

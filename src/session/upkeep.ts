@@ -13,7 +13,9 @@ export const takeBack = (session: Session, outcome: Outcome): Disposition => {
     return "close"
   if (outcome === "cut-short") session.interruptRunning()
   // Raw statements that were sent in time run to their end.
-  if (session.busy || !wire.endLoan() || session.server.inDoubt) return "reset"
+  if (session.busy) return "reset"
+  const cleaningCanWait = wire.endLoan()
+  if (!cleaningCanWait || session.server.inDoubt) return "reset"
   session.cleanSoon()
   return "keep"
 }

@@ -6,6 +6,7 @@ import { PoolState } from "../../src/core/PoolState.js"
 
 const proven = (millis) => {
   const queryStats = new QueryStats()
+  queryStats.wroteNothing()
   queryStats.ranAlone(millis)
   return queryStats
 }
@@ -19,6 +20,7 @@ describe("a query's stats", () => {
     ])
     const writer = proven(1)
     writer.wrote()
+    writer.wroteNothing()
     writer.ranAlone(0)
     expect(writer.estimatedMillis(1e12)).toBe(Infinity)
   })
@@ -42,6 +44,7 @@ describe("a query's stats", () => {
     const afterLateBatch = (reads) => {
       for (let read = 0; read < reads; read++) queryStats.wasInLateBatch(reads)
       expect(queryStats.estimatedMillis(0)).toBe(Infinity)
+      queryStats.wroteNothing()
       queryStats.ranAlone(0)
       return Math.floor(10 / queryStats.estimatedMillis(0))
     }

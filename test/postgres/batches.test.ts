@@ -506,6 +506,17 @@ describe("a batch", () => {
     })
   )
 
+  it.scoped("does not take a read of Promise code that has only ever failed", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* start()
+      const promised = Pool.from(pool)
+      const read = (n) =>
+        attempt(async () => (await promised.query("SELECT batched, 1 / $1::int FROM batching", [n])).rows[0].batched)
+      yield* warmUp(Effect.flip(read(0)))
+      expect(yield* together(pool, [read(1), read(1), read(1)])).toEqual([false, true, true])
+    })
+  )
+
   it.scoped("is not made for a Pool whose listeners expect a client for each call", () =>
     Effect.gen(function* () {
       const { pool } = yield* start()

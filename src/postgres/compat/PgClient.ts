@@ -32,8 +32,12 @@ interface Call {
   readonly statement: Statement
   readonly traits: Traits
   readonly done: Done<PgResult>
-  /** A subclass may send its queries later, or none at all. Its call lasts until it has answered its caller. */
-  state: "starting" | "awaiting-answer" | "ending"
+  /**
+   * - `starting`: `client.query` has not returned yet.
+   * - `awaiting-answer`: a subclass may send its queries later, or none at all, so the call lasts until it answers its caller.
+   * - `ends-at-drain`: the usual state. The call ends as soon as pg has no query left.
+   */
+  state: "starting" | "awaiting-answer" | "ends-at-drain"
   rowReader?: ReadsRowBytes
   error?: unknown
   result?: PgResult | undefined
@@ -114,8 +118,8 @@ export class PgClient {
     this.client = makeClient(config, stream).on("drain", () => this.onDrain())
   }
 
-  /** Such a method may send its query later, or send several, or none. */
-  get hasOwnQuery(): boolean {
+  /** A subclass has its own `query`, which may send its query later, or send several, or none. */
+  get overridesQuery(): boolean {
     return this.client.query !== pg.Client.prototype.query
   }
 
@@ -136,7 +140,7 @@ export class PgClient {
     const call: Call = (this.call = { statement, traits, done, state: "starting", error: raw && NOT_SENT })
     const answered = (): void => {
       if (call.state === "awaiting-answer") process.nextTick(() => this.endCall(call))
-      call.state = "ending"
+      call.state = "ends-at-drain"
     }
     try {
       if (raw) raw.start()
@@ -150,15 +154,15 @@ export class PgClient {
       }
     } catch (thrown) {
       call.error = thrown
-      call.state = "ending"
+      call.state = "ends-at-drain"
       raw?.refuse(thrown)
       // A cursor that throws as it starts leaves pg waiting for the server.
       if (raw?.streams && !this.request) this.skipRequest()
       return process.nextTick(() => this.endCall(call))
     }
     if (call.state !== "starting") return process.nextTick(() => this.endCall(call))
-    const endsWithDrain = (this.isBusy && !this.hasOwnQuery) || (raw && !raw.whenAnswered)
-    call.state = endsWithDrain ? "ending" : "awaiting-answer"
+    const endsWithDrain = (this.isBusy && !this.overridesQuery) || (raw && !raw.whenAnswered)
+    call.state = endsWithDrain ? "ends-at-drain" : "awaiting-answer"
     if (!endsWithDrain) raw?.whenAnswered!(answered)
   }
 
@@ -176,6 +180,7 @@ export class PgClient {
   private sendRequest(): void {
     const { call, written, named } = this
     const first = written[0]!
+    // pg could not serialise a value, and has written Close and Sync with no Execute.
     const isBrokenOff = written.at(-2)?.[0] === Sent.close && !written.some(([type]) => type === Sent.execute)
     if (isBrokenOff) return this.skipRequest()
     if (call ? call.timeout : !this.takesStrayQueries) return this.skipRequest(call?.timeout ?? new Error(TOO_LATE))
@@ -194,8 +199,9 @@ export class PgClient {
   private statementOf(given: Statement, text: string): Statement {
     // The text of several statements in one request begins with that of the first.
     const isSame = text === given.text || (given.makeQuery !== undefined && given.text.startsWith(text))
-    if (isSame && !this.hasOwnQuery) return given
-    if (isSame || text.includes(given.text)) return { ...given, text, last: given.last === true && !this.hasOwnQuery }
+    if (isSame && !this.overridesQuery) return given
+    if (isSame || text.includes(given.text))
+      return { ...given, text, serves: given.serves ?? given, last: given.last === true && !this.overridesQuery }
     return { text, settings: given.settings, readOnly: given.readOnly === true, pins: true }
   }
 
@@ -227,7 +233,7 @@ export class PgClient {
 
   /** 5. The session may start its next statement. */
   private endCall(call: Call): void {
-    if (call !== this.call || call.state !== "ending" || this.isBusy) return
+    if (call !== this.call || call.state !== "ends-at-drain" || this.isBusy) return
     this.call = undefined
     call.done(call.error, call.result)
   }

@@ -23,16 +23,17 @@ const statements = new OwnStatements("effect_connection_pool", {
   tables: "DISCARD TEMP",
   caches: CHECK_SEQUENCES,
   sequences: "DISCARD SEQUENCES",
+  // One query releases the locks, reseeds `random()` and looks for prepared statements.
   locks: `SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed($1), ${CHECK_PREPARED}`,
   commit: "COMMIT"
 })
 
 const cleaning = (step: Step): Step => ({ ...step, cleans: true })
 
-const makeSteps = (named: boolean): Record<"begin" | "login" | "rest" | "caches" | "sequences" | "commit", Step> => ({
+const makeSteps = (named: boolean): Record<"begin" | "login" | "usual" | "caches" | "sequences" | "commit", Step> => ({
   begin: cleaning(statements.step(named, "begin", "settings")),
   login: cleaning(statements.step(named, "login")),
-  rest: cleaning(statements.step(named, "role", "cursors", "channels", "tables", "locks")),
+  usual: cleaning(statements.step(named, "role", "cursors", "channels", "tables", "locks")),
   caches: cleaning(statements.step(named, "caches")),
   sequences: cleaning(statements.step(named, "sequences")),
   commit: cleaning(statements.step(named, "commit"))
@@ -134,6 +135,11 @@ export class Cleaner {
     return this.method !== "usual" || this.prepared === "lost" || this.failures > 0 ? undefined : this.#settings
   }
 
+  /** The short cleaning between batched reads is enough for this session. */
+  get allowsBatches(): boolean {
+    return this.settings !== undefined
+  }
+
   keepGiven(json: string | undefined): void {
     this.given = { json, steps: restoring(json) }
     this.collectSettings()
@@ -213,13 +219,13 @@ export class Cleaner {
 
   private resetting(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
     const { changes } = this
-    const { begin, login, rest, caches, sequences, commit } = this.prepared === "yes" ? NAMED : UNNAMED
+    const { begin, login, usual, caches, sequences, commit } = this.prepared === "yes" ? NAMED : UNNAMED
     const steps = changes.has("login") || link !== "direct" ? [begin, login] : [begin]
     const mayHavePrepared = changes.has("prepared") || this.method === "deallocating" || this.setUp.prepares
     if (this.prepared === "lost") steps.push({ ...DEALLOCATE_ALL, onDone: this.deallocated })
     else if (mayHavePrepared || this.context.reset === "always") steps.push(DEALLOCATE)
     for (const step of this.setUp.before) steps.push(step)
-    steps.push({ bytes: withNewSeed(rest.bytes), count: rest.count, cleans: true })
+    steps.push({ bytes: withNewSeed(usual.bytes), count: usual.count, cleans: true })
     if (link === "proxied") steps.push({ ...WHICH_PROCESS, onRow: this.ranIn })
     if (!this.sequences.haveCache) {
       if (this.sequences.isCheckDue(changes.has("schema"))) steps.push(caches)

@@ -12,6 +12,9 @@ export interface Outgoing extends Receiver {
   /** Asked for each attempt. `dropsNames` is true when a cleaning ahead of them will drop every prepared statement. */
   messages(dropsNames: boolean): ReadonlyArray<Buffer>
   onSent?(): void
-  /** Called after a ReadyForQuery, once nothing more is to be sent for it. The receiver has not had an error `isFromPool`. */
+  /**
+   * Called after a ReadyForQuery, once nothing more is to be sent for it. `isFromPool` means that the error came from one of
+   * the pool's steps or checks, so the receiver has not seen it yet.
+   */
   done(error: Error | undefined, isFromPool: boolean): void
 }

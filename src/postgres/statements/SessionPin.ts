@@ -60,7 +60,7 @@ export class SessionPin {
   }
 
   /** A request that was sent in this state has ended with no transaction open. */
-  slipped(state: PinState): void {
+  lostPoolerSession(state: PinState): void {
     this.#state = isHeld(state) ? "lost" : "none"
   }
 

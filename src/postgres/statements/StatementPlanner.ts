@@ -100,20 +100,20 @@ export class StatementPlanner {
     const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.pin.state }
 
     const dropsNames = cleaner !== undefined && cleaner.dropsNames && (cleaner.owed || situation.pooled)
-    const before = this.cleaningSteps(situation.pooled, true)
+    const before = this.cleaningSteps(situation.pooled)
     if (!statement.internal) cleaner?.note(traits)
     if (this.opener) before.push(this.opener)
     if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
     if (applying?.needsTransaction) before.push(...applying.steps)
 
-    const check = this.writeCheck.after(statement, traits, situation.joins, cleaner?.settings !== undefined)
+    const check = this.writeCheck.after(statement, traits, situation.sharesRequest, cleaner?.allowsBatches === true)
     const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    const payload = payloadOf(outgoing, dropsNames, situation.joins && (before.length > 0 || hasFollowers))
-    if (!situation.joins) return this.sendApart(attempt, before, payload)
+    const payload = payloadOf(outgoing, dropsNames, situation.sharesRequest && (before.length > 0 || hasFollowers))
+    if (!situation.sharesRequest) return this.sendApart(attempt, before, payload)
     const after = hasFollowers ? [...(check ? [check] : []), ...this.closingSteps(framed)] : undefined
     if (framed.handsBackApart) this.sendWithHandBack(attempt, { before, payload, after })
-    else pipeline.send({ before, payload, after, done: (failure) => this.finish(attempt, failure, true) })
+    else pipeline.send({ before, payload, after, done: (failure) => this.finish(attempt, failure, "sent") })
   }
 
   private situationOf(outgoing: Outgoing): Situation {
@@ -122,7 +122,7 @@ export class StatementPlanner {
       transaction,
       link,
       pooled: link === "pooled" && cleaner !== undefined && this.needsSession(outgoing.statement, outgoing.traits),
-      joins: this.mayJoin(outgoing),
+      sharesRequest: this.mayShareRequest(outgoing),
       isInteractive: outgoing.protocol === "interactive",
       hasSettings: this.settings.isInSession,
       isFresh: transaction === "none" || this.opener !== undefined,
@@ -131,7 +131,7 @@ export class StatementPlanner {
   }
 
   /** Whether the pool's steps may be in the statement's request. */
-  private mayJoin({ protocol, statement, traits }: Outgoing): boolean {
+  private mayShareRequest({ protocol, statement, traits }: Outgoing): boolean {
     const { cleaner } = this
     if (protocol === "interactive" || (protocol === "simple" && !fitsExtended(statement, traits))) return false
     // A router picks one server for a whole request.
@@ -145,27 +145,32 @@ export class StatementPlanner {
   private sendApart(attempt: Attempt, before: ReadonlyArray<Step>, payload: Payload): void {
     const { outgoing, frame, situation } = attempt
     // Between the two requests a pooler would give the session away, unless a transaction is open.
-    const holds = situation.pooled && situation.transaction === "none" && !frame.wraps && !situation.isInteractive
+    const keepsSessionBetween =
+      situation.pooled && situation.transaction === "none" && !frame.wraps && !situation.isInteractive
     const start = (failure?: Failure): void => {
-      if (failure) return this.finish(attempt, { ...failure, reached: false }, true)
+      if (failure) return this.finish(attempt, { ...failure, reached: false }, "sent")
       this.transactionOwner = "borrower"
-      const request = holds ? afterCommit(payload) : { before: [], payload }
+      const request = keepsSessionBetween ? afterCommit(payload) : { before: [], payload }
       if (frame.handsBackApart) return this.sendWithHandBack(attempt, request)
-      this.pipeline.send({ ...request, done: (failure) => this.finish(attempt, failure, false) })
+      this.pipeline.send({ ...request, done: (failure) => this.finish(attempt, failure, "not-sent") })
       outgoing.onSent?.()
     }
-    if (holds) this.pipeline.sendSteps([...before, BEGIN], start)
+    if (keepsSessionBetween) this.pipeline.sendSteps([...before, BEGIN], start)
     else if (before.length === 0 && this.pipeline.idle) start()
     else this.pipeline.sendSteps(before, start)
   }
 
-  /** The statement's request has been answered. `isClosed` if it included the frame's last steps. */
-  private finish(attempt: Attempt, failure: Failure | undefined, isClosed: boolean): void {
+  /**
+   * The statement's request has been answered. On a direct connection, a statement that has succeeded goes straight to
+   * `answer`. The rest is for a failed cleaning, for a transaction of the pool's own, and for poolers.
+   */
+  private finish(attempt: Attempt, failure: Failure | undefined, closing: "sent" | "not-sent"): void {
     const { frame, situation } = attempt
     const failed = failure?.step
     if (failure && failed?.cleans && !failure.reached) return this.retry(attempt, failure)
-    if (!failure && !isClosed && (frame.after.length > 0 || frame.releases)) {
-      const done = (late?: Failure): void => this.finish(attempt, late && { ...late, reached: true }, true)
+    // A statement that had a request to itself still needs the steps that follow it.
+    if (!failure && closing === "not-sent" && (frame.after.length > 0 || frame.releases)) {
+      const done = (late?: Failure): void => this.finish(attempt, late && { ...late, reached: true }, "sent")
       return this.pipeline.send({ before: this.closingSteps(frame), done })
     }
     const handedBack = !failure && frame.releases === true
@@ -174,9 +179,9 @@ export class StatementPlanner {
     // A cleaning that fails after the statement is not the statement's failure.
     if (failed?.cleans) this.cleaner?.failed(failure!.error)
     const outcome = failed?.cleans ? undefined : failure
-    const slipped = situation.pooled && this.pipeline.status === "I" && !handedBack
-    if (slipped) this.pin.slipped(attempt.pin)
-    if (slipped || (failure && this.transactionOwner === "pool"))
+    const lostPoolerSession = situation.pooled && this.pipeline.status === "I" && !handedBack
+    if (lostPoolerSession) this.pin.lostPoolerSession(attempt.pin)
+    if (lostPoolerSession || (failure && this.transactionOwner === "pool"))
       this.recover(situation.pooled, () => answer(attempt, outcome))
     else answer(attempt, outcome)
   }
@@ -217,7 +222,7 @@ export class StatementPlanner {
   sendBatch(reads: ReadonlyArray<Step>, traits: Traits, done: (error: Error | undefined) => void): void {
     const cleaner = this.cleaner!
     const pooled = this.#link === "pooled"
-    const before = this.cleaningSteps(pooled, true)
+    const before = this.cleaningSteps(pooled)
     cleaner.note(traits)
     this.sendOwn([...before, ...reads, ...(pooled ? this.handBackSteps() : [])], (failure) => {
       if (!failure) return done(undefined)
@@ -241,7 +246,9 @@ export class StatementPlanner {
 
   /** Rolls back and cleans, in a request of its own. */
   clean(done: (error?: Error) => void): void {
-    const steps = this.cleaningSteps(false, this.#link !== "pooled")
+    // A pooler's session goes to another client afterwards, who must not get what our set-up has left.
+    const withSetUp = this.#link !== "pooled"
+    const steps = this.cleaningSteps(false, withSetUp)
     if (steps.length === 0) return done()
     this.sendOwn(steps, (failure) => {
       if (!failure) return done()
@@ -252,7 +259,7 @@ export class StatementPlanner {
   }
 
   /** The steps that give a statement a session with nothing in it but its own loan's doing. */
-  private cleaningSteps(pooled: boolean, withSetUp: boolean): Array<Step> {
+  private cleaningSteps(pooled: boolean, withSetUp = true): Array<Step> {
     const { cleaner, pipeline } = this
     // With no transaction open, a pooler picks a session that another client may have used.
     const isNewSession = pooled && pipeline.status === "I"
@@ -314,11 +321,11 @@ export class StatementPlanner {
   }
 }
 
-/** A simple query that `joins` the pool's steps is sent in the extended protocol. */
-const payloadOf = (outgoing: Outgoing, dropsNames: boolean, joins: boolean): Payload => {
+/** A simple query that shares its request with the pool's steps is sent in the extended protocol. */
+const payloadOf = (outgoing: Outgoing, dropsNames: boolean, sharesRequest: boolean): Payload => {
   const { protocol, count } = outgoing
   const messages = outgoing.messages(dropsNames)
-  return protocol === "simple" && joins
+  return protocol === "simple" && sharesRequest
     ? { protocol: "extended", messages: toExtended(messages[0]!), count: 1, receiver: outgoing }
     : { protocol, messages, count, receiver: outgoing }
 }
@@ -335,5 +342,6 @@ const afterCommit = (payload: Payload): Omit<Request, "done"> => ({
 
 const answer = ({ outgoing, situation }: Attempt, failure: Failure | undefined): void => {
   if (failure) outgoing.done(failure.error, failure.step !== undefined)
-  else outgoing.done(outgoing.traits.commits && situation.transaction === "failed" ? rolledBack() : undefined, true)
+  else if (outgoing.traits.commits && situation.transaction === "failed") outgoing.done(rolledBack(), true)
+  else outgoing.done(undefined, false)
 }

@@ -21,17 +21,29 @@ export class WriteCheck {
   ) {}
 
   /** The step that asks, if anybody needs to know. Where it cannot follow the statement, a write is assumed. */
-  after(statement: Statement, traits: Traits, canFollow: boolean, canBatch: boolean): Step | undefined {
+  after(statement: Statement, traits: Traits, canFollow: boolean, allowsBatches: boolean): Step | undefined {
+    const { context } = this
+    const { serves } = statement
     // In a batch a routine could catch the refusal of its write. So a read has to show alone that it does not write.
-    const stats = statement.last && canBatch ? this.context.queryStatsOf(traits) : undefined
-    const onWrite = statement.onWrite ?? (stats?.unproven ? stats.wrote : undefined)
-    if (!(this.context.watchesWrites || onWrite) || statement.internal || statement.readOnly) return undefined
+    const stats =
+      statement.last && allowsBatches
+        ? context.queryStatsOf(serves ? context.classify(serves.text) : traits)
+        : undefined
+    const unproven = stats?.unproven ? stats : undefined
+    const onWrite = statement.onWrite ?? unproven?.wrote
+    if (!(context.watchesWrites || onWrite) || statement.internal) return undefined
+    // The server would refuse its write here too, so a batch makes no difference to it.
+    if (statement.readOnly) return void unproven?.wroteNothing()
     const wrote = (): void => {
       this.events.wrote()
       onWrite?.()
     }
     if (this.isSupported && canFollow && (traits.isQuery || traits.verb === "fetch"))
-      return { bytes: ASK_IF_WRITTEN.bytes, count: 1, onRow: ([id]) => id === null || wrote() }
+      return {
+        bytes: ASK_IF_WRITTEN.bytes,
+        count: 1,
+        onRow: ([id]) => (id === null ? unproven?.wroteNothing() : wrote())
+      }
     if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
     return undefined
   }

@@ -61,7 +61,7 @@ export interface Situation {
   /** It is a cursor or COPY, so nothing can be sent behind it until it has ended. */
   readonly isInteractive: boolean
   /** It is in one request with the steps round it, and so also in their implicit transaction. */
-  readonly joins: boolean
+  readonly sharesRequest: boolean
   /** The session has a caller's settings, which no failure of a COMMIT may leave to a pooler's next client. */
   readonly hasSettings: boolean
   /** `reset` is not `"never"`. */
@@ -79,7 +79,7 @@ export const frame = (statement: Statement, traits: Traits, situation: Situation
   const commit = pooled ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
   if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: pooled }
 
-  if (needsTransaction && !(traits.isQuery && situation.joins))
+  if (needsTransaction && !(traits.isQuery && situation.sharesRequest))
     return { before: [BEGIN], after: commit, wraps: true, releases: pooled }
 
   const releases = pooled && (traits.transaction === "ended" || (traits.transaction === "same" && !open))
