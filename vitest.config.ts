@@ -16,12 +16,13 @@ const runOnce = [
   "test/http/page.test.ts"
 ]
 /**
- * These test how the pool talks to servers and drivers, which is the same code on both versions, and use no SQL client.
- * With TEST_BOTH_VERSIONS=1 they run on Effect 4 too.
+ * These test how the pool talks to servers and drivers, which is the same code on both versions. Other suites cover
+ * Effect 4's SQL clients, also behind PgBouncer. With TEST_BOTH_VERSIONS=1 these run on Effect 4 too.
  */
 const sameOnBoth = [
+  "test/differential/differential.test.ts",
   "test/mysql/{proxies,sessions}.test.ts",
-  "test/postgres/{proxies,sequences,setUp}.test.ts",
+  "test/postgres/{pooler,proxies,sequences,setUp}.test.ts",
   "test/promise/{borrowedClient,pgLibraries}.test.ts",
   "test/session/{budget,cancelling,connecting,distance,handover,partitions,refusedWrites}.test.ts"
 ]
@@ -76,9 +77,11 @@ export default defineConfig({
     // Every file makes the database `app` anew, so files take turns on a server that the environment points at.
     fileParallelism: !process.env.TEST_POSTGRES_URL && !process.env.TEST_MYSQL_URL,
     // Most tests wait for a server or a timer, so it pays to run more files than there are cores.
-    maxWorkers: Math.min(2 * availableParallelism(), 12),
+    maxWorkers: Math.min(2 * availableParallelism() + 1, 12),
     // See test/support/freshModules.ts.
     isolate: false,
+    // A larger young generation saves a tenth of the processor time in tests that run many fibers.
+    poolOptions: { forks: { execArgv: ["--max-semi-space-size=64"] } },
     sequence: { sequencer: SlowFirstSequencer },
     projects: [project(3, "unit"), project(4, "unit"), project(3, "servers"), project(4, "servers")]
   }
