@@ -14,7 +14,7 @@ import pg from "pg"
 import pino from "pino"
 import { mariadb, postgres } from "../support/databases.js"
 import { useServer } from "../support/live.js"
-import { here } from "../support/logs.js"
+import { here, withoutLongWaits } from "../support/logs.js"
 import { silent, until } from "../support/promisePools.js"
 import { runScript } from "../support/scripts.js"
 
@@ -102,8 +102,7 @@ describe("@opentelemetry/instrumentation-pg", () => {
       `import { observe } from "./test/support/instrumented.ts"
       await observe(() => import("${poolFrom}"), process.env.DATABASE_URL, ${JSON.stringify(options)})`
     )
-    // On a busy machine the first connect can take a second, and the pool rightly logs that as an incident.
-    if (poolFrom !== "pg") expect(stderr.replace(/^.*(has kept a caller waiting|Incident \d).*\n/gm, "")).toBe("")
+    if (poolFrom !== "pg") expect(withoutLongWaits(stderr.split("\n"))).toEqual([""])
     return JSON.parse(stdout)
   }
 

@@ -31,7 +31,7 @@ describe("a server with max_connections of 30", () => {
         // `server.sql` logs in for each call, which in a loop would keep a core busy.
         const admin = yield* PgPool.make({ url: server.url.replace(/app:.*@/, "postgres@"), maxSize: 1 })
         const sample = Effect.map(admin.query(count), ({ rows }) => counts.push(rows[0].count))
-        yield* Effect.forkScoped(Effect.forever(Effect.delay(sample, 5)))
+        yield* Effect.forkScoped(Effect.forever(Effect.delay(sample, 10)))
         const requests = [...tenants, ...tenants.toReversed()]
         const answers = yield* Effect.forEach(requests, (name) => Effect.provide(which, pools.get(name)), {
           concurrency: 60

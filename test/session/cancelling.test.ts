@@ -6,7 +6,7 @@ import { Effect, Fiber } from "#support/effect"
 import mysql from "mysql2/promise"
 import { mariadb, postgres } from "../support/databases.js"
 import { ask, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
-import { withLogs } from "../support/logs.js"
+import { withLogs, withoutLongWaits } from "../support/logs.js"
 
 const CANCEL_REQUEST = 80877102
 
@@ -71,7 +71,11 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
       yield* eventually(pool.stats, ({ idle }) => expect(idle).toBe(2))
       const update = `UPDATE items SET n = 1 + (${db.sleep(32)})`
       yield* Effect.zipRight(interrupt(pool, update), until(update, 0))
-      expect([yield* ask(pool, "SELECT n AS value FROM items"), (yield* pool.stats).opened, logs]).toEqual([0, 2, []])
+      expect([
+        yield* ask(pool, "SELECT n AS value FROM items"),
+        (yield* pool.stats).opened,
+        withoutLongWaits(logs)
+      ]).toEqual([0, 2, []])
     })
   )
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises"
 import { describe, expect, it } from "@effect/vitest"
-import { Context, Effect, Stream } from "#support/effect"
+import { Context, Duration, Effect, nanosMethod, Stream } from "#support/effect"
 import { createPool } from "effect-connection-pool/mysql2"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
@@ -9,6 +9,21 @@ import { here, withLogs } from "../support/logs.js"
 import { series, startMariadb } from "../support/mariadb.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
+
+const SLOWDOWN = 5
+
+/**
+ * Runs `effect` on a clock that is five times slower. To the pool a loan of 100 ms is a slow query, and a busy machine
+ * can hold any query up for that long. On this clock it takes 500 ms.
+ */
+const inSlowMotion = (effect) =>
+  Effect.flatMap(Effect.clock, (clock) => {
+    const slow = Object.create(clock, {
+      [nanosMethod]: { value: () => clock[nanosMethod]() / BigInt(SLOWDOWN) },
+      sleep: { value: (time) => clock.sleep(Duration.times(time, SLOWDOWN)) }
+    })
+    return Effect.withClock(effect, slow)
+  })
 
 describe("verdicts on a real PostgreSQL", () => {
   const server = useServer(startPostgres)
@@ -215,12 +230,12 @@ describe("verdicts on a real PostgreSQL", () => {
         4,
         { concurrency: 4 }
       )
-      const { verdict, message } = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.02)"))
+      const { verdict, message } = yield* underLoad(pool, ask(pool, `SELECT pg_sleep(${0.02 * SLOWDOWN})`))
       expect([verdict, message]).toEqual([
         expect.stringMatching(/undersized|full/),
         expect.not.stringContaining("Move network")
       ])
-    })
+    }).pipe(inSlowMotion)
   )
 
   it.scopedLive("a server that is out of slots", () =>
@@ -272,13 +287,13 @@ describe("verdicts on a real PostgreSQL", () => {
   it.scopedLive("undersized", () =>
     Effect.gen(function* () {
       const pool = yield* poolOf({ databaseCores: 2 })
-      const diagnosis = yield* underLoad(pool, ask(pool, "SELECT pg_sleep(0.005)"))
+      const diagnosis = yield* underLoad(pool, ask(pool, `SELECT pg_sleep(${0.005 * SLOWDOWN})`))
       expect(diagnosis).toMatchObject({
         verdict: "undersized",
         sizing: { ceiling: 5 },
         message: expect.stringContaining("at most 5")
       })
-    })
+    }).pipe(inSlowMotion)
   )
 })
 

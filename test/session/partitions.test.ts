@@ -110,7 +110,9 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
 
     it.scopedLive("slow queries run on behind a Pgpool-II that has no room for the probe", () =>
       Effect.gen(function* () {
-        const pool = yield* db.Pool.make({ url: (yield* pgpool).url, maxSize: 4, silenceCheckInterval: 500 })
+        // If a slow ping cost a connection, the probe could take the room that its replacement needs.
+        const options = { maxSize: 4, silenceCheckInterval: 500, validateAfter: Infinity, pingTimeout: "30 seconds" }
+        const pool = yield* db.Pool.make({ url: (yield* pgpool).url, ...options })
         const calls = Effect.replicateEffect(ask(pool, db.sleep(13)), 4, { concurrency: 4 })
         expect(yield* Effect.zipRight(full(pool), calls)).toEqual([0, 0, 0, 0])
       })

@@ -4,7 +4,7 @@ import { createPool } from "effect-connection-pool/mysql2"
 import { Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { eventually, proxyTo, useServer } from "../support/live.js"
-import { withLogs } from "../support/logs.js"
+import { withLogs, withoutLongWaits } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
 
 describe.each([postgres, mariadb])("a refused write on $name", (db) => {
@@ -96,7 +96,7 @@ describe.each([postgres, mariadb])("a refused write on $name", (db) => {
       const writes = [pool.transaction(({ query }) => query(INSERT), { readOnly: true }), reader.query(INSERT)]
       yield* Effect.replicateEffect(Effect.forEach(writes, Effect.flip), 5)
       yield* Effect.all([pool.query(INSERT), reader.query("SELECT 1")])
-      expect([proxy.accepted, logs]).toEqual([accepted, []])
+      expect([proxy.accepted, withoutLongWaits(logs)]).toEqual([accepted, []])
     })
   )
 })

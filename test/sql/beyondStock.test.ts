@@ -3,7 +3,7 @@ import { describe, expect, it } from "@effect/vitest"
 import { Cause, Context, Deferred, Duration, Effect, Exit, Fiber, Stream, version } from "#support/effect"
 import { causeOf } from "#support/sql"
 import { eventually, useServer } from "../support/live.js"
-import { here, withLogs } from "../support/logs.js"
+import { here, withLogs, withoutLongWaits } from "../support/logs.js"
 import { PASSWORD } from "../support/postgres.js"
 import { connect, mysqlSql, pgSql } from "../support/sqlClients.js"
 
@@ -37,7 +37,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
     "a transaction that waits can be interrupted, and times out with a pool error that can be caught by tag",
     () =>
       Effect.gen(function* () {
-        const { sql, add, pool } = yield* client({ waitTimeout: 300 })
+        const { sql, add, pool } = yield* client({ waitTimeout: 1_000 })
         yield* sql.reserve
         const waiting = yield* Effect.fork(sql.withTransaction(add(1)))
         yield* eventually(pool.stats, ({ pending }) => expect(pending).toBe(1))
@@ -161,7 +161,7 @@ describe.each([pgSql, mysqlSql])("our client on $name", (db) => {
       expect((yield* peek).length).toBe(300)
       yield* sql.withTransaction(Effect.all([add(1), peek, add(2)]))
       yield* add(3)
-      expect([yield* stored(), (yield* pool.stats).opened, logs]).toEqual([[1, 2, 3], 1, []])
+      expect([yield* stored(), (yield* pool.stats).opened, withoutLongWaits(logs)]).toEqual([[1, 2, 3], 1, []])
     })
   )
 

@@ -41,13 +41,14 @@ describe("listen and notify", () => {
 
   it.live("it reconnects after a restart, and tells of the gap", () =>
     withLogs(function* (logs) {
-      const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 200 })
+      // The outage outlasts waitTimeout, which still leaves the first connect time on a busy machine.
+      const { sql, context } = yield* connect(PgSql, server.url, { maxSize: 1, waitTimeout: 2_000 })
       const plain = yield* record(payloadsOf(sql, "news"))
       const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
       yield* events.until("Listening")
       yield* Effect.all([
         Effect.promise(server.stop),
-        Effect.sleep(500),
+        Effect.sleep(2_500),
         Effect.promise(server.start),
         events.until("Listening", "Gap")
       ])

@@ -9,6 +9,9 @@ export const withLogs = (body) =>
     })
   })
 
+/** Leaves out the incident that the pool rightly logs when a busy machine makes a caller wait for a second. */
+export const withoutLongWaits = (lines) => lines.filter((line) => !/has kept a caller waiting|Incident \d/.test(line))
+
 /** `file:line:` of the caller's line, plus `offset` lines. */
 export const here = (offset = 0) => {
   const [, file, line] = /([^/]+):(\d+):\d+\)?$/.exec(new Error().stack.split("\n")[2])

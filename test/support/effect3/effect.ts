@@ -23,6 +23,9 @@ export const settle = Effect.promise(() => new Promise(setImmediate))
 export const adjustClock = (time) =>
   TestClock.testClockWith((clock) => Object.create(clock, { awaitSuspended: { value: () => settle } }).adjust(time))
 
+/** The clock's method that the pool reads the time from, in nanoseconds. */
+export const nanosMethod = "unsafeCurrentTimeNanos"
+
 export const exitOf = (fiber) => fiber.unsafePoll()
 export const interruptNow = (fiber) => fiber.unsafeInterruptAsFork(FiberId.none)
 export const runForkHere = Effect.map(Effect.runtime(), Runtime.runFork)

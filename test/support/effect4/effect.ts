@@ -83,6 +83,7 @@ export const settle = E.Effect.flatMap(Pending, (pending) =>
 )
 
 export const adjustClock = Clock4.adjust
+export const nanosMethod = "monotonicTimeNanosUnsafe"
 
 export const exitOf = (fiber) => fiber.pollUnsafe() ?? null
 export const interruptNow = (fiber) => fiber.interruptUnsafe()
