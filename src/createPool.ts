@@ -94,7 +94,7 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): 
     // The statements that it has been given still run, and then it is closed.
     const session = borrowed.request.session!
     isOut = false
-    session.spoil()
+    session.closeAfterLoan()
     if (callback) session.whenDead(() => process.nextTick(callback))
     borrowed.release(false)
   }

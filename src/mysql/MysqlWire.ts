@@ -76,7 +76,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     }
     if (events.settingUp)
       return mysqlClient.run(statement, traits, this.cleaner ? this.hiddenChanges.watch(statement, traits, done) : done)
-    if (traits.verb === "set" && outlastsReset.test(statement.text)) events.spoil()
+    if (traits.verb === "set" && outlastsReset.test(statement.text)) events.closeAfterLoan()
     mysqlClient.run(statement, traits, done)
   }
 
@@ -120,8 +120,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     return this.transaction === "none" && (!cleaner?.owed || cleaner.isQuick)
   }
 
-  cleanUnwatched(): void {
-    this.planner.cleanUnwatched()
+  cleanInBackground(): void {
+    this.planner.cleanInBackground()
   }
 
   clean(run: Run): Promise<boolean> {

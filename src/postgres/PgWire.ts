@@ -252,7 +252,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return this.planner.endLoan()
   }
 
-  cleanUnwatched(): void {
+  cleanInBackground(): void {
     if (this.cleaner?.owed && this.pipeline.idle) this.planner.clean((error) => error && this.fail(error))
   }
 

@@ -252,7 +252,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   private readonly cleanIfIdle = (): void => {
     this.cleaningScheduled = false
-    if (!this.#failure && !this.queue.busy) this.wire.cleanUnwatched()
+    if (!this.#failure && !this.queue.busy) this.wire.cleanInBackground()
   }
 
   // The end of the connection.
@@ -304,7 +304,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   // What the wire reports, and what anybody may read.
 
-  spoil(): void {
+  closeAfterLoan(): void {
     if (this.#fate === "reuse") this.#fate = "close-when-idle"
   }
 

@@ -127,7 +127,7 @@ export interface WireEvents {
   readonly server: { refusedWrite(): void }
   enqueueRaw(statement: Statement): void
   /** The borrower has changed the client in a way that no cleaning undoes. */
-  spoil(): void
+  closeAfterLoan(): void
   /** The running statement has written, or may have. */
   wrote(): void
   /** `sent` is false when the running statement is known not to have run. */
@@ -181,7 +181,7 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   /** Cleaning is owed from now on. True when it can be sent with the next statement; otherwise `clean` must run. */
   endLoan(): boolean
   /** Sends the cleaning that is owed, without holding up a statement that comes meanwhile. */
-  cleanUnwatched(): void
+  cleanInBackground(): void
   /** Rolls back and cleans. Gives true if the loan may have changed what `ServerState.fingerprint` covers. */
   clean(run: Run): Promise<boolean>
   /** Says goodbye. The server then closes the socket. */

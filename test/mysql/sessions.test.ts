@@ -19,6 +19,8 @@ const server = useServer(
   "CREATE PROCEDURE workspace() CREATE TEMPORARY TABLE desk SELECT 'mine' AS value",
   "CREATE PROCEDURE logged_workspace() BEGIN CALL workspace(); INSERT INTO logins VALUES (1); END",
   "CREATE PROCEDURE filled_workspace() BEGIN CALL logged_workspace(); UPDATE desk SET value = 'new'; END",
+  "CREATE PROCEDURE scratches() BEGIN CREATE TEMPORARY TABLE pad (n int); CALL filled_workspace(); DROP TEMPORARY TABLE pad; END",
+  "CREATE PROCEDURE renames() ALTER TABLE desk RENAME TO bench",
   "CREATE PROCEDURE locks() DO GET_LOCK('l', 0)",
   "CREATE PROCEDURE logged_lock() BEGIN INSERT INTO logins VALUES (1); CALL locks(); END",
   "CREATE PROCEDURE prepares() PREPARE p FROM 'SELECT ''mine'' AS value'",
@@ -58,6 +60,8 @@ const refusal = (remedy) => ({
 })
 
 const desk = (value) => `CREATE TEMPORARY TABLE desk SELECT ${value} AS value`
+/** The server does not print such a default exactly, so this table is not copied, and its statement runs again. */
+const repeatedDesk = (value) => `CREATE TEMPORARY TABLE desk (f float DEFAULT 1) SELECT ${value} AS value`
 const onDesk = "SELECT value FROM desk"
 
 describe("what onConnect leaves", () => {
@@ -79,6 +83,21 @@ describe("what onConnect leaves", () => {
       "😀"
     ],
     [["CALL log_in()", desk("@x"), "SET @x = 2"], onDesk, "mine"],
+    [["CALL scratches()", "SHOW CREATE TABLE desk"], onDesk, "new"],
+    [
+      ["CALL filled_workspace()", "DO GET_LOCK('l', 0)", "SHOW CREATE TABLE desk"],
+      `${onDesk} WHERE IS_USED_LOCK('l')`,
+      "new"
+    ],
+    [
+      [
+        "SET max_heap_table_size = 40 * 1024 * 1024",
+        "CREATE TEMPORARY TABLE desk (n int, pad char(255) CHARSET utf8mb4) ENGINE = MEMORY",
+        `INSERT INTO desk (n) SELECT 1 FROM ${[..."abcdefghi"].map((it) => `items ${it}`).join()}`
+      ],
+      "SELECT COUNT(*) AS value FROM desk",
+      3 ** 9
+    ],
     [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
@@ -163,7 +182,7 @@ describe("what onConnect leaves", () => {
     [["CALL sweeps_desk()"], true],
     [["CALL sweeps_lock()"], true],
     [[desk("sweep()")], false],
-    [[desk("sweep()"), "CALL locks()"], true]
+    [[repeatedDesk("sweep()")], true]
   ]) {
     it.scopedLive(`never writes again, though it wrote nothing at first: ${setUp.join("; ")}`, () =>
       Effect.gen(function* () {
@@ -180,10 +199,12 @@ describe("what onConnect leaves", () => {
   }
 
   for (const [setUp, quoted] of [
+    [[desk(1), "CALL renames()"], "renames.*SHOW CREATE"],
+    [["CREATE TEMPORARY TABLE desk (at timestamp NULL, day date AS (DATE(at)) STORED)"], "time zone.*VIRTUAL"],
     [["CALL workspace()", "INSERT INTO visits VALUES (1)"], "visits.*whose name the pool does not know.*SHOW CREATE"],
-    [["CALL log_in()", desk("@x"), "SET @x = 2", "CALL locks()"], "log_in.*nothing changes later"],
-    [["CALL logged_zone()", desk("NOW()"), "CALL locks()"], "logged_zone.*put that statement last"],
-    [["INSERT INTO logins VALUES (1)", desk("LAST_INSERT_ID()"), "CALL locks()"], "LAST_INSERT_ID.*in a variable"]
+    [["CALL log_in()", repeatedDesk("@x"), "SET @x = 2"], "log_in.*nothing changes later"],
+    [["CALL logged_zone()", repeatedDesk("NOW()")], "logged_zone.*put that statement last"],
+    [["INSERT INTO logins VALUES (1)", repeatedDesk("LAST_INSERT_ID()")], "LAST_INSERT_ID.*in a variable"]
   ]) {
     it.scopedLive(`is refused where it depends on what is not repeated: ${setUp.join("; ")}`, () =>
       Effect.map(Effect.flip(setUpBy(setUp)), (error) => expect(error).toMatchObject(refusal(quoted)))
@@ -268,7 +289,15 @@ describe("what onConnect leaves", () => {
       yield* server.sql("CREATE SEQUENCE stored NOCACHE")
       const pool = yield* setUpBy(desk("NEXTVAL(stored)"))
       expect(yield* after(pool, "DO 0", "SELECT next_not_cached_value AS value FROM stored")).toEqual([2, 2])
-      expect(yield* Effect.flip(setUpBy([desk("NEXTVAL(stored)"), "CALL locks()"]))).toMatchObject(refusal("`stored`"))
+      expect(yield* Effect.flip(setUpBy([repeatedDesk("NEXTVAL(stored)")]))).toMatchObject(refusal("`stored`"))
+    })
+  )
+
+  it.scopedLive("is copied for an administrator too, whose cleaning sets the resource group", () =>
+    Effect.gen(function* () {
+      if (server.isMariadb) notRun("MariaDB has no resource groups")
+      yield* server.during("GRANT RESOURCE_GROUP_USER ON *.* TO app", "REVOKE RESOURCE_GROUP_USER ON *.* FROM app")
+      expect(yield* ask(yield* setUpBy(["CALL filled_workspace()", "SHOW CREATE TABLE desk"]), onDesk)).toBe("new")
     })
   )
 

@@ -43,7 +43,7 @@ export const rawCall = (
   args: Array<unknown>,
   guard: mysql.Connection
 ): unknown => {
-  if (preventsReuse.has(method)) events.spoil()
+  if (preventsReuse.has(method)) events.closeAfterLoan()
   // The promise wrapper keeps its `this`, which must be the guard.
   const call = (): unknown =>
     Reflect.apply(Reflect.get(client, method) as () => unknown, method === "promise" ? guard : client, args)

@@ -17,20 +17,23 @@ export interface CleaningCommands {
   readonly beforeIfChanged?: ReadonlyArray<Buffer>
   /** These follow the reset. The last is the SET that restores the variables. */
   readonly restore: ReadonlyArray<Buffer>
+  /** `restore` also sets the resource group. */
+  readonly setsGroup?: boolean
   /** `restore` as the start of a script. It fails unless a reset came just before it. */
   readonly prefix?: Prefix | undefined
 }
 
 /** The session as it was before any `onConnect`. */
-export interface LoginState {
+export interface LoginState extends Pick<CleaningCommands, "restore" | "setsGroup"> {
   readonly variables: Variables
-  readonly restore: ReadonlyArray<Buffer>
 }
 
 /** How a cleaning makes a set-up's temporary tables, locks and prepared statements again. */
 export interface Rebuild {
   /** The repeats start from this state. */
   readonly login: LoginState
+  /** These make and fill the tables whose definitions have been copied. */
+  readonly copies: ReadonlyArray<Buffer>
   readonly repeats: ReadonlyArray<Repeat>
   /** These follow the repeats, and bring back the rows, role and variables with which the set-up ended. */
   readonly after: ReadonlyArray<Buffer>
@@ -96,6 +99,11 @@ export class Cleaner {
   use(commands: CleaningCommands, rebuild?: Rebuild): void {
     this.commands = commands
     this.rebuild = rebuild
+  }
+
+  /** How many times the cleaning at login has set the resource group. */
+  get ownGroups(): number {
+    return this.login?.setsGroup ? 1 : 0
   }
 
   /** Gives the state that it was first called with, which is the one before any `onConnect`. */
@@ -165,6 +173,7 @@ export class Cleaner {
     const needsCheck = this.ranUnusual || this.commands.kind === "minimal" || !this.canPipeline
     await this.reset(rebuild?.login.restore)
     if (rebuild) {
+      for (const bytes of rebuild.copies) await this.pipeline.ask(bytes)
       for (const each of rebuild.repeats) await repeat(each, { run, classify, variables: rebuild.login.variables })
       for (const bytes of rebuild.after) await this.pipeline.ask(bytes)
     }

@@ -63,7 +63,7 @@ const refuseUnnamedTables = (
   trials: ReadonlyArray<Trial>,
   { classify, wanted }: TrialSession
 ): void => {
-  if (areAllNamed(steps, wanted.tables, wanted.objects.tables)) return
+  if (areAllNamed(steps, wanted)) return
   const hasVerb = (verb: string): boolean => steps.some(({ text }) => classify(text).verb === verb)
   const leftOut = trials.find(({ ran, text }, index) => {
     const { verb, mayWrite } = classify(text)
@@ -123,7 +123,7 @@ const explainMissing = async (trials: ReadonlyArray<Trial>, session: TrialSessio
   const mayNeedRight = detaches && !(await succeeds(run({ text: `SET ${DETACH} = OFF` })))
   return new CannotClean(
     `${suspects} in the connection's set-up leaves a temporary table, lock or prepared statement, and cannot be repeated with stored data safe from it`,
-    `${tables > 0 ? "end the set-up with SHOW CREATE TABLE for each temporary table, or " : ""}make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`
+    `${tables > 0 && !areAllNamed(trials, wanted) ? "end the set-up with SHOW CREATE TABLE for each temporary table, or " : ""}make that in a statement of its own${mayNeedRight ? ", or GRANT SESSION_VARIABLES_ADMIN if the procedure changes no data" : ""}`
   )
 }
 
@@ -148,7 +148,7 @@ export const chooseRepeats = async (steps: ReadonlyArray<Step>, session: TrialSe
     if (!(await succeeds(repeat(each, session))))
       throw cannotRepeat(each.text, "fails when it does", "make it independent of the statements that change data")
   }
-  const got = await countObjects(run, [])
+  const got = await countObjects(run, [], session.ownGroups)
   const { tables, others } = wanted.objects
   if (got.tables < tables || got.others.some((count, index) => count < others[index]!))
     throw await explainMissing(trials, session)

@@ -70,6 +70,16 @@ const refuseTypedJson = async (run: Run, table: string, column: string): Promise
   )
 }
 
+/** Rows are put back in UTC, so a stored column that is computed from a TIMESTAMP could come out with another date. */
+const refuseZonedColumn = (table: string, definition: string, timestamp: string): void => {
+  if (!definition.split("\n").some((line) => /GENERATED ALWAYS AS (.*) STORED/.exec(line)?.[1]!.includes(timestamp)))
+    return
+  throw new CannotClean(
+    `a stored column of the temporary table ${table} is computed from ${timestamp}, and so depends on the time zone`,
+    "make that column VIRTUAL, or the other a DATETIME"
+  )
+}
+
 /** An expression that gives a column's value as a literal. */
 const literalOf = (column: string, type: string): string => {
   // As text, a FLOAT has only six digits.
@@ -104,13 +114,16 @@ export const readRefill = async (run: Run, definitions: Map<string, string>): Pr
     const columns = (await run({ text: `SHOW COLUMNS FROM ${table}` }))
       .filter(([, , , , , extra]) => !/(VIRTUAL|STORED) GENERATED/.test(extra ?? ""))
       .map(([name, type]) => ({ name: mysql.escapeId(name, true), type: type! }))
-    for (const { name, type } of columns) if (type === "json") await refuseTypedJson(run, table, name)
+    for (const { name, type } of columns) {
+      if (type === "json") await refuseTypedJson(run, table, name)
+      if (type.startsWith("timestamp")) refuseZonedColumn(table, definition, name)
+    }
     const row = `CONCAT('(', ${columns.map(({ name, type }) => literalOf(name, type)).join(", ',', ")}, ')')`
     // A row that is longer than the server's max_allowed_packet comes out as NULL.
     const text = `SELECT SUM(COALESCE(LENGTH(${row}), ${MOST_KEPT_BYTES + 1})) FROM ${table}`
     bytesLeft -= Number((await run({ text }))[0]![0])
     if (bytesLeft < 0) throw tooLargeToKeep(table)
-    const rows = (await run({ text: `SELECT ${row} FROM ${table}` })).map(([literals]) => literals!)
+    const rows = (await run({ text: `SELECT ${row} FROM ${table} USE INDEX ()` })).map(([literals]) => literals!)
     refill.push(`TRUNCATE ${table}`)
     refill.push(...inserting(`INSERT INTO ${table} (${columns.map(({ name }) => name).join()}) VALUES`, rows))
     const nextId = NEXT_ID.exec(definition.slice(definition.lastIndexOf("\n) ")))

@@ -28,6 +28,8 @@ export interface TrialSession extends Repeater {
   readonly restart: () => Promise<void>
   readonly readUserVariables: () => Promise<UserVariables>
   readonly wanted: Leftovers
+  /** How many times `restart` sets the resource group. */
+  readonly ownGroups: number
 }
 
 /** What became of one step. */

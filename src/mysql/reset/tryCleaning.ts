@@ -60,9 +60,10 @@ const fullCleaning = async (
   ])
   const first = [...(variables.has(ROLE) ? [setRole(variables)] : []), ...(hasGroups ? [DEFAULT_GROUP] : [])]
   const restore = encode([...first, set("1")])
-  if (!cleaner.canPipeline) return { kind: "full", restore }
+  if (!cleaner.canPipeline) return { kind: "full", restore, setsGroup: hasGroups }
   return {
     kind: "full",
+    setsGroup: hasGroups,
     before: encode([SET_MARK]),
     beforeIfChanged: encode([...(isMariadb(variables) ? FORGET_PROFILES : []), SET_MARK]),
     restore,

@@ -45,7 +45,7 @@ export class StatementPlanner {
   }
 
   /** Sends the cleaning that is owed, with no statement waiting for it. */
-  cleanUnwatched(): void {
+  cleanInBackground(): void {
     if (this.cleaner?.owed && this.pipeline.idle && !isRunningCommand(this.client)) this.clean(2)
   }
 

@@ -87,7 +87,7 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
             yield* Effect.flatten(within(settings.pingTimeout, "The ping", pinging))
           }
         }
-      }).pipe(Effect.onError(() => Effect.sync(() => lent.session.spoil())))
+      }).pipe(Effect.onError(() => Effect.sync(() => lent.session.closeAfterLoan())))
 
     const listener = yield* RcRef.make({
       acquire: Effect.gen(function* () {
