@@ -52,9 +52,9 @@ const soak = Effect.gen(function* () {
   yield* sql`CREATE TABLE transfers (id int PRIMARY KEY, payer int, payee int, amount int)`
   yield* sql`INSERT INTO accounts ${sql.insert(Arr.makeBy(ACCOUNTS, (id) => ({ id, balance: BALANCE })))}`
 
-  // How a read knows that it has travelled in a packet.
+  // How a read knows that it has run in a batch.
   const shared = db === postgres ? "current_setting('transaction_read_only') = 'on'" : "false"
-  yield* sql`CREATE VIEW travel AS SELECT ${sql.literal(shared)} AS shared`
+  yield* sql`CREATE VIEW batching AS SELECT ${sql.literal(shared)} AS shared`
 
   // A typed array lies outside the heap, so that the record does not look like a leak.
   const acknowledged = new Uint8Array(MOST_TRANSFERS)
@@ -96,7 +96,7 @@ const soak = Effect.gen(function* () {
   const read = Effect.gen(function* () {
     const [id, mark] = [lastAcknowledged, `mark ${yield* Random.nextInt}`]
     if (id === undefined) return yield* Effect.sleep(10)
-    const call = sql`SELECT id, ${db === postgres ? sql`${mark}::text` : mark} AS mark, shared FROM transfers, travel WHERE id = ${id}`
+    const call = sql`SELECT id, ${db === postgres ? sql`${mark}::text` : mark} AS mark, shared FROM transfers, batching WHERE id = ${id}`
     const start = performance.now()
     const exit = yield* Effect.exit((yield* Random.next) < 0.1 ? Effect.timeout(call, 20) : call)
     longestCall = Math.max(longestCall, performance.now() - start)
@@ -170,7 +170,7 @@ const soak = Effect.gen(function* () {
     "every acknowledged transfer is stored":
       transfers.filter(({ id }) => acknowledged[id]).length === counts.acknowledged,
     "every read had its own, current answer": reads.reads > 0 && reads.wrong === 0,
-    ...(db === postgres && { "reads shared packets": reads.shared > 0 }),
+    ...(db === postgres && { "reads were batched": reads.shared > 0 }),
     "every failure is typed": counts.defects === 0,
     "no caller hung": allReturned && longestCall < HANG,
     "the pool is back at full strength": stats.idle === 10,

@@ -8,6 +8,7 @@ import type { Traits } from "../sqltext/classify.js"
 import { ReadBatch } from "./batch/ReadBatch.js"
 import type { PgResult } from "./compat/callQuery.js"
 import { layerTypeParsers, makeSocket, showTls, toParameter } from "./compat/internals.js"
+import { keepListeners } from "./compat/keepListeners.js"
 import { CANCELLED, PgClient, READ_TIMEOUT } from "./compat/PgClient.js"
 import { QueryWriter } from "./compat/QueryWriter.js"
 import { queueQuery } from "./compat/rawQuery.js"
@@ -45,6 +46,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private channels: ReadonlyArray<string> = []
   private given: Given | undefined = undefined
   private dropTypeParsers: (() => void) | undefined = undefined
+  private dropListeners: (() => void) | undefined = undefined
+  /** The client's user has ended it, or has had its error, and needs no other. */
+  private isEndKnown = false
   private isStandby = false
   /** The server process in which the first cleaning ran, behind a proxy. */
   private pid: string | undefined = undefined
@@ -78,7 +82,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.batch = new ReadBatch(() => new QueryWriter(config, client))
     this.passEventsOn(pipeline.socket)
     // What the server said last is worth more than pg's "terminated unexpectedly".
-    client.on("error", (error) => events.died(pipeline.lastError ?? error))
+    client.on("error", (error) => {
+      this.isEndKnown = true
+      events.died(pipeline.lastError ?? error)
+    })
     client.on("end", () => {
       events.died(new Error("the connection has ended"))
       this.planner.close()
@@ -113,7 +120,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   /** To pg, what happens to the socket happens to its stream. */
   private passEventsOn(socket: Socket): void {
     const { stream } = this.pgClient
-    socket.on("drain", () => stream.emit("drain"))
+    socket.on("drain", () => stream.emit("drain")).on("timeout", () => stream.emit("timeout"))
     socket.on("error", (error) => stream.destroy(error)).on("close", () => stream.destroy())
   }
 
@@ -123,7 +130,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   destroy(error: Error): void {
     // pg listens only once it has begun to connect.
-    this.pgClient.stream.on("error", () => {}).destroy(error)
+    this.pgClient.stream.on("error", () => {}).destroy(this.isEndKnown ? undefined : error)
   }
 
   /** Ends the connection before the running statement has reached the server's session. */
@@ -163,9 +170,18 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (method === "getTransactionStatus" && this.planner.transaction === "none") return "I"
     // What a set-up does to the client is meant to last.
     if (method === "setTypeParser" && !events.settingUp) this.dropTypeParsers ??= layerTypeParsers(client)
-    const result: unknown = Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
-    if (method === "end") events.died(new Error("the borrower ended the connection"))
+    const invoke = (): unknown => Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
+    if (method !== "end") return this.pgClient.callHelper(invoke, events.enqueuer())
+    const result = invoke()
+    this.isEndKnown = true
+    events.died(new Error("the borrower ended the connection"))
     return result
+  }
+
+  onRead(field: string | symbol): void {
+    // A listener there would see the rows of every later borrower.
+    if (field === "connection" && !this.events.settingUp)
+      this.dropListeners ??= keepListeners(this.client.connection, this.pgClient.stream)
   }
 
   timeOut(raw: RawCall, isRunning: boolean): void {
@@ -248,7 +264,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   endLoan(): boolean {
     this.dropTypeParsers?.()
-    this.dropTypeParsers = undefined
+    this.dropListeners?.()
+    this.dropTypeParsers = this.dropListeners = undefined
+    this.pgClient.endLoan()
     return this.planner.endLoan()
   }
 

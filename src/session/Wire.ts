@@ -125,7 +125,9 @@ export interface WireEvents {
   /** The running statement is a call on the raw client, and its time is up. */
   readonly rawIsOverdue: boolean
   readonly server: { refusedWrite(): void }
+  /** Call these two during `Wire.call`. The second gives a way to do the first later, with the same borrower's settings. */
   enqueueRaw(statement: Statement): void
+  enqueuer(): (statement: Statement) => void
   /** The borrower has changed the client in a way that no cleaning undoes. */
   closeAfterLoan(): void
   /** The running statement has written, or may have. */
@@ -173,6 +175,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   setPaused?(paused: boolean): void
   /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds. */
   call(method: string, args: Array<unknown>, guard: Client): unknown
+  /** A borrower reads this field of the client. */
+  onRead?(field: string | symbol): void
   /** Asks for the running statement to be stopped, for protocols that can. Nothing confirms that it has arrived. */
   requestCancel?(peer: Endpoint, signal: AbortSignal): Promise<void>
   readState(ask: Ask): Promise<ServerState>

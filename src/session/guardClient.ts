@@ -64,7 +64,13 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
     const value = this.real[key]
     if (key === this.session.context.dialect.settingsField) return this.lendSettings(value as Fields)
-    return typeof value === "function" ? ((this.methods ??= {})[key] ??= guardedMethod(this, key as string)) : value
+    // pg keeps the Promise class in a field.
+    if (typeof value === "function" && value !== Promise)
+      return ((this.methods ??= {})[key] ??= guardedMethod(this, key as string))
+    // A copy, or the driver's own methods could put a query into its queue for a later loan.
+    if (this.revoked) return Array.isArray(value) ? [...value] : value
+    this.session.wire.onRead?.(key)
+    return value
   }
 
   has(own: Fields, key: string | symbol): boolean {

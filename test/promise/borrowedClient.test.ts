@@ -57,6 +57,31 @@ it("a type parser goes with its loan, and the connection stays", async () => {
   expect((await pool.stats()).opened).toBe(1)
 })
 
+it("what a loan does to client.connection goes with it", async () => {
+  const pool = open({ max: 1 })
+  const seen = []
+  const client = await pool.connect()
+  client.connection.on("dataRow", ({ fields }) => seen.push(...fields))
+  await client.query("SELECT 'mine'")
+  client.release()
+  expect([await value(pool, "SELECT 'theirs' AS value"), seen]).toEqual(["theirs", ["mine"]])
+  const pausing = await pool.connect()
+  pausing.connection.stream.pause()
+  pausing.release()
+  expect(await value(pool, "SELECT 1 AS value")).toBe(1)
+})
+
+it("a borrower that pauses the socket is not taken for a silent server", async () => {
+  const client = await open({ silenceCheckInterval: 100 }).connect()
+  const { stream } = client.connection
+  const answer = value(client, "SELECT 1 AS value")
+  stream.pause()
+  await server.admin("SELECT pg_sleep(2)")
+  stream.resume()
+  expect([await answer, stream.remotePort, stream.readyState]).toEqual([1, server.port, "open"])
+  client.release()
+})
+
 it("a client that listens is told when its socket goes silent, and not before", async () => {
   const { proxy, client } = await throughProxy({ silenceCheckInterval: 500 })
   await client.query("LISTEN news")

@@ -171,6 +171,35 @@ describe("pool.withSettings gives a view", () => {
   })
 })
 
+describe("a method that a Client adds", () => {
+  class Client extends pg.Client {
+    #pauses = 0
+    arrow = (text) => value(this, text)
+    async twice(text) {
+      await pause(++this.#pauses)
+      return [await value(this, text), (await super.query(text)).rows[0].value]
+    }
+  }
+
+  it("runs its queries with its caller's settings, beside the caller's own", async () => {
+    const pool = open({ Client, max: 2 })
+    const read = (n) =>
+      onClient(pool.withSettings(tenant(n)), async (client) => [
+        await client.arrow(ME),
+        ...(await Promise.all([client.twice(ME), value(client, ME), client.arrow(ME)])).flat(),
+        (await pg.Client.prototype.query.call(client, ME)).rows[0].value
+      ])
+    expect(await Promise.all(ids(10).map(read))).toEqual(ids(10).map((n) => Array(6).fill(String(n))))
+  })
+
+  it("runs none once its loan has ended", async () => {
+    const client = await open({ Client, max: 1 }).connect()
+    const late = client.twice(ME)
+    client.release()
+    await expect(late).rejects.toThrow("did not run")
+  })
+})
+
 describe("with a Client whose query method", () => {
   const subclasses = {
     waits: class extends pg.Client {

@@ -111,7 +111,7 @@ export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClie
     const ours: Backend4 = {
       ...backend,
       routeFor: (fiber) => routes.get(backend.routeFor(fiber)) ?? adapt(backend.routeFor(fiber)),
-      // One packet, and so one transaction. To all that reads texts, it is a script.
+      // One request, and so one transaction. Code that looks at the text takes it for a script.
       batch: (batch, route, site, lent) => {
         const [text, values] = [batch.map(([text]) => text).join("\n;"), batch.flatMap(([, values]) => values)]
         return new Connection(ours, route, site, lent).run(

@@ -1,5 +1,5 @@
 import { Duplex } from "node:stream"
-import type { TLSSocket } from "node:tls"
+import { words } from "../../sqltext/tokens.js"
 import type { Destination } from "../connect/dial.js"
 import { forEachMessage, MessageReader } from "../protocol/MessageReader.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
@@ -72,40 +72,25 @@ export class ClientStream extends Duplex {
     done(error)
   }
 
-  // The rest is what pg, and programs that look at its socket, expect beyond a stream.
-
   connect(portOrPath: number | string, host?: string): void {
     this.listener.onConnect(host === undefined ? { path: String(portOrPath) } : { host, port: Number(portOrPath) })
   }
 
+  /** The socket has it already. */
   setNoDelay(): void {}
 
-  setKeepAlive(enable?: boolean, delay?: number): void {
-    this.pipeline.socket.setKeepAlive?.(enable, delay)
-  }
-
-  ref(): void {
-    this.pipeline.socket.ref?.()
-  }
-
-  unref(): void {
-    this.pipeline.socket.unref?.()
-  }
-
-  get remoteAddress(): string | undefined {
-    return this.pipeline.socket.remoteAddress
-  }
-
-  get localPort(): number | undefined {
-    return this.pipeline.socket.localPort
-  }
-
-  get encrypted(): boolean | undefined {
-    return (this.pipeline.socket as Partial<TLSSocket>).encrypted
-  }
-
-  /** Channel binding needs it. */
-  getPeerCertificate(): ReturnType<TLSSocket["getPeerCertificate"]> {
-    return (this.pipeline.socket as TLSSocket).getPeerCertificate()
+  // pg, and programs that look at its socket, expect these too. Channel binding needs the certificate.
+  static {
+    const names = `setKeepAlive setTimeout ref unref destroySoon resetAndDestroy address readyState bytesRead bytesWritten
+      remoteAddress remotePort localAddress localPort encrypted authorized getPeerCertificate getProtocol getCipher`
+    for (const name of words(names)) {
+      Object.defineProperty(this.prototype, name, {
+        get(this: ClientStream): unknown {
+          const { socket } = this.pipeline
+          const value: unknown = Reflect.get(socket, name)
+          return typeof value === "function" ? value.bind(socket) : value
+        }
+      })
+    }
   }
 }

@@ -78,12 +78,17 @@ export class PgClient {
   private call: Call | undefined = undefined
   /** The messages of a request that pg is still writing. */
   private written: Array<Buffer> = []
-  /** `skipped` while pg waits for the ReadyForQuery of a request that is not being sent. */
-  private request: ClientRequest | "skipped" | undefined = undefined
+  /**
+   * - `queued`: a helper method has had pg write it, and it waits for its turn in the session.
+   * - `skipped`: it is not being sent, and pg waits for a ReadyForQuery.
+   */
+  private request: ClientRequest | "queued" | "skipped" | undefined = undefined
   /** From pg's first write for a query until it emits `drain`. */
   private isBusy = false
   /** Until the pool takes the connection over, a subclass may send queries of its own to set its session up. */
   private takesStrayQueries = true
+  /** For each helper method that is running, how to queue a statement for the borrower who called it. */
+  private helpers: Array<{ readonly enqueue: (statement: Statement) => void }> = []
 
   constructor(
     config: PgConfig,
@@ -124,9 +129,10 @@ export class PgClient {
   }
 
   get isPaused(): boolean {
+    if (this.stream.isPaused()) return true
     // The server may have ended a COPY whose stream has yet to be read.
     if (!this.request) return this.isBusy && this.call?.statement.raw?.streams === true
-    return this.request !== "skipped" && this.request.isPaused
+    return typeof this.request === "object" && this.request.isPaused
   }
 
   /** From now on no query reaches the server but through `run`. */
@@ -142,6 +148,8 @@ export class PgClient {
       if (call.state === "awaiting-answer") process.nextTick(() => this.endCall(call))
       call.state = "ends-at-drain"
     }
+    // pg will start no other query until this one has run, whichever of the session's statements comes first.
+    if (this.request === "queued") this.sendRequest()
     try {
       if (raw) raw.start()
       else {
@@ -170,7 +178,7 @@ export class PgClient {
   private onMessage(message: Buffer): void {
     const type = message[0]
     if (type === Sent.terminate) return this.pipeline.write(message)
-    if (this.request) return this.request === "skipped" ? undefined : this.request.write(message)
+    if (this.request) return typeof this.request === "object" ? this.request.write(message) : this.holdMessage(message)
     this.isBusy = true
     this.written.push(message)
     if (type === Sent.sync || type === Sent.query || type === Sent.flush) this.sendRequest()
@@ -183,16 +191,53 @@ export class PgClient {
     // pg could not serialise a value, and has written Close and Sync with no Execute.
     const isBrokenOff = written.at(-2)?.[0] === Sent.close && !written.some(([type]) => type === Sent.execute)
     if (isBrokenOff) return this.skipRequest()
-    if (call ? call.timeout : !this.takesStrayQueries) return this.skipRequest(call?.timeout ?? new Error(TOO_LATE))
+    if (call?.timeout) return this.skipRequest(call.timeout)
     const name = nameIn(written)
     if (name) named.note(name, first)
     const hasText = first[0] === Sent.query || first[0] === Sent.parse
     const text = hasText ? textOf(first) : (named.textOf(name) ?? "")
+    if (!call && !this.takesStrayQueries) return this.queueRequest(text)
     const statement = call ? this.statementOf(call.statement, text) : { text, internal: true }
     const traits = statement.text === call?.statement.text ? call.traits : this.classify(statement.text)
     this.written = []
     this.request = new ClientRequest(statement, traits, written, this.parts, call?.rowReader)
     this.planner.send(this.request)
+  }
+
+  /**
+   * Calls a method that a subclass has added, such as `queryOne`. It calls `query` past the borrower's stand-in, so until
+   * it has answered, whatever pg writes is taken for that borrower's.
+   */
+  callHelper(method: () => unknown, enqueue: (statement: Statement) => void): unknown {
+    const helper = { enqueue }
+    const ended = (): void => void (this.helpers = this.helpers.filter((other) => other !== helper))
+    this.helpers.push(helper)
+    let result: unknown
+    try {
+      return (result = method())
+    } finally {
+      if (result instanceof Promise) result.then(ended, ended)
+      else ended()
+    }
+  }
+
+  endLoan(): void {
+    if (this.helpers.length > 0) this.helpers.length = 0
+  }
+
+  /** pg has written a request outside any call. */
+  private queueRequest(text: string): void {
+    const helper = this.helpers.at(-1)
+    if (!helper) return this.skipRequest(new Error(TOO_LATE))
+    const streams = this.written.at(-1)![0] === Sent.flush
+    const refuse = (error: unknown): void => (this.request === "queued" ? this.skipRequest(error as Error) : undefined)
+    this.request = "queued"
+    helper.enqueue({ text, raw: { start: () => {}, refuse, whenAnswered: (listener) => listener(), streams } })
+  }
+
+  /** A cursor may ask for rows before its turn has come. */
+  private holdMessage(message: Buffer): void {
+    if (this.request === "queued") this.written.push(message)
   }
 
   /** A tracer may add a comment to the caller's text, or send a statement of its own first. So may a subclass. */

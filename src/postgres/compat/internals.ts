@@ -50,13 +50,14 @@ export const showTls = (client: pg.Client, ssl: unknown): void => {
 export const layerTypeParsers = (client: pg.Client): (() => void) => {
   const internals = internalsOf(client)
   const { _types: lasting } = internals
-  internals._types = new pg.TypeOverrides(lasting)
+  // Older versions of pg do not export the class.
+  internals._types = new (lasting.constructor as typeof pg.TypeOverrides)(lasting)
   return () => (internals._types = lasting)
 }
 
 /** The socket that pg would use: one from the option `stream`, or else that of the runtime. */
-export const makeSocket = ({ stream, ssl }: pg.ClientConfig): Socket =>
-  new pg.Connection({ stream, ssl } as pg.ConnectionConfig).stream as Socket
+export const makeSocket = ({ stream, ssl, keepAlive, keepAliveInitialDelayMillis }: pg.ClientConfig): Socket =>
+  new pg.Connection({ stream, ssl, keepAlive, keepAliveInitialDelayMillis } as pg.ConnectionConfig).stream as Socket
 
 type RowDescription = Parameters<Submittable["handleRowDescription"]>[0]
 type Parser = pg.Connection & { attachListeners(stream: EventEmitter): void }

@@ -213,7 +213,9 @@ export class Pipeline {
     this.failure ??= { error, step, reached: this.part >= request.before.length }
     const offset = request.payload?.offset
     if (offset && error.position) error.position = String(Number(error.position) - offset)
-    if (step) step.onError?.(error)
+    // It ends the session, so it is no secret of the step's.
+    if (step && error.severity === "FATAL") this.listener.onUnrequested(message)
+    else if (step) step.onError?.(error)
     else request.payload?.receiver.onError(error, offset ? errorResponse(error) : message)
   }
 
