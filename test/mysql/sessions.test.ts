@@ -93,7 +93,10 @@ describe("what onConnect leaves", () => {
       [
         "SET max_heap_table_size = 40 * 1024 * 1024",
         "CREATE TEMPORARY TABLE desk (n int, pad char(255) CHARSET utf8mb4) ENGINE = MEMORY",
-        `INSERT INTO desk (n) SELECT 1 FROM ${[..."abcdefghi"].map((it) => `items ${it}`).join()}`
+        `INSERT INTO desk (n) SELECT 1 FROM ${"a b c d e f g h i"
+          .split(" ")
+          .map((it) => `items ${it}`)
+          .join()}`
       ],
       "SELECT COUNT(*) AS value FROM desk",
       3 ** 9
