@@ -7,7 +7,7 @@ import type { TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { ReadBatch } from "./batch/ReadBatch.js"
 import type { PgResult } from "./compat/callQuery.js"
-import { layerTypeParsers, makeSocket, showTls, toParameter } from "./compat/internals.js"
+import { isPgsOwn, layerTypeParsers, makeSocket, showTls, toParameter } from "./compat/internals.js"
 import { keepListeners } from "./compat/keepListeners.js"
 import { CANCELLED, PgClient, READ_TIMEOUT } from "./compat/PgClient.js"
 import { QueryWriter } from "./compat/QueryWriter.js"
@@ -163,16 +163,20 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return lastResult(result).rows as Array<TextRow>
   }
 
-  call(method: string, args: Array<unknown>): unknown {
+  call(method: string, args: Array<unknown>, guard: pg.Client): unknown {
     const { client, events } = this
     if (method === "query") return queueQuery(this.pgClient, args, (statement) => events.enqueueRaw(statement))
     // pg would report a transaction of the pool's own too, such as the one that keeps a pooler's session.
     if (method === "getTransactionStatus" && this.planner.transaction === "none") return "I"
     // What a set-up does to the client is meant to last.
     if (method === "setTypeParser" && !events.settingUp) this.dropTypeParsers ??= layerTypeParsers(client)
-    const invoke = (): unknown => Reflect.apply(Reflect.get(client, method) as () => unknown, client, args)
-    if (method !== "end") return this.pgClient.callHelper(invoke, events.enqueuer())
-    const result = invoke()
+    // A method that a subclass adds gets the borrower's stand-in as `this`, so that its queries are the borrower's.
+    const result: unknown = Reflect.apply(
+      Reflect.get(client, method) as () => unknown,
+      isPgsOwn(method) ? client : guard,
+      args
+    )
+    if (method !== "end") return result
     this.isEndKnown = true
     events.died(new Error("the borrower ended the connection"))
     return result
@@ -266,7 +270,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.dropTypeParsers?.()
     this.dropListeners?.()
     this.dropTypeParsers = this.dropListeners = undefined
-    this.pgClient.endLoan()
     return this.planner.endLoan()
   }
 

@@ -169,13 +169,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     }
   }
 
-  enqueuer(): (statement: Statement) => void {
-    const shape = this.shapeRaw
-    return (statement) => this.enqueueRaw(statement, shape)
-  }
-
-  enqueueRaw(given: Statement, shape = this.shapeRaw): void {
-    const statement = shape?.(given) ?? given
+  enqueueRaw(given: Statement): void {
+    const statement = this.shapeRaw?.(given) ?? given
     if (statement instanceof Error) return given.raw!.refuse(statement)
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
     this.submit(new Job(this.loan === "lent-for-one" ? { ...statement, last: true } : statement, undefined, context))

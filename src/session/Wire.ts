@@ -125,9 +125,8 @@ export interface WireEvents {
   /** The running statement is a call on the raw client, and its time is up. */
   readonly rawIsOverdue: boolean
   readonly server: { refusedWrite(): void }
-  /** Call these two during `Wire.call`. The second gives a way to do the first later, with the same borrower's settings. */
+  /** Call it during `Wire.call`, so that the statement gets the borrower's settings. */
   enqueueRaw(statement: Statement): void
-  enqueuer(): (statement: Statement) => void
   /** The borrower has changed the client in a way that no cleaning undoes. */
   closeAfterLoan(): void
   /** The running statement has written, or may have. */

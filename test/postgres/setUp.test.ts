@@ -90,6 +90,7 @@ describe.each(["directly", "behind PgBouncer"])("what onConnect writes is never 
   for (const text of [
     "SELECT announce()",
     `DO $$ BEGIN NOTIFY news; ${MAKE_DESK}; END $$`,
+    `DO $$ BEGIN EXECUTE 'NOTIFY ' || 'news'; ${MAKE_DESK}; END $$`,
     "CREATE TEMP TABLE desk AS SELECT lo_create(0)"
   ]) {
     it.scopedLive(`and an effect that takes no lock is not repeated either: ${text}`, () =>

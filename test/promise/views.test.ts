@@ -173,30 +173,41 @@ describe("pool.withSettings gives a view", () => {
 
 describe("a method that a Client adds", () => {
   class Client extends pg.Client {
-    #pauses = 0
     arrow = (text) => value(this, text)
     async twice(text) {
-      await pause(++this.#pauses)
-      return [await value(this, text), (await super.query(text)).rows[0].value]
+      return [await value(this, text), await value(this, text)]
+    }
+    run(text) {
+      return this.query(text)
     }
   }
 
-  it("runs its queries with its caller's settings, beside the caller's own", async () => {
+  it("runs its queries with its caller's settings", async () => {
     const pool = open({ Client, max: 2 })
-    const read = (n) =>
-      onClient(pool.withSettings(tenant(n)), async (client) => [
-        await client.arrow(ME),
-        ...(await Promise.all([client.twice(ME), value(client, ME), client.arrow(ME)])).flat(),
-        (await pg.Client.prototype.query.call(client, ME)).rows[0].value
-      ])
-    expect(await Promise.all(ids(10).map(read))).toEqual(ids(10).map((n) => Array(6).fill(String(n))))
+    const read = (n) => onClient(pool.withSettings(tenant(n)), (client) => client.twice(ME))
+    expect(await Promise.all(ids(10).map(read))).toEqual(ids(10).map((n) => [String(n), String(n)]))
   })
 
-  it("runs none once its loan has ended", async () => {
-    const client = await open({ Client, max: 1 }).connect()
-    const late = client.twice(ME)
-    client.release()
-    await expect(late).rejects.toThrow("did not run")
+  it("and in their order among the caller's own", async () => {
+    const texts = ["SELECT 1", "BEGIN", "SET LOCAL app.order = 'inside'", "SHOW app.order", "ROLLBACK"]
+    const send = (client) => Promise.all(texts.map((text, n) => (n === 3 ? client.run(text) : client.query(text))))
+    expect((await onClient(open({ Client }), send))[3].rows).toEqual([{ "app.order": "inside" }])
+  })
+
+  it("runs none in the next loan, even while that has a statement running", async () => {
+    const pool = open({ Client, max: 1 })
+    const first = await pool.connect()
+    const { arrow } = first
+    const late = expect(first.twice(ME)).rejects.toThrow("gone back to the pool")
+    first.release()
+    await onClient(pool.withSettings(tenant(2)), async (client) => {
+      const running = client.query("SELECT pg_sleep(0.05)")
+      expect(() => arrow(ME)).toThrow("gone back to the pool")
+      await expect(client.arrow(ME)).rejects.toThrow("cannot tell whose it is")
+      await running
+      expect(await value(client, ME)).toBe("2")
+    })
+    await late
   })
 })
 

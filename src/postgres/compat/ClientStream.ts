@@ -77,12 +77,14 @@ export class ClientStream extends Duplex {
   }
 
   /** The socket has it already. */
-  setNoDelay(): void {}
+  setNoDelay(): this {
+    return this
+  }
 
   // pg, and programs that look at its socket, expect these too. Channel binding needs the certificate.
   static {
     const names = `setKeepAlive setTimeout ref unref destroySoon resetAndDestroy address readyState bytesRead bytesWritten
-      remoteAddress remotePort localAddress localPort encrypted authorized getPeerCertificate getProtocol getCipher`
+      pending remoteFamily remoteAddress remotePort localAddress localPort encrypted authorized getPeerCertificate getProtocol getCipher`
     for (const name of words(names)) {
       Object.defineProperty(this.prototype, name, {
         get(this: ClientStream): unknown {

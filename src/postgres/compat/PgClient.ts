@@ -12,7 +12,7 @@ import { errorResponse } from "../protocol/replies.js"
 import type { StatementPlanner } from "../statements/StatementPlanner.js"
 import { type ClientParts, ClientRequest } from "./ClientRequest.js"
 import { ClientStream } from "./ClientStream.js"
-import { checkClient } from "./internals.js"
+import { checkClient, countQueued } from "./internals.js"
 import { NamedStatements, nameIn } from "./NamedStatements.js"
 import { callQuery, type PgResult, type ReadsRowBytes } from "./callQuery.js"
 
@@ -20,9 +20,9 @@ import { callQuery, type PgResult, type ReadsRowBytes } from "./callQuery.js"
 export const READ_TIMEOUT = "Query read timeout"
 export const CANCELLED = "57014"
 
-const TOO_LATE =
-  "A subclass of pg's Client sent a query after its query method had answered. The connection may be another " +
-  "borrower's by then, so it did not run. Have the method wait for all that it sends."
+const NOT_A_BORROWERS =
+  "A subclass of pg's Client sent a query after its query method had answered, or without calling this.query. The pool " +
+  "cannot tell whose it is, so it did not run. Send it with this.query in an ordinary method, and wait for it there."
 
 /** How a raw call has ended, until the server says otherwise. pg itself tells the borrower why. */
 const NOT_SENT = new Error("pg did not send the statement")
@@ -38,6 +38,8 @@ interface Call {
    * - `ends-at-drain`: the usual state. The call ends as soon as pg has no query left.
    */
   state: "starting" | "awaiting-answer" | "ends-at-drain"
+  /** How many more requests are its own. Any beyond those come from code that has kept the client, perhaps of another loan. */
+  requestsLeft: number
   rowReader?: ReadsRowBytes
   error?: unknown
   result?: PgResult | undefined
@@ -78,17 +80,12 @@ export class PgClient {
   private call: Call | undefined = undefined
   /** The messages of a request that pg is still writing. */
   private written: Array<Buffer> = []
-  /**
-   * - `queued`: a helper method has had pg write it, and it waits for its turn in the session.
-   * - `skipped`: it is not being sent, and pg waits for a ReadyForQuery.
-   */
-  private request: ClientRequest | "queued" | "skipped" | undefined = undefined
+  /** `skipped` while pg waits for the ReadyForQuery of a request that is not being sent. */
+  private request: ClientRequest | "skipped" | undefined = undefined
   /** From pg's first write for a query until it emits `drain`. */
   private isBusy = false
   /** Until the pool takes the connection over, a subclass may send queries of its own to set its session up. */
   private takesStrayQueries = true
-  /** For each helper method that is running, how to queue a statement for the borrower who called it. */
-  private helpers: Array<{ readonly enqueue: (statement: Statement) => void }> = []
 
   constructor(
     config: PgConfig,
@@ -142,14 +139,21 @@ export class PgClient {
 
   /** 1. Calls the client's `query`, on which pg writes to the stream. */
   run(statement: Statement, traits: Traits, done: Done<PgResult>): void {
+    // pg is waiting for the end of a query that is being refused.
+    if (this.isBusy) return void this.client.once("drain", () => this.run(statement, traits, done))
     const { raw } = statement
-    const call: Call = (this.call = { statement, traits, done, state: "starting", error: raw && NOT_SENT })
+    const call: Call = (this.call = {
+      statement,
+      traits,
+      done,
+      state: "starting",
+      requestsLeft: Infinity,
+      error: raw && NOT_SENT
+    })
     const answered = (): void => {
       if (call.state === "awaiting-answer") process.nextTick(() => this.endCall(call))
       call.state = "ends-at-drain"
     }
-    // pg will start no other query until this one has run, whichever of the session's statements comes first.
-    if (this.request === "queued") this.sendRequest()
     try {
       if (raw) raw.start()
       else {
@@ -169,7 +173,9 @@ export class PgClient {
       return process.nextTick(() => this.endCall(call))
     }
     if (call.state !== "starting") return process.nextTick(() => this.endCall(call))
-    const endsWithDrain = (this.isBusy && !this.overridesQuery) || (raw && !raw.whenAnswered)
+    const hasQueuedAll = this.isBusy && !this.overridesQuery
+    if (hasQueuedAll) call.requestsLeft = countQueued(this.client) + (this.request ? 0 : 1)
+    const endsWithDrain = hasQueuedAll || (raw && !raw.whenAnswered)
     call.state = endsWithDrain ? "ends-at-drain" : "awaiting-answer"
     if (!endsWithDrain) raw?.whenAnswered!(answered)
   }
@@ -178,7 +184,7 @@ export class PgClient {
   private onMessage(message: Buffer): void {
     const type = message[0]
     if (type === Sent.terminate) return this.pipeline.write(message)
-    if (this.request) return typeof this.request === "object" ? this.request.write(message) : this.holdMessage(message)
+    if (this.request) return typeof this.request === "object" ? this.request.write(message) : undefined
     this.isBusy = true
     this.written.push(message)
     if (type === Sent.sync || type === Sent.query || type === Sent.flush) this.sendRequest()
@@ -192,52 +198,16 @@ export class PgClient {
     const isBrokenOff = written.at(-2)?.[0] === Sent.close && !written.some(([type]) => type === Sent.execute)
     if (isBrokenOff) return this.skipRequest()
     if (call?.timeout) return this.skipRequest(call.timeout)
+    if (call ? call.requestsLeft-- <= 0 : !this.takesStrayQueries) return this.skipRequest(new Error(NOT_A_BORROWERS))
     const name = nameIn(written)
     if (name) named.note(name, first)
     const hasText = first[0] === Sent.query || first[0] === Sent.parse
     const text = hasText ? textOf(first) : (named.textOf(name) ?? "")
-    if (!call && !this.takesStrayQueries) return this.queueRequest(text)
     const statement = call ? this.statementOf(call.statement, text) : { text, internal: true }
     const traits = statement.text === call?.statement.text ? call.traits : this.classify(statement.text)
     this.written = []
     this.request = new ClientRequest(statement, traits, written, this.parts, call?.rowReader)
     this.planner.send(this.request)
-  }
-
-  /**
-   * Calls a method that a subclass has added, such as `queryOne`. It calls `query` past the borrower's stand-in, so until
-   * it has answered, whatever pg writes is taken for that borrower's.
-   */
-  callHelper(method: () => unknown, enqueue: (statement: Statement) => void): unknown {
-    const helper = { enqueue }
-    const ended = (): void => void (this.helpers = this.helpers.filter((other) => other !== helper))
-    this.helpers.push(helper)
-    let result: unknown
-    try {
-      return (result = method())
-    } finally {
-      if (result instanceof Promise) result.then(ended, ended)
-      else ended()
-    }
-  }
-
-  endLoan(): void {
-    if (this.helpers.length > 0) this.helpers.length = 0
-  }
-
-  /** pg has written a request outside any call. */
-  private queueRequest(text: string): void {
-    const helper = this.helpers.at(-1)
-    if (!helper) return this.skipRequest(new Error(TOO_LATE))
-    const streams = this.written.at(-1)![0] === Sent.flush
-    const refuse = (error: unknown): void => (this.request === "queued" ? this.skipRequest(error as Error) : undefined)
-    this.request = "queued"
-    helper.enqueue({ text, raw: { start: () => {}, refuse, whenAnswered: (listener) => listener(), streams } })
-  }
-
-  /** A cursor may ask for rows before its turn has come. */
-  private holdMessage(message: Buffer): void {
-    if (this.request === "queued") this.written.push(message)
   }
 
   /** A tracer may add a comment to the caller's text, or send a statement of its own first. So may a subclass. */

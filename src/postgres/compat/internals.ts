@@ -5,6 +5,7 @@ import pg from "pg"
 // @ts-expect-error it has no types
 import utils from "pg/lib/utils.js"
 import { UnsupportedDriver } from "../../options/installed.js"
+import { words } from "../../sqltext/tokens.js"
 import type { Parameter } from "../protocol/messages.js"
 
 /** What pg's client asks of a query. pg-cursor and its kin implement the same. */
@@ -33,8 +34,18 @@ const internalsOf = (client: pg.Client): ClientInternals => client as unknown as
 const queueOf = (client: pg.Client): Array<Submittable> | undefined =>
   internalsOf(client)._queryQueue ?? internalsOf(client).queryQueue
 
+export const countQueued = (client: pg.Client): number => queueOf(client)!.length
+
 /** Takes the queries out of a client that has never connected, and so has sent none of them. */
 export const takeQueued = (client: pg.Client): Array<Submittable> => queueOf(client)!.splice(0)
+
+const publicMethods = words(
+  "query connect end cancel ref unref setTypeParser getTypeParser escapeLiteral escapeIdentifier getTransactionStatus getStartupConf"
+)
+
+/** As opposed to a method that a program has added to the class, or to a subclass. */
+export const isPgsOwn = (method: string): boolean =>
+  publicMethods.has(method) || (String(method).startsWith("_") && method in pg.Client.prototype)
 
 /** A tracer shows this number in its spans. */
 export const copyProcessId = (from: pg.Client, to: pg.Client): void => {

@@ -21,9 +21,11 @@ const onlyDefines = (text: string): boolean =>
   /^(prepare|create (or replace )?(function|procedure)) /.test(headOf(text))
 
 /** `NOTIFY` at the start of a statement, as opposed to a column or a word in a comment. */
-const NOTIFY = String.raw`(^|[;$\n]|\m(begin|then|else|loop)\s|\m(execute\s|format\s*\()\s*')\s*notify\s+[\w"%]+\s*(,\s*['%]|[;'$]|$)`
+const NOTIFY = String.raw`(^|[;$\n]|\m(begin|then|else|loop)\s)\s*notify\s+(/\*|[\w"]+\s*(,\s*'|[;$]|$))`
+/** The same in a string, in code that runs strings. */
+const DYNAMIC_NOTIFY = String.raw`\mexecute\M.*'\s*notify\s|'\s*notify\s.*\mexecute\M`
 /** Effects that take no lock on a table, so that no guard would see them. */
-const UNLOCKED_EFFECTS = String.raw`${NOTIFY}|\m(pg_notify|lo_create?|dblink_exec)\s*\(`
+const UNLOCKED_EFFECTS = String.raw`${NOTIFY}|${DYNAMIC_NOTIFY}|\m(pg_notify|lo_create?|dblink_exec)\s*\(`
 
 const runsNoCode = (text: string): boolean =>
   onlyDefines(text) || /^create (or replace )?(temp(orary)? )?(trigger|view) /.test(headOf(text))
@@ -120,7 +122,7 @@ export const chooseRepeats = async (
     const { text } = statement
     const { verb, plain, mayWrite, maySet } = classify(text)
     const works = async (readOnly: boolean): Promise<boolean> =>
-      (runsNoCode(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, false))) &&
+      (runsNoCode(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, changesData.has(verb)))) &&
       succeeds(readOnly ? run({ ...statement, readOnly, pins: true }) : runInTransaction(run, guarded(statement)))
     if (makesTemporary(text, verb)) return works(false)
     // A later constraint may depend on the rows. A read-only transaction can still fill a temporary table.

@@ -33,7 +33,10 @@ export class WriteCheck {
     const onWrite = statement.onWrite ?? unproven?.wrote
     if (!(context.watchesWrites || onWrite) || statement.internal) return undefined
     // The server would refuse its write here too, so a batch makes no difference to it.
-    if (statement.readOnly) return void unproven?.wroteNothing()
+    if (statement.readOnly) {
+      unproven?.wroteNothing()
+      return undefined
+    }
     const wrote = (): void => {
       this.events.wrote()
       onWrite?.()
