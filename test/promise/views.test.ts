@@ -189,9 +189,9 @@ describe("a method that a Client adds", () => {
   })
 
   it("and in their order among the caller's own", async () => {
-    const texts = ["SELECT 1", "BEGIN", "SET LOCAL app.order = 'inside'", "SHOW app.order", "ROLLBACK"]
+    const texts = ["SELECT 1", "BEGIN", "SET LOCAL app.stage = 'inside'", "SHOW app.stage", "ROLLBACK"]
     const send = (client) => Promise.all(texts.map((text, n) => (n === 3 ? client.run(text) : client.query(text))))
-    expect((await onClient(open({ Client }), send))[3].rows).toEqual([{ "app.order": "inside" }])
+    expect((await onClient(open({ Client }), send))[3].rows).toEqual([{ "app.stage": "inside" }])
   })
 
   it("runs none in the next loan, even while that has a statement running", async () => {
