@@ -67,9 +67,12 @@ export const toExtended = (query: Buffer): Array<Buffer> => {
   return [parse, RUN_UNNAMED]
 }
 
+/** The first name in a Parse or Bind is nearly always empty, and a search costs a call into Node's native code. */
+const afterFirstName = (sent: Buffer): number =>
+  (sent[HEADER_LENGTH] === 0 ? HEADER_LENGTH : sent.indexOf(0, HEADER_LENGTH)) + 1
+
 /** Where a Parse or a Bind has its statement's name. A Bind names its portal first. */
-const nameStart = (sent: Buffer): number =>
-  sent[0] === Sent.parse ? HEADER_LENGTH : sent.indexOf(0, HEADER_LENGTH) + 1
+const nameStart = (sent: Buffer): number => (sent[0] === Sent.parse ? HEADER_LENGTH : afterFirstName(sent))
 
 export const statementNameOf = (sent: Buffer): string => {
   const start = nameStart(sent)
@@ -84,7 +87,7 @@ export const withoutName = (sent: Buffer): Buffer => {
 
 /** The SQL of a Query or a Parse. */
 export const textOf = (sent: Buffer): string =>
-  stringAt(sent, sent[0] === Sent.query ? HEADER_LENGTH : sent.indexOf(0, HEADER_LENGTH) + 1)
+  stringAt(sent, sent[0] === Sent.query ? HEADER_LENGTH : afterFirstName(sent))
 
 // The first message on a connection has no type byte.
 const firstMessage = (...parts: ReadonlyArray<Buffer | string>): Buffer => message(0, ...parts).subarray(1)

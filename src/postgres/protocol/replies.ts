@@ -36,7 +36,7 @@ export const readRow = (row: Buffer): TextRow => {
 }
 
 /** Of a CommandComplete, such as `INSERT 0 1`. */
-export const readTag = (complete: Buffer): string => stringAt(complete, HEADER_LENGTH)
+export const readTag = (complete: Buffer): string => complete.toString("latin1", HEADER_LENGTH, complete.length - 1)
 
 export const readParameterStatus = (status: Buffer): [name: string, value: string] => [
   stringAt(status, HEADER_LENGTH),
