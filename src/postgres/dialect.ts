@@ -18,7 +18,7 @@ const permanentMessages = /authentication failed|^SASL:|does not support SSL/
 
 const quoting = (error: unknown): Quoting => {
   const code = String(property(error, "code"))
-  // The server says so when it was reading a parameter, whatever the type and so whatever the code.
+  // `where` shows an error in reading a parameter, which can have any code.
   if (code.startsWith("22") || /portal .*parameter \$\d/.test(String(property(error, "where")))) return "data"
   return /^(42|3[DF]|0A)/.test(code) ? "names" : undefined
 }
@@ -53,7 +53,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
     property(error, "message") === UNBOUND,
   holdingsSql: `SELECT (SELECT pg_catalog.count(*) FROM pg_catalog.pg_listening_channels()) + pg_catalog.count(*)
     FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()`,
-  // A statement timeout has the same code, and in another language it is taken for one.
+  // A statement timeout has the same code. If the server speaks another language, a cancel is taken for such a timeout.
   isCancelled: (error) =>
     property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
   quoting,
@@ -65,6 +65,6 @@ export const pgDialect = (config: PgConfig): Dialect<PgWire> => {
   const findings: Findings = { garblesCleaning: false }
   const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
     new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, findings)
-  // A copy would be a twentieth of an idle pool.
+  // Inherited, because a copy of `common` would add 5% to the size of an idle pool.
   return Object.assign(Object.create(common) as typeof common, { createWire })
 }

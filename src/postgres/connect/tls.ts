@@ -7,7 +7,7 @@ import type { PgConfig } from "./PgConfig.js"
 type Params = Readonly<Record<string, string>>
 type Option = boolean | ConnectionOptions | undefined
 
-/** What a server is known by, and what we are, as opposed to how strictly either is checked. */
+/** The certificates and keys in a TLS option, without its choice of how strictly they are checked. */
 const credentials = (ssl: Option): ConnectionOptions =>
   Object.fromEntries(
     (["ca", "cert", "key", "pfx", "passphrase", "crl"] as const).flatMap((name) =>

@@ -22,6 +22,7 @@ export class Sequences {
   /** `undefined` on a server that does not list them. */
   private count: number | undefined = undefined
   private cleaningsSinceCheck = 0
+  /** The loan may have called `nextval`, so a `currval` could be its own. */
   private loanHasDrawn = false
   #haveCache = false
 

@@ -6,7 +6,7 @@ import type { Question } from "../connect/askEach.js"
 export const USERS_OWN = "oid > 16383"
 const DOTTED = String.raw`[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+`
 
-/** Code that sets a setting whose name is only known when it runs. Both regex engines read this. */
+/** Matches code that sets a setting whose name is known only when it runs. It is used in JavaScript and on the server. */
 export const COMPUTED_NAME = String.raw`set_config\s*\((?!\s*('[\w.]+'|\$\d+)(::\w+)?\s*,)|execute\s+(format\s*\(\s*)?'set\s+(session\s+)?[\w."]*[%']`
 
 /** A routine's code. One with a body in SQL's standard form has no source text. */
@@ -86,7 +86,7 @@ const readSnapshot = ([settings, channels, locks, objects, computes]: TextRow): 
 export const takeSnapshot = async (run: Run, setUp: ReadonlyArray<Statement>): Promise<Snapshot> =>
   readSnapshot((await run({ ...snapshotAfter(setUp), pins: true }))[0]!)
 
-/** A user or role may lack the right to set what was set before it was taken. */
+/** The user and then the role come last, since they may lack the right to make the other settings. */
 const order = (name: string): number => (name === "session_authorization" ? 1 : name === "role" ? 2 : 0)
 
 export const toRestore = (wanted: Snapshot["settings"], present: Snapshot["settings"]): string | undefined => {
@@ -95,13 +95,13 @@ export const toRestore = (wanted: Snapshot["settings"], present: Snapshot["setti
   return changes.length > 0 ? JSON.stringify(Object.fromEntries(changes)) : undefined
 }
 
-/** What a new session came with and a reset would undo, as JSON for `Cleaner.keepGiven`. */
+/** The settings that a new session came with and a reset would undo, as JSON for `Cleaner.keepGiven`. */
 export interface Given {
   /** All of it, such as the settings of a login trigger. */
   readonly ofOwnSession: string | undefined
   /** Behind a transaction pooler, only what it reported at our login. Any other client may have left the rest. */
   readonly ofPooledSession: string | undefined
-  /** The names of that rest. */
+  /** The names of the settings that a pooler's session had beyond those. */
   readonly unexplained: ReadonlyArray<string>
 }
 

@@ -13,10 +13,10 @@ import { reachesCode } from "./reachesCode.js"
 import { chooseRepeats, guarded, runInTransaction } from "./repeats.js"
 import { readContents, readDefinitions } from "./temporaryTables.js"
 
-/** The set-up's locks are held for the transaction while the session's are released, so no rival can slip in. */
+/** The set-up's locks are held for the transaction while the session's are released, so that no other session can take one in between. */
 const keepingLocks = (locks: ReadonlyArray<string>): Pick<SetUpSteps, "before" | "after"> => {
   const calls = (kind: string): string => locks.map((lock) => `pg_catalog.pg_try_advisory_${kind}${lock}`).join(" AND ")
-  // It fails if a borrower has given one up and a rival has it now.
+  // The second step fails if a borrower has released a lock, and another session has it now.
   return locks.length === 0
     ? { before: [], after: [] }
     : { before: [step(`SELECT ${calls("xact_")}`)], after: [step(`SELECT 1 / (${calls("")})::int`)] }

@@ -1,4 +1,4 @@
-// Before a connection is lent, it finds out how its session can be cleaned.
+// Each connection tries its cleaning before it is first lent, and so finds out which kind the server takes.
 import { describeError } from "../../diagnostics/words.js"
 import { CannotClean } from "../../session/CannotClean.js"
 import { ConnectAgain, type Link, type Run, tryAsking } from "../../session/Wire.js"

@@ -13,7 +13,7 @@ export const COMMIT = step("COMMIT")
 export const CHECK_CONSTRAINTS = step("SET CONSTRAINTS ALL IMMEDIATE")
 // Releasing the savepoint makes the transaction writable again.
 const ENTER_READ_ONLY = [step("SAVEPOINT read_only"), step("SET TRANSACTION READ ONLY")]
-/** For a text with transactions of its own. Its loan is read-only throughout, and the cleaning undoes this. */
+/** For a text that begins transactions of its own. The session is then read-only until the cleaning undoes this. */
 const READ_ONLY_SESSION = [BEGIN, step("SET default_transaction_read_only = on"), COMMIT]
 const LEAVE_READ_ONLY = [step("RELEASE read_only")]
 
@@ -32,7 +32,7 @@ export interface Frame {
   readonly wraps?: boolean
   /** No transaction is open afterwards, so a pooler would give the session to somebody else. */
   readonly releases?: boolean
-  /** It may commit and then fail, so what a pooler needs follows in a second request, which keeps the session too. */
+  /** The statement may commit and then fail, which would skip the pooler's steps. So those follow in a second request. */
   readonly handsBackApart?: boolean
 }
 
