@@ -1,8 +1,13 @@
+import { existsSync, readFileSync } from "node:fs"
 import { createRequire } from "node:module"
+import { join } from "node:path"
 
+/** It reads the file, since not every version of a package exports its package.json. */
 const versionOf = (name: string): string => {
   try {
-    return (createRequire(`${process.cwd()}/`)(`${name}/package.json`) as { version: string }).version
+    const folders = createRequire(`${process.cwd()}/`).resolve.paths(name)!
+    const file = folders.map((folder) => join(folder, name, "package.json")).find(existsSync)!
+    return (JSON.parse(readFileSync(file, "utf8")) as { version: string }).version
   } catch {
     // A bundle has no package.json to read.
     return "(version unknown)"
