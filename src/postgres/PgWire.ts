@@ -7,9 +7,9 @@ import type { TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { ReadBatch } from "./batch/ReadBatch.js"
 import type { PgResult } from "./compat/callQuery.js"
-import { isPgsOwn, layerTypeParsers, makeSocket, showTls, toParameter } from "./compat/internals.js"
+import { isPgsOwn, layerTypeParsers, makeSocket, showTls, startsQueries, toParameter } from "./compat/internals.js"
 import { keepListeners } from "./compat/keepListeners.js"
-import { CANCELLED, PgClient, READ_TIMEOUT } from "./compat/PgClient.js"
+import { CANCELLED, NOT_A_BORROWERS, PgClient, READ_TIMEOUT } from "./compat/PgClient.js"
 import { QueryWriter } from "./compat/QueryWriter.js"
 import { queueQuery } from "./compat/rawQuery.js"
 import { askEach } from "./connect/askEach.js"
@@ -19,7 +19,7 @@ import { Login, UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
 import { Pipeline } from "./protocol/Pipeline.js"
 import { readChannel, readParameterStatus, Reply } from "./protocol/replies.js"
-import { describeUnexplained, type Given, NEW_SESSION, readGiven } from "./reset/baseline.js"
+import { describeUnexplained, type Given, newSession, readGiven } from "./reset/baseline.js"
 import { Cleaner, type CleanerEvents } from "./reset/Cleaner.js"
 import { keepSetUp } from "./reset/keepSetUp.js"
 import { COUNT_SEQUENCES } from "./reset/Sequences.js"
@@ -170,6 +170,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     if (method === "getTransactionStatus" && this.planner.transaction === "none") return "I"
     // What a set-up does to the client is meant to last.
     if (method === "setTypeParser" && !events.settingUp) this.dropTypeParsers ??= layerTypeParsers(client)
+    // An arrow field keeps the real client as `this`. Beside a subclass's own `query`, its queries would pass for another call's.
+    const isUntraceable = this.pgClient.overridesQuery && Object.hasOwn(client, method) && !isPgsOwn(method)
+    if (isUntraceable || startsQueries(method)) throw new Error(NOT_A_BORROWERS)
     // A method that a subclass adds gets the borrower's stand-in as `this`, so that its queries are the borrower's.
     const result: unknown = Reflect.apply(
       Reflect.get(client, method) as () => unknown,
@@ -229,9 +232,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
-    this.pgClient.takeOver()
+    const atLogin = this.pgClient.takeOver()
     if (this.context.reset === "never" || this.isConsole) return this.planner.use(link, undefined)
-    if (!this.cleaner) return this.startCleaning(run, link)
+    if (!this.cleaner) return this.startCleaning(run, link, atLogin)
     this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
     this.planner.endLoan()
     this.cleaner.owe()
@@ -239,7 +242,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   /** Reads what a new session came with, and tries a first cleaning. */
-  private async startCleaning(run: Run, link: Link): Promise<void> {
+  private async startCleaning(run: Run, link: Link, atLogin: ReadonlyArray<Statement>): Promise<void> {
     const events: CleanerEvents = {
       deallocated: () => {
         this.pgClient.named.forgetAll()
@@ -249,7 +252,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       ranIn: (pid) => pid !== (this.pid ??= pid) && this.link === "proxied" && this.use("pooled", cleaner)
     }
     const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
-    const [snapshot, sequences, written] = await askEach(run, [NEW_SESSION, COUNT_SEQUENCES, HAS_WRITTEN])
+    const [snapshot, sequences, written] = await askEach(run, [newSession(atLogin), COUNT_SEQUENCES, HAS_WRITTEN])
     this.given = await readGiven(run, snapshot, this.login.settings)
     if (sequences) cleaner.sequences.counted(sequences)
     this.planner.writeCheck.isSupported = written !== undefined

@@ -1,5 +1,6 @@
 import { EventEmitter } from "node:events"
 import { setImmediate } from "node:timers"
+import { types } from "node:util"
 import { property } from "../diagnostics/words.js"
 import { released } from "./QueryError.js"
 import type { Session, Shape } from "./Session.js"
@@ -67,9 +68,9 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     // pg keeps the Promise class in a field.
     if (typeof value === "function" && value !== Promise)
       return ((this.methods ??= {})[key] ??= guardedMethod(this, key as string))
-    // A copy, or the driver's own methods could put a query into its queue for a later loan.
-    if (this.revoked) return Array.isArray(value) ? [...value] : value
-    this.session.wire.onRead?.(key)
+    // A copy, or the driver's own methods could put a query into its queue, past the session's.
+    if (Array.isArray(value)) return [...value]
+    if (!this.revoked) this.session.wire.onRead?.(key)
     return value
   }
 
@@ -133,7 +134,8 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     const callback = args.findLast((arg) => typeof arg === "function")
     if (callback) return void setImmediate(callback as (error: unknown) => void, released())
     const promised = this.session.context.dialect.promiseMethods.includes(method) && !property(args[0], "submit")
-    if (promised) return new Promise((_, reject) => setImmediate(reject, released()))
+    if (promised || types.isAsyncFunction(this.real[method]))
+      return new Promise((_, reject) => setImmediate(reject, released()))
     throw released()
   }
 }

@@ -33,6 +33,17 @@ it("pg's client and its connection are left as pg made them", async () => {
   ])
 })
 
+it("what a Client sets in its own connect is there for every loan", async () => {
+  class Client extends pg.Client {
+    connect(callback) {
+      super.connect((error) => (error ? callback(error) : this.query("SET app.zone = 'mine'", callback)))
+    }
+  }
+  const pool = open({ Client })
+  for (let loan = 0; loan < 2; loan++)
+    expect((await pool.query("SHOW app.zone")).rows).toEqual([{ "app.zone": "mine" }])
+})
+
 describe("the first query says what is wrong, and at once, with", () => {
   it("a pg that lacks a private part of its client", async () => {
     class Client extends pg.Client {

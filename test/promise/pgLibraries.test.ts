@@ -135,6 +135,16 @@ describe("where Pool goes further", () => {
     }
   })
 
+  it("goes on after a cursor that has failed is closed late", async () => {
+    const client = await open({ max: 1 }).connect()
+    const cursor = client.query(new Cursor("SELECT nonsense"))
+    await expect(cursor.read(1)).rejects.toThrow("nonsense")
+    await client.query("SELECT 1")
+    await cursor.close()
+    expect(await value(client, "SELECT 1 AS value")).toBe(1)
+    client.release()
+  })
+
   it.each(["left", "destroyed"])("quietly replaces a connection whose COPY is %s half way", async (how) => {
     const warnings = []
     const logger = { warn: (line) => warnings.push(line), info() {}, debug() {} }

@@ -194,6 +194,24 @@ describe("a method that a Client adds", () => {
     expect((await onClient(open({ Client }), send))[3].rows).toEqual([{ "app.stage": "inside" }])
   })
 
+  it("is refused if it goes round a query method of the subclass's own", async () => {
+    class Overriding extends Client {
+      query(...args) {
+        return super.query(...args)
+      }
+      async direct(text) {
+        return super.query(text)
+      }
+    }
+    const client = await open({ Client: Overriding }).connect()
+    const running = client.query("SELECT pg_sleep(0.05)")
+    await expect(client.direct(ME)).rejects.toThrow("cannot tell whose it is")
+    expect(() => client.arrow(ME)).toThrow("cannot tell whose it is")
+    expect([(await running).rowCount, await client.twice(ME)]).toEqual([1, ["", ""]])
+    client.release()
+    await expect(client.twice(ME)).rejects.toThrow("gone back to the pool")
+  })
+
   it("runs none in the next loan, even while that has a statement running", async () => {
     const pool = open({ Client, max: 1 })
     const first = await pool.connect()
@@ -252,6 +270,6 @@ describe("with a Client whose query method", () => {
       }
     }
     await value(open({ Client }).withSettings(tenant(1)), ME)
-    await expect(late).rejects.toThrow("after its query method had answered")
+    await expect(late).rejects.toThrow("cannot tell whose it is")
   })
 })

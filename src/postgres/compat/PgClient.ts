@@ -6,7 +6,7 @@ import type { Done, Statement, WireEvents } from "../../session/Wire.js"
 import type { Classify, Traits } from "../../sqltext/classify.js"
 import type { Destination } from "../connect/dial.js"
 import type { PgConfig } from "../connect/PgConfig.js"
-import { Sent, textOf, withParameters } from "../protocol/messages.js"
+import { closesPortal, Sent, textOf, withParameters } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import { errorResponse } from "../protocol/replies.js"
 import type { StatementPlanner } from "../statements/StatementPlanner.js"
@@ -20,9 +20,9 @@ import { callQuery, type PgResult, type ReadsRowBytes } from "./callQuery.js"
 export const READ_TIMEOUT = "Query read timeout"
 export const CANCELLED = "57014"
 
-const NOT_A_BORROWERS =
-  "A subclass of pg's Client sent a query after its query method had answered, or without calling this.query. The pool " +
-  "cannot tell whose it is, so it did not run. Send it with this.query in an ordinary method, and wait for it there."
+export const NOT_A_BORROWERS =
+  "A query went round the borrowed client's own query method, so the pool cannot tell whose it is, and it did not run. " +
+  "In a subclass of pg's Client, call this.query from an ordinary method, and send nothing once query has answered."
 
 /** How a raw call has ended, until the server says otherwise. pg itself tells the borrower why. */
 const NOT_SENT = new Error("pg did not send the statement")
@@ -84,8 +84,8 @@ export class PgClient {
   private request: ClientRequest | "skipped" | undefined = undefined
   /** From pg's first write for a query until it emits `drain`. */
   private isBusy = false
-  /** Until the pool takes the connection over, a subclass may send queries of its own to set its session up. */
-  private takesStrayQueries = true
+  /** Until the pool takes the connection over, a subclass may set its session up. These are its statements. */
+  private ownSetUp: Array<Statement> | undefined = []
 
   constructor(
     config: PgConfig,
@@ -132,9 +132,11 @@ export class PgClient {
     return typeof this.request === "object" && this.request.isPaused
   }
 
-  /** From now on no query reaches the server but through `run`. */
-  takeOver(): void {
-    this.takesStrayQueries = false
+  /** From now on no query reaches the server but through `run`. Gives those that have done so until now. */
+  takeOver(): ReadonlyArray<Statement> {
+    const statements = this.ownSetUp ?? []
+    this.ownSetUp = undefined
+    return statements
   }
 
   /** 1. Calls the client's `query`, on which pg writes to the stream. */
@@ -185,6 +187,8 @@ export class PgClient {
     const type = message[0]
     if (type === Sent.terminate) return this.pipeline.write(message)
     if (this.request) return typeof this.request === "object" ? this.request.write(message) : undefined
+    // A cursor that has failed is being closed late. It sends no Sync, yet waits for a ReadyForQuery.
+    if (this.written.length === 0 && closesPortal(message)) return this.skipRequest()
     this.isBusy = true
     this.written.push(message)
     if (type === Sent.sync || type === Sent.query || type === Sent.flush) this.sendRequest()
@@ -198,12 +202,13 @@ export class PgClient {
     const isBrokenOff = written.at(-2)?.[0] === Sent.close && !written.some(([type]) => type === Sent.execute)
     if (isBrokenOff) return this.skipRequest()
     if (call?.timeout) return this.skipRequest(call.timeout)
-    if (call ? call.requestsLeft-- <= 0 : !this.takesStrayQueries) return this.skipRequest(new Error(NOT_A_BORROWERS))
+    if (call ? call.requestsLeft-- <= 0 : !this.ownSetUp) return this.skipRequest(new Error(NOT_A_BORROWERS))
     const name = nameIn(written)
     if (name) named.note(name, first)
     const hasText = first[0] === Sent.query || first[0] === Sent.parse
     const text = hasText ? textOf(first) : (named.textOf(name) ?? "")
     const statement = call ? this.statementOf(call.statement, text) : { text, internal: true }
+    if (!call) this.ownSetUp!.push(statement)
     const traits = statement.text === call?.statement.text ? call.traits : this.classify(statement.text)
     this.written = []
     this.request = new ClientRequest(statement, traits, written, this.parts, call?.rowReader)

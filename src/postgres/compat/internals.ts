@@ -47,6 +47,9 @@ const publicMethods = words(
 export const isPgsOwn = (method: string): boolean =>
   publicMethods.has(method) || (String(method).startsWith("_") && method in pg.Client.prototype)
 
+/** pg's `query` calls this on its `this`, which is a borrower's stand-in after `super.query` in a helper method. */
+export const startsQueries = (method: string): boolean => method === "_pulseQueryQueue"
+
 /** A tracer shows this number in its spans. */
 export const copyProcessId = (from: pg.Client, to: pg.Client): void => {
   internalsOf(to).processID = internalsOf(from).processID

@@ -48,6 +48,7 @@ export const bind = (name: string, values: ReadonlyArray<Parameter> = []): Buffe
 }
 
 export const closeStatement = (name: string): Buffer => message(Sent.close, `S${name}\0`)
+export const closesPortal = (sent: Buffer): boolean => sent[0] === Sent.close && sent[HEADER_LENGTH] === typeOf("P")
 export const simpleQuery = (text: string): Buffer => message(Sent.query, `${text}\0`)
 
 export const DESCRIBE = message(Sent.describe, "P\0")

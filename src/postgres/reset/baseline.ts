@@ -59,8 +59,8 @@ interface Snapshot {
   readonly routinesComputeNames: boolean
 }
 
-const snapshotAfter = (setUp: ReadonlyArray<Statement>): Question => {
-  const mentioned = setUp.flatMap(({ text, values = [] }) =>
+const snapshotAfter = (setUp: ReadonlyArray<Statement>, naming = setUp): Question => {
+  const mentioned = naming.flatMap(({ text, values = [] }) =>
     [text, ...values.filter((value) => typeof value === "string")].flatMap(
       (source) => source.replaceAll('"', "").match(new RegExp(DOTTED, "g")) ?? []
     )
@@ -73,7 +73,8 @@ const snapshotAfter = (setUp: ReadonlyArray<Statement>): Question => {
   return { text: snapshotSql, values: [names, DOTTED, setUp.length > 0, COMPUTED_NAME, mayReachTables], columns: 5 }
 }
 
-export const NEW_SESSION = snapshotAfter([])
+/** `atLogin` are the statements that a subclass of pg's Client has run in its `connect`. */
+export const newSession = (atLogin: ReadonlyArray<Statement>): Question => snapshotAfter([], atLogin)
 
 const readSnapshot = ([settings, channels, locks, objects, computes]: TextRow): Snapshot => ({
   settings: JSON.parse(settings!) as Record<string, string>,
@@ -105,7 +106,7 @@ export interface Given {
   readonly unexplained: ReadonlyArray<string>
 }
 
-/** `answer` is the one to `NEW_SESSION`. */
+/** `answer` is the one to `newSession`. */
 export const readGiven = async (
   run: Run,
   answer: TextRow | undefined,

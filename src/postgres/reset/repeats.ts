@@ -122,7 +122,8 @@ export const chooseRepeats = async (
     const { text } = statement
     const { verb, plain, mayWrite, maySet } = classify(text)
     const works = async (readOnly: boolean): Promise<boolean> =>
-      (runsNoCode(text) || !(await reachesCode(run, text, UNLOCKED_EFFECTS, changesData.has(verb)))) &&
+      (runsNoCode(text) ||
+        !(await reachesCode(run, text, UNLOCKED_EFFECTS, changesData.has(verb) || verb === "truncate"))) &&
       succeeds(readOnly ? run({ ...statement, readOnly, pins: true }) : runInTransaction(run, guarded(statement)))
     if (makesTemporary(text, verb)) return works(false)
     // A later constraint may depend on the rows. A read-only transaction can still fill a temporary table.
