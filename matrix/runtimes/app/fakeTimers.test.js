@@ -1,4 +1,5 @@
-import { expect, jest, test } from "@jest/globals"
+import { setTimeout as realPause } from "node:timers/promises"
+import { afterAll, expect, jest, test } from "@jest/globals"
 import { createPool } from "effect-connection-pool/mysql2"
 import { Pool } from "effect-connection-pool/pg"
 import mysql from "mysql2"
@@ -6,6 +7,9 @@ import pg from "pg"
 
 // The drivers' own pools need nextTick.
 jest.useFakeTimers({ doNotFake: ["nextTick"] })
+
+// `end` does not wait for all the fibers that it interrupts. One that ends reads the fake Date, which Jest then deletes.
+afterAll(() => realPause(200))
 
 test.each([
   ["pg.Pool", () => new pg.Pool({ connectionString: process.env.POSTGRES_URL, max: 2 })],
