@@ -242,12 +242,28 @@ export interface Plan<W extends Wire> {
 /** Whether the server, rather than the connection, is why one of the pool's own statements failed. */
 export const isRejected = (error: unknown): boolean => (error as { reason?: string } | undefined)?.reason === "rejected"
 
+/** False if `work` fails with an error that `isRefusal` picks. Any other error is passed on. */
+export const succeedsUnless =
+  (isRefusal: (error: unknown) => boolean) =>
+  (work: Promise<unknown>): Promise<boolean> =>
+    work.then(
+      () => true,
+      (error) => (isRefusal(error) ? false : Promise.reject(error))
+    )
+
 /** The first row, or `undefined` where there is none or the server says no. */
 export const tryAsking = (run: Run, statement: Statement): Promise<TextRow | undefined> =>
   run(statement).then(
     ([row]) => row,
     (error) => (isRejected(error) ? undefined : Promise.reject(error))
   )
+
+/** Nobody can tell any more which statement a reply is for. */
+export class UnexpectedReply extends Error {
+  constructor() {
+    super("the replies from the server, or from a proxy in front of it, do not match the statements that were sent")
+  }
+}
 
 /** A connect has failed, but has learnt how the next one can succeed, so that is tried at once. */
 export class ConnectAgain extends Error {}

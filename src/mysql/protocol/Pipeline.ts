@@ -1,18 +1,14 @@
 import type mysql from "mysql2"
+import { UnexpectedReply } from "../../session/Wire.js"
 import { capabilitiesOf, type Command, interceptPackets, isErrorPacket, isRunningCommand } from "../compat/internals.js"
 import { type Packet, readEofStatus, readError, readOkStatus, skipReplies, socketOf } from "../compat/internals.js"
 import { whenNoCommand, writeCommand } from "../compat/internals.js"
 import { AUTOCOMMIT, MORE_RESULTS, PING, queryPacket, STATE_CHANGED } from "./packets.js"
 
-/** Nobody can tell any more which statement a reply is for. */
-export class UnexpectedReply extends Error {
-  /** As mysql2 marks a packet that it did not expect. */
+/** With the fields by which mysql2 marks a packet that it did not expect. */
+class UnexpectedPacket extends UnexpectedReply {
   readonly code = "PROTOCOL_UNEXPECTED_PACKET"
   readonly fatal = true
-
-  constructor() {
-    super("the replies from the server, or from a proxy in front of it, do not match the statements that were sent")
-  }
 }
 
 export type OnReply = (error: Error | undefined) => void
@@ -178,6 +174,6 @@ export class Pipeline {
   }
 
   private giveUp(): void {
-    this.onBroken((this.failure = new UnexpectedReply()))
+    this.onBroken((this.failure = new UnexpectedPacket()))
   }
 }

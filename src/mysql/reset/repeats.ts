@@ -1,7 +1,7 @@
 // A lock or a prepared statement cannot be copied as a variable can, so the set-up's statement that made it runs again
 // after each reset. Each such repeat has the variables and role that it first had, and cannot change stored data.
 import { randomUUID } from "node:crypto"
-import { isRejected, type Run } from "../../session/Wire.js"
+import { isRejected, type Run, succeedsUnless } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
 import { redact } from "../../sqltext/redact.js"
 import { words } from "../../sqltext/tokens.js"
@@ -54,11 +54,7 @@ class Diverged extends Error {
 }
 
 /** False if the server refuses the work, or a repeat has `Diverged`. A lost connection is still an error. */
-export const succeeds = (work: Promise<unknown>): Promise<boolean> =>
-  work.then(
-    () => true,
-    (error) => (isRejected(error) || error instanceof Diverged ? false : Promise.reject(error))
-  )
+export const succeeds = succeedsUnless((error) => isRejected(error) || error instanceof Diverged)
 
 /** A limit on rows would cut the pool's own questions short. */
 export const NO_ROW_LIMITS = ["sql_select_limit = 18446744073709551615", "sql_big_selects = 1"]

@@ -2,7 +2,7 @@
 import type mysql from "mysql2"
 import { property } from "../../diagnostics/words.js"
 import { CannotClean } from "../../session/CannotClean.js"
-import { isRejected, type Link, type Run } from "../../session/Wire.js"
+import { isRejected, type Link, type Run, succeedsUnless } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
 import { prefixOf } from "../protocol/packets.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
@@ -35,11 +35,7 @@ export const isRefusal = (error: unknown): boolean => {
   return typeof errno === "number" && errno > 0 && !interruptions.has(errno)
 }
 
-const isAccepted = (work: Promise<unknown>): Promise<boolean> =>
-  work.then(
-    () => true,
-    (error) => (isRefusal(error) ? false : Promise.reject(error))
-  )
+const isAccepted = succeedsUnless(isRefusal)
 
 /** It also restores the role and the resource group. A reset keeps both, and a stored function can change either. */
 const fullCleaning = async (

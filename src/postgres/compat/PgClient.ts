@@ -5,7 +5,7 @@ import { isWorker } from "../../options/workers.js"
 import type { Done, Statement, WireEvents } from "../../session/Wire.js"
 import type { Classify, Traits } from "../../sqltext/classify.js"
 import type { Destination } from "../connect/dial.js"
-import type { PgConfig } from "../connect/PgConfig.js"
+import { negotiatesDirectly, type PgConfig } from "../connect/PgConfig.js"
 import { closesPortal, Sent, textOf, withParameters } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import { errorResponse } from "../protocol/replies.js"
@@ -51,8 +51,7 @@ const makeClient = (config: PgConfig, stream: ClientStream): pg.Client => {
   // A Worker's socket does not show the server's certificate, which channel binding needs.
   if (isWorker && config.requireChannelBinding)
     throw new Error("channel_binding=require cannot be met on Cloudflare Workers. Remove it, and rely on sslmode.")
-  if ((config.sslnegotiation || process.env.PGSSLNEGOTIATION) === "direct" && !config.ssl)
-    throw new Error("sslnegotiation=direct requires SSL to be enabled")
+  if (negotiatesDirectly(config) && !config.ssl) throw new Error("sslnegotiation=direct requires SSL to be enabled")
   const client = new (config.Client ?? pg.Client)({
     ...config,
     ...(isWorker && { enableChannelBinding: false }),

@@ -13,3 +13,7 @@ export interface PgConfig extends pg.ClientConfig {
   /** Asked at each connect, and stronger than the password that the pool has. */
   readonly latestPassword?: (() => pg.ClientConfig["password"]) | undefined
 }
+
+/** TLS begins at once, with no SSLRequest before it. */
+export const negotiatesDirectly = ({ sslnegotiation }: PgConfig): boolean =>
+  (sslnegotiation || process.env.PGSSLNEGOTIATION) === "direct"

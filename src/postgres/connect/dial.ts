@@ -2,7 +2,7 @@
 import { isIP, type Socket } from "node:net"
 import { type ConnectionOptions, connect as connectTls } from "node:tls"
 import { SSL_REQUEST } from "../protocol/messages.js"
-import type { PgConfig } from "./PgConfig.js"
+import { negotiatesDirectly, type PgConfig } from "./PgConfig.js"
 
 /** Where pg asks to be connected. */
 export type Destination = { readonly path: string } | { readonly host: string; readonly port: number }
@@ -52,7 +52,7 @@ export const dial = async (socket: Socket, to: Destination, config: PgConfig, ad
   else socket.connect(to.port, address ?? to.host)
   await connected
   if (config.keepAlive) socket.setKeepAlive?.(true, config.keepAliveInitialDelayMillis ?? 0)
-  const isDirect = (config.sslnegotiation || process.env.PGSSLNEGOTIATION) === "direct"
+  const isDirect = negotiatesDirectly(config)
   if (!config.ssl || !(isDirect || (await askForTls(socket, config)))) return socket
   return startTls(socket, "host" in to ? to.host : undefined, config.ssl === true ? {} : config.ssl, isDirect)
 }

@@ -1,17 +1,11 @@
 // The only code that reads or writes a connection's socket, once that is open.
 import type { Socket } from "node:net"
 import type pg from "pg"
+import { UnexpectedReply } from "../../session/Wire.js"
 import { lengthAt, MessageReader } from "./MessageReader.js"
 import { HEADER_LENGTH, SYNC } from "./messages.js"
 import { errorResponse, readError, readRow, readTag, Reply } from "./replies.js"
 import type { Failure, Request, Step } from "./Request.js"
-
-/** Nobody can tell any more which statement a reply is for. */
-export class UnexpectedReply extends Error {
-  constructor() {
-    super("the replies from the server, or from a proxy in front of it, do not match the statements that were sent")
-  }
-}
 
 export interface PipelineListener {
   /** A message that answers no request: one of the login, a notice, a notification, a setting's new value, a fatal error. */

@@ -1,6 +1,6 @@
 // The messages that a client sends. Each is a type byte, a length that counts itself, and a body.
 
-const typeOf = (letter: string): number => letter.charCodeAt(0)
+export const typeOf = (letter: string): number => letter.charCodeAt(0)
 
 export const HEADER_LENGTH = 5
 

@@ -1,9 +1,7 @@
 // The messages that the server sends. Each function here takes one whole message, with its header.
 import pg from "pg"
 import type { TextRow } from "../../session/Wire.js"
-import { HEADER_LENGTH, message, stringAt } from "./messages.js"
-
-const typeOf = (letter: string): number => letter.charCodeAt(0)
+import { HEADER_LENGTH, message, stringAt, typeOf } from "./messages.js"
 
 export const Reply = {
   authentication: typeOf("R"),

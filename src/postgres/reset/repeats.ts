@@ -1,6 +1,6 @@
 // Finds the statements of a set-up that must run again after each cleaning, to make its temporary objects and the like.
 import { CannotClean } from "../../session/CannotClean.js"
-import { isRejected, type Run, type Statement } from "../../session/Wire.js"
+import { isRejected, type Run, type Statement, succeedsUnless } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
 import { redact } from "../../sqltext/redact.js"
 import { split } from "../../sqltext/split.js"
@@ -83,11 +83,7 @@ const lastingStatements = (setUp: ReadonlyArray<Statement>): Array<Statement> =>
     .map(({ text, values }) => ({ text, values }))
 }
 
-const succeeds = (work: Promise<unknown>): Promise<boolean> =>
-  work.then(
-    () => true,
-    (error) => (isRejected(error) ? false : Promise.reject(error))
-  )
+const succeeds = succeedsUnless(isRejected)
 
 const firstDifference = (wanted: Definitions, got: Definitions): string | undefined =>
   ([...wanted].find(([line]) => !got.has(line)) ?? [...got].find(([line]) => !wanted.has(line)))?.[1]

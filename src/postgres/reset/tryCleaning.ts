@@ -1,9 +1,8 @@
 // Each connection tries its cleaning before it is first lent, and so finds out which kind the server takes.
 import { describeError } from "../../diagnostics/words.js"
 import { CannotClean } from "../../session/CannotClean.js"
-import { ConnectAgain, type Link, type Run, tryAsking } from "../../session/Wire.js"
+import { ConnectAgain, type Link, type Run, tryAsking, UnexpectedReply } from "../../session/Wire.js"
 import type { Cleaner } from "./Cleaner.js"
-import { UnexpectedReply } from "../protocol/Pipeline.js"
 
 /** What the connections of one pool have found out about their server, or the proxy in front of it. */
 export interface Findings {
