@@ -15,5 +15,5 @@ export interface PgConfig extends pg.ClientConfig {
 }
 
 /** TLS begins at once, with no SSLRequest before it. */
-export const negotiatesDirectly = ({ sslnegotiation }: PgConfig): boolean =>
-  (sslnegotiation || process.env.PGSSLNEGOTIATION) === "direct"
+export const negotiatesDirectly = (config: PgConfig): boolean =>
+  (config.sslnegotiation || process.env.PGSSLNEGOTIATION) === "direct"
