@@ -57,11 +57,12 @@ const inPgsWords = (error: unknown): unknown => {
 }
 
 /** All that pg's `query` asks of a client, for a read that a batch has already answered. */
-const answering = (result: unknown): object => ({
+const answering = (error: unknown, result: unknown): object => ({
   once: nothing,
   removeListener: nothing,
   release: nothing,
-  query: (_text: unknown, _values: unknown, callback: (error: null, result: unknown) => void) => callback(null, result)
+  query: (_text: unknown, _values: unknown, callback: (error: unknown, result: unknown) => void) =>
+    callback(error ?? null, result)
 })
 
 const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { release?: unknown }): void => {
@@ -115,7 +116,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     const lending = new Lending(backing, {
       remedies,
       lent: (borrowed, client) => lend(this, borrowed, client),
-      batched: (callback, result) => callback(undefined, answering(result), nothing),
+      batched: (callback, error, result) => callback(undefined, answering(error, result), nothing),
       refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
       connectHooks: () => {
         const { onConnect, verify } = config

@@ -13,8 +13,9 @@ export class PendingRead {
   attemptsLeft = 2
   /** The process's total of stalled time when it began to run alone. */
   stalledBefore = 0
-  /** Set when it is `served`. */
+  /** One of these is set when it is `served`. */
   result: unknown = undefined
+  error: Error | undefined = undefined
 
   constructor(readonly read: Read) {}
 }

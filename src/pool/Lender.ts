@@ -25,8 +25,8 @@ const LEFT_OPEN = "with its transaction still open, so the transaction is rolled
 export interface Taker<A> {
   /** `end` must be called, once. Before that, `leave` may stop the caller from counting against `maxWait`. */
   lent(handle: A, end: (outcome: Outcome) => void, returnPermit: () => void): void
-  /** A batch has run its read, so it gets the result and no connection. */
-  batched(result: unknown): void
+  /** A batch has run its read, so it gets the error or the result, and no connection. */
+  batched(error: Error | undefined, result: unknown): void
   refused(error: ConnectionPoolError): void
 }
 
@@ -38,6 +38,8 @@ const takePermit = (admission: Semaphore): boolean =>
 
 /** True once a batch has run the loan's read, so that the loan needs no connection. */
 const wasBatched = (loan: CallerLoan): boolean => loan.pendingRead?.status === "served"
+
+const exitOf = ({ error, result }: PendingRead): AnyEffect => (error ? Exit.fail(error) : Exit.succeed(result))
 
 export class Lender<A> {
   /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
@@ -126,7 +128,7 @@ export class Lender<A> {
       if (!loan.refusal && !wasBatched(loan)) return void (loan.resume = () => process.nextTick(step))
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
-      else taker.batched(loan.pendingRead!.result)
+      else taker.batched(loan.pendingRead!.error, loan.pendingRead!.result)
     }
     this.request(loan)
     if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, returnPermit)
@@ -146,7 +148,7 @@ export class Lender<A> {
     if (loan.phase === "new") this.request(loan)
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
     if (loan.refusal) return refuse(loan.refusal)
-    if (wasBatched(loan)) return Exit.succeed(loan.pendingRead!.result)
+    if (wasBatched(loan)) return exitOf(loan.pendingRead!)
     const wait = callback<any, any, any>((resume) => this.wait(loan, resume))
     if (loan.interruptible) return wait
     // The finalizers of a fiber that is already interrupted must still be served. The deadline bounds them.
@@ -223,7 +225,7 @@ export class Lender<A> {
     const next = !loan.interruptible
       ? Exit.void
       : wasBatched(loan)
-        ? Exit.succeed(loan.pendingRead!.result)
+        ? exitOf(loan.pendingRead!)
         : suspendWith(this.step, loan)
     // Without this, the caller would go on in the async context of whoever released the connection.
     if (resume) loan.context!.runInAsyncScope(resume, undefined, next)

@@ -35,7 +35,7 @@ export interface Borrowed {
 /** What differs between the drop-ins for pg and for mysql2. Each call ends in one of the first three, on a later tick. */
 export interface DropIn<Client> {
   lent(borrowed: Borrowed, client: Client): void
-  batched?(callback: Callback, result: unknown): void
+  batched?(callback: Callback, error: unknown, result: unknown): void
   refused(callback: Callback, error: unknown): void
   readonly remedies: Remedies
   connectHooks(): Array<Hook>
@@ -109,11 +109,11 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     )
   }
 
-  batched(result: unknown): void {
+  batched(error: Error | undefined, result: unknown): void {
     const { calls, dropIn } = this.lending
     calls.served()
     calls.ended()
-    dropIn.batched!(this.callback, result)
+    dropIn.batched!(this.callback, error?.cause, result)
   }
 
   /** 2. It has been given a connection. */
