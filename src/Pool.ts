@@ -1,7 +1,6 @@
 import { promisify } from "node:util"
 import { Effect } from "effect"
 import pg from "pg"
-import { Site } from "./diagnostics/site.js"
 import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
@@ -157,9 +156,9 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override query(first: unknown, ...rest: [values?: unknown, callback?: unknown]): unknown {
-    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
+    const text = textIn(first, "text")
     const [values, callback] = typeof rest[0] === "function" ? [undefined, rest[0]] : rest
-    const request = new Request(site, textIn(first, "text"))
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
     // Listeners to these events, and wrappers of `connect`, expect a client for each call, so its read is not batched.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
@@ -182,7 +181,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     // pg rejects without yielding to the event loop, so a loop that retries would starve the process.
     if (this.ending && callback) return super.connect((error) => refuseSoon(callback as Callback, error))
     if (this.ending) return new Promise((_, reject) => this.connect(reject))
-    this[own].request ??= new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
+    this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH))
     this[own].callback = callback
     try {
       return super.connect(callback)

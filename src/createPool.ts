@@ -1,7 +1,6 @@
 import { EventEmitter } from "node:events"
 import type mysql from "mysql2"
 import type * as promised from "mysql2/promise"
-import { Site } from "./diagnostics/site.js"
 import { BasePool, checkPool, configOf, markAsEnded, markAsPooled } from "./mysql/compat/internals.js"
 import { type PoolInternals, promiseFor, tracedBorrow } from "./mysql/compat/internals.js"
 import type { MysqlWire } from "./mysql/MysqlWire.js"
@@ -45,11 +44,11 @@ const withMysql2Code = (error: unknown, queues: boolean): unknown => {
 /** Runs `pool.query` or `pool.execute`. A success is reported only once the session has finished all its work. */
 const runStandalone = (
   state: Own,
-  site: Site | undefined,
+  request: Request,
   args: Array<unknown>,
   send: (args: Array<unknown>) => unknown
 ): unknown => {
-  const request = (state.request = new Request(site, textIn(args[0], "sql")))
+  state.request = request
   try {
     const command = send(args.map((arg) => (typeof arg === "function" ? request.afterLoan(arg as Callback) : arg)))
     if (command instanceof EventEmitter && !args.some((arg) => typeof arg === "function")) {
@@ -143,17 +142,19 @@ const DropIn = class Pool extends BasePool {
   }
 
   override query(...args: Array<unknown>): unknown {
-    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return runStandalone(this[own], site, args, (args) => super.query(...args))
+    const text = textIn(args[0], "sql")
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
+    return runStandalone(this[own], request, args, (args) => super.query(...args))
   }
 
   override execute(...args: Array<unknown>): unknown {
-    const site = this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined
-    return runStandalone(this[own], site, args, (args) => super.execute(...args))
+    const text = textIn(args[0], "sql")
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
+    return runStandalone(this[own], request, args, (args) => super.execute(...args))
   }
 
   override getConnection(callback: Callback): void {
-    this[own].request ??= new Request(this[own].running.settings.captureSites ? new Site(SITE_DEPTH) : undefined)
+    this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH))
     this[own].getConnection(callback)
   }
 

@@ -10,6 +10,7 @@ import {
   type Times,
   timesOf
 } from "./judge.js"
+import { isUnrecorded } from "./site.js"
 import { adviseSize } from "./sizing.js"
 import { formatMillis, plural } from "./words.js"
 
@@ -62,6 +63,12 @@ const describeLine = (worst: Holder | undefined, { verdict, culprits }: Finding,
   const isByEarlier = timesOf(oldest) !== oldest && verdict !== "undersized"
   const earlier = isByEarlier ? ` Its last loan took ${describeTimes(timesOf(oldest))}.` : ""
   return ` ${oldest.site} holds ${count} of ${plural(maxSize, "connection")}, the oldest ${describeLoan(oldest)}.${earlier}`
+}
+
+/** Where the worst holder's line was not recorded, the next culprit's is the best lead. */
+const describeLines = (holders: ReadonlyArray<Holder>, finding: Finding, maxSize: number): string => {
+  const recorded = holders.find(({ site }) => !isUnrecorded(site))
+  return [...new Set([holders[0], recorded])].map((holder) => describeLine(holder, finding, maxSize)).join("")
 }
 
 /** A Promise holder that waits for a second connection looks like one that is idle. */
@@ -131,7 +138,7 @@ export const diagnose = (evidence: Evidence): Diagnosis => {
   const { verdict } = finding
   const holders = groupByLine(evidence.loans, finding.culprits)
   const sizing = adviseSize(evidence, verdict)
-  const message = explain(verdict, describeLine(holders[0], finding, evidence.maxSize), holders[0], evidence, sizing)
+  const message = explain(verdict, describeLines(holders, finding, evidence.maxSize), holders[0], evidence, sizing)
   return {
     verdict,
     message,

@@ -1,38 +1,27 @@
-/**
- * Where a borrow was made: the `depth` frames that called the function in which this is constructed. V8 formats the
- * stack, through source maps, only when it is read.
- */
-export class Site extends Error {
-  constructor(depth: number) {
-    const limit = Error.stackTraceLimit
-    Error.stackTraceLimit = depth + 1
-    super()
-    Error.stackTraceLimit = limit
-  }
+/** Where a borrow was made. V8 formats an error's stack, through source maps, only when it is read. */
+export type Site = Error | Unrecorded
+
+/** Stands for the line of a call that a busy pool did not record. */
+export class Unrecorded {
+  /** A recorded call that had the same statement or callback. It may have come from another line. */
+  sample: Error | undefined = undefined
+
+  constructor(readonly shares?: "statement" | "callback") {}
 }
 
-/** How many frames a pool wants just now. With 0 it wants no site. */
-export interface SiteDepth {
-  readonly siteDepth: number
+/** The `depth` frames that led to the function which calls this. */
+export const captureSite = (depth: number): Site => {
+  const limit = Error.stackTraceLimit
+  Error.stackTraceLimit = depth + 2
+  const site = new Error()
+  Error.stackTraceLimit = limit
+  return site
 }
-
-/** Wraps `f` so that it is told the site of each call. It uses a plain `Error`, which saves 0.5 µs over `Site`. */
-export const withSite =
-  <A, B, C>(pool: SiteDepth, f: (site: Site | undefined, a: A, b?: B) => C) =>
-  (a: A, b?: B): C => {
-    const depth = pool.siteDepth
-    if (depth === 0) return f(undefined, a, b)
-    const limit = Error.stackTraceLimit
-    Error.stackTraceLimit = depth + 1
-    const site = new Error()
-    Error.stackTraceLimit = limit
-    return f(site, a, b)
-  }
 
 const location = /^\s*at (?:async )?(?:.*? \()?(?:file:\/\/)?(.+:\d+:\d+)\)?$/
 
 /** Any program can replace the way in which stacks are formatted, with one that throws or gives no text. */
-const stackOf = (site: Site): string => {
+const stackOf = (site: Error): string => {
   try {
     return String(site.stack)
   } catch {
@@ -45,15 +34,27 @@ export const sharedSites = new WeakSet<Site>()
 
 const isUsers = (frame: string | undefined): boolean => frame !== undefined && !/node_modules|^node:/.test(frame)
 
-const framesOf = (site: Site): Array<string> =>
+const framesOf = (site: Error): Array<string> =>
   stackOf(site)
     .split("\n")
     .flatMap((line) => location.exec(line)?.[1] ?? [])
-    .slice(1)
+    .slice(2)
+
+const UNRECORDED = "an unrecorded line"
+
+/** Whether a site, as `describeSite` gives it, leaves its line open. */
+export const isUnrecorded = (described: string): boolean => described.startsWith(UNRECORDED)
+
+const describeUnrecorded = ({ sample, shares }: Unrecorded, statement: string | undefined): string => {
+  const seenAt = sample && framesOf(sample).find(isUsers)
+  if (seenAt) return `${UNRECORDED} (the same ${shares} was seen at ${seenAt})`
+  return statement ? `${UNRECORDED} with the statement ${JSON.stringify(statement)}` : UNRECORDED
+}
 
 /** `file:line:column` of the first frame in the user's own code. Where the stack has none, `statement` says more. */
 export const describeSite = (site: Site | undefined, statement?: string): string => {
-  if (!site && !statement) return "an unrecorded line (captureSites is off)"
+  if (site instanceof Unrecorded) return describeUnrecorded(site, statement)
+  if (!site && !statement) return `${UNRECORDED} (captureSites is off)`
   const frames = site ? framesOf(site) : []
   return (
     frames.find(isUsers) ??
@@ -63,7 +64,7 @@ export const describeSite = (site: Site | undefined, statement?: string): string
 
 /** The frame after that one, if the user's own code has called it. */
 export const describeCaller = (site: Site | undefined): string | undefined => {
-  const frames = site && !sharedSites.has(site) ? framesOf(site) : []
+  const frames = site && !(site instanceof Unrecorded) && !sharedSites.has(site) ? framesOf(site) : []
   const caller = frames[frames.findIndex(isUsers) + 1]
   return isUsers(caller) ? caller : undefined
 }

@@ -1,6 +1,5 @@
 import { Effect, Exit } from "effect"
 import { suspendWith } from "#effect"
-import { Site, type SiteDepth, withSite } from "../diagnostics/site.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
@@ -10,6 +9,7 @@ import type { Lender } from "./Lender.js"
 import type { AnyEffect, Parts } from "./parts.js"
 import { checkOptions, readOptions } from "./readOptions.js"
 import type { Recorder } from "./Recorder.js"
+import type { SiteSampler } from "./SiteSampler.js"
 
 /** Its `invalidate` takes any value, so that it can also be used as a pool of a supertype of `A`. */
 export interface PublicPool<A> extends Omit<ConnectionPool<A>, "invalidate"> {
@@ -26,21 +26,16 @@ const readOwn = (options: LoanOptions): Array<number | undefined> =>
     options[name] === undefined ? undefined : read(name, options[name], poolRules[name])
   )
 
-const getAt = Symbol("get")
-type Getting = Record<typeof getAt, Lender<unknown>["get"]>
+const borrowing = Symbol("borrowing")
+type Borrowing = Record<typeof borrowing, { readonly get: Lender<unknown>["get"]; readonly sites: SiteSampler }>
 
-// `pool.get` is a getter, so that the line which reads it is on the stack. All pools use these same two descriptors, so
-// V8 gives them one hidden class.
-const sited = {
+// `pool.get` is a getter, so that the line which reads it is on the stack. All pools use this same descriptor, so V8
+// gives them one hidden class.
+const getter = {
   enumerable: true,
-  get(this: Getting): unknown {
-    return this[getAt](new Site(2))
-  }
-}
-const unsited = {
-  enumerable: true,
-  get(this: Getting): unknown {
-    return this[getAt](undefined)
+  get(this: Borrowing): unknown {
+    const { get, sites } = this[borrowing]
+    return get(sites.capture(2))
   }
 }
 
@@ -50,15 +45,15 @@ export const expose = <A>(
   lender: Lender<A>,
   { connections, permits }: ConnectionWorkers,
   recorder: Recorder,
-  depth: SiteDepth
+  sites: SiteSampler
 ): PublicPool<A> => {
   const { settings, state } = parts
-  const { captureSites } = settings
   const run = (f: (now: number) => void): Effect.Effect<void> => (parts.transition(f), Exit.void)
   const change = (f: (now: number) => void): Effect.Effect<void> => suspendWith(run, f)
   let chosenMinSize = settings.minSize
 
-  const use = (site: Site | undefined, f: (handle: A) => AnyEffect, options?: LoanOptions): AnyEffect => {
+  const use = (f: (handle: A) => AnyEffect, options?: LoanOptions): AnyEffect => {
+    const site = sites.capture(sites.depth, f)
     if (!options) return lender.use(site, f)
     return Effect.suspend(() => {
       const [waitTimeout, leakTimeout] = readOptions(options, readOwn)
@@ -67,7 +62,7 @@ export const expose = <A>(
   }
 
   const members: Omit<PublicPool<A>, "get"> = {
-    use: withSite(depth, use) as PublicPool<A>["use"],
+    use: use as PublicPool<A>["use"],
     invalidate: (handle) =>
       change((now) => {
         const slots = [...state.slots].filter(
@@ -91,7 +86,7 @@ export const expose = <A>(
     history: Effect.sync(() => recorder.history())
   }
   return Object.defineProperties(members, {
-    [getAt]: { value: lender.get },
-    get: captureSites ? sited : unsited
+    [borrowing]: { value: { get: lender.get, sites } },
+    get: getter
   }) as PublicPool<A>
 }

@@ -6,7 +6,7 @@ import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { SitedLoan } from "../diagnostics/judge.js"
 import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
-import { describeCaller, describeSite } from "../diagnostics/site.js"
+import { describeCaller, describeSite, Unrecorded } from "../diagnostics/site.js"
 import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { CallerLoan, Parts } from "./parts.js"
@@ -122,7 +122,8 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
   const blockedOn = new Map<Loan, CallerLoan>()
   const untraced: Array<CallerLoan> = []
   for (const waiter of state.waiters) {
-    if (!waiter.owner && waiter.site && untraced.length < TRACED_WAITERS) untraced.push(waiter)
+    const isRecorded = waiter.site && !(waiter.site instanceof Unrecorded)
+    if (!waiter.owner && isRecorded && untraced.length < TRACED_WAITERS) untraced.push(waiter)
     for (let loan = waiter.outer; loan; loan = loan.outer) {
       // A loan that was a leak before the wait began is not held up by it.
       if (waiter.since - loan.since < settings.leakTimeout) blockedOn.set(loan, waiter)
@@ -135,10 +136,12 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
   const notable = monitor.load.recentNotable(now).filter(({ heldMillis, endedAt }) => !spansStall(heldMillis, endedAt))
   const lineOf = (site: string, caller: string | undefined): string => `${site} ${caller}`
   const earlier = new Map(
-    notable.map(({ site, heldMillis, queryMillis }) => [
-      lineOf(describeSite(site), describeCaller(site)),
-      { heldMillis, queryMillis: seesQueries ? queryMillis : undefined }
-    ])
+    notable
+      .filter(({ site }) => !(site instanceof Unrecorded))
+      .map(({ site, heldMillis, queryMillis }) => [
+        lineOf(describeSite(site), describeCaller(site)),
+        { heldMillis, queryMillis: seesQueries ? queryMillis : undefined }
+      ])
   )
   const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, blockedOn.get(loan), now))
   return diagnose({

@@ -3,7 +3,6 @@ import { metrics } from "#effect"
 import { PoolState } from "../core/PoolState.js"
 import { openMeters, type OpenSeries } from "../diagnostics/metrics.js"
 import { Monitor } from "../diagnostics/Monitor.js"
-import type { SiteDepth } from "../diagnostics/site.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { Settings } from "../options/settings.js"
 import type { Background } from "./Background.js"
@@ -17,12 +16,14 @@ import type { CallerLoan, Parts } from "./parts.js"
 import { Recorder } from "./Recorder.js"
 import { connectError, Rejections } from "./Rejections.js"
 import { SharedBudget } from "./SharedBudget.js"
+import { SiteSampler } from "./SiteSampler.js"
 import { Timers } from "./Timers.js"
 
 export type { Taker } from "./Lender.js"
 
 /** All that the layers above may do with a pool. */
-export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take">, SiteDepth {
+export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take"> {
+  readonly sites: SiteSampler
   readonly timers: Pick<Timers, "add" | "pingIdle" | "untilActive">
   readonly pool: PublicPool<A>
   readonly settings: Settings
@@ -42,6 +43,7 @@ class Running<C, A> implements RunningPool<C, A> {
   readonly get: Lender<A>["get"]
   readonly take: Lender<A>["take"]
   readonly timers: Timers
+  readonly sites: SiteSampler
   readonly #parts: Parts
   readonly #workers: ConnectionWorkers
 
@@ -84,16 +86,9 @@ class Running<C, A> implements RunningPool<C, A> {
     timers.add("recorder", () => recorder.step())
     if (kind.ping && settings.heartbeatInterval < Infinity) timers.add("heartbeat", () => timers.heartbeat())
     timers.add("alarm", () => timers.alarm(rejections, lender.batcher))
-    this.pool = expose(parts, lender, workers, recorder, this)
+    this.sites = new SiteSampler(parts, recorder)
+    this.pool = expose(parts, lender, workers, recorder, this.sites)
     ;({ use: this.use, get: this.get, take: this.take } = lender)
-  }
-
-  /**
-   * A second stack frame shows who called a helper. It costs a microsecond, so a busy and healthy pool does without.
-   */
-  get siteDepth(): number {
-    if (!this.settings.captureSites) return 0
-    return this.#parts.monitor.load.isLight || this.timers.recorder.isOpen ? 2 : 1
   }
 
   get firstConnect(): Effect.Effect<void, unknown> {

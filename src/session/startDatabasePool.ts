@@ -1,6 +1,6 @@
 import { Effect, type Scope } from "effect"
 import { callback, interruptSoon, suspendWith } from "#effect"
-import { type Site, withSite } from "../diagnostics/site.js"
+import type { Site } from "../diagnostics/site.js"
 import { UnsupportedDriver } from "../options/installed.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
@@ -162,18 +162,18 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         kind.batching && typeof statement.text === "string" && queryStatsByText.note(context.classify(statement.text))
       return queryStats ? { statement, queryStats, fits } : undefined
     }
-    const { use, pool } = running
+    const { use, pool, sites } = running
     const runAlone = ({ site, statement }: { site: Site | undefined; statement: Statement }): ReturnType<Query> => {
       const refusal = typeof statement.text === "string" && checkStandalone(context, statement.text, site, remedies)
       if (refusal) return refuse(refusal)
       return use(site, (lent) => lent.run(statement, lent.session.wire.present), "usual", readOf(statement))
     }
-    const query: Query = withSite(running, (site, text, values) =>
-      suspendWith(runAlone, { site, statement: { text, values, last: true } })
-    )
-    const transaction: Transaction<W> = withSite(running, (site, f, options) =>
-      transact(context, (body) => use(site, body), f, options)
-    )
+    const query: Query = (text, values) =>
+      suspendWith(runAlone, { site: sites.capture(sites.depth, text), statement: { text, values, last: true } })
+    const transaction: Transaction<W> = (f, options) => {
+      const site = sites.capture(sites.depth, f)
+      return transact(context, (body) => use(site, body), f, options)
+    }
     return Object.assign(running, {
       pool: Object.assign(pool, { query, transaction }),
       plan,

@@ -1,7 +1,7 @@
 // The public `transaction` and `connection` of `PgSql` and `MysqlSql`.
 import { Effect, type Scope } from "effect"
 import { withFiber } from "#effect"
-import { Site } from "../diagnostics/site.js"
+import { captureSite, type Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import { retryConflicts } from "../session/transactions/retry.js"
 import { readTerms, type TransactionOptions } from "../session/transactions/transaction.js"
@@ -32,7 +32,7 @@ export const transactionOn = <Failure, Client>(
       return Effect.flatMap(withFiber(lentIn), (outer) => (outer ? attempt : retryConflicts(attempt, terms.retries)))
     })
   return ((first: unknown, options?: TransactionOptions) => {
-    const site = new Site(SITE_DEPTH)
+    const site = captureSite(SITE_DEPTH)
     return Effect.isEffect(first)
       ? run(site, first, options)
       : (effect: typeof Effect.void) => run(site, effect, first as TransactionOptions)
@@ -56,9 +56,9 @@ export const connectionOn = <Connection, Failure, Client>(
         )
       })
     )
-  const connection = Effect.suspend(() => at(new Site(SITE_DEPTH)))
+  const connection = Effect.suspend(() => at(captureSite(SITE_DEPTH)))
   // `connection` is a constant, so no call shows the user's line. But `yield*` calls its iterator from that line.
-  const iterate = (): unknown => at(new Site(1))[Symbol.iterator]()
+  const iterate = (): unknown => at(captureSite(1))[Symbol.iterator]()
   return Object.assign(connection, { [Symbol.iterator]: iterate }) as Effect.Effect<
     Connection,
     Failure,

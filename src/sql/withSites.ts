@@ -1,6 +1,6 @@
 import { Effect } from "effect"
 import { type Fiber, withFiber } from "#effect"
-import { sharedSites, Site } from "../diagnostics/site.js"
+import { captureSite, sharedSites, type Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Terms } from "../session/Wire.js"
 import type { Backend, Route } from "./Backend.js"
@@ -32,10 +32,10 @@ export const borrowersOf = new WeakMap<object, Borrowers>()
 export const withSites = <Client extends (name: string) => unknown>(
   stock: Client,
   borrowers: Borrowers,
-  captureSites: boolean,
   hasTransforms: boolean
 ): Client => {
   const { statements, transact, backend, connect } = borrowers
+  const { sites, settings } = backend.running
   const reserve = (site: Site | undefined): AnyEffect =>
     withFiber((fiber) => {
       const route = backend.routeFor(fiber)
@@ -51,7 +51,7 @@ export const withSites = <Client extends (name: string) => unknown>(
       if (typeof strings === "string") return stock(strings)
       let make = templates.get(strings)
       if (!make) {
-        const site = captureSites ? new Site(SITE_DEPTH) : undefined
+        const site = settings.captureSites ? captureSite(SITE_DEPTH) : undefined
         if (site) sharedSites.add(site)
         templates.set(strings, (make = statements(site, transforms)))
       }
@@ -60,13 +60,12 @@ export const withSites = <Client extends (name: string) => unknown>(
     Object.assign(sql, stock, {
       safe: sql,
       unsafe: (text: string, values?: ReadonlyArray<unknown>) =>
-        statements(captureSites ? new Site(SITE_DEPTH) : undefined, transforms).unsafe(text, values),
-      withTransaction: (effect: Effect.Effect<unknown>) =>
-        transact(captureSites ? new Site(SITE_DEPTH) : undefined, effect),
+        statements(sites.capture(SITE_DEPTH, text), transforms).unsafe(text, values),
+      withTransaction: (effect: Effect.Effect<unknown>) => transact(sites.capture(SITE_DEPTH), effect),
       withoutTransforms: () => (transforms && hasTransforms ? untransformed : sql)
     })
     borrowersOf.set(sql, borrowers)
-    const get = (): unknown => reserve(captureSites ? new Site(SITE_DEPTH) : undefined)
+    const get = (): unknown => reserve(sites.capture(SITE_DEPTH))
     return Object.defineProperty(sql, "reserve", { get }) as unknown as Client
   }
   const untransformed = build(false)

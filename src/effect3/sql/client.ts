@@ -30,7 +30,6 @@ export const makeClient = <Extras extends object>(
   transformRows: Transform,
   extras: Extras
 ): Effect.Effect<SqlClient.SqlClient & Extras, never, Reactivity.Reactivity> => {
-  const { captureSites } = backend.running.settings
   const spanAttributes = Object.entries({ ...options.spanAttributes, ...backend.attributes })
   const connectionFor = (fiber: Fiber, site: Site | undefined): Connection =>
     new RoutedConnection(backend, backend.routeFor(fiber), site, transactionOf(backend, fiber)?.lent)
@@ -54,7 +53,7 @@ export const makeClient = <Extras extends object>(
     connect: (route, site, lent) => new RoutedConnection(backend, route, site, lent)
   }
   return Effect.map(SqlClient.make({ acquirer: acquirerAt(undefined), compiler, spanAttributes }), (stock) =>
-    withSites(Object.assign(stock, extras), borrowers, captureSites, transformRows !== undefined)
+    withSites(Object.assign(stock, extras), borrowers, transformRows !== undefined)
   )
 }
 

@@ -3,7 +3,7 @@ import * as Reactivity from "effect/reactivity/Reactivity"
 import * as SqlClient from "effect/sql/SqlClient"
 import type { SqlError } from "effect/sql/SqlError"
 import * as Statement from "effect/sql/Statement"
-import { Site } from "../../diagnostics/site.js"
+import type { Site } from "../../diagnostics/site.js"
 import type { Route } from "../../sql/Backend.js"
 import type { Transform } from "../../sql/RoutedConnection.js"
 import type { StockOptions } from "../../sql/stockOptions.js"
@@ -58,7 +58,6 @@ export const makeClient = <Extras extends object>(
     const routeFor = (fiber: Fiber): Route =>
       fiber.getRef(Statement.SpanPropagationEnabled) ? notingWaits(given.routeFor(fiber)) : given.routeFor(fiber)
     const backend: Backend4 = { ...given, routeFor }
-    const { captureSites } = backend.running.settings
     const spanAttributes = Object.entries({ ...backend.attributes, ...options.spanAttributes })
     const hooks = transactionHooks(backend)
 
@@ -92,11 +91,11 @@ export const makeClient = <Extras extends object>(
       afterCommit: (effect: Effect.Effect<void>) => afterCommit(original, effect),
       batch: (statements: Array<Statement.Statement<unknown>>) =>
         Effect.provideService(original.batch(statements), CurrentCall, {
-          site: captureSites ? new Site(SITE_DEPTH) : undefined,
+          site: backend.running.sites.capture(SITE_DEPTH),
           terms: {}
         })
     })
-    return withSites(members, borrowers, captureSites, true)
+    return withSites(members, borrowers, true)
   })
 
 export type Making<Sql, Made, R> = Effect.Effect<

@@ -4,7 +4,6 @@ import { Cause, Context, Deferred, Effect, Exit, Queue } from "effect"
 import type { SqlClient } from "effect/sql/SqlClient"
 import type { SqlError } from "effect/sql/SqlError"
 import * as Statement from "effect/sql/Statement"
-import { Site } from "../../diagnostics/site.js"
 import { property } from "../../diagnostics/words.js"
 import { ConnectError, WaitTimeoutError } from "../../pool/errors.js"
 import { closeOnError } from "../../pool/fibers.js"
@@ -89,7 +88,6 @@ export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClie
     )
     const backend = yield* startPgBackend(poolOptions, toSqlError)
     const { transformQueryNames, transformResultNames, transformJson, acquireTimeout, connectRetrySchedule } = options
-    const { captureSites } = backend.running.settings
     const context = yield* Effect.context<R>()
     // The caller's services come before those with which the client was built.
     const onAcquire =
@@ -146,7 +144,7 @@ export const make = <R>(options: Options<R>): Making<PgClient.PgClient & SqlClie
         max: stats.maxSize
       })),
       queryTextValues: (text: string, values: ReadonlyArray<unknown> = []) => {
-        const connection = connectionAt(captureSites ? new Site(SITE_DEPTH) : undefined)
+        const connection = connectionAt(backend.running.sites.capture(SITE_DEPTH, text))
         const all = { ...backend.attributes, ...options.spanAttributes }
         const attributes = { ...all, "effect.sql.method": "executeTextValues", "db.query.text": text }
         const run = Effect.flatMap(connection, (connection) =>

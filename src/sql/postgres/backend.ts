@@ -52,6 +52,7 @@ export const startPgBackend = <E, R>(
     const replicas = yield* Effect.forEach(standbys, (replica, index) => startReplica(replica, index, options, plan), {
       concurrency: "unbounded"
     })
+    running.sites.others = replicas.map(({ sites }) => sites)
     const positions = new WalPositions(running)
     const [writeRoute, readRoute] = [directRoute(running), makeReadRoutes(running, replicas, positions)]
     const subscribe = yield* makeNotifications(options)
