@@ -2,16 +2,21 @@
 import { Effect, type Scope } from "effect"
 import type { Operation, PromiseOperation } from "./measure.js"
 
+export type Through = "query" | "execute" | "borrow" | "Kysely" | "Drizzle"
+
 export interface Work {
   readonly callers: number
   readonly hold?: boolean
+  /** Each call is a transaction with a read and a write. */
   readonly transaction?: boolean
   /** How many different reads there are, up to 20. */
   readonly texts?: number
   /** There are writes, transactions and slow statements among the reads. */
   readonly mix?: boolean
   /** How Promise code reads. */
-  readonly through?: "query" | "borrow" | "Kysely" | "Drizzle"
+  readonly through?: Through
+  /** The calls are those of the shop. */
+  readonly shop?: boolean
   readonly url?: string
 }
 

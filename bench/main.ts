@@ -1,15 +1,17 @@
-// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql scale budget overload size].
-// ONLY=text picks the races whose titles have that text.
+// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql realistic statements scale budget overload size].
+// ONLY=text picks the races whose titles have that text. TEST_MYSQLD=path runs the MySQL sections on Oracle's mysqld.
 import { execFileSync, fork } from "node:child_process"
 import { once } from "node:events"
 import { cpus } from "node:os"
 import { fileURLToPath } from "node:url"
-import { startMariadb } from "../test/support/mariadb.js"
+import { series, startMariadb } from "../test/support/mariadb.js"
 import { startPostgres } from "../test/support/postgres.js"
 import { runOverload } from "./overload.js"
 import { runPoolSize } from "./poolSize.js"
 import { type Race, runRace } from "./race.js"
-import { ROWS, type Work } from "./Work.js"
+import { SHOP } from "./shop/schema.js"
+import { LOGGING, runStatements } from "./statements.js"
+import { ROWS, type Through, type Work } from "./Work.js"
 
 const crowds = [
   { title: "1 caller, no hold", callers: 1 },
@@ -25,23 +27,30 @@ const TENANTS = `CREATE TABLE tenants AS SELECT *, (id % 100)::text AS tenant FR
   ALTER TABLE tenants ADD PRIMARY KEY (id), ENABLE ROW LEVEL SECURITY; GRANT SELECT ON tenants TO app;
   CREATE POLICY own ON tenants USING (tenant = current_setting('app.tenant')); ANALYZE tenants`
 
-type Server = Pick<Awaited<ReturnType<typeof startPostgres>>, "url" | "port" | "admin" | "remove">
+const USERS = `CREATE TABLE users (id int PRIMARY KEY, name text);
+  INSERT INTO users SELECT seq, concat('user ', seq) FROM (${series(ROWS)}) ids; GRANT ALL ON users TO app`
 
 const onServer =
-  (start: () => Promise<Server>, ids: string, more: string, run: (url: string) => Promise<void>) => async () => {
+  <Server extends { admin(sql: string): Promise<unknown>; remove(): Promise<unknown> }>(
+    start: () => Promise<Server>,
+    schema: string,
+    run: (server: Server) => Promise<void>
+  ) =>
+  async () => {
     const server = await start()
     try {
-      await server.admin(`CREATE TABLE users (id int PRIMARY KEY, name text);
-      INSERT INTO users SELECT seq, concat('user ', seq) FROM ${ids}; GRANT ALL ON users TO app; ${more}`)
-      await run(server.url)
+      await server.admin(schema)
+      await run(server)
     } finally {
       await server.remove()
     }
   }
-const onPostgres = (run: (url: string) => Promise<void>) =>
-  onServer(() => startPostgres(), `generate_series(1, ${ROWS}) AS seq`, TENANTS, run)
 
-const onMariadb = (run: (url: string) => Promise<void>) => onServer(startMariadb, `seq_1_to_${ROWS}`, "SELECT 1", run)
+const onPostgres = (run: (url: string) => Promise<void>, more = TENANTS) =>
+  onServer(startPostgres, `${USERS}; ${more}`, ({ url }) => run(url))
+
+const onMysql = (run: (url: string) => Promise<void>) =>
+  onServer(startMariadb, USERS, ({ url, version }) => (console.log(`\nServer ${version}`), run(url)))
 
 /** Runs the races on loopback, and again with a delay, since few databases are as near as that. */
 const nearAndFar =
@@ -59,16 +68,17 @@ const nearAndFar =
   }
 
 const fromPromiseCode =
-  (subject: string, peer: string, targets: Record<string, number>) =>
+  (subject: string, peers: Partial<Record<Through, ReadonlyArray<string>>>) =>
   (work: Work, where: string): ReadonlyArray<Race> =>
-    (["query", "borrow", "Kysely", "Drizzle"] as const).map((through) => ({
+    Object.entries(peers).map(([through, peers]) => ({
       ...work,
       title: `${subject}, ${through}${where}`,
-      through,
+      through: through as Through,
       subject,
-      peers: [peer],
-      target: targets[through]
+      peers
     }))
+
+const [pgPool, mysqlPool] = [["pg.Pool"], ["mysql2's pool"]]
 
 const sections: Record<string, () => unknown> = {
   borrow: () =>
@@ -77,25 +87,21 @@ const sections: Record<string, () => unknown> = {
         ...crowd,
         title: `captureSites off, ${crowd.title}`,
         subject: "ours, no sites",
-        peers: ["generic-pool", "lightning-pool"],
-        others: ["no pool"],
-        target: 1.3
+        peers: ["generic-pool", "lightning-pool", "no pool"]
       })),
       ...crowds.slice(0, 2).map((crowd): Race => ({
         ...crowd,
         title: `All defaults, ${crowd.title}`,
         subject: "ours",
-        peers: ["Effect Pool"],
-        target: 3.3
+        peers: ["Effect Pool"]
       })),
-      ...crowds.slice(0, 2).flatMap((crowd, index): Array<Race> => {
+      ...crowds.slice(0, 2).flatMap((crowd): Array<Race> => {
         const race = { ...crowd, effect: 4, peers: ["Effect Pool"] } as const
         return [
           {
             ...race,
             title: `Effect 4, captureSites off, ${crowd.title}`,
-            subject: "ours, no sites",
-            target: index ? 1 : 0.5
+            subject: "ours, no sites"
           },
           { ...race, title: `Effect 4, all defaults, ${crowd.title}`, subject: "ours" }
         ]
@@ -109,35 +115,37 @@ const sections: Record<string, () => unknown> = {
         {
           ...query,
           title: `Reads through PgPool.query${where}`,
-          others: ["pg.Pool", "PgPool.query, unshared"],
-          target: 1
+          peers: ["postgres.js", "pg.Pool", "PgPool.query, unshared"]
         },
-        { ...query, title: `Reads of 20 texts${where}`, texts: 20, target: 0.8 },
+        { ...query, title: `Reads of 20 texts${where}`, texts: 20 },
         { ...query, title: `Reads by 1,000 callers${where}`, callers: 1_000 },
         { ...query, title: `Reads by one caller${where}`, callers: 1, peers: ["PgPool.query, unshared"] },
-        { ...query, title: `A mix${where}`, mix: true, others: ["pg.Pool", "Pool", "PgPool.query, unshared"] },
-        { ...work, title: `Reads through PgPool.use${where}`, subject: "PgPool.use", peers: ["pg.Pool"], target: 0.9 },
-        { ...sql, title: `Reads through PgSql${where}`, target: 5 },
+        {
+          ...query,
+          title: `A mix${where}`,
+          mix: true,
+          peers: ["postgres.js", "pg.Pool", "Pool", "PgPool.query, unshared"]
+        },
+        { ...work, title: `Reads through PgPool.use${where}`, subject: "PgPool.use", peers: ["pg.Pool"] },
+        { ...sql, title: `Reads through PgSql${where}` },
         {
           ...work,
           title: `A tenant's reads${where}`,
           subject: "PgSql.withSettings",
-          peers: ["@effect/sql-pg, set_config"],
-          target: 5
+          peers: ["@effect/sql-pg, set_config"]
         },
-        { ...sql, title: `Each read in a transaction${where}`, transaction: true, target: 1.25 },
+        { ...sql, title: `A read and a write in a transaction${where}`, transaction: true },
         {
           ...sql,
           effect: 4,
           title: `Effect 4, reads through PgSql${where}`,
-          others: ["@effect/sql-pg, multiplex"],
-          target: 3
+          peers: ["@effect/sql-pg", "@effect/sql-pg, multiplex"]
         },
-        { ...sql, effect: 4, title: `Effect 4, each read in a transaction${where}`, transaction: true }
+        { ...sql, effect: 4, title: `Effect 4, a read and a write in a transaction${where}`, transaction: true }
       ]
     })
   ),
-  mysql: onMariadb(
+  mysql: onMysql(
     nearAndFar((work, where) => {
       const sql = { ...work, subject: "MysqlSql", peers: ["@effect/sql-mysql2"] } as const
       return [
@@ -147,13 +155,44 @@ const sections: Record<string, () => unknown> = {
           subject,
           peers: ["mysql2's pool"]
         })),
-        { ...sql, title: `Reads through MysqlSql${where}`, target: 0.9 },
+        { ...sql, title: `Reads through MysqlSql${where}` },
         { ...sql, effect: 4, title: `Effect 4, reads through MysqlSql${where}` }
       ]
     })
   ),
-  "promise-postgres": onPostgres(nearAndFar(fromPromiseCode("Pool", "pg.Pool", { query: 4, borrow: 0.8 }))),
-  "promise-mysql": onMariadb(nearAndFar(fromPromiseCode("createPool", "mysql2's pool", {}))),
+  "promise-postgres": onPostgres(
+    nearAndFar(
+      fromPromiseCode("Pool", { query: ["postgres.js", "pg.Pool"], borrow: pgPool, Kysely: pgPool, Drizzle: pgPool })
+    )
+  ),
+  "promise-mysql": onMysql(
+    nearAndFar(
+      fromPromiseCode("createPool", {
+        query: mysqlPool,
+        execute: mysqlPool,
+        borrow: mysqlPool,
+        Kysely: mysqlPool,
+        Drizzle: mysqlPool
+      })
+    )
+  ),
+  realistic: onPostgres(
+    nearAndFar((work, where) =>
+      Object.entries({
+        PgPool: ["pg.Pool", "postgres.js"],
+        Pool: ["pg.Pool", "postgres.js"],
+        "Kysely on Pool": ["Kysely on pg.Pool"]
+      }).map(([subject, peers]) => ({
+        ...work,
+        title: `A shop, through ${subject}${where}`,
+        shop: true,
+        subject,
+        peers
+      }))
+    ),
+    SHOP
+  ),
+  statements: onServer(() => startPostgres({ settings: LOGGING }), `${USERS}; ${SHOP}`, runStatements),
   scale: () =>
     execFileSync(process.execPath, ["--expose-gc", fileURLToPath(new URL("scale.js", import.meta.url))], {
       stdio: "inherit"

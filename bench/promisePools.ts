@@ -10,9 +10,10 @@ import { Pool } from "effect-connection-pool/pg"
 import { type Dialect, Kysely, MysqlDialect, PostgresDialect } from "kysely"
 import mysql from "mysql2"
 import pg from "pg"
-import { anyId, type Contender, MYSQL_READ, READ, SIZE, type Work } from "./Work.js"
+import postgres from "postgres"
+import { anyId, type Contender, MYSQL_READ, READ, SIZE, type Through } from "./Work.js"
 
-type Calls = Record<NonNullable<Work["through"]>, () => Promise<unknown>>
+type Calls = Partial<Record<Through, () => Promise<unknown>>>
 
 interface Queryable {
   query(text: string, values: Array<number>): Promise<unknown>
@@ -23,7 +24,7 @@ const plainCalls = (
   borrow: () => Promise<Queryable & { release(): void }>,
   read: string,
   dialect: Dialect
-): Omit<Calls, "Drizzle"> => {
+): Calls => {
   const db = new Kysely<{ users: { id: number; name: string } }>({ dialect })
   return {
     query: () => pool.query(read, [anyId()]),
@@ -52,6 +53,7 @@ const onMysql = (pool: mysql.Pool): Calls => {
   const [db, users] = [drizzleOnMysql(pool), mysqlTable("users", { id: int(), name: mysqlText() })]
   return {
     ...plainCalls(promised, () => promised.getConnection(), MYSQL_READ, new MysqlDialect({ pool })),
+    execute: () => promised.execute(MYSQL_READ, [anyId()]),
     Drizzle: async () => await db.select().from(users).where(eq(users.id, anyId()))
   }
 }
@@ -59,11 +61,15 @@ const onMysql = (pool: mysql.Pool): Calls => {
 const contender =
   (open: (url: string) => Calls): Contender =>
   ({ url, through }) =>
-    Effect.sync(() => ({ call: open(url!)[through!] }))
+    Effect.sync(() => ({ call: open(url!)[through!]! }))
 
 export const contenders: Record<string, Contender> = {
   Pool: contender((connectionString) => onPostgres(new Pool({ connectionString, max: SIZE }))),
   "pg.Pool": contender((connectionString) => onPostgres(new pg.Pool({ connectionString, max: SIZE }))),
+  "postgres.js": contender((url) => {
+    const sql = postgres(url, { max: SIZE })
+    return { query: () => sql`SELECT id, name FROM users WHERE id = ${anyId()}` }
+  }),
   createPool: contender((uri) => onMysql(createPool({ uri, connectionLimit: SIZE }))),
   "mysql2's pool": contender((uri) => onMysql(mysql.createPool({ uri, connectionLimit: SIZE })))
 }

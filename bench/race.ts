@@ -8,15 +8,11 @@ export interface Race extends Work {
   /** Default: 3. */
   readonly effect?: 4
   readonly subject: string
-  /** The ratio is to whichever of these is fastest. */
   readonly peers: ReadonlyArray<string>
-  readonly target?: number | undefined
-  /** Shown with a ratio, but not part of the target. */
-  readonly others?: ReadonlyArray<string>
 }
 
 const ROUNDS = Number(process.env.ROUNDS ?? 5)
-const ROUND_MILLIS = 1_000
+const ROUND_MILLIS = Number(process.env.ROUND_MILLIS ?? 500)
 const WARM_UP_MILLIS = 2_000
 
 const reply = (worker: ChildProcess): Promise<Round> =>
@@ -30,7 +26,7 @@ const reply = (worker: ChildProcess): Promise<Round> =>
 const time = (millis: number): string => `${Number(millis.toPrecision(2))} ms`
 
 export const runRace = async (race: Race): Promise<void> => {
-  const names = [race.subject, ...race.peers, ...(race.others ?? [])]
+  const names = [race.subject, ...race.peers]
   const entrants = []
   for (const name of names) {
     const worker = fork(new URL("worker.js", import.meta.url), [JSON.stringify([name, race.effect ?? 3, race])], {
@@ -53,7 +49,7 @@ export const runRace = async (race: Race): Promise<void> => {
   }
 
   const subject = entrants[0]!.rounds
-  const results = entrants.map(({ name, rounds }) => {
+  const lines = entrants.map(({ name, rounds }) => {
     const median = (field: keyof Round): number =>
       quantile(
         rounds.map((round) => round[field]),
@@ -69,14 +65,8 @@ export const runRace = async (race: Race): Promise<void> => {
       time(median("p99")),
       comparison
     ]
-    return { name, ratio: Number(ratio), line: `| ${cells.join(" | ")} |` }
+    return `| ${cells.join(" | ")} |`
   })
-  const closest = Math.min(...results.filter(({ name }) => race.peers.includes(name)).map(({ ratio }) => ratio))
-  const outcome = race.target
-    ? `: ${closest}x, target ${race.target}x, ${closest >= race.target ? "met" : "MISSED"}`
-    : ""
-  console.log(
-    `\n${race.title}${outcome}\n\n| | a second | p50 | p99 | ours is (spread) |\n| --- | --- | --- | --- | --- |`
-  )
-  console.log(results.map(({ line }) => line).join("\n"))
+  console.log(`\n${race.title}\n\n| | a second | p50 | p99 | ours is (spread) |\n| --- | --- | --- | --- | --- |`)
+  console.log(lines.join("\n"))
 }

@@ -6,7 +6,7 @@ import type { Contender, Work } from "./Work.js"
 
 const [name, version, work] = JSON.parse(process.argv[2]!) as [string, number, Work]
 const { contenders }: { contenders: Record<string, Contender> } = await import(
-  work.through ? "./promisePools.js" : `./effect${version}/contenders.js`
+  work.shop ? "./shop/contenders.js" : work.through ? "./promisePools.js" : `./effect${version}/contenders.js`
 )
 const nextRequest = Effect.promise(async () => (await once(process, "message"))[0] as number)
 process.once("disconnect", () => process.exit())

@@ -27,8 +27,10 @@ const sqlClient =
   ({ url, transaction }) =>
     Effect.map(Layer.build(layer({ url: Redacted.make(url!), maxConnections: SIZE })), (context) => {
       const sql = Context.get(context, SqlClient.SqlClient)
-      const read = () => sql`SELECT id, name FROM users WHERE id = ${anyId()}`
-      return reading(transaction ? () => sql.withTransaction(read()) : read)
+      const read = (id = anyId()) => sql`SELECT id, name FROM users WHERE id = ${id}`
+      const readAndWrite = (id = anyId()) =>
+        sql.withTransaction(Effect.andThen(read(id), sql`UPDATE users SET name = name WHERE id = ${id}`))
+      return reading(transaction ? readAndWrite : read)
     })
 
 export const contenders: Record<string, Contender> = {
