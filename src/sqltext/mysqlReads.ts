@@ -116,7 +116,8 @@ export const tablesOfPlainRead = (text: string): ReadonlyArray<TableUse> | undef
   let level: Level = { clause: "other", tablesBefore: 0 }
   let last = ""
   for (;;) {
-    const isName = reader.nextName !== undefined || reader.next?.[0] === '"'
+    // The server may take "a" or 0X1 for a name too.
+    const isName = reader.nextName !== undefined || /^["\d]/.test(reader.next ?? "")
     const word = reader.take()
     if (word === "") return outer.length === 0 ? tables : undefined
     if (word === undefined || refusedWords.has(word)) return undefined

@@ -154,6 +154,7 @@ describe("is cleaned after, and sent as it is", () => {
   for (const [text, values] of [
     ["SELECT mark() FROM users"],
     ["SELECT `sum`(id) FROM users"],
+    ["SELECT 0X1(id) FROM users"],
     ["SELECT app.sum(id) FROM users"],
     ["SELECT sum/**/(id) FROM users"],
     ["SELECT @x := id FROM users"],
@@ -202,7 +203,7 @@ describe("is cleaned after, and sent as it is", () => {
     ["the optimizer's trace", setting("SET optimizer_trace = 'enabled=on'")],
     ["a temporary table from onConnect", setting("CREATE TEMPORARY TABLE desk (n int)")]
   ])
-    it.scopedLive(`any read with ${what}`, () =>
+    it.scopedLive(`any read with ${what as string}`, () =>
       Effect.gen(function* () {
         const { pool, sent } = yield* warmPool(options)
         expect(count(yield* sent(pool.query(READ, [1])), COM.RESET)).toBeGreaterThan(0)

@@ -115,7 +115,7 @@ export class Prover {
     if (!this.cleaner.used) this.forgetPrepared()
     if (this.foundRows === "earlier-loan") {
       // After a read that failed, the SELECT below would clear the error that this asks about.
-      if (readsOnlyWarnings.test(statement.text)) return
+      if (statement.text.length < 200 && readsOnlyWarnings.test(statement.text)) return
       this.pipeline.sendInFront("SELECT 1 LIMIT 1")
     }
     this.foundRows = "nobody"
