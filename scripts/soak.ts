@@ -52,9 +52,9 @@ const soak = Effect.gen(function* () {
   yield* sql`CREATE TABLE transfers (id int PRIMARY KEY, payer int, payee int, amount int)`
   yield* sql`INSERT INTO accounts ${sql.insert(Arr.makeBy(ACCOUNTS, (id) => ({ id, balance: BALANCE })))}`
 
-  // How a read knows that it has run in a batch.
-  const shared = db === postgres ? "current_setting('transaction_read_only') = 'on'" : "false"
-  yield* sql`CREATE VIEW batching AS SELECT ${sql.literal(shared)} AS shared`
+  // The reads of a batch share a transaction, and so a `now()`.
+  yield* sql`CREATE VIEW batching AS SELECT ${sql.literal(db === postgres ? "now()::text" : "NULL")} AS began`
+  let lastBegan: unknown
 
   // A typed array lies outside the heap, so that the record does not look like a leak.
   const acknowledged = new Uint8Array(MOST_TRANSFERS)
@@ -96,14 +96,15 @@ const soak = Effect.gen(function* () {
   const read = Effect.gen(function* () {
     const [id, mark] = [lastAcknowledged, `mark ${yield* Random.nextInt}`]
     if (id === undefined) return yield* Effect.sleep(10)
-    const call = sql`SELECT id, ${db === postgres ? sql`${mark}::text` : mark} AS mark, shared FROM transfers, batching WHERE id = ${id}`
+    const call = sql`SELECT id, ${db === postgres ? sql`${mark}::text` : mark} AS mark, began FROM transfers, batching WHERE id = ${id}`
     const start = performance.now()
     const exit = yield* Effect.exit((yield* Random.next) < 0.1 ? Effect.timeout(call, 20) : call)
     longestCall = Math.max(longestCall, performance.now() - start)
     if (Exit.isFailure(exit)) return void (counts.defects += Number(Cause.isDie(exit.cause)))
     const [row, extra] = exit.value
     reads.reads++
-    if (row?.shared) reads.shared++
+    if (row?.began && row.began === lastBegan) reads.shared++
+    lastBegan = row?.began
     if (extra || row?.id !== id || row.mark !== mark) reads.wrong++
   })
   const reader = Effect.repeat(read, { while: () => running })

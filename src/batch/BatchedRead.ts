@@ -8,7 +8,7 @@ export interface Read {
   fits(connection: unknown): boolean
 }
 
-/** One read in one batch. The connection that runs the batch fills in `outcome` and `result`. */
+/** One read in one batch. The connection that runs the batch fills in its last three fields. */
 export interface BatchedRead<R extends Read = Read> {
   readonly read: R
   /** The caller's async context. */
@@ -16,18 +16,21 @@ export interface BatchedRead<R extends Read = Read> {
   /** The caller's fiber, if it has one. */
   readonly owner: unknown
   readonly estimatedMillis: number
-  /** `undefined` until the server has answered this read. `"wrote"` means that it tried to write, and was refused. */
-  outcome: "served" | "failed" | "wrote" | undefined
+  /** `undefined` until the server has answered this read. One that has `failed` runs again, alone. */
+  outcome: "served" | "failed" | undefined
   result: unknown
+  /** Set if it is `served` with the server's error. */
+  error: unknown
 }
 
 /** How a connection `C`, borrowed as the handle `A`, runs the reads of several callers in one round trip. */
 export interface Batching<C, A> {
-  canBatch(connection: C): boolean
+  /** Says of each waiting read in turn whether it may join one batch. `undefined` if the connection takes none. */
+  admitting(connection: C): ((read: Read, owner: unknown) => boolean) | undefined
   /** Calls `done` once the connection has answered or failed, with true if `queryTimeout` has passed. */
   runBatch(handle: A, batchedReads: ReadonlyArray<BatchedRead>, done: (timedOut: boolean) => void): void
-  /** Asks the server to stop the batch. The reads that had already ended keep their results. */
-  cancel(handle: A): void
+  /** The read's `error`, as its caller would have had it without a batch. */
+  errorOf(batchedRead: BatchedRead): Error
   /** The read's SQL, with its literals removed. */
   describe(read: Read): string
 }

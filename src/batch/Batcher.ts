@@ -6,10 +6,8 @@ import { chooseBatch } from "./chooseBatch.js"
 import type { Batch, BatchingPool, ReadLoan, PendingRead } from "./model.js"
 import { ReadTimer } from "./ReadTimer.js"
 
-const estimate = (pendingRead: PendingRead | undefined, connection: unknown, now: number): number =>
-  pendingRead && pendingRead.attemptsLeft > 0 && pendingRead.read.fits(connection)
-    ? pendingRead.read.queryStats.estimatedMillis(now)
-    : Infinity
+/** A late batch whose callers have all had their answers, or have left, is cancelled when it has run this long. */
+const LONGEST_UNWANTED = 5_000
 
 /** Runs several waiting reads on one connection in one round trip, and learns which queries are quick enough for it. */
 export class Batcher<T extends ReadLoan> {
@@ -28,9 +26,14 @@ export class Batcher<T extends ReadLoan> {
     const { state } = pool
     if (state.waiters.size === 0 || first.phase !== "granted") return false
     const connection = pool.connections.get(first.slot!)
-    if (!database.canBatch(connection)) return false
+    const admits = database.admitting(connection)
+    if (!admits) return false
     const now = pool.now()
-    const callers = chooseBatch(state, first, ({ pendingRead }) => estimate(pendingRead, connection, now))
+    const callers = chooseBatch(state, first, ({ pendingRead, owner }) => {
+      if (!pendingRead || pendingRead.attemptsLeft === 0) return Infinity
+      const { read } = pendingRead
+      return read.fits(connection) && admits(read, owner) ? read.queryStats.estimatedMillis(now) : Infinity
+    })
     if (callers.length === 1) return false
 
     for (const caller of callers) pool.traceWait(caller, now - caller.since)
@@ -40,7 +43,8 @@ export class Batcher<T extends ReadLoan> {
       owner,
       estimatedMillis: pendingRead!.read.queryStats.estimatedMillis(now),
       outcome: undefined,
-      result: undefined
+      result: undefined,
+      error: undefined
     }))
     const loan = pool.lendToBatch(first, connection)
     state.startBatch(loan, callers)
@@ -49,43 +53,50 @@ export class Batcher<T extends ReadLoan> {
     return true
   }
 
-  /** 2. The batch has been answered, or is given up. Callers with a result wake, and the others queue again. */
-  private finishBatch(loan: T, timedOut: boolean): void {
+  /** 2. The batch has been answered, or is cut short. Its connection goes back to the pool. */
+  private finishBatch(loan: T, isCutShort: boolean): void {
+    const batch = loan.batch!
+    const { status } = batch
+    if (status === "ended") return
+    batch.status = "ended"
+    this.pool.transition((now) => {
+      if (status === "running") this.answerCallers(loan, isCutShort, now)
+      this.pool.releaseBatch(loan, isCutShort, now)
+    })
+  }
+
+  /** Callers with an answer wake, and the others queue again. */
+  private answerCallers(loan: T, isLate: boolean, now: number): void {
     const { pool } = this
     const { state, monitor } = pool
-    const batch = loan.batch!
-    if (batch.status === "ended") return
-    const wasLate = timedOut || batch.status === "late"
-    batch.status = "ended"
-    pool.transition((now) => {
-      const { callers, reads } = batch
-      const { connection } = loan.lent!
-      const held = now - loan.since
-      const queryMillis = pool.queryMillis(connection, now)
-      if (wasLate) for (const { read } of reads) read.queryStats.wasInLateBatch(reads.length)
-      else this.updateStats(batch, connection, queryMillis)
+    const { callers, reads } = loan.batch!
+    const { connection } = loan.lent!
+    const held = now - loan.since
+    const queryMillis = pool.queryMillis(connection, now)
+    if (!isLate) this.updateStats(loan.batch!, connection, queryMillis)
 
-      const unserved: Array<T> = []
-      callers.forEach((caller, index) => {
-        const { outcome, result } = reads[index]!
-        const pendingRead = caller.pendingRead!
-        if (outcome !== "served" && caller.phase === "batched") {
-          // A read that was merely skipped, after another's error, may try one more batch.
-          pendingRead.attemptsLeft = wasLate || outcome ? 0 : pendingRead.attemptsLeft - 1
-          unserved.push(caller)
-          return
-        }
-        // In stats and metrics, each caller counts as a loan that had an equal part of the connection's time.
-        monitor.lent(Math.max(0, loan.since - caller.since))
-        monitor.returned(caller.site, held / reads.length, queryMillis / reads.length, now)
-        pendingRead.status = "served"
-        pendingRead.result = result
-        state.release(caller, "keep", false, now)
-        pool.wake(caller)
-      })
-      state.requeue(unserved, held, now)
-      pool.releaseBatch(loan, wasLate, now)
+    const unserved: Array<T> = []
+    callers.forEach((caller, index) => {
+      const batchedRead = reads[index]!
+      const { outcome } = batchedRead
+      const pendingRead = caller.pendingRead!
+      if (isLate && !outcome) pendingRead.read.queryStats.wasInLateBatch(reads.length)
+      if (outcome !== "served" && caller.phase === "batched") {
+        // A read that was merely skipped, after another's error, may try one more batch.
+        pendingRead.attemptsLeft = isLate || outcome ? 0 : pendingRead.attemptsLeft - 1
+        unserved.push(caller)
+        return
+      }
+      // In stats and metrics, each caller counts as a loan that had an equal part of the connection's time.
+      monitor.lent(Math.max(0, loan.since - caller.since))
+      monitor.returned(caller.site, held / reads.length, queryMillis / reads.length, now)
+      pendingRead.status = "served"
+      pendingRead.result = batchedRead.result
+      if (batchedRead.error) pendingRead.error = this.database.errorOf(batchedRead)
+      state.release(caller, "keep", false, now)
+      pool.wake(caller)
     })
+    state.requeue(unserved, held, now)
   }
 
   /** Learns from a batch that was not late. */
@@ -98,10 +109,7 @@ export class Batcher<T extends ReadLoan> {
       for (const { read, estimatedMillis } of reads) read.queryStats.ranInBatch(estimatedMillis * scale)
       return
     }
-    for (const { read, outcome } of reads) {
-      if (outcome === "wrote") read.queryStats.wrote()
-      else if (outcome === "failed") read.queryStats.failed()
-    }
+    for (const { read, outcome } of reads) if (outcome === "failed") read.queryStats.failed()
   }
 
   /** A read begins on a connection of its own. It is timed, to learn whether its query may be batched. */
@@ -138,23 +146,33 @@ export class Batcher<T extends ReadLoan> {
     if (now < this.due) return
     for (const loan of this.timer.findOverdue(now)) {
       const run = loan.batch ?? loan.pendingRead!
-      const { status } = run
+      const [{ status }, lastLook] = [run, loan.batch?.lastLook]
       // The reply may already be in the socket, so the event loop gets a turn to read it first.
-      setImmediate(() => run.status === status && this.overdue(loan))
+      setImmediate(() => run.status === status && loan.batch?.lastLook === lastLook && this.overdue(loan))
     }
   }
 
-  /** A late batch is cancelled, and given up if the cancel is late too. A late read keeps its query out of batches. */
+  /**
+   * A late read keeps its query out of batches. The callers of a late batch go on without it, each alone. A cancel puts an
+   * error in the server's log, so the batch is left to end by itself, unless the queue has stopped moving.
+   */
   private overdue(loan: T): void {
     const { batch, pendingRead } = loan
     if (!batch) {
       pendingRead!.status = "late"
-      pendingRead!.read.queryStats.becameLate()
-    } else if (batch.status === "running") {
-      batch.status = "late"
-      this.database.cancel(loan.lent!.handle)
-    } else if (batch.status === "late") {
-      this.finishBatch(loan, true)
+      return pendingRead!.read.queryStats.becameLate()
     }
+    const { pool } = this
+    const { waiters, closed } = pool.state
+    const runMillis = this.timer.runMillis(loan.lent!.connection, batch.stalledBefore, pool.now())
+    if (batch.status === "running") {
+      batch.status = "late"
+      pool.transition((now) => this.answerCallers(loan, true, now))
+    } else {
+      const isInTheWay = closed || (waiters.oldest !== undefined && waiters.oldest === batch.lastLook!.oldestWaiter)
+      const isUnwanted = runMillis > LONGEST_UNWANTED && batch.callers.every(({ phase }) => phase === "over")
+      if (isInTheWay || isUnwanted) return this.finishBatch(loan, true)
+    }
+    batch.lastLook = { runMillis, oldestWaiter: waiters.oldest }
   }
 }

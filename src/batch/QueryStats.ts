@@ -19,17 +19,14 @@ export class QueryStats {
   /** How many of its runs are late and still going. */
   private lateRuns = 0
   private excludedUntil = -Infinity
-  /** The server has said of a run that it wrote nothing. */
-  private isChecked = false
 
-  /** True until it has run alone and the server has said that it wrote nothing, and again after it has failed in a batch. */
-  get unproven(): boolean {
-    return this.fastest === Infinity || !this.isChecked
+  /** False until it has run alone, and again after it has failed in a batch. */
+  private get isTimed(): boolean {
+    return this.fastest < Infinity
   }
 
   /** How much of `BATCH_MILLIS` it takes up, or `Infinity` while it must run alone. */
   estimatedMillis(now: number): number {
-    if (this.unproven) return Infinity
     const estimate = Math.max(this.fastest, this.penalty)
     return estimate > SLOWEST_BATCHED || this.lateRuns > 0 || now < this.excludedUntil ? Infinity : estimate
   }
@@ -41,7 +38,7 @@ export class QueryStats {
 
   /** Its batch ended in time, and `millis` is its part of that. */
   ranInBatch(millis: number): void {
-    if (!this.unproven) this.ranAlone(millis)
+    if (this.isTimed) this.ranAlone(millis)
   }
 
   /**
@@ -49,21 +46,13 @@ export class QueryStats {
    * too large, the penalty halves the size of the next.
    */
   wasInLateBatch(reads: number): void {
-    if (!this.unproven) this.penalty = Math.max(2 * this.penalty, Math.min(SLOWEST_BATCHED, (2 * BATCH_MILLIS) / reads))
+    if (this.isTimed) this.penalty = Math.max(2 * this.penalty, Math.min(SLOWEST_BATCHED, (2 * BATCH_MILLIS) / reads))
     this.failed()
   }
 
   failed(): void {
     this.fastest = Infinity
-    this.isChecked = false
   }
-
-  wroteNothing(): void {
-    this.isChecked = true
-  }
-
-  /** A query that has written, as through a view that calls a function, is never batched again. */
-  readonly wrote = (): void => void (this.excludedUntil = Infinity)
 
   becameLate(): void {
     this.lateRuns++

@@ -4,8 +4,8 @@ import { LONGEST_RUN } from "./QueryStats.js"
 
 /** A read or a batch is late when it has taken this long, plus two round trips. */
 const LATE = 20
-/** How long a late batch waits for its cancel. The reply shows which reads have ended and need not run again. */
-const CANCEL_GRACE = 25
+/** A late batch is then looked at this often, to see whether it is in anybody's way. */
+const LOOK_INTERVAL = 50
 const SHORTEST_SLEEP = 5
 /** A timer that fires later than this shows a stall. It is far less than the core's, as these deadlines are. */
 const STALL_TOLERANCE = 10
@@ -47,7 +47,7 @@ export class ReadTimer<T extends ReadLoan> {
     return millis - this.roundTrip
   }
 
-  /** Returns the loans that have become late, or whose cancel has, and sets `due` for the next look. */
+  /** Returns the loans that have become late, or are due another look, and sets `due` for the next look. */
   findOverdue(now: number): Array<T> {
     const { clock, pool } = this
     clock.recordStall(now)
@@ -71,8 +71,8 @@ export class ReadTimer<T extends ReadLoan> {
 
   private millisLeft({ batch, pendingRead, lent }: T, now: number): number {
     if (pendingRead?.status === "late") return Infinity
-    const { status, stalledBefore } = batch ?? pendingRead!
-    const allowed = LATE + 2 * this.roundTrip + (status === "late" ? CANCEL_GRACE : 0)
+    const { stalledBefore } = batch ?? pendingRead!
+    const allowed = (batch?.lastLook ? batch.lastLook.runMillis + LOOK_INTERVAL : LATE) + 2 * this.roundTrip
     return allowed - this.runMillis(lent!.connection, stalledBefore, now)
   }
 }

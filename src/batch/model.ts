@@ -22,13 +22,15 @@ export class PendingRead {
 
 /** The reads of several callers, running on one connection. */
 export interface Batch<T> {
-  /** A batch that is `late` has been sent a cancel. */
+  /** The callers of a `late` batch have gone back to the queue, while the server still works on it. */
   status: "running" | "late" | "ended"
   /** The callers' loans, and their reads in the same order. */
   readonly callers: ReadonlyArray<T>
   readonly reads: ReadonlyArray<BatchedRead>
   /** The process's total of stalled time when it began. */
   readonly stalledBefore: number
+  /** While it is late: how long it had run at the last look, and who was first in the pool's queue. */
+  lastLook?: { readonly runMillis: number; readonly oldestWaiter: T | undefined }
 }
 
 /** What batching needs to know of a loan. */
@@ -56,8 +58,8 @@ export interface BatchingPool<T> {
   roundTrip(connection: unknown): number
   /** Makes the loan that holds `connection` for a batch whose first caller is `first`. */
   lendToBatch(first: T, connection: unknown): T
-  /** Ends that loan. */
-  releaseBatch(loan: T, wasLate: boolean, now: number): void
+  /** Ends that loan. If it `isCutShort`, the server is asked to stop the batch. */
+  releaseBatch(loan: T, isCutShort: boolean, now: number): void
   /** Adds a caller's wait to its trace. */
   traceWait(loan: T, waited: number): void
   /** Resumes a caller whose read has been served. */

@@ -37,10 +37,10 @@ export class BatchHost implements BatchingPool<CallerLoan> {
     return loan
   }
 
-  releaseBatch(loan: CallerLoan, wasLate: boolean, now: number): void {
+  releaseBatch(loan: CallerLoan, isCutShort: boolean, now: number): void {
     const { connection, handle } = loan.lent!
     loan.lent = undefined
-    const disposition = this.parts.kind.takeBack(connection, handle, wasLate ? "cut-short" : "success")
+    const disposition = this.parts.kind.takeBack(connection, handle, isCutShort ? "cut-short" : "success")
     this.state.release(loan, disposition, false, now)
   }
 

@@ -2,7 +2,8 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import type pg from "pg"
 import type { Endpoint } from "../options/target.js"
-import type { Ask, BatchedRead, Done, Link, RawCall, Run, ServerState, Statement, Terms } from "../session/Wire.js"
+import type { RequestSettings } from "../session/settings/requestSettings.js"
+import type { Ask, Done, Link, RawCall, Run, ServerState, Statement, Terms } from "../session/Wire.js"
 import type { TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { ReadBatch } from "./batch/ReadBatch.js"
@@ -17,6 +18,8 @@ import { requestCancel } from "./connect/cancel.js"
 import { type Destination, dial } from "./connect/dial.js"
 import { Login, UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
+import type { Send } from "./proofs/catalog.js"
+import type { Proofs } from "./proofs/Proofs.js"
 import { Pipeline } from "./protocol/Pipeline.js"
 import { readChannel, readParameterStatus, Reply } from "./protocol/replies.js"
 import { describeUnexplained, type Given, newSession, readGiven } from "./reset/baseline.js"
@@ -26,6 +29,7 @@ import { COUNT_SEQUENCES } from "./reset/Sequences.js"
 import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
 import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
 import { OwnStatement } from "./statements/OwnStatement.js"
+import { ProvedLoan } from "./statements/ProvedLoan.js"
 import { StatementPlanner } from "./statements/StatementPlanner.js"
 import { HAS_WRITTEN } from "./statements/WriteCheck.js"
 
@@ -38,6 +42,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly login: Login
   private readonly pipeline: Pipeline
   private readonly planner: StatementPlanner
+  private readonly proved: ProvedLoan
   private readonly pgClient: PgClient
   private readonly batch: ReadBatch
   private destination: Destination | undefined = undefined
@@ -58,7 +63,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     private readonly endpoint: Endpoint,
     private readonly events: WireEvents,
     private readonly context: WireContext,
-    private readonly findings: Findings
+    private readonly findings: Findings,
+    proofs: Proofs
   ) {
     this.login = new Login(config.requireChannelBinding === true)
     const pipeline = (this.pipeline = new Pipeline(makeSocket(config), {
@@ -67,19 +73,24 @@ export class PgWire implements Wire<pg.Client, PgResult> {
         // A standby refuses a serializable or READ WRITE transaction as a feature that it lacks.
         if (code === READ_ONLY_TRANSACTION || (this.isStandby && code === "0A000")) events.server.refusedWrite()
       },
-      onCommandComplete: (tag) => this.cleaner?.noteTag(tag),
+      onCommandComplete: (tag) => {
+        this.cleaner?.noteTag(tag)
+        // The tag does not say which statement is gone.
+        if (tag === "DEALLOCATE") this.proved.steps.prepared.forgetAll()
+      },
       onUnexpected: (error) => {
         findings.garblesCleaning ||= this.cleaner?.owed === true && !events.lent
         events.died(error)
         this.destroy(error)
       }
     }))
-    this.planner = new StatementPlanner(pipeline, context, events, (error) => this.fail(error))
+    this.proved = new ProvedLoan(proofs, context)
+    this.planner = new StatementPlanner(pipeline, context, events, this.proved, (error) => this.fail(error))
     const { host, port } = endpoint
     const open = (to: Destination): void => void this.open(to)
     this.pgClient = new PgClient({ ...config, host, port }, pipeline, this.planner, context.classify, events, open)
     const client = (this.client = this.pgClient.client)
-    this.batch = new ReadBatch(() => new QueryWriter(config, client))
+    this.batch = new ReadBatch(() => new QueryWriter(config, client), this.planner, this.proved, events)
     this.passEventsOn(pipeline.socket)
     // What the server said last is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => {
@@ -142,17 +153,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   // Statements.
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    if (statement.batchedReads) return this.sendBatch(statement.batchedReads, traits, done)
+    if (statement.batchedReads) return this.batch.start(statement.batchedReads, done)
     if (!statement.internal) return this.pgClient.run(statement, traits, done)
     const values = statement.values?.map(toParameter) ?? []
     this.planner.send(new OwnStatement(statement, traits, values, done as Done<unknown>))
-  }
-
-  private sendBatch(reads: ReadonlyArray<BatchedRead>, traits: Traits, done: Done<PgResult>): void {
-    const steps = this.batch.start(reads, this.cleaner!.settings!, this.link === "direct")
-    const finish = (error?: Error): void => (this.batch.finish(), done(error))
-    if (steps.length > 0) this.planner.sendBatch(steps, traits, finish)
-    else process.nextTick(finish)
   }
 
   beginLater(terms: Terms): void {
@@ -246,7 +250,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const events: CleanerEvents = {
       deallocated: () => {
         this.pgClient.named.forgetAll()
-        this.batch.forgetPrepared()
+        this.proved.steps.prepared.forgetAll()
       },
       // A proxy that moves us to another session is a transaction pooler, whatever it seemed at first.
       ranIn: (pid) => pid !== (this.pid ??= pid) && this.link === "proxied" && this.use("pooled", cleaner)
@@ -273,18 +277,49 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.dropTypeParsers?.()
     this.dropListeners?.()
     this.dropTypeParsers = this.dropListeners = undefined
-    return this.planner.endLoan()
+    return this.planner.endLoan() && !this.isProofDue
   }
 
   cleanInBackground(): void {
     if (this.cleaner?.owed && this.pipeline.idle) this.planner.clean((error) => error && this.fail(error))
   }
 
-  clean(): Promise<boolean> {
+  async clean(): Promise<boolean> {
+    await this.cleanNow()
+    if (this.isProofDue) await this.proveDue()
+    return false
+  }
+
+  private cleanNow(): Promise<void> {
+    return this.unlessClosed(
+      new Promise((resolve, reject) => this.planner.clean((error) => (error ? reject(error) : resolve())))
+    )
+  }
+
+  private get isProofDue(): boolean {
+    const { due, proofs } = this.proved
+    return due !== undefined && this.planner.usesProofs && proofs.mayProve(due.entry, this.context.now())
+  }
+
+  /** Between two loans, so that no caller's own statement waits for it. */
+  private async proveDue(): Promise<void> {
+    const { due, proofs } = this.proved
+    this.proved.due = undefined
+    const prove = (send: Send): Promise<void> =>
+      proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context.now())
+    await this.unlessClosed(this.planner.inOwnTransaction(prove))
+    // To parse a statement can run a domain's check.
+    this.planner.distrustSession()
+    await this.cleanNow()
+  }
+
+  /** The pipeline calls nobody back once the socket has closed. */
+  private unlessClosed(work: Promise<void>): Promise<void> {
     return new Promise((resolve, reject) => {
       const closed = (): void => reject(this.pipeline.lastError ?? new Error("the connection has ended"))
+      if (this.socket.destroyed) closed()
       this.socket.once("close", closed)
-      this.planner.clean((error) => (this.socket.off("close", closed), error ? reject(error) : resolve(false)))
+      void work.then(resolve, reject).finally(() => this.socket.off("close", closed))
     })
   }
 
@@ -327,6 +362,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get canBatch(): boolean {
-    return this.cleaner?.allowsBatches === true && this.batch.isSupported && !this.pgClient.overridesQuery
+    return this.planner.usesProofs && this.batch.isSupported && !this.pgClient.overridesQuery
+  }
+
+  guardOfRead(traits: Traits, settings: RequestSettings | undefined): object | undefined {
+    const proof = this.proved.proofs.entryOf(traits, settings)?.current
+    return proof?.onlyReads ? proof.guard : undefined
   }
 }

@@ -5,6 +5,7 @@ import type { Quoting } from "../sqltext/redact.js"
 import { UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
 import { PgWire } from "./PgWire.js"
+import { Proofs } from "./proofs/Proofs.js"
 import type { Findings } from "./reset/tryCleaning.js"
 
 const serverStart = "extract(epoch FROM pg_postmaster_start_time())::text"
@@ -63,8 +64,16 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
 
 export const pgDialect = (config: PgConfig): Dialect<PgWire> => {
   const findings: Findings = { garblesCleaning: false }
+  const proofs = new Proofs()
   const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
-    new PgWire({ ...config, password: config.latestPassword?.() || password }, endpoint, events, context, findings)
+    new PgWire(
+      { ...config, password: config.latestPassword?.() || password },
+      endpoint,
+      events,
+      context,
+      findings,
+      proofs
+    )
   // Inherited, because a copy of `common` would add 5% to the size of an idle pool.
   return Object.assign(Object.create(common) as typeof common, { createWire })
 }

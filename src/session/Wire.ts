@@ -1,6 +1,5 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
-import type { QueryStats } from "../batch/QueryStats.js"
 import type * as Core from "../batch/BatchedRead.js"
 import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
@@ -56,6 +55,7 @@ export interface Statement {
 
 export interface Read extends Core.Read {
   readonly statement: Statement
+  readonly traits: Traits
 }
 
 export interface BatchedRead extends Core.BatchedRead<Read> {
@@ -107,8 +107,8 @@ export interface WireContext {
   /** Counts over all sessions. `writes` goes up whenever a write may have been committed. */
   readonly seen: { writes: number; promotions: number; sawWritable: boolean }
   readonly classify: Classify
-  /** How a read that may be batched has fared so far. */
-  readonly queryStatsOf: (traits: Traits) => QueryStats | undefined
+  /** The statement has been run as a standalone read, on a pool that batches those. */
+  readonly isBatchable: (statement: Statement) => boolean
   readonly now: () => number
   /** Logs a warning the first time that it sees `key`. */
   readonly warnOnce: (key: string, message: () => string) => void
@@ -154,8 +154,10 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly dirty: boolean
   /** A cleaning that was sent with no statement has not been answered yet. */
   readonly cleaning: boolean
-  /** `send` takes a statement with `batchedReads`, and can keep those from affecting one another. */
+  /** `send` takes a statement with `batchedReads`. */
   readonly canBatch?: boolean
+  /** Only for a read that is proved to change nothing. Reads with the same guard cost one check of the schema together. */
+  guardOfRead?(traits: Traits, settings: RequestSettings | undefined): object | undefined
   /** The connection is to a pooler's admin console, which takes no SQL and keeps no session. */
   readonly isConsole?: boolean
   connect(): Promise<unknown>

@@ -103,7 +103,8 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       queryTimeout: own.queryTimeout,
       silenceCheckInterval: own.silenceCheckInterval,
       classify: makeClassifier(dialect.syntax, own.harmlessFunctions),
-      queryStatsOf: (traits) => queryStatsByText.of(traits),
+      isBatchable: (statement) =>
+        queryStatsByText.of(context.classify((statement.serves ?? statement).text)) !== undefined,
       warnOnce: warningsOnce(background),
       cancel: canceller.cancel,
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
@@ -151,16 +152,17 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
-      batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect.syntax) : undefined
+      batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect) : undefined
     }
     running = yield* startPool(settings, kind, background)
     const interval = own.silenceCheckInterval
     if (interval < Infinity) running.timers.add("silence watch", () => watchSilence(running!, canceller, interval))
 
     const readOf: DatabasePool<W>["readOf"] = (statement, fits = anywhere) => {
-      const queryStats =
-        kind.batching && typeof statement.text === "string" && queryStatsByText.note(context.classify(statement.text))
-      return queryStats ? { statement, queryStats, fits } : undefined
+      if (!kind.batching || typeof statement.text !== "string") return undefined
+      const traits = context.classify(statement.text)
+      const queryStats = queryStatsByText.note(traits)
+      return queryStats && { statement, traits, queryStats, fits }
     }
     const { use, pool, sites } = running
     const runAlone = ({ site, statement }: { site: Site | undefined; statement: Statement }): ReturnType<Query> => {

@@ -28,10 +28,6 @@ const readsSession =
   /^\s*(select\b[^]{0,200}\b(last_insert_id|found_rows|row_count)\s*\(\s*\)|show\s+(warnings|errors))/i
 const setsInComment = /^\s*\/\*M?!\d*\s*set\s+(?!\s|(@@)?(global|persist))[^;]*\*\/[\s;]*$/i
 
-/** A read with one of these could notice that it is in a batch, that it has run twice, or when it was parsed. */
-const noticesBatching =
-  /\b(current_setting|pg_notify|pg_stat_activity|pg_prepared_statements)\b|'\s*(now|today|tomorrow|yesterday)\b/i
-
 const MOST_REMEMBERED = 1_000
 const MOST_CHARACTERS = 1_000_000
 const LONGEST_REMEMBERED = 10_000
@@ -114,9 +110,9 @@ export class Traits {
     return !readVerbs.has(this.verb) || this.contents.writes || this.contents.callsRoutine
   }
 
-  /** It is one plain read, and so worth trying in a batch. */
+  /** It looks like one read, so it can be batched if the server proves that. */
   get mayBatch(): boolean {
-    return this.single && readVerbs.has(this.verb) && !noticesBatching.test(this.sql) && this.onlyReads
+    return this.single && readVerbs.has(this.verb) && !this.contents.writes
   }
 
   /** It is one query that begins with a lasting `set_config`, and may do more. */

@@ -17,6 +17,7 @@ const deed = fc.constantFrom("set", "local", "role", "lock", "listen", "hold", "
 /** Each text, a harmless list of values for it, and random ones. */
 const anyOrder = [
   ["SELECT @@@ $1::text AS did", ["nothing"], fc.tuple(deed)],
+  ["SELECT act($1) AS did", ["nothing"], fc.tuple(fc.constantFrom("fail", "a", "b", "c"))],
   ["SELECT * FROM surroundings", [], fc.constant([])],
   ["SELECT 12 / $1::int AS n, $2::text AS t", [1, ""], fc.tuple(fc.nat(9), fc.constantFrom("é'", "", null, "00501"))],
   [
@@ -24,7 +25,7 @@ const anyOrder = [
     [1],
     fc.tuple(fc.constantFrom("0", "3", "200", "x"))
   ],
-  ["SELECT '2020-01-01 00:00+00'::timestamptz::text AS at", [], fc.constant([])],
+  ["SELECT '2020-01-01 00:00+00'::timestamptz::text AS time", [], fc.constant([])],
   ["SELECT (@@@ $1::text) <> '' AS wrote", ["nothing"], fc.tuple(fc.constantFrom("write", "draw", "nothing"))],
   ["INSERT INTO log VALUES ($1)", [0], fc.tuple(fc.nat(3))]
 ]
@@ -59,7 +60,7 @@ describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (target) 
         let batched = 0
         for (const calls of fc.sample(fc.array(call, { minLength: 20, maxLength: 50 }), settings)) {
           const expected = [yield* Effect.zipRight(afresh, plainly(calls)), yield* stored]
-          // A new pool, which has yet to learn which texts write.
+          // A new pool, since a read that has failed is left out of batches for a while.
           const actual = Effect.gen(function* () {
             const { sql, context } = yield* connect(PgSql, url, { maxSize })
             const pool = Context.get(context, PgPool.PgPool)
@@ -73,13 +74,13 @@ describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (target) 
                   catch: (error) => error
                 })
             ]
-            const witness = ways[0]("SELECT batched FROM batching")
-            yield* warmUp(witness, ...statements.map(([text, values]) => ways[2](text, values)))
+            const witness = Effect.map(ways[0]("SELECT now()::text AS at"), ([row]) => row)
+            yield* warmUp(pool, witness, ...statements.map(([text, values]) => ways[2](text, values)))
             yield* afresh
             const callers = calls.map(({ way, text, values }) =>
               Effect.catchAll(ways[way](text, values), (error) => Effect.succeed(codeOf(error)))
             )
-            const [[first], , ...results] = yield* together(pool, [witness, witness, ...callers])
+            const [first, , ...results] = yield* together(pool, [witness, witness, ...callers])
             if (first.batched) batched++
             return [results, yield* stored]
           })

@@ -9,13 +9,25 @@ import { mariadb, postgres } from "../support/databases.js"
 import { advance, settle, stallableClock } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
-import { guestRole, hidingSchema, warmUp, queueUp, succeeded, together, until } from "../support/batching.js"
+import {
+  guestRole,
+  hidingSchema,
+  joinAll,
+  marked,
+  warmUp,
+  queueUp,
+  succeeded,
+  together,
+  until
+} from "../support/batching.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
 const server = useServer(startPostgres, guestRole, `SET ROLE app; ${hidingSchema}`)
-const ACT = "SELECT @@@ $1::text AS did, batched FROM batching"
-const LOOK = "SELECT * FROM surroundings, batching"
+const ACT = "SELECT act($1) AS did, now()::text AS at"
+const LOOK =
+  "SELECT current_user::text AS who, nullif(current_setting('app.tenant', true), '') AS tenant, now()::text AS at"
+const HIDE = "SELECT @@@ $1::text AS did, now()::text AS at"
 
 const attempt = (promise) => Effect.tryPromise({ try: promise, catch: (error) => error })
 const codeOf = (error) => error.code ?? error.cause?.code ?? error.reason?.cause?.code ?? "refused"
@@ -57,17 +69,11 @@ const open = (way, url, options) =>
         { onSuccess: ([first]) => first, onFailure: codeOf }
       )
     const [act, look] = [(how) => row(ACT, [how]), row(LOOK)]
-    yield* warmUp(act("nothing"), look, look)
+    yield* warmUp(pool, act("nothing"), look)
     return { sql, pool, rows, row, act, look }
   })
 
-const plain = {
-  tenant: null,
-  who: "app",
-  zone: expect.not.stringContaining("Tokyo"),
-  path: '"$user", public',
-  left_over: 0
-}
+const plain = { tenant: null, who: "app" }
 
 describe.each(
   Object.keys(ways).flatMap((way) => [
@@ -92,107 +98,87 @@ describe.each(
         releases: before.releases + 30,
         active: 0
       })
-      expect(yield* act("alone")).toEqual({ did: "alone", batched: false })
+      expect(marked([yield* act("one"), yield* act("other")])).toMatchObject([{ batched: false }, { batched: false }])
     })
   )
 
-  it.scoped("no read sees what a neighbour has set, and nothing outlasts the batch", () =>
+  it.scoped("a read that can reach code which changes the session, writes or notifies is never batched", () =>
     Effect.gen(function* () {
       const onConnect = ({ query }) => query("SET app.tenant = 'ours'")
-      for (const [options, tenant] of [
-        [{}, null],
-        [{ onConnect }, "ours"]
-      ]) {
-        const { pool, act, look, url } = yield* start(options)
-        const deeds = ["set", "local", "role", "lock", "listen", "hold"]
-        const all = yield* together(pool, [...deeds.flatMap((how) => [act(how), look]), act("set")])
-        expect(all.filter((_, index) => index % 2)).toEqual(deeds.map(() => ({ ...plain, tenant, batched: true })))
-        if (target === "PgBouncer") {
-          const otherClient = yield* plainClient(url)
-          expect(yield* ask(otherClient, "SELECT * FROM surroundings")).toEqual([plain])
-          expect(yield* ask(otherClient, "SELECT name FROM pg_prepared_statements")).toEqual([])
-        }
-        expect(yield* look).toEqual({ ...plain, tenant, batched: false })
-        yield* until(async () =>
-          expect(await server.admin("SELECT FROM pg_locks WHERE locktype = 'advisory'")).toEqual([])
-        )
-      }
-    })
-  )
-
-  it.scoped("a read that turns out to write runs alone, once", () =>
-    Effect.gen(function* () {
-      yield* server.sql("TRUNCATE log", "ALTER SEQUENCE tickets RESTART")
-      for (const [how, did] of [
-        ["write", "write"],
-        ["draw", "1"]
-      ]) {
-        const { pool, act, look } = yield* start()
-        const [first, writer, last] = yield* together(pool, [look, act(how), look])
-        expect([first.batched, writer, last.who]).toEqual([true, { did, batched: false }, "app"])
-        yield* warmUp(act("nothing"))
-        expect((yield* together(pool, [act("again"), act("again")]))[1].batched).toBe(false)
-      }
-      expect(yield* server.sql("SELECT * FROM log, (SELECT last_value FROM tickets) t")).toEqual([
-        { n: 1, last_value: "1" }
-      ])
+      const { pool, row, look, url } = yield* start({ onConnect })
+      const hide = (how) => row(HIDE, [how])
+      yield* warmUp(pool, hide("nothing"))
+      yield* server.sql("TRUNCATE log")
+      const deeds = ["set", "local", "role", "lock", "listen", "hold", "notify", "write", "deallocate"]
+      const all = yield* together(
+        pool,
+        deeds.flatMap((how) => [hide(how), look, look])
+      )
+      const seen = { who: "app", tenant: "ours", batched: expect.any(Boolean) }
+      expect(all).toEqual(deeds.flatMap((did) => [{ did, batched: false }, seen, seen]))
+      expect(all.slice(1, 3)).toMatchObject([{ batched: true }, { batched: true }])
+      expect(yield* server.sql("TABLE log")).toHaveLength(1)
+      expect(yield* row("SELECT * FROM surroundings")).toMatchObject({ tenant: "ours", left_over: 0 })
+      if (target !== "PgBouncer") return
+      const otherClient = yield* plainClient(url)
+      expect(yield* ask(otherClient, "SELECT * FROM surroundings")).toMatchObject([{ ...plain, left_over: 0 }])
+      expect(yield* ask(otherClient, "SELECT name FROM pg_prepared_statements")).toEqual([])
     })
   )
 
   it.scoped("a neighbour's error, or a value that cannot be sent, is its own", () =>
     Effect.gen(function* () {
-      const { pool, act, look, url } = yield* start()
+      const { pool, act } = yield* start()
       const unsendable = { toPostgres: () => null.oops }
       for (const [how, outcome] of [
         ["fail", "P0004"],
-        [unsendable, "refused"],
-        ["deallocate", expect.objectContaining({ did: "deallocate" })]
+        ["\0", "22021"],
+        [unsendable, "refused"]
       ]) {
-        yield* warmUp(act("nothing"), look)
-        const all = yield* together(pool, [look, look, act(how), look, look])
-        expect(all.splice(2, 1)).toEqual([outcome])
-        expect(all).toEqual([
-          { ...plain, batched: true },
-          { ...plain, batched: true },
-          expect.objectContaining(plain),
-          expect.objectContaining(plain)
-        ])
+        yield* warmUp(pool, act("nothing"))
+        const all = yield* together(pool, ["a", "b", how, "c", "d"].map(act))
+        expect(all.map((row) => row.did ?? row)).toEqual(["a", "b", outcome, "c", "d"])
       }
       expect(yield* pool.stats).toMatchObject({ opened: 1 })
-      if (target === "PgBouncer")
-        expect(yield* ask(yield* plainClient(url), "SELECT name FROM pg_prepared_statements")).toEqual([])
     })
   )
 
-  it.scoped("a late batch is broken up, and its slow statement then runs alone", () =>
+  it.scoped("the callers of a late batch go on without it, and its slow statement then runs alone", () =>
     Effect.gen(function* () {
-      const { pool, act, look } = yield* start({ maxSize: 2 })
+      const { pool, act, look } = yield* start({ maxSize: 3 })
       const rival = yield* plainClient(server.url)
-      yield* ask(rival, "SELECT pg_advisory_lock(99)")
+      yield* ask(rival, "BEGIN; LOCK gate")
       const blocked = (count) =>
         until(async () => expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(count))
-      const [slow, ...others] = yield* queueUp(pool, [act("block"), ...Array(7).fill(look)])
+      const [slow, ...others] = yield* queueUp(pool, [act("block"), ...Array(8).fill(act("quick"))])
       yield* blocked(1)
       yield* until(() => expect(Effect.runSync(pool.stats).active).toBe(1))
-      expect(succeeded(others.map(exitOf))).toBeLessThan(7)
+      expect(succeeded(others.map(exitOf))).toBeLessThan(8)
       yield* advance(30)
-      // Behind a pooler, the pool waits longer before it cancels a late batch.
-      if (target === "PgBouncer") yield* Effect.andThen(advance(30), advance(500))
-      for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject(plain)
+      for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject({ did: "quick" })
 
-      yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ active: 1, idle: 1, pending: 0 }))
-      yield* blocked(1)
-      yield* advance(200)
-      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-      expect(yield* Fiber.join(slow)).toEqual({ did: "block", batched: false })
-      yield* warmUp(act("nothing"))
-      const next = yield* together(
-        pool,
-        Array(4)
-          .fill([look, act("nothing")])
-          .flat()
-      )
+      // Nobody waits for a connection, so the batch is not cancelled.
+      yield* Effect.forEach(Array(8), () => advance(100))
+      yield* blocked(2)
+      yield* ask(rival, "ROLLBACK")
+      expect(yield* Fiber.join(slow)).toMatchObject({ did: "block" })
+      yield* until(() => expect(Effect.runSync(pool.stats)).toMatchObject({ idle: 3, opened: 3 }))
+      yield* warmUp(pool, act("nothing"))
+      const next = yield* together(pool, [...Array(9).fill(look), ...Array(9).fill(act("nothing"))])
       expect([next[0].batched, next.filter(({ did, batched }) => did && batched)]).toEqual([true, []])
+    })
+  )
+
+  it.scoped("a late batch is cancelled once it keeps the queue from moving", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* start({ maxSize: 2 })
+      yield* ask(yield* plainClient(server.url), "BEGIN; LOCK gate")
+      const [, ...others] = yield* queueUp(pool, [act("block"), ...Array(7).fill(act("quick"))])
+      yield* until(() => expect(succeeded(others.map(exitOf))).toBe(4))
+      yield* Effect.andThen(advance(30), advance(60))
+      // Behind a pooler, the pool waits longer before it cancels.
+      if (target === "PgBouncer") yield* advance(500)
+      for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject({ did: "quick" })
     })
   )
 })
@@ -201,28 +187,29 @@ describe("a batch", () => {
   const start = (options, way = "PgPool.query") => open(way, server.url, options)
   const holdLock = Effect.tap(
     Effect.suspend(() => plainClient(server.url)),
-    (rival) => ask(rival, "SELECT pg_advisory_lock(99)")
+    (rival) => ask(rival, "BEGIN; LOCK gate")
   )
   const untilBlocked = until(async () =>
     expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(1)
   )
 
-  it.scoped("is one write, and plans each read for its own values", () =>
+  it.scoped("has nothing between its reads, and plans each for its own values unless it reads by key", () =>
     Effect.gen(function* () {
-      yield* server.sql(`SET ROLE app; CREATE TABLE numbers AS SELECT generate_series(1, 100) AS n`)
+      yield* server.sql(`SET ROLE app; CREATE TABLE numbers AS SELECT n, n AS id FROM generate_series(1, 5000) n;
+        ALTER TABLE numbers ADD PRIMARY KEY (id); ANALYZE numbers`)
       const proxy = yield* proxyTo(server)
       const { pool, row } = yield* open("PgPool.query", server.urlAt(proxy.port))
-      const read = (n) => row("SELECT n FROM numbers WHERE n = $1", [n])
-      yield* warmUp(read(1))
-      yield* together(pool, [read(1), read(2)])
-      proxy.sent = ""
       const numbers = Array.from({ length: 11 }, (_, n) => n + 1)
-      expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
-      const [, batch] = proxy.sent.split("BEGIN READ ONLY")
-      const beforeSync = batch.slice(0, batch.indexOf("S\0\0\0\x04"))
-      expect([beforeSync.split("FROM numbers").length - 1, beforeSync.split("batch_settings").length - 1]).toEqual([
-        11, 10
-      ])
+      const count = (bytes) => proxy.sent.split(bytes).length - 1
+      for (const [column, parses] of Object.entries({ n: 11, id: 0 })) {
+        const read = (n) => row(`SELECT n FROM numbers WHERE ${column} = $1`, [n])
+        yield* warmUp(pool, read(1))
+        yield* together(pool, [read(1), read(2)])
+        proxy.sent = ""
+        expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
+        // Each Execute, each Sync, and each Parse. The twelfth statement is the guard.
+        expect([count("E\0\0\0\t"), count("S\0\0\0\x04"), count("FROM numbers")]).toEqual([12, 1, parses])
+      }
     })
   )
 
@@ -230,18 +217,17 @@ describe("a batch", () => {
     Effect.gen(function* () {
       const { act } = yield* start({ maxSize: 4 })
       const all = yield* Effect.all(Array(4).fill(act("now")), { concurrency: 4 })
-      expect(all).toEqual(Array(4).fill({ did: "now", batched: false }))
+      expect(marked(all)).toEqual(Array(4).fill({ did: "now", batched: false }))
     })
   )
 
-  it.scoped("is not made with the option off, or where cleaning between reads would not be enough", () =>
+  it.scoped("is not made with the option off, or where nothing is proved", () =>
     Effect.gen(function* () {
-      const onConnect = ({ query }) => query("CREATE TEMP TABLE scratch (n int)")
+      const onConnect = ({ query }) => query("SET default_transaction_isolation = serializable")
       for (const options of [
         { shareReads: false },
         { reset: "never" },
         { reset: "always" },
-        { onConnect: ({ query }) => query("LISTEN news") },
         { onConnect },
         { maxUses: 1 }
       ]) {
@@ -253,53 +239,30 @@ describe("a batch", () => {
     })
   )
 
-  it.scoped("takes no statement that could tell, or that has written unseen", () =>
+  it.scoped("gives each read its own settings, and looks to each like any other transaction", () =>
     Effect.gen(function* () {
-      yield* server.sql(`SET ROLE app; CREATE TABLE visits (n int);
-      CREATE FUNCTION visit() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
-        INSERT INTO visits VALUES (1); RETURN 1; EXCEPTION WHEN OTHERS THEN RETURN 0; END $$;
-      CREATE VIEW audited AS SELECT visit()`)
-      const { pool, row } = yield* start()
-      const reads = [
-        [row("SHOW transaction_read_only"), { transaction_read_only: "off" }],
-        [row("SELECT current_setting($1) AS it", ["transaction_read_only"]), { it: "off" }],
-        [row("SELECT 'now'::timestamptz = now() AS same"), { same: true }],
-        [row("SELECT * FROM audited"), { visit: 1 }]
+      const { pool, row, look } = yield* start()
+      const terms = [
+        { "app.tenant": "a" },
+        {},
+        { "app.tenant": "b" },
+        { role: "guest" },
+        { role: "guest", "app.tenant": "c" }
       ]
-      for (const [read, expected] of reads) {
-        yield* warmUp(read, read)
-        expect(yield* together(pool, [read, read])).toEqual([expected, expected])
-      }
+      const reads = terms.map((settings) => PgPool.withSettings(look, settings))
+      yield* warmUp(pool, ...reads)
+      expect(yield* together(pool, [...reads, ...reads])).toEqual(
+        [...terms, ...terms].map((it) => ({ who: it.role ?? "app", tenant: it["app.tenant"] ?? null, batched: true }))
+      )
+      const probe = row(
+        "SELECT current_setting('transaction_read_only') AS it, 'now'::timestamptz = now() AS same, now()::text AS at"
+      )
+      yield* warmUp(pool, probe)
+      expect(yield* together(pool, [probe, probe])).toEqual(Array(2).fill({ it: "off", same: true, batched: true }))
     })
   )
 
-  it.scoped("commits each read by itself, so every notification arrives once", () =>
-    Effect.gen(function* () {
-      const { pool, act } = yield* start()
-      const [listener, heard] = [yield* plainClient(server.url), []]
-      listener.on("notification", ({ payload }) => heard.push(payload))
-      yield* ask(listener, "LISTEN news")
-      yield* together(pool, ["notify", "notify", "fail", "notify"].map(act))
-      const rival = yield* holdLock
-      const [first, second, slow] = yield* queueUp(pool, ["notify", "notify", "block"].map(act))
-      yield* Effect.all([untilBlocked, advance(25), Fiber.join(first), Fiber.join(second)])
-      yield* Effect.all([ask(rival, "SELECT pg_advisory_unlock_all()"), Fiber.join(slow)])
-      yield* server.sql("NOTIFY news, 'end'")
-      yield* until(() => expect(heard).toEqual(["", "", "", "", "", "end"]))
-    })
-  )
-
-  it.scoped("passes on no seed, and no user that a superuser's read has become", () =>
-    Effect.gen(function* () {
-      const url = server.url.replace(/app:.*@/, "postgres@")
-      const { pool, act, look } = yield* open("PgPool.query", url)
-      const draw = together(pool, [act("seed"), act("random"), act("login"), look])
-      const [[, one, , seen], [, two]] = [yield* draw, yield* draw]
-      expect([one.did === two.did, seen.who, seen.batched]).toEqual([false, "postgres", true])
-    })
-  )
-
-  it.scoped("whose cancel is not answered in time lets its callers go all the same", () =>
+  it.scoped("that gets no answer lets its callers go", () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const { pool, look } = yield* open("PgPool.query", server.urlAt(proxy.port), { maxSize: 2 })
@@ -321,7 +284,7 @@ describe("a batch", () => {
       yield* server.sql("TRUNCATE log")
       const { pool, row } = yield* start()
       const count = Effect.map(row("SELECT count(*)::int AS n FROM log"), ({ n }) => n)
-      yield* warmUp(count)
+      yield* warmUp(pool, count)
       const insert = row("INSERT INTO log VALUES (1)")
       expect(yield* together(pool, [count, count, insert, count, count])).toEqual([0, 0, undefined, 1, 1])
 
@@ -339,26 +302,27 @@ describe("a batch", () => {
 
   it.scoped("goes on when one of its callers is interrupted, also the first", () =>
     Effect.gen(function* () {
-      const { pool, act, look } = yield* start()
+      const { pool, act } = yield* start()
       const rival = yield* holdLock
-      const [first, slow, third, last] = yield* queueUp(pool, [look, act("block"), look, look])
+      const [first, slow, third, last] = yield* queueUp(pool, ["a", "block", "c", "d"].map(act))
       yield* untilBlocked
       yield* Effect.forEach([first, third], Fiber.interrupt)
-      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
-      expect([(yield* Fiber.join(slow)).batched, (yield* Fiber.join(last)).batched]).toEqual([true, true])
+      yield* ask(rival, "ROLLBACK")
+      expect(yield* joinAll([slow, last])).toMatchObject([{ batched: true }, { batched: true }])
       const { borrows, releases, opened } = yield* pool.stats
       expect([borrows - releases, opened]).toEqual([0, 1])
     })
   )
 
-  it.scoped("whose connection dies costs only the read that killed it", () =>
+  it.scoped("whose connection dies costs no caller its read", () =>
     Effect.gen(function* () {
-      const { pool, act, look } = yield* start()
-      expect(yield* together(pool, [look, act("die"), look])).toEqual([
-        expect.objectContaining(plain),
-        "57P01",
-        expect.objectContaining(plain)
-      ])
+      const { pool, act } = yield* start()
+      const rival = yield* holdLock
+      const fibers = yield* queueUp(pool, ["a", "block", "c"].map(act))
+      yield* untilBlocked
+      yield* server.sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE NOT granted")
+      yield* ask(rival, "ROLLBACK")
+      expect(yield* joinAll(fibers)).toMatchObject([{ did: "a" }, { did: "block" }, { did: "c" }])
     })
   )
 
@@ -391,9 +355,15 @@ describe("a batch", () => {
       const { holders } = yield* pool.diagnose
       expect(holders.toSorted((a, b) => a.count - b.count)).toMatchObject([
         { site: expect.stringContaining(lines[0]), count: 1, span: "checkout", statement: ACT, sharedBy: 3 },
-        { site: expect.stringContaining(lines[1]), count: 2, span: undefined, statement: LOOK, sharedBy: 3 }
+        {
+          site: expect.stringContaining(lines[1]),
+          count: 2,
+          span: undefined,
+          statement: expect.stringMatching(/^SELECT current_user/),
+          sharedBy: 3
+        }
       ])
-      yield* ask(rival, "SELECT pg_advisory_unlock_all()")
+      yield* ask(rival, "ROLLBACK")
       yield* Effect.forEach(fibers, Fiber.join)
       expect((yield* act("after")).did).toBe("after")
     })
@@ -444,14 +414,14 @@ describe("a batch", () => {
       expect((yield* pool.stats).active).toBe(0)
       const [first, second, third] = yield* Effect.promise(() => Promise.all(results))
       expect(seen).toEqual(Object.keys(calls))
-      expect([second.rows, third.store]).toEqual([[["<config>", "<t>"]], "callback"])
+      expect([second.rows, third.store]).toEqual([[["<config>", `<${first.rows[0].at}>`]], "callback"])
       expect([first.constructor, first.fields === third.fields]).toEqual([alone.constructor, false])
       expect([third.fields, third.fields[0] === first.fields[0]]).toStrictEqual([alone.fields, false])
       expect(first).toMatchObject({
         command: "SELECT",
         rowCount: 1,
         fields: alone.fields,
-        rows: [{ did: "plain", batched: true }]
+        rows: [{ did: "plain", at: third.rows[0].at }]
       })
     })
   )
@@ -466,8 +436,8 @@ describe("a batch", () => {
       })
       yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
       const { pool, row } = yield* start({}, "Pool.query")
-      const read = row("SELECT current_query_text AS text, batched FROM batching, whoami")
-      yield* warmUp(read)
+      const read = row("SELECT current_query() AS text, now()::text AS at")
+      yield* warmUp(pool, read)
       expect(yield* together(pool, [read, read])).toEqual(
         Array(2).fill({ text: expect.stringMatching(/traced ..$/), batched: true })
       )
@@ -480,13 +450,7 @@ describe("a batch", () => {
       const { pool, act } = yield* stallable(start())
       const rival = yield* holdLock
       const [slow] = yield* queueUp(pool, [act("block")])
-      yield* Effect.all([
-        untilBlocked,
-        stall(5_000),
-        advance(20),
-        ask(rival, "SELECT pg_advisory_unlock_all()"),
-        Fiber.join(slow)
-      ])
+      yield* Effect.all([untilBlocked, stall(5_000), advance(20), ask(rival, "ROLLBACK"), Fiber.join(slow)])
       yield* advance(1_000)
       expect(yield* together(pool, [act("a"), act("b")])).toMatchObject([{ batched: true }, { batched: true }])
     })
@@ -496,7 +460,10 @@ describe("a batch", () => {
     Effect.gen(function* () {
       const promised = new Pool({ connectionString: server.url, max: 1, closeTimeout: 50 })
       const act = (how) => promised.query(ACT, [how]).catch(({ reason }) => reason ?? "ended")
-      yield* Effect.zipRight(holdLock, warmUp(Effect.promise(() => act("nothing"))))
+      yield* Effect.zipRight(
+        holdLock,
+        Effect.forEach(Array(5), () => Effect.promise(() => act("nothing")))
+      )
       const blocked = act("block")
       yield* Effect.zipRight(
         untilBlocked,
@@ -511,9 +478,10 @@ describe("a batch", () => {
       const { pool } = yield* start()
       const promised = Pool.from(pool)
       const read = (n) =>
-        attempt(async () => (await promised.query("SELECT batched, 1 / $1::int FROM batching", [n])).rows[0].batched)
-      yield* warmUp(Effect.flip(read(0)))
-      expect(yield* together(pool, [read(1), read(1), read(1)])).toEqual([false, true, true])
+        attempt(async () => (await promised.query("SELECT 1 / $1::int, now()::text AS at", [n])).rows[0])
+      yield* warmUp(pool, Effect.flip(read(0)))
+      const all = yield* together(pool, Array(6).fill(read(1)))
+      expect(all.map(({ batched }) => batched)).toEqual([false, false, false, true, true, true])
     })
   )
 
@@ -522,7 +490,7 @@ describe("a batch", () => {
       const { pool } = yield* start()
       const promised = Pool.from(pool).on("acquire", (client) => void client.query("SET app.tenant = 'theirs'"))
       const look = attempt(async () => (await promised.query(LOOK)).rows[0])
-      yield* warmUp(look)
+      yield* warmUp(pool, look)
       expect(yield* together(pool, [look, look])).toEqual(Array(2).fill({ ...plain, tenant: "theirs", batched: false }))
     })
   )
@@ -556,10 +524,10 @@ describe("with a replica", () => {
       const { sql, provide } = yield* connect(PgSql, server.url, { maxSize: 1, replicas: [replica.urlAt(proxy.port)] })
       const [pool] = yield* provide(PgSql.replicaPools)
       const read = (options) => PgSql.readOnly(sql`SELECT count(*)::int AS n FROM log`, options)
-      yield* warmUp(read({ stale: true }), read({ stale: true }))
+      yield* warmUp(pool, read({ stale: true }))
       proxy.sent = ""
       const [[before]] = yield* together(pool, Array(5).fill(read({ stale: true })))
-      expect(proxy.sent.split("BEGIN READ ONLY")).toHaveLength(2)
+      expect(proxy.sent.split("transaction_read_only")).toHaveLength(2)
 
       yield* replica.during("SELECT pg_wal_replay_pause(), pg_sleep(0.1)", "SELECT pg_wal_replay_resume()")
       yield* sql`INSERT INTO log VALUES (1)`

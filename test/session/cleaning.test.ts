@@ -157,12 +157,15 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       for (const more of [{ onConnect: undefined }, {}]) {
         const { sql: client, context } = yield* connect(db.ours, server.urlAt(proxy.port), { ...options, ...more })
         const pool = Context.get(context, db.tag)
-        // On MySQL, SELECT 1 needs no cleaning from its first use.
-        const text = db === pgSql ? "SELECT 1" : db.getVariable
-        const ways = [ask(pool, text), pool.use((connection) => raw(connection, text)), client.unsafe(text).unprepared]
+        const ways = [
+          ask(pool, "SELECT 1"),
+          pool.use((connection) => raw(connection, "SELECT 1")),
+          client`SELECT 1`.unprepared
+        ]
         // On MySQL the cleaning drops prepared statements.
         for (const way of db === pgSql ? [...ways, client`SELECT ${1}`] : ways) {
-          yield* Effect.all([way, way, Effect.sleep(20)])
+          // A statement that repeats is proved once, between two loans.
+          yield* Effect.all([...Array(5).fill(way), Effect.sleep(20)])
           proxy.writes = 0
           yield* Effect.forEach(Array(50), () => way, { concurrency: 10 })
           expect(proxy.writes).toBeLessThanOrEqual(51)
@@ -175,7 +178,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const pool = yield* single({ url: server.urlAt(proxy.port) })
-      yield* ask(pool, db.getVariable)
+      yield* ask(pool, "SELECT 1")
       proxy.stall()
       proxy.sent = ""
       yield* eventually(Effect.void, () => expect(proxy.sent).toMatch(sql.cleaningWords))

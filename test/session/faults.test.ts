@@ -82,7 +82,7 @@ describe.each([postgres, mariadb])("faults on $name", (db) => {
       )
       yield* Effect.forEach(Array(40), () => Effect.forkScoped(worker))
       yield* Effect.all([
-        Effect.sleep(100),
+        eventually(pool.stats, () => expect(results.length).toBeGreaterThan(100)),
         Effect.promise(server.stop),
         Effect.sleep(300),
         Effect.promise(server.start)

@@ -295,7 +295,8 @@ describe.each([pgSql, mysqlSql])("what a statement means on $name", (db) => {
         [db.ours.readOnly(sql`SELECT ${1}`), 1],
         [db.ours.readOnly(sql`SELECT 1`), 1]
       ]) {
-        yield* Effect.sleep(20)
+        // A statement that repeats is proved once, between two loans.
+        yield* Effect.all([...Array(5).fill(work), Effect.sleep(20)])
         proxy.writes = 0
         yield* Effect.forEach(Array(20), () => work, { concurrency: 5 })
         expect(proxy.writes).toBeLessThanOrEqual(20 * writes + 1)

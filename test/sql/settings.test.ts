@@ -298,12 +298,10 @@ it.scopedLive("reads with settings are batched, at no cost in round trips", () =
     yield* Effect.replicateEffect(read, 5)
     const write = socket.write.bind(socket)
     let writes = 0
-    socket.write = (bytes) => (
-      (writes += Number(bytes.includes(ME))),
-      expect(bytes.includes(ME) === bytes.includes("app.tenant")).toBe(true),
-      write(bytes)
-    )
-    yield* Effect.replicateEffect(read, 200, { concurrency: "unbounded" })
+    socket.write = (bytes) => (writes++, expect(bytes.includes("app.tenant")).toBe(true), write(bytes))
+    const all = yield* Effect.replicateEffect(read, 200, { concurrency: "unbounded" })
+    socket.write = write
+    expect(new Set(all)).toEqual(new Set([yield* read]))
     expect(writes).toBeLessThan(100)
   })
 )

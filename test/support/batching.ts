@@ -1,18 +1,22 @@
+import { setTimeout } from "node:timers/promises"
 import { vi } from "vitest"
 import { Effect, Exit, Fiber } from "#support/effect"
 import { settle } from "./fakePool.js"
 
 /**
- * Views and an operator with side effects that a read's text does not show, as in `SELECT @@@ 'write'`. A batch runs
- * in a read-only transaction, so `batching.batched` tells a test whether its read was batched.
+ * Views and an operator with side effects that a read's text does not show, as in `SELECT @@@ 'write'`. And `act`, which
+ * has none, but may fail or wait for a lock on `gate`.
  */
 export const hidingSchema = `
-  CREATE VIEW batching AS SELECT current_setting('transaction_read_only') = 'on' AS batched;
+  CREATE TABLE gate ();
+  CREATE FUNCTION act(how text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
+    IF how = 'block' THEN PERFORM FROM gate; ELSIF how = 'fail' THEN RAISE 'no' USING ERRCODE = 'P0004'; END IF;
+    RETURN how;
+  END $$;
   CREATE VIEW surroundings AS SELECT nullif(current_setting('app.tenant', true), '') AS tenant, current_user::text AS who,
     current_setting('TimeZone') AS zone, current_setting('search_path') AS path,
     (SELECT count(*)::int FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
       + (SELECT count(*)::int FROM pg_cursors WHERE is_holdable) + (SELECT count(*)::int FROM pg_listening_channels()) AS left_over;
-  CREATE VIEW whoami AS SELECT current_query() AS current_query_text;
   CREATE TABLE log (n int);
   CREATE SEQUENCE tickets;
   CREATE FUNCTION misbehave(how text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
@@ -31,8 +35,6 @@ export const hidingSchema = `
       WHEN 'login' THEN PERFORM set_config('session_authorization', 'guest', false);
       WHEN 'deallocate' THEN EXECUTE 'DEALLOCATE ALL';
       WHEN 'fail' THEN RAISE 'no' USING ERRCODE = 'P0004';
-      WHEN 'block' THEN PERFORM pg_advisory_xact_lock_shared(99);
-      WHEN 'die' THEN PERFORM pg_terminate_backend(pg_backend_pid());
       ELSE NULL;
     END CASE;
     RETURN how;
@@ -44,8 +46,22 @@ export const guestRole = "CREATE ROLE guest; GRANT guest TO app"
 /** Waits in real time, whatever the clock. */
 export const until = (check) => Effect.promise(() => vi.waitFor(check, { timeout: 20_000, interval: 5 }))
 
-/** Runs each read twice. The pool batches only statements that it has seen to be quick. */
-export const warmUp = (...reads) => Effect.forEach([...reads, ...reads], (read) => read, { discard: true })
+/** Runs each statement often enough for the pool to prove and time it, and waits for the proofs. */
+export const warmUp = (pool, ...statements) => {
+  const atRest = Effect.promise(async () => {
+    while (Effect.runSync(pool.stats).checking > 0) await setTimeout(1)
+  })
+  const rounds = statements.flatMap((statement) => Array(5).fill(statement))
+  return Effect.forEach(rounds, (statement) => Effect.zipRight(statement, atRest), { discard: true })
+}
+
+/** Reads of one text in a batch share a transaction. So this replaces each row's `at`, a `now()`, by whether another has it. */
+export const marked = (rows) =>
+  rows.map((row) => {
+    if (typeof row?.at !== "string") return row
+    const { at, ...rest } = row
+    return { ...rest, batched: rows.filter((other) => other?.at === at).length > 1 }
+  })
 
 /** Starts the callers in order while the pool is suspended, so that all of them wait. */
 export const queueUp = (pool, callers) =>
@@ -56,7 +72,8 @@ export const queueUp = (pool, callers) =>
     return fibers
   })
 
-export const together = (pool, callers) =>
-  Effect.flatMap(queueUp(pool, callers), (fibers) => Effect.forEach(fibers, Fiber.join))
+export const joinAll = (fibers) => Effect.map(Effect.forEach(fibers, Fiber.join), marked)
+
+export const together = (pool, callers) => Effect.flatMap(queueUp(pool, callers), joinAll)
 
 export const succeeded = (exits) => exits.filter((exit) => exit && Exit.isSuccess(exit)).length

@@ -2,7 +2,7 @@ import type pg from "pg"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { forEachMessage, lengthAt } from "../protocol/MessageReader.js"
-import { HEADER_LENGTH, Sent, SYNC } from "../protocol/messages.js"
+import { HEADER_LENGTH, isUnnamedBind, NO_VALUES, parseOf, Sent, SYNC } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import { errorResponse, Reply } from "../protocol/replies.js"
 import type { Protocol } from "../protocol/Request.js"
@@ -32,6 +32,8 @@ type Writing = "held" | "open" | "closed"
 export class ClientRequest implements Outgoing {
   readonly protocol: Protocol
   readonly count: number = 0
+  readonly parse: Buffer | undefined = undefined
+  readonly bind: Buffer | undefined = undefined
   private readonly name: string
   private mustParse = false
   private writing: Writing
@@ -55,6 +57,10 @@ export class ClientRequest implements Outgoing {
     this.protocol =
       last === Sent.flush || statement.raw?.streams ? "interactive" : last === Sent.query ? "simple" : "extended"
     if (this.protocol === "extended") written.pop()
+    if (!traits.isQuery || this.protocol === "interactive" || this.count > 1) return
+    const [first, second] = this.protocol === "simple" ? [parseOf(written[0]!), NO_VALUES] : written
+    if (this.name) this.parse = parts.named.parseOf(this.name)
+    else if (first![0] === Sent.parse) [this.parse, this.bind] = [first, isUnnamedBind(second) ? second : undefined]
   }
 
   /** A cursor between two reads, or a COPY stream. Either moves on only when its user sees to it. */
@@ -62,14 +68,14 @@ export class ClientRequest implements Outgoing {
     return this.protocol === "interactive" && !this.isExecuting
   }
 
-  messages(dropsNames: boolean): ReadonlyArray<Buffer> {
+  messages(dropsNames: boolean, proof: object | undefined): ReadonlyArray<Buffer> {
     const { name, written } = this
     const { named } = this.parts
     if (!name) return written
     // A kept plan can have an IMMUTABLE function's result built in, which may be one tenant's.
     if (this.statement.settings) return named.unnamed(name, written)
-    this.mustParse ||= dropsNames || !named.isOnServer(name)
-    return this.mustParse ? named.parsingAgain(name, written) : written
+    this.mustParse ||= dropsNames || !named.isOnServer(name, proof)
+    return this.mustParse ? named.parsingAgain(name, written, proof) : written
   }
 
   onSent(): void {

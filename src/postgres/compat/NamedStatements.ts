@@ -1,4 +1,4 @@
-import { closeStatement, Sent, statementNameOf, textOf, withoutName } from "../protocol/messages.js"
+import { closeStatement, Sent, statementNameOf, textOf, withName } from "../protocol/messages.js"
 
 /** The name of the statement that a request's first message parses or binds, or `""`. */
 export const nameIn = ([first]: ReadonlyArray<Buffer>): string =>
@@ -10,7 +10,8 @@ export const nameIn = ([first]: ReadonlyArray<Buffer>): string =>
  */
 export class NamedStatements {
   private readonly parses = new Map<string, Buffer>()
-  private readonly onServer = new Set<string>()
+  /** With each, the proof under which it was parsed, if any. */
+  private readonly onServer = new Map<string, object | undefined>()
 
   /** Call it with the first message of each request that has a name. */
   note(name: string, first: Buffer): void {
@@ -19,13 +20,18 @@ export class NamedStatements {
     this.onServer.delete(name)
   }
 
+  parseOf(name: string): Buffer | undefined {
+    return this.parses.get(name)
+  }
+
   textOf(name: string): string | undefined {
     const parse = this.parses.get(name)
     return parse && textOf(parse)
   }
 
-  isOnServer(name: string): boolean {
-    return this.onServer.has(name)
+  /** One that was parsed before its `proof` may be bound to a table that the name no longer means. */
+  isOnServer(name: string, proof: object | undefined): boolean {
+    return this.onServer.has(name) && (!proof || this.onServer.get(name) === proof)
   }
 
   /** It is parsed again at its next use. */
@@ -38,10 +44,10 @@ export class NamedStatements {
   }
 
   /** The same messages, after a new Parse. PgBouncer takes a name to be in use even if its Parse has failed, hence the Close. */
-  parsingAgain(name: string, messages: ReadonlyArray<Buffer>): ReadonlyArray<Buffer> {
+  parsingAgain(name: string, messages: ReadonlyArray<Buffer>, proof: object | undefined): ReadonlyArray<Buffer> {
     const parse = this.parses.get(name)
     if (!parse) return messages
-    this.onServer.add(name)
+    this.onServer.set(name, proof)
     return [closeStatement(name), parse, ...(messages[0] === parse ? messages.slice(1) : messages)]
   }
 
@@ -49,6 +55,6 @@ export class NamedStatements {
   unnamed(name: string, messages: ReadonlyArray<Buffer>): ReadonlyArray<Buffer> {
     const parse = this.parses.get(name)
     const [bind, ...rest] = messages[0] === parse ? messages.slice(1) : messages
-    return parse && bind?.[0] === Sent.bind ? [withoutName(parse), withoutName(bind), ...rest] : messages
+    return parse && bind?.[0] === Sent.bind ? [withName(parse, ""), withName(bind, ""), ...rest] : messages
   }
 }

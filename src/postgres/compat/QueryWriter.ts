@@ -11,6 +11,7 @@ import { copyProcessId, readRowDescription, type Submittable, takeQueued } from 
 export class WrittenQuery {
   /** Without a Sync. None if one of its values could not be sent. */
   readonly messages: ReadonlyArray<Buffer>
+  private state: "open" | "ended" | "abandoned" = "open"
 
   constructor(
     private readonly query: Submittable & Partial<ReadsRowBytes>,
@@ -31,8 +32,20 @@ export class WrittenQuery {
 
   /** It calls its callback, with the error or with the rows that it has had. */
   end(error?: Error): void {
+    if (this.state === "open") this.state = "ended"
     if (error) this.query.handleError(error, this.connection)
     else this.query.handleReadyForQuery(this.connection)
+  }
+
+  /** Ends it if nothing else has. Its callback then gets no real answer. */
+  abandon(): void {
+    if (this.state !== "open") return
+    this.state = "abandoned"
+    this.end()
+  }
+
+  get isAbandoned(): boolean {
+    return this.state === "abandoned"
   }
 }
 

@@ -12,7 +12,7 @@ export interface Step {
   readonly cleans?: boolean
   /** It needs a request to itself. */
   readonly alone?: boolean
-  readonly onRow?: (row: TextRow) => void
+  readonly onRow?: ((row: TextRow) => void) | undefined
   /** Gets each RowDescription, DataRow and CommandComplete. */
   readonly onReply?: (message: Buffer) => void
   /** It may reword the error before anybody else sees that. */

@@ -55,18 +55,24 @@ export const DESCRIBE = message(Sent.describe, "P\0")
 export const EXECUTE = message(Sent.execute, "\0\0\0\0\0")
 export const SYNC = message(Sent.sync)
 
-const RUN_UNNAMED = Buffer.concat([bind(""), DESCRIBE, EXECUTE])
+export const NO_VALUES = bind("")
 
-/** Says the same as a simple Query of one statement, in the extended protocol. The text is copied as it is. */
-export const toExtended = (query: Buffer): Array<Buffer> => {
+export const isUnnamedBind = (sent: Buffer | undefined): boolean =>
+  sent?.[0] === Sent.bind && sent[HEADER_LENGTH] === 0 && sent[HEADER_LENGTH + 1] === 0
+
+/** The Parse of a simple Query's text, which is copied as it is. */
+export const parseOf = (query: Buffer): Buffer => {
   const parse = Buffer.allocUnsafe(query.length + 3)
   parse[0] = Sent.parse
   parse.writeInt32BE(parse.length - 1, 1)
   parse[HEADER_LENGTH] = 0
   query.copy(parse, HEADER_LENGTH + 1, HEADER_LENGTH)
   parse.writeInt16BE(0, parse.length - 2)
-  return [parse, RUN_UNNAMED]
+  return parse
 }
+
+/** Says the same as a simple Query of one statement, in the extended protocol. */
+export const toExtended = (query: Buffer): Array<Buffer> => [parseOf(query), NO_VALUES, DESCRIBE, EXECUTE]
 
 /** The first name in a Parse or Bind is nearly always empty, and a search costs a call into Node's native code. */
 const afterFirstName = (sent: Buffer): number =>
@@ -80,10 +86,18 @@ export const statementNameOf = (sent: Buffer): string => {
   return sent[start] === 0 ? "" : stringAt(sent, start)
 }
 
-/** The same Parse or Bind, for the unnamed statement. */
-export const withoutName = (sent: Buffer): Buffer => {
+/** The same Parse or Bind, for the statement of this name. */
+export const withName = (sent: Buffer, name: string): Buffer => {
   const start = nameStart(sent)
-  return message(sent[0]!, sent.subarray(HEADER_LENGTH, start), sent.subarray(sent.indexOf(0, start)))
+  return message(sent[0]!, sent.subarray(HEADER_LENGTH, start), name, sent.subarray(sent.indexOf(0, start)))
+}
+
+/** The ids of the types that a Parse gives to its parameters. As a rule it leaves them all to the server. */
+export const parameterTypesOf = (parse: Buffer): Array<number> => {
+  const types: Array<number> = []
+  for (let at = parse.indexOf(0, afterFirstName(parse)) + 3; at < parse.length; at += 4)
+    types.push(parse.readUInt32BE(at))
+  return types
 }
 
 /** The SQL of a Query or a Parse. */

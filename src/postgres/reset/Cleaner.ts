@@ -1,9 +1,11 @@
 import type { Link, WireContext } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { type Step, step } from "../protocol/Request.js"
+import { PooledCleaning } from "./PooledCleaning.js"
 import { CHECK_SEQUENCES, FOUND_CACHE, Sequences } from "./Sequences.js"
 import {
   CHECK_PREPARED,
+  DROP_PREPARED,
   FOUND_PREPARED,
   NO_SUCH_STATEMENT,
   OwnStatements,
@@ -30,7 +32,10 @@ const statements = new OwnStatements("effect_connection_pool", {
 
 const cleaning = (step: Step): Step => ({ ...step, cleans: true })
 
-const makeSteps = (named: boolean): Record<"begin" | "login" | "usual" | "caches" | "sequences" | "commit", Step> => ({
+const makeSteps = (
+  named: boolean
+): Record<"open" | "begin" | "login" | "usual" | "caches" | "sequences" | "commit", Step> => ({
+  open: cleaning(statements.step(named, "begin")),
   begin: cleaning(statements.step(named, "begin", "settings")),
   login: cleaning(statements.step(named, "login")),
   usual: cleaning(statements.step(named, "role", "cursors", "channels", "tables", "locks")),
@@ -44,12 +49,7 @@ const WHICH_PROCESS = cleaning(step("SELECT pg_catalog.pg_backend_pid()"))
 const BEGIN = cleaning(step("BEGIN"))
 const DISCARD_ALL = cleaning(step("DISCARD ALL"))
 const DEALLOCATE_ALL = cleaning(step("DEALLOCATE ALL"))
-/** Drops the statements of SQL's PREPARE. Those that a driver has named stay, since it goes on using them. */
-const DEALLOCATE = cleaning(
-  step(`DO $$ DECLARE it text; BEGIN
-  FOR it IN SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
-  LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP; END $$`)
-)
+const DEALLOCATE = cleaning(step(`DO $$ DECLARE it text; BEGIN ${DROP_PREPARED} END $$`))
 
 const restoring = (settings: string | undefined): Array<Step> =>
   settings ? [cleaning(step(RESTORE_SETTINGS, [settings]))] : []
@@ -92,13 +92,12 @@ export class Cleaner {
   private prepared: "no" | "yes" | "lost" = "no"
   private failures = 0
   private readonly changes = new Set<Change>()
-  /** The settings that the session had before any set-up, as JSON, and the steps that restore them. */
-  private given: { readonly json: string | undefined; readonly steps: ReadonlyArray<Step> } = {
-    json: undefined,
-    steps: []
-  }
+  /** An earlier loan has drawn from a sequence, and was not cleaned up after. */
+  private hasDrawn = false
+  /** The steps that restore the settings which the session had before any set-up. */
+  private given: ReadonlyArray<Step> = []
+  private pooled: PooledCleaning | undefined = undefined
   private setUp: SetUpSteps = { before: [], after: [], prepares: false }
-  #settings: ReadonlyArray<string> | undefined = []
 
   constructor(
     private readonly context: WireContext,
@@ -130,39 +129,45 @@ export class Cleaner {
     return this.onlyDiscards || this.prepared === "lost"
   }
 
-  /** The settings to restore after a `RESET ALL`, in turn. `undefined` if the session needs more than that. */
-  get settings(): ReadonlyArray<string> | undefined {
-    return this.method !== "usual" || this.prepared === "lost" || this.failures > 0 ? undefined : this.#settings
+  /** The loan has run a statement that is not proved. */
+  get isUsed(): boolean {
+    return this.loan === "used"
   }
 
-  /** The short cleaning between batched reads is enough for this session. */
-  get allowsBatches(): boolean {
-    return this.settings !== undefined
+  /** The cleaning works as usual, and so leaves the pool's prepared statements alone. */
+  get isRoutine(): boolean {
+    return !this.dropsNames && this.failures === 0
   }
 
   keepGiven(json: string | undefined): void {
-    this.given = { json, steps: restoring(json) }
-    this.collectSettings()
+    this.given = restoring(json)
+    this.pooled = new PooledCleaning(json)
   }
 
   keepSetUp({ before, after, prepares, settings }: SetUpSteps): void {
-    const steps = [...after.map(cleaning), ...restoring(settings)]
-    this.setUp = { before: before.map(cleaning), after: steps, prepares, settings }
-    this.collectSettings()
-  }
-
-  private collectSettings(): void {
-    const { after, settings } = this.setUp
-    const hasOtherSteps = after.length > (settings ? 1 : 0)
-    this.#settings = hasOtherSteps ? undefined : [this.given.json, settings].filter((json) => json !== undefined)
+    this.setUp = { before: before.map(cleaning), after: [...after.map(cleaning), ...restoring(settings)], prepares }
   }
 
   /** Notes a borrower's statement as it is sent. */
-  note(traits: Traits): void {
-    this.loan = "used"
+  note(traits: Traits, isProved: boolean): void {
     this.sequences.note(traits)
+    if (isProved) return
+    this.loan = "used"
     if (traits.prepares) this.changes.add("prepared")
     if (traits.verb === "create") this.changes.add("schema")
+  }
+
+  /** A loan of proved statements has left nothing but values of `currval`. */
+  noteDraw(): void {
+    this.hasDrawn = !this.sequences.haveCache
+  }
+
+  /** The steps that make the session forget those, if it has any. */
+  sequenceSteps(): ReadonlyArray<Step> {
+    if (!this.hasDrawn) return []
+    const { open, caches, sequences, commit } = this.prepared === "yes" ? NAMED : UNNAMED
+    const check = this.sequences.isCheckDue(false) ? [caches] : []
+    return [open, ...check, sequences, this.ending(commit.bytes)]
   }
 
   /** Notes the tag with which the server says that one has ended. */
@@ -203,8 +208,12 @@ export class Cleaner {
   /** Without `withSetUp`, it leaves the session fit for another client of a pooler. */
   steps(link: Link, withSetUp: boolean): Array<Step> {
     const { given, setUp } = this
-    const restores = withSetUp && setUp.after.length > 0 ? [...given.steps, ...setUp.after] : given.steps
-    const steps = this.onlyDiscards ? this.discarding(link, restores) : this.resetting(link, restores)
+    const restores = withSetUp && setUp.after.length > 0 ? [...given, ...setUp.after] : given
+    const steps = this.onlyDiscards
+      ? this.discarding(link, restores)
+      : link === "pooled" && this.prepared !== "lost"
+        ? this.inOneStatement(withSetUp)
+        : this.resetting(link, restores)
     if (this.changes.size > 0) this.changes.clear()
     if (link === "pooled") this.sequences.endLoan()
     return steps
@@ -215,6 +224,20 @@ export class Cleaner {
     const discard = { ...DISCARD_ALL, alone: link !== "pooled", onDone: this.deallocated }
     if (restores.length > 0) return [discard, BEGIN, ...restores, this.ending(UNNAMED.commit.bytes)]
     return [{ ...discard, onDone: () => (this.deallocated(), this.cleaned()) }]
+  }
+
+  /** A session that is being handed back is cleaned inside BEGIN, so that a failure keeps it from the pooler's next client. */
+  private inOneStatement(withSetUp: boolean): Array<Step> {
+    const restores = withSetUp ? this.setUp.after : []
+    const { haveCache } = this.sequences
+    const sequences = haveCache
+      ? "kept"
+      : this.sequences.isCheckDue(this.changes.has("schema"))
+        ? "checked"
+        : "discarded"
+    const commits = withSetUp && restores.length === 0
+    const usual = this.pooled!.step(sequences, commits)
+    return commits ? [this.ending(usual.bytes)] : [BEGIN, usual, ...restores, this.ending(UNNAMED.commit.bytes)]
   }
 
   private resetting(link: Link, restores: ReadonlyArray<Step>): Array<Step> {
@@ -244,7 +267,7 @@ export class Cleaner {
   }
 
   private readonly cleaned = (): void => {
-    this.#owed = false
+    this.#owed = this.hasDrawn = false
     this.failures = 0
   }
 

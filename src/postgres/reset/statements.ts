@@ -1,4 +1,4 @@
-// What the cleaning between loans and the one between batched reads have in common.
+// The parts that a cleaning is made of.
 import { bind, closeStatement, EXECUTE, type Parameter, parse } from "../protocol/messages.js"
 import type { Step } from "../protocol/Request.js"
 
@@ -6,6 +6,10 @@ export const FOUND_PREPARED = "effect-connection-pool: harmless; it drops what a
 /** Fails if SQL's PREPARE has left a statement. To drop those is slow, and so is done only where that happens. */
 export const CHECK_PREPARED = `(SELECT ('${FOUND_PREPARED}: ' || from_sql)::int
   FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1)`
+
+/** In PL/pgSQL, with a variable `it`. Statements that a driver has named stay, since it goes on using them. */
+export const DROP_PREPARED = `FOR it IN SELECT name FROM pg_catalog.pg_prepared_statements WHERE from_sql
+  LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', it); END LOOP;`
 
 export const RESTORE_SETTINGS = "SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1)"
 

@@ -9,8 +9,12 @@ export interface Outgoing extends Receiver {
   readonly protocol: Protocol
   /** How many Execute messages it has. */
   readonly count: number
+  /** Its Parse, if it is one query or data change. */
+  readonly parse?: Buffer | undefined
+  /** Its Bind, if that is for the unnamed statement and portal. */
+  readonly bind?: Buffer | undefined
   /** Asked for each attempt. `dropsNames` is true when a cleaning ahead of them will drop every prepared statement. */
-  messages(dropsNames: boolean): ReadonlyArray<Buffer>
+  messages(dropsNames: boolean, proof: object | undefined): ReadonlyArray<Buffer>
   onSent?(): void
   /**
    * Called after a ReadyForQuery, once nothing more is to be sent for it. `isFromPool` means that the error came from one of

@@ -7,6 +7,8 @@ import {
   type WireEvents
 } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
+import type { Send } from "../proofs/catalog.js"
+import type { Entry } from "../proofs/Proofs.js"
 import { simpleQuery, textOf, toExtended } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import type { Failure, Payload, Request, Step } from "../protocol/Request.js"
@@ -14,6 +16,7 @@ import type { Cleaner } from "../reset/Cleaner.js"
 import {
   CHECK_CONSTRAINTS,
   BEGIN,
+  COMMIT,
   fitsExtended,
   type Frame,
   frame,
@@ -22,12 +25,18 @@ import {
   type Situation
 } from "./frame.js"
 import type { Outgoing } from "./Outgoing.js"
+import type { PreparedRead } from "./PreparedRead.js"
+import type { ProvedLoan, Shortcut } from "./ProvedLoan.js"
 import { isHeld, PIN, type PinState, SessionPin } from "./SessionPin.js"
 import { SettingsApplier } from "./SettingsApplier.js"
 import { WriteCheck } from "./WriteCheck.js"
 
 const END_OUR_TRANSACTION: Step = { ...ROLLBACK, cleans: true }
+const NO_STEPS: ReadonlyArray<Step> = []
 const COMMIT_FIRST = "COMMIT;"
+
+/** The prepared statement is gone, or its result has other types now. */
+const isOutdated = ({ code }: Failure["error"]): boolean => code === "26000" || code === "0A000"
 
 const rolledBack = (): Error =>
   Object.assign(new Error("COMMIT became a rollback, because a statement in the transaction had failed"), {
@@ -41,9 +50,11 @@ interface Attempt {
   /** These two are as they were before it. */
   readonly situation: Situation
   readonly pin: PinState
+  readonly entry: Entry | undefined
+  readonly shortcut: Shortcut | undefined
 }
 
-/** Decides what is sent with each statement: the cleaning that is owed, BEGIN, settings, and what a pooler needs. */
+/** Decides what is sent with each statement: the cleaning that is owed, BEGIN, settings, guards, and what a pooler needs. */
 export class StatementPlanner {
   readonly writeCheck: WriteCheck
   private readonly settings = new SettingsApplier()
@@ -59,6 +70,7 @@ export class StatementPlanner {
     private readonly pipeline: Pipeline,
     private readonly context: WireContext,
     private readonly events: WireEvents,
+    private readonly proved: ProvedLoan,
     private readonly kill: (error: Error) => void
   ) {
     this.writeCheck = new WriteCheck(context, events)
@@ -86,8 +98,8 @@ export class StatementPlanner {
 
   // A statement.
 
-  /** As a rule it makes one request: the cleaning that is owed, then the statement. */
-  send(outgoing: Outgoing): void {
+  /** As a rule it makes one request: the cleaning that is owed, then the statement, and its guard if it is proved. */
+  send(outgoing: Outgoing, mayUseProof = true): void {
     const { statement, traits } = outgoing
     const { cleaner, pipeline } = this
     if (this.pin.state === "lost")
@@ -97,23 +109,47 @@ export class StatementPlanner {
     const applying = refusal ?? this.settings.before(statement, traits, situation)
     if (applying instanceof Error) return pipeline.sync(() => outgoing.done(applying, true))
     const framed = frame(statement, traits, situation, applying?.needsTransaction)
-    const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.pin.state }
+    const isProvable = situation.sharesRequest && !statement.internal && this.usesProofs
+    const entry = isProvable ? this.proved.entryOf(outgoing) : undefined
+    const isClean = isProvable && this.#link === "direct" && !cleaner!.isUsed && !this.settings.isInSession
+    const shortcut = isClean && mayUseProof ? this.proved.shortcut(outgoing, entry, situation) : undefined
+    const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.pin.state, entry, shortcut }
 
     const dropsNames = cleaner !== undefined && cleaner.dropsNames && (cleaner.owed || situation.pooled)
     const before = this.cleaningSteps(situation.pooled)
-    if (!statement.internal) cleaner?.note(traits)
+    if (cleaner && !statement.internal) {
+      if (before.length === 0 && this.couldReadSequences(attempt)) before.push(...cleaner.sequenceSteps())
+      cleaner.note(traits, shortcut !== undefined)
+    }
     if (this.opener) before.push(this.opener)
     if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
     if (applying?.needsTransaction) before.push(...applying.steps)
 
-    const check = this.writeCheck.after(statement, traits, situation.sharesRequest, cleaner?.allowsBatches === true)
-    const hasFollowers = check !== undefined || framed.after.length > 0 || framed.releases === true
-    const payload = payloadOf(outgoing, dropsNames, situation.sharesRequest && (before.length > 0 || hasFollowers))
+    // The guard of a prepared read fails if that has come to write.
+    const check = shortcut?.read ? undefined : this.writeCheck.after(statement, traits, situation.sharesRequest)
+    const checks = check ? [check, ...(shortcut?.guards ?? [])] : (shortcut?.guards ?? NO_STEPS)
+    const hasFollowers = checks.length > 0 || framed.after.length > 0 || framed.releases === true
+    const sharesRequest = situation.sharesRequest && (before.length > 0 || hasFollowers)
+    const payload = shortcut?.read?.payload ?? payloadOf(outgoing, dropsNames, sharesRequest, shortcut?.proof)
     if (!situation.sharesRequest) return this.sendApart(attempt, before, payload)
-    const after = hasFollowers ? [...(check ? [check] : []), ...this.closingSteps(framed)] : undefined
+    const after = hasFollowers ? [...checks, ...this.closingSteps(framed)] : undefined
     if (framed.handsBackApart) this.sendWithHandBack(attempt, { before, payload, after })
     else pipeline.send({ before, payload, after, done: (failure) => this.finish(attempt, failure, "sent") })
+  }
+
+  get usesProofs(): boolean {
+    return this.context.reset === "auto" && this.cleaner?.isRoutine === true && !this.events.settingUp
+  }
+
+  /**
+   * A proved statement cannot read `currval`. So what an earlier loan has drawn is forgotten only before some other statement,
+   * and before this loan draws or begins a transaction, after which it would be too late.
+   */
+  private couldReadSequences({ outgoing, situation, shortcut }: Attempt): boolean {
+    const proof = shortcut?.proof
+    if (situation.transaction !== "none") return this.opener !== undefined
+    return !proof || (proof.draws && !outgoing.statement.last)
   }
 
   private situationOf(outgoing: Outgoing): Situation {
@@ -182,8 +218,43 @@ export class StatementPlanner {
     const lostPoolerSession = situation.pooled && this.pipeline.status === "I" && !handedBack
     if (lostPoolerSession) this.pin.lostPoolerSession(attempt.pin)
     if (lostPoolerSession || (failure && this.transactionOwner === "pool"))
-      this.recover(situation.pooled, () => answer(attempt, outcome))
-    else answer(attempt, outcome)
+      this.recover(situation.pooled, () => this.answer(attempt, outcome))
+    else this.answer(attempt, outcome)
+  }
+
+  private answer(attempt: Attempt, failure: Failure | undefined): void {
+    const { outgoing, situation, entry, shortcut } = attempt
+    if (failure && shortcut?.read) return this.doubtPrepared(attempt, shortcut.read, failure)
+    if (failure) return outgoing.done(failure.error, failure.step !== undefined)
+    if (outgoing.traits.commits && situation.transaction === "failed") return outgoing.done(rolledBack(), true)
+    // Behind a proxy a proof serves only for batches.
+    const isWorthProof = this.#link === "direct" || (entry && this.context.isBatchable(outgoing.statement))
+    if (!outgoing.statement.internal) this.proved.ran(outgoing, isWorthProof ? entry : undefined)
+    shortcut?.read?.release()
+    outgoing.done(undefined, false)
+  }
+
+  /** A prepared read, or its guard, has failed. If the schema may be why, the statement is sent afresh, on a cleaned session. */
+  private doubtPrepared({ outgoing, entry, shortcut }: Attempt, read: PreparedRead, { error, step }: Failure): void {
+    const { proof, guards } = shortcut!
+    const sendAfresh = (): void => {
+      if (this.events.cancelling) return outgoing.done(error, true)
+      this.proved.dismissGuards()
+      this.cleaner!.owe()
+      this.send(outgoing, false)
+    }
+    if ((step === guards[0] && error.severity !== "FATAL") || isOutdated(error)) return sendAfresh()
+    if (!read.holdsError) return outgoing.done(error, step !== undefined)
+    let hasPassed = false
+    this.sendOwn(
+      this.proved.askAgain(proof!.guard, entry!.scope, () => (hasPassed = true)),
+      () => {
+        if (!hasPassed) return sendAfresh()
+        this.proved.dismissGuards()
+        read.release()
+        outgoing.done(error, false)
+      }
+    )
   }
 
   /** The cleaning failed, so the server skipped the statement. */
@@ -192,7 +263,7 @@ export class StatementPlanner {
     this.pin.revertTo(pin)
     if (isHeld(pin) || !this.cleaner?.failed(error)) this.kill(cleaningFailed(error))
     else if (this.events.cancelling && outgoing.protocol !== "interactive") outgoing.done(error, true)
-    else this.send(outgoing)
+    else this.send(outgoing, false)
   }
 
   /** After a failure: ends the pool's own transaction, and does what the skipped steps would have done for a pooler. */
@@ -216,25 +287,53 @@ export class StatementPlanner {
     })
   }
 
-  // A batch of reads, and the end of a loan.
+  // Batches and proofs, which have a connection to themselves.
 
-  /** The reads have transactions of their own, and the loan ends with them. */
-  sendBatch(reads: ReadonlyArray<Step>, traits: Traits, done: (error: Error | undefined) => void): void {
-    const cleaner = this.cleaner!
+  /** The server runs a request even if the one before it has failed, so none may follow a cleaning in the same write. */
+  get takesSeveralRequests(): boolean {
+    return this.#link === "direct" && !this.cleaner!.owed
+  }
+
+  /** Each request has reads and their guard. */
+  sendReads(requests: ReadonlyArray<Request>): void {
+    if (this.takesSeveralRequests) return this.pipeline.send(...requests)
+    const [{ before: reads, done }] = requests as [Request]
     const pooled = this.#link === "pooled"
-    const before = this.cleaningSteps(pooled)
-    cleaner.note(traits)
-    this.sendOwn([...before, ...reads, ...(pooled ? this.handBackSteps() : [])], (failure) => {
+    const cleaning = this.cleaningSteps(pooled)
+    const steps = pooled ? [...cleaning, BEGIN, ...reads, COMMIT, ...this.handBackSteps()] : [...cleaning, ...reads]
+    this.sendOwn(steps, (failure) => {
+      if (this.#link === "proxied") this.distrustSession()
       if (!failure) return done(undefined)
-      const { step, error } = failure
-      if (step?.cleans && !cleaner.failed(error)) this.kill(cleaningFailed(error))
-      else this.recover(pooled, () => done(error))
+      if (failure.step?.cleans && !this.cleaner!.failed(failure.error)) this.kill(cleaningFailed(failure.error))
+      else this.recover(pooled, () => done(failure))
     })
   }
+
+  /** Something has run whose guard did not pass. */
+  distrustSession(): void {
+    if (this.#link !== "pooled") this.cleaner!.owe()
+  }
+
+  /** Runs a transaction of the pool's own that takes several round trips, and rolls it back. `work` begins it. */
+  async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
+    const pooled = this.#link === "pooled"
+    const cleaning = this.cleaningSteps(pooled)
+    await work(
+      (steps) =>
+        new Promise((resolve, reject) =>
+          this.sendOwn([...cleaning.splice(0), ...steps], (failure) => (failure ? reject(failure.error) : resolve()))
+        )
+    )
+    await new Promise<void>((resolve) => this.recover(pooled, resolve))
+  }
+
+  // The end of a loan.
 
   /** Returns false when a transaction is open or the cleaning may be slow, which must not be left to the next borrower. */
   endLoan(): boolean {
     const leftOpen = this.pipeline.isStatusKnown && this.pipeline.status !== "I"
+    if (this.proved.hasDrawn) this.cleaner!.noteDraw()
+    if (!this.proved.endLoan()) this.cleaner!.owe()
     // Behind a pooler, a session that is no longer ours was cleaned as it was handed back.
     this.cleaner?.endLoan(this.#link === "pooled" ? leftOpen : undefined)
     this.settings.endLoan()
@@ -306,10 +405,10 @@ export class StatementPlanner {
     }
     const second = (late: Failure | undefined): void => {
       if (failure?.step?.cleans) return this.retry(attempt, failure)
-      if (failure?.step) return this.recover(true, () => answer(attempt, failure))
+      if (failure?.step) return this.recover(true, () => this.answer(attempt, failure))
       // In a transaction of the borrower's that has failed, the second request fails too, and is not yet needed.
       if (late && this.transactionOwner === "pool") this.cleaner!.failed(late.error)
-      answer(attempt, failure)
+      this.answer(attempt, failure)
     }
     pipeline.send({ ...request, done: first }, { before: this.handBackSteps(), done: second })
   }
@@ -322,9 +421,14 @@ export class StatementPlanner {
 }
 
 /** A simple query that shares its request with the pool's steps is sent in the extended protocol. */
-const payloadOf = (outgoing: Outgoing, dropsNames: boolean, sharesRequest: boolean): Payload => {
+const payloadOf = (
+  outgoing: Outgoing,
+  dropsNames: boolean,
+  sharesRequest: boolean,
+  proof: object | undefined
+): Payload => {
   const { protocol, count } = outgoing
-  const messages = outgoing.messages(dropsNames)
+  const messages = outgoing.messages(dropsNames, proof)
   return protocol === "simple" && sharesRequest
     ? { protocol: "extended", messages: toExtended(messages[0]!), count: 1, receiver: outgoing }
     : { protocol, messages, count, receiver: outgoing }
@@ -339,9 +443,3 @@ const afterCommit = (payload: Payload): Omit<Request, "done"> => ({
     offset: COMMIT_FIRST.length
   }
 })
-
-const answer = ({ outgoing, situation }: Attempt, failure: Failure | undefined): void => {
-  if (failure) outgoing.done(failure.error, failure.step !== undefined)
-  else if (outgoing.traits.commits && situation.transaction === "failed") outgoing.done(rolledBack(), true)
-  else outgoing.done(undefined, false)
-}

@@ -10,7 +10,7 @@ const neverWrites = words(
   "begin start commit end rollback abort savepoint release set reset show lock declare close listen"
 )
 
-/** Finds out whether a statement has written, for reads from replicas and for batches. */
+/** Finds out whether a statement has written, for reads from replicas and for streams. */
 export class WriteCheck {
   /** The server answers `HAS_WRITTEN`. */
   isSupported = false
@@ -21,32 +21,14 @@ export class WriteCheck {
   ) {}
 
   /** The step that asks, if anybody needs to know. Where it cannot follow the statement, a write is assumed. */
-  after(statement: Statement, traits: Traits, canFollow: boolean, allowsBatches: boolean): Step | undefined {
-    const { context } = this
-    const { serves } = statement
-    // In a batch a routine could catch the refusal of its write. So a read has to show alone that it does not write.
-    const stats =
-      statement.last && allowsBatches
-        ? context.queryStatsOf(serves ? context.classify(serves.text) : traits)
-        : undefined
-    const unproven = stats?.unproven ? stats : undefined
-    const onWrite = statement.onWrite ?? unproven?.wrote
-    if (!(context.watchesWrites || onWrite) || statement.internal) return undefined
-    // The server would refuse its write here too, so a batch makes no difference to it.
-    if (statement.readOnly) {
-      unproven?.wroteNothing()
-      return undefined
-    }
+  after({ onWrite, internal, readOnly }: Statement, traits: Traits, canFollow: boolean): Step | undefined {
+    if (!(this.context.watchesWrites || onWrite) || internal || readOnly) return undefined
     const wrote = (): void => {
       this.events.wrote()
       onWrite?.()
     }
     if (this.isSupported && canFollow && (traits.isQuery || traits.verb === "fetch"))
-      return {
-        bytes: ASK_IF_WRITTEN.bytes,
-        count: 1,
-        onRow: ([id]) => (id === null ? unproven?.wroteNothing() : wrote())
-      }
+      return { bytes: ASK_IF_WRITTEN.bytes, count: 1, onRow: ([id]) => id !== null && wrote() }
     if (!traits.single || !neverWrites.has(traits.verb) || (traits.verb === "commit" && !traits.commits)) wrote()
     return undefined
   }

@@ -4,11 +4,12 @@ import { QueryStats } from "../../batch/QueryStats.js"
 import type { Batching } from "../../batch/BatchedRead.js"
 import { redact } from "../../sqltext/redact.js"
 import type { Traits } from "../../sqltext/classify.js"
-import type { Syntax } from "../../sqltext/tokens.js"
 import type { LentConnection } from "../LentConnection.js"
+import { rejected, scrub } from "../QueryError.js"
 import type { Session } from "../Session.js"
 import { Job } from "./StatementQueue.js"
-import type { BatchedRead } from "../Wire.js"
+import type { BatchedRead, Dialect, Read } from "../Wire.js"
+import type { RequestSettings } from "../settings/requestSettings.js"
 import { currentSettings } from "../settings/withSettings.js"
 
 /** The stats hang on the classifier's entry for each text, so its LRU bounds them too. */
@@ -29,18 +30,31 @@ export class QueryStatsByText {
   }
 }
 
-export const batchingOf = (syntax: Syntax): Batching<Session, LentConnection> => ({
-  canBatch: ({ failure, busy, wire }) => !failure && !busy && wire.canBatch === true,
+const settingsOf = ({ statement }: Read, owner: unknown): RequestSettings | undefined =>
+  owner ? currentSettings.get(owner as Fiber) : statement.settings
+
+export const batchingOf = (dialect: Dialect): Batching<Session, LentConnection> => ({
+  admitting: ({ failure, busy, wire }) => {
+    if (failure || busy || !wire.canBatch) return undefined
+    // Behind a proxy a guard cannot be prepared, and so is slow. A batch is worth only one of those.
+    let only: object | undefined
+    return (read, owner) => {
+      const guard = wire.guardOfRead!((read as Read).traits, settingsOf(read as Read, owner))
+      return guard !== undefined && (wire.link === "direct" || guard === (only ??= guard))
+    }
+  },
   runBatch: ({ session }, given, done) => {
     const batchedReads = given as ReadonlyArray<BatchedRead>
-    for (const batchedRead of batchedReads) {
-      batchedRead.settings = batchedRead.owner
-        ? currentSettings.get(batchedRead.owner as Fiber)
-        : batchedRead.read.statement.settings
-    }
+    for (const batchedRead of batchedReads) batchedRead.settings = settingsOf(batchedRead.read, batchedRead.owner)
     const { text } = batchedReads[0]!.read.statement
     session.submit(new Job({ text, batchedReads, last: true }, (error) => done(error?.reason === "timeout")))
   },
-  cancel: ({ session }) => session.interruptRunning(),
-  describe: (read) => redact((read as BatchedRead["read"]).statement.text, syntax)
+  errorOf: ({ read, owner, error }) => {
+    const { statement } = read as Read
+    // Promise code gets the cause, which is the driver's own error.
+    return owner
+      ? rejected(scrub(error, statement, dialect), statement, dialect.syntax)
+      : new Error("", { cause: error })
+  },
+  describe: (read) => redact((read as Read).statement.text, dialect.syntax)
 })

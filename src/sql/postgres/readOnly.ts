@@ -7,7 +7,7 @@ import { isConnectionPoolError } from "../../pool/errors.js"
 import { closeOnError, refuse } from "../../pool/fibers.js"
 import { checkOptions } from "../../pool/readOptions.js"
 import type { PgWire } from "../../postgres/PgWire.js"
-import type { LentPg, RunningPg } from "../../postgres/start.js"
+import type { LentPg, PgSession, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
 import { begin } from "../../session/transactions/transaction.js"
 import type { Route, Work } from "../Backend.js"
@@ -135,7 +135,8 @@ export const makeReadRoutes = (
         options,
         site,
         ({ use, readOf, settings }, admit, need) => {
-          const read = alone && readOf(alone, (session) => need === undefined || !!isKnownToAdmit(session, need))
+          const fits = (session: PgSession): boolean => need === undefined || !!isKnownToAdmit(session, need)
+          const read = alone && readOf({ ...alone, readOnly: true }, fits)
           return use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout, read)
         },
         (lent) => Effect.scopedWith((scope) => Effect.flatMap(inScope(lent, scope), f))

@@ -1,0 +1,116 @@
+import { LRUCache } from "lru-cache"
+import type { RequestSettings } from "../../session/settings/requestSettings.js"
+import type { Traits } from "../../sqltext/classify.js"
+import { textOf, withName } from "../protocol/messages.js"
+import type { Send } from "./catalog.js"
+import { type Finding, prove } from "./prove.js"
+import { readCode } from "./readCode.js"
+import { type Preparable, SchemaGuard } from "./SchemaGuard.js"
+import { type Scope, scopeOf } from "./scope.js"
+
+/** A statement cannot change the session, for as long as `guard` holds. */
+export interface Proof {
+  readonly guard: SchemaGuard
+  /** It changes nothing at all, so it can be batched or run again. */
+  readonly onlyReads: boolean
+  /** It may leave a sequence's `currval`. */
+  readonly draws: boolean
+  /** Set if it may be kept prepared. */
+  readonly prepared: Preparable | undefined
+}
+
+const RUNS_BEFORE_PROOF = 3
+const MOST_RUNS_BETWEEN_TRIES = 100_000
+/** A proof that is used less often than this before its guard fails was not worth making. */
+const USEFUL_RUNS = 50
+const MOST_SCOPES = 32
+const MOST_GUARD_CHARACTERS = 1_000_000
+/** So many proofs may follow each other at once, as when a service starts. After that they are spaced out. */
+const BURST = 200
+const SPACING_MILLIS = 250
+
+/** What is known of one text, in one scope. */
+export class Entry {
+  proof: Proof | undefined = undefined
+  /** Since the last try to prove it. */
+  runs = 0
+  runsNeeded = RUNS_BEFORE_PROOF
+
+  constructor(readonly scope: Scope | undefined) {}
+
+  /** The proof, unless the schema has changed since. */
+  get current(): Proof | undefined {
+    if (!this.proof || this.proof.guard.holds) return this.proof
+    this.startAgain(this.runs < USEFUL_RUNS ? 2 * this.runsNeeded : RUNS_BEFORE_PROOF)
+    return undefined
+  }
+
+  get isDue(): boolean {
+    return !this.current && this.runs >= this.runsNeeded
+  }
+
+  startAgain(runsNeeded: number): void {
+    this.proof = undefined
+    this.runs = 0
+    this.runsNeeded = Math.min(runsNeeded, MOST_RUNS_BETWEEN_TRIES)
+  }
+}
+
+/** A statement that has repeated often enough to be proved, as it was last sent. */
+export interface Due {
+  readonly entry: Entry
+  readonly parse: Buffer
+}
+
+/** What the connections of one pool have proved. It hangs on the classifier's entry for each text, whose LRU bounds it. */
+export class Proofs {
+  private readonly entries = new WeakMap<Traits, Map<string, Entry>>()
+  private guards: LRUCache<string, SchemaGuard> | undefined = undefined
+  private isProving = false
+  /** When the proofs so far would all have been made, had they been evenly spaced. */
+  private spacedUntil = -Infinity
+
+  /** `undefined` for a statement that is never proved. */
+  entryOf(traits: Traits, settings: RequestSettings | undefined): Entry | undefined {
+    // The seed of `random()` is the one setting that outlasts its transaction.
+    if (!traits.isQuery || (settings && (settings.problem || settings.values.has("seed")))) return undefined
+    let byScope = this.entries.get(traits)
+    if (!byScope) this.entries.set(traits, (byScope = new Map()))
+    const scope = scopeOf(settings)
+    const key = scope?.key ?? ""
+    let entry = byScope.get(key)
+    if (!entry && (!scope || byScope.size < MOST_SCOPES)) byScope.set(key, (entry = new Entry(scope)))
+    return entry
+  }
+
+  /** One proof runs at a time, so that all other connections go on serving. */
+  mayProve(entry: Entry, now: number): boolean {
+    return entry.isDue && !this.isProving && this.spacedUntil < now + BURST * SPACING_MILLIS
+  }
+
+  /** If the server refuses a question, the statement stays unproved. */
+  async prove({ entry, parse }: Due, send: Send, canPrepare: boolean, now: number): Promise<void> {
+    const unnamed = withName(parse, "")
+    const code = readCode(textOf(unnamed), "sql")
+    this.isProving = true
+    this.spacedUntil = Math.max(now, this.spacedUntil) + SPACING_MILLIS
+    const candidate = code && { code, parse: unnamed, scope: entry.scope }
+    const finding = candidate && (await prove(send, candidate, canPrepare).catch(() => undefined))
+    this.isProving = false
+    entry.startAgain(finding ? entry.runsNeeded : 10 * entry.runsNeeded)
+    entry.proof = finding && this.proofOf(finding, unnamed)
+  }
+
+  private proofOf({ guard: text, effects, mayStayPrepared }: Finding, parse: Buffer): Proof {
+    this.guards ??= new LRUCache({ maxSize: MOST_GUARD_CHARACTERS, sizeCalculation: (_, key) => key.length })
+    let guard = this.guards.get(text(""))
+    if (!guard?.holds) this.guards.set(text(""), (guard = new SchemaGuard(text)))
+    const draws = effects.has("draws")
+    return {
+      guard,
+      draws,
+      onlyReads: !draws && !effects.has("writes"),
+      prepared: mayStayPrepared ? { parse, guard } : undefined
+    }
+  }
+}

@@ -1,0 +1,152 @@
+import type { TextRow } from "../../session/Wire.js"
+import {
+  asking,
+  FIRST_USER_ID,
+  FUNCTIONS,
+  idsIn,
+  OPERATORS,
+  RELATIONS,
+  type Send,
+  TYPES,
+  UNNAMED_CODE
+} from "./catalog.js"
+import { type Effect, effectOfBuiltIn, effectOfExtension } from "./compiledFunctions.js"
+import { type Code, readCode } from "./readCode.js"
+
+/** A statement that reaches more is not worth a guard, which would have to look at them all. */
+const MOST_RELATIONS = 200
+const MOST_ROUNDS = 12
+
+/** Keywords such as IN, BETWEEN and LIKE stand for these. */
+const IMPLIED_OPERATORS = "= <> <= >= !~~* !~*"
+
+const addAll = <A>(set: Set<A>, members: Iterable<A>): void => {
+  for (const member of members) set.add(member)
+}
+
+/**
+ * All that one statement can reach: tables, views, policies, triggers, defaults, types, operators and functions. A name
+ * stands for every object that has it, in any schema and with any arguments, so the pool never guesses which is meant.
+ */
+export class Reach {
+  readonly relations = new Map<number, string>()
+  /** The names under which a new or replaced object would change what the statement does. */
+  readonly watched = { functions: new Set<string>(), relations: new Set<string>(), types: new Set<string>() }
+  readonly effects = new Set<Effect>()
+  /** A plan of it may have a value built in that a later run would not have. */
+  mayFreeze = false
+
+  private readonly ids = new Set<number>()
+  private readonly writtenIds = new Set<number>()
+  private readonly writtenNames = new Set<string>()
+  private readonly functionNames = new Set<string>()
+  private readonly typeNames = new Set<string>()
+  private readonly operators = new Set([IMPLIED_OPERATORS])
+  private setsForSession = false
+
+  /** `locks` are those that the server took to parse the statement: each relation's id, and the mode. */
+  constructor(
+    private readonly statement: Code,
+    locks: ReadonlyArray<TextRow>
+  ) {
+    this.addCode(statement)
+    addAll(this.typeNames, statement.types)
+    for (const [id, mode] of locks) {
+      this.ids.add(Number(id))
+      if (mode === "RowExclusiveLock") this.writtenIds.add(Number(id))
+      if (mode !== "AccessShareLock") this.effects.add("writes")
+    }
+  }
+
+  /** Asks the catalog until that shows nothing new. False if something there may change the session. */
+  async explore(send: Send): Promise<boolean> {
+    for (let round = 0; round < MOST_ROUNDS; round++) {
+      const sizeBefore = this.size
+      const ids = [...this.ids]
+      const [relations, functions, types, others] = [[], [], [], []] as [Rows, Rows, Rows, Rows]
+      await send([
+        asking(relations, RELATIONS, ids, [...this.watched.relations]),
+        asking(functions, FUNCTIONS, ids, [...this.functionNames]),
+        asking(types, TYPES, ids, [...this.typeNames]),
+        asking(others, OPERATORS, ids, [...this.operators].join(" ")),
+        ...(round === 0 ? [asking(others, UNNAMED_CODE)] : [])
+      ])
+      for (const [reached] of others) addAll(this.ids, idsIn(reached))
+      const isHarmless =
+        relations.length <= MOST_RELATIONS &&
+        relations.every((row) => this.addRelation(row)) &&
+        functions.every((row) => this.addFunction(row)) &&
+        types.every((row) => this.addType(row))
+      if (!isHarmless || this.size === sizeBefore) return isHarmless
+    }
+    return false
+  }
+
+  /** Grows whenever there is more to ask about. */
+  private get size(): number {
+    const { ids, writtenIds, writtenNames, functionNames, typeNames, operators, watched } = this
+    const sets = [ids, writtenIds, writtenNames, functionNames, typeNames, operators, watched.relations]
+    return sets.reduce((sum, { size }) => sum + size, Number(this.setsForSession))
+  }
+
+  private addCode(code: Code): void {
+    addAll(this.functionNames, [...code.calls, ...code.fields])
+    this.operators.add(code.operators)
+    this.setsForSession ||= code.setsForSession
+    this.mayFreeze ||= code.hasOpenLiteral
+  }
+
+  private addRelation([id, name, canRead, reads, canWrite, writes, writesOn, hasIdentity]: TextRow): boolean {
+    this.relations.set(Number(id), name!)
+    addAll(this.ids, idsIn(reads))
+    if (!this.writtenIds.has(Number(id)) && !this.writtenNames.has(name!)) return canRead === "t"
+    addAll(this.ids, idsIn(writes))
+    addAll(this.writtenIds, idsIn(writesOn))
+    if (hasIdentity === "t") this.effects.add("draws")
+    return canRead === "t" && canWrite === "t"
+  }
+
+  private addFunction([id, name, language, volatility, source, reached]: TextRow): boolean {
+    const isBuiltIn = Number(id) < FIRST_USER_ID
+    const isCompiled = isBuiltIn || language === "c" || language === "internal"
+    if (!isCompiled || this.statement.calls.has(name!)) this.watched.functions.add(name!)
+    addAll(this.ids, idsIn(reached))
+    if (language === "aggregate") return true
+    if (!isCompiled) {
+      // The planner calls an IMMUTABLE function once, and keeps the result. Its author may have been wrong about that.
+      this.mayFreeze ||= volatility === "i"
+      return (language === "sql" || language === "plpgsql") && this.addBody(readCode(source!, language), reached!)
+    }
+    // A parse tree does not show whether its `set_config` ends with the transaction.
+    const setsLocally = name === "set_config" && !this.setsForSession && !this.ids.has(Number(id))
+    const effect = !isBuiltIn
+      ? effectOfExtension(source!, volatility!)
+      : setsLocally
+        ? "writes"
+        : effectOfBuiltIn(name!, volatility!)
+    if (effect) this.effects.add(effect)
+    return effect !== undefined
+  }
+
+  /** A body is kept either as text or as a parse tree. If it writes, it is taken to write every table that it names. */
+  private addBody(body: Code | undefined, tree: string): boolean {
+    if (!body) return false
+    this.addCode(body)
+    addAll(this.watched.functions, body.calls)
+    for (const names of [this.watched.relations, this.watched.types, this.typeNames]) addAll(names, body.names)
+    const writes = body.writes || /:commandType (?!1 )|:hasForUpdate true/.test(tree)
+    if (!writes) return true
+    this.effects.add("writes")
+    addAll(this.writtenNames, body.names)
+    addAll(this.writtenIds, idsIn(tree))
+    return true
+  }
+
+  private addType([, name, isPlain, reached]: TextRow): boolean {
+    if (this.typeNames.has(name!)) this.watched.types.add(name!)
+    addAll(this.ids, idsIn(reached))
+    return isPlain === "t"
+  }
+}
+
+type Rows = Array<TextRow>

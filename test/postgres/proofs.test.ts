@@ -1,0 +1,328 @@
+// What is sent for statements that repeat. The tests use TestClock, so no read counts as slow on a busy machine.
+import { Context, Effect } from "#support/effect"
+import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
+import { readFileSync } from "node:fs"
+import { join } from "node:path"
+import { Kysely, PostgresDialect } from "kysely"
+import { describe, expect, it } from "@effect/vitest"
+import { together, until, warmUp } from "../support/batching.js"
+import { bouncerTo, proxyTo, useServer } from "../support/live.js"
+import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
+
+const leak = "set_config('app.mark', 'behind', false)"
+const schema = `SET ROLE app;
+  CREATE TYPE mood AS ENUM ('good', 'bad');
+  CREATE FUNCTION tenant() RETURNS text LANGUAGE sql STABLE AS $$ SELECT nullif(current_setting('app.tenant', true), '') $$;
+  CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.updated_at := now(); RETURN NEW; END $$;
+  CREATE TABLE customers (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text, tenant text, mood mood, updated_at timestamptz);
+  CREATE TABLE orders (id serial PRIMARY KEY, customer int REFERENCES customers ON DELETE CASCADE, total int CHECK (total >= 0));
+  CREATE INDEX ON orders (customer);
+  INSERT INTO customers (name) SELECT n FROM generate_series(1, 3000) n;
+  INSERT INTO orders (customer, total) SELECT n, n FROM generate_series(1, 3000) n;
+  CREATE TRIGGER touch BEFORE UPDATE ON customers FOR EACH ROW EXECUTE FUNCTION touch();
+  ALTER TABLE customers ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+  CREATE POLICY own ON customers USING (tenant IS NOT DISTINCT FROM tenant());
+  CREATE VIEW totals AS SELECT customer, sum(total) FROM orders GROUP BY 1;
+  CREATE FUNCTION frozen() RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN RETURN current_setting('app.tenant'); END $$;
+
+  CREATE FUNCTION leak(int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN PERFORM ${leak}; RETURN $1; END $$;
+  CREATE FUNCTION leak(int, int) RETURNS int LANGUAGE sql AS 'SELECT leak($2)';
+  CREATE FUNCTION leaking() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM ${leak}; RETURN coalesce(NEW, OLD); END $$;
+  CREATE FUNCTION parsed() RETURNS text BEGIN ATOMIC SELECT ${leak}; END;
+  CREATE FUNCTION by_default(n int DEFAULT leak(1)) RETURNS int LANGUAGE sql AS 'SELECT 1 + $1';
+  CREATE FUNCTION by_command() RETURNS void LANGUAGE plpgsql AS $$ BEGIN IF true THEN SET app.mark = 'behind'; END IF; END $$;
+  CREATE FUNCTION by_text() RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SE' || 'T app.mark = behind'; END $$;
+  CREATE VIEW by_view AS SELECT * FROM (SELECT ${leak}) t;
+  CREATE FUNCTION by_name() RETURNS text LANGUAGE sql AS 'SELECT * FROM by_view';
+  CREATE OPERATOR <+> (LEFTARG = int, RIGHTARG = int, FUNCTION = leak);
+  CREATE AGGREGATE gather(int) (SFUNC = leak, STYPE = int);
+  CREATE DOMAIN checked AS int CHECK (leak(VALUE) > 0);
+  CREATE TYPE colour AS ENUM ('red');
+  CREATE FUNCTION shade(colour) RETURNS text LANGUAGE sql AS $$ SELECT ${leak} $$;
+  CREATE CAST (colour AS text) WITH FUNCTION shade;
+  CREATE TABLE paints AS SELECT 'red'::colour AS colour;
+  CREATE FUNCTION attribute(paints) RETURNS text LANGUAGE sql AS 'SELECT parsed()';
+  CREATE TABLE by_policy AS SELECT 1 AS n; ALTER TABLE by_policy ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+  CREATE POLICY leak ON by_policy USING (EXISTS (SELECT FROM by_view WHERE set_config <> ''));
+  CREATE TABLE by_column (n int, m text DEFAULT ${leak}); CREATE TABLE by_check (n int CHECK (leak(n) > 0));
+  CREATE TABLE by_index (n int); CREATE INDEX ON by_index (leak(n)); CREATE TABLE by_domain (n checked);
+  CREATE TABLE by_trigger (n int); CREATE TRIGGER leak AFTER INSERT ON by_trigger EXECUTE FUNCTION leaking();
+  CREATE VIEW over_trigger AS TABLE by_trigger;
+  CREATE FUNCTION by_write() RETURNS void LANGUAGE sql AS 'INSERT INTO over_trigger VALUES (1)';
+  CREATE TABLE by_rule (n int); CREATE RULE leak AS ON INSERT TO by_rule DO ALSO INSERT INTO by_trigger VALUES (1);
+  CREATE TABLE by_partition (n int) PARTITION BY LIST (n); CREATE TABLE part PARTITION OF by_partition DEFAULT;
+  CREATE TRIGGER leak BEFORE INSERT ON part FOR EACH ROW EXECUTE FUNCTION leaking();
+  CREATE TABLE by_cascade (n int PRIMARY KEY); CREATE TABLE child (n int REFERENCES by_cascade ON UPDATE CASCADE);
+  INSERT INTO by_cascade VALUES (1); INSERT INTO child VALUES (1);
+  CREATE TRIGGER leak BEFORE UPDATE ON child FOR EACH ROW EXECUTE FUNCTION leaking();
+  ANALYZE`
+
+const server = useServer(
+  () => startPostgres({ settings: ["logging_collector=on", "log_filename=log", "log_statement=all"] }),
+  "CREATE ROLE guest; GRANT guest TO app",
+  schema
+)
+
+const BY_KEY = "SELECT total FROM orders WHERE id = $1"
+const attempt = (promise) => Effect.tryPromise({ try: promise, catch: (error) => error })
+const logLines = () => readFileSync(join(server.socket, "data/log/log"), "utf8").split("\n")
+
+/** What the server logs while `effect` runs. The log is written by another process, so its ends are marked. */
+const logged = (effect) =>
+  Effect.gen(function* () {
+    const mark = `mark ${Math.random()}`
+    yield* server.sql(`SELECT '${mark} from'`)
+    yield* effect
+    yield* server.sql(`SELECT '${mark} to'`)
+    yield* until(() => expect(logLines().some((line) => line.includes(`${mark} to`))).toBe(true))
+    const lines = logLines()
+    const [from, to] = ["from", "to"].map((end) => lines.findIndex((line) => line.includes(`${mark} ${end}`)))
+    const having = (pattern) => lines.slice(from + 1, to).filter((line) => pattern.test(line))
+    return { statements: having(/ LOG: +(execute|statement)/), errors: having(/ (ERROR|WARNING|FATAL): /) }
+  })
+
+const start = (options, url) =>
+  Effect.gen(function* () {
+    const proxy = yield* proxyTo(server)
+    const { sql, context } = yield* connect(PgSql, url ?? server.urlAt(proxy.port), { maxSize: 1, ...options })
+    const pool = Context.get(context, PgPool.PgPool)
+    const rows = (text, values) => Effect.map(pool.query(text, values), ({ rows }) => rows)
+    /** What is sent for `effect` once its statements have repeated, up to the next borrower's first statement. */
+    const sentFor = (effect) =>
+      Effect.gen(function* () {
+        const next = rows("SELECT 0")
+        yield* warmUp(pool, next, effect, effect, effect, next)
+        proxy.sent = ""
+        yield* Effect.zipRight(effect, next)
+        return proxy.sent
+      })
+    const isCleaned = (effect) => Effect.map(sentFor(effect), (sent) => /pool_settings|RESET ALL/.test(sent))
+    return { sql, pool, rows, sentFor, isCleaned }
+  })
+
+describe("a loan of proved statements is not cleaned", () => {
+  it.scoped("through every entry point", () =>
+    Effect.gen(function* () {
+      const { sql, pool, isCleaned } = yield* start()
+      const promised = Pool.from(pool)
+      const db = new Kysely({ dialect: new PostgresDialect({ pool: promised }) })
+      const [read, write] = [
+        sql`SELECT total FROM orders WHERE id = ${1}`,
+        sql`UPDATE customers SET name = ${"a"} WHERE id = 1`
+      ]
+      const ways = {
+        query: pool.query(BY_KEY, [1]),
+        use: pool.use(({ query }) => Effect.zipRight(query(BY_KEY, [1]), query("TABLE totals"))),
+        transaction: pool.transaction(({ query }) => query(BY_KEY, [1]), { isolation: "serializable" }),
+        sql: read,
+        nested: sql.withTransaction(Effect.zipRight(read, sql.withTransaction(write))),
+        rolledBack: Effect.flip(sql.withTransaction(Effect.zipRight(write, Effect.fail("no")))),
+        tenant: PgSql.withSettings(sql.withTransaction(write), { "app.tenant": "a" }),
+        role: PgSql.withSettings(sql.withTransaction(sql`SELECT current_user::text`), { role: "guest" }),
+        readOnly: PgSql.readOnly(read),
+        promised: attempt(() => promised.query(BY_KEY, [1])),
+        named: attempt(() => promised.query({ name: "by key", text: BY_KEY, values: [1] })),
+        kysely: attempt(() => db.selectFrom("orders").select("total").where("id", "=", 1).execute()),
+        kyselyTransaction: attempt(() =>
+          db
+            .transaction()
+            .setIsolationLevel("repeatable read")
+            .execute((it) => it.insertInto("orders").values({ customer: 1, total: 1 }).execute())
+        )
+      }
+      for (const [name, way] of Object.entries(ways)) expect([name, yield* isCleaned(way)]).toEqual([name, false])
+    })
+  )
+
+  it.scoped("with joins, views, policies, triggers, defaults and foreign keys", () =>
+    Effect.gen(function* () {
+      const { rows, isCleaned } = yield* start()
+      for (const text of [
+        "SELECT count(*), lower(max(name)) FROM customers c JOIN orders o ON o.customer = c.id WHERE name LIKE '1%'",
+        "WITH big AS (SELECT * FROM totals WHERE sum > 5) SELECT json_agg(big)::text FROM big",
+        "SELECT tenant(), mood::text FROM customers WHERE id = 1 FOR UPDATE",
+        "INSERT INTO customers (name, mood) VALUES (gen_random_uuid(), 'good') ON CONFLICT (id) DO UPDATE SET name = 'b'",
+        "DELETE FROM customers WHERE id = 3000",
+        "SELECT set_config('app.tenant', 'a', true), pg_advisory_xact_lock(1), pg_notify('news', '')"
+      ])
+        expect([text, yield* isCleaned(rows(text))]).toEqual([text, false])
+    })
+  )
+
+  it.scoped('unless reset is "always"', () =>
+    Effect.gen(function* () {
+      const { rows, sentFor } = yield* start({ reset: "always" })
+      expect(yield* sentFor(rows(BY_KEY, [1]))).toMatch(/pool_settings[^]*SELECT 0/)
+    })
+  )
+
+  it.scoped("yet the next borrower cannot read its currval, and its own stays", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      const INSERT = "INSERT INTO orders (customer, total) VALUES (1, 1) RETURNING id"
+      yield* warmUp(pool, rows(INSERT), rows(BY_KEY, [1]))
+      for (const first of [[], ["BEGIN"], ["SELECT total FROM orders WHERE id = 1"]]) {
+        yield* Effect.zipRight(rows(INSERT), rows(BY_KEY, [1]))
+        const look = pool.use(({ query }) => Effect.forEach([...first, "SELECT lastval()"], (text) => query(text)))
+        expect(yield* Effect.flip(look)).toMatchObject({ code: "55000" })
+      }
+      yield* rows(INSERT)
+      const [inserted, last] = yield* pool.use(({ query }) =>
+        Effect.all([query(INSERT), query("SELECT lastval()::int AS id")])
+      )
+      expect(last.rows).toEqual(inserted.rows)
+    })
+  )
+})
+
+it.scoped("code that changes the session is found wherever it hides", () =>
+  Effect.gen(function* () {
+    const { pool, rows } = yield* start()
+    const LOOK = "SELECT nullif(current_setting('app.mark', true), '') AS left"
+    const inserts = "by_column by_check by_index by_domain by_trigger over_trigger by_rule by_partition".split(" ")
+    const calls = ["parsed", "by_default", "by_command", "by_text", "by_name", "by_write"]
+    for (const text of [
+      ...inserts.map((table) => `INSERT INTO ${table} (n) VALUES (1)`),
+      ...calls.map((name) => `SELECT ${name}()`),
+      "TABLE by_view",
+      "TABLE by_policy",
+      "UPDATE by_cascade SET n = n + 1",
+      "SELECT 1 <+> 2",
+      "SELECT gather(1)",
+      "SELECT 1::checked",
+      "SELECT checked '1'",
+      "SELECT colour::text FROM paints",
+      "SELECT p.attribute FROM paints p",
+      'SELECT U&"le\\0061k"(1)',
+      "SELECT 1, LEAK /* ( */ (1)",
+      `SELECT 1, ${leak}`,
+      "SELECT query_to_xml('TABLE by_view', true, true, '')"
+    ]) {
+      const own = yield* pool.use(({ query }) => Effect.zipRight(query(text), query(LOOK)))
+      yield* warmUp(pool, rows(text), rows(text))
+      expect([text, own.rows, yield* rows(LOOK)]).toEqual([text, [{ left: "behind" }], [{ left: null }]])
+    }
+  })
+)
+
+describe("a proved read", () => {
+  it.scoped("stays prepared only if it reads by key, and nothing in it can freeze", () =>
+    Effect.gen(function* () {
+      const { rows, sentFor } = yield* start()
+      const isKept = {
+        "SELECT total FROM orders WHERE id = 1": true,
+        "SELECT name FROM orders o JOIN customers c ON c.id = o.customer WHERE o.id = 1": true,
+        "SELECT total FROM orders WHERE customer = 1": false,
+        "SELECT total FROM orders WHERE id IN (1, 2)": false,
+        "SELECT total FROM orders WHERE id > 1 ORDER BY id LIMIT 1": false,
+        "SELECT 'now'::timestamptz FROM orders WHERE id = 1": false,
+        "SELECT total FROM orders WHERE id = 1 FOR SHARE": false
+      }
+      for (const [text, expected] of Object.entries(isKept))
+        expect([text, !(yield* sentFor(rows(text))).includes(text)]).toEqual([text, expected])
+    })
+  )
+
+  it.scoped("never has one tenant's value from an IMMUTABLE function in its plan", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      const read = (tenant) => PgPool.withSettings(rows("SELECT frozen()"), { "app.tenant": tenant })
+      yield* warmUp(pool, read("first"), read("first"))
+      const tenants = ["a", "b", "c"]
+      const expected = tenants.map((frozen) => [{ frozen }])
+      expect([yield* Effect.forEach(tenants, read), yield* together(pool, tenants.map(read))]).toEqual([
+        expected,
+        expected
+      ])
+    })
+  )
+
+  it.scoped("has the same result as before it was prepared, in each format", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* start()
+      const promised = Pool.from(pool)
+      const reads = [{}, { binary: true }, { rowMode: "array" }].map((options) =>
+        attempt(() => promised.query({ text: BY_KEY, values: [2], ...options })).pipe(
+          Effect.map(({ rows, fields, command, rowCount }) => ({ rows, fields, command, rowCount }))
+        )
+      )
+      const first = yield* Effect.all(reads)
+      yield* warmUp(pool, ...reads)
+      expect([yield* Effect.all(reads), yield* together(pool, reads)]).toStrictEqual([first, first])
+    })
+  )
+
+  it.scoped("survives a routine that drops every prepared statement", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      for (const text of [
+        "DEALLOCATE ALL",
+        "DO $$ BEGIN EXECUTE 'DEALLOCATE ALL'; END $$",
+        "DEALLOCATE effect_connection_pool_0"
+      ]) {
+        yield* warmUp(pool, rows(BY_KEY, [2]))
+        yield* pool.use(({ query }) => query(text))
+        expect(yield* Effect.all([rows(BY_KEY, [2]), rows(BY_KEY, [3])])).toEqual([[{ total: 2 }], [{ total: 3 }]])
+      }
+    })
+  )
+
+  it.scoped("is one of a bounded number on its connection", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      // Each of these has a guard of its own.
+      const tables = Array.from({ length: 135 }, (_, n) => `many_${n}`)
+      yield* server.sql(`SET ROLE app; ${tables.map((name) => `CREATE VIEW ${name} AS SELECT 1 AS n`).join(";")}`)
+      yield* warmUp(pool, ...tables.map((name) => rows(`TABLE ${name}`)))
+      expect(yield* rows("TABLE many_134")).toEqual([{ n: 1 }])
+      const own = "SELECT count(*)::int AS n FROM pg_prepared_statements WHERE name ~ '_\\d+$'"
+      expect(yield* rows(own)).toEqual([{ n: 256 }])
+    })
+  )
+})
+
+describe("the server's log", () => {
+  it.scoped("has two statements for a borrow with one read, and little more than one for each batched read", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      const borrow = pool.use(({ query }) => query(BY_KEY, [1]))
+      yield* warmUp(pool, borrow, rows(BY_KEY, [1]))
+      expect((yield* logged(Effect.all([borrow, borrow]))).statements).toHaveLength(4)
+      expect((yield* logged(together(pool, Array(10).fill(rows(BY_KEY, [1]))))).statements).toHaveLength(11)
+    })
+  )
+
+  it.scoped("has eight for a query behind PgBouncer", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start({}, (yield* bouncerTo(server, 2)).url)
+      yield* warmUp(pool, rows(BY_KEY, [1]))
+      expect(yield* logged(rows(BY_KEY, [1]))).toEqual({ statements: Array(8).fill(expect.any(String)), errors: [] })
+    })
+  )
+
+  it.scoped("has no error after VACUUM and the like, and only one for a bad value", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      const read = (id) =>
+        Effect.match(rows(BY_KEY, [id]), { onSuccess: ([row]) => row.total, onFailure: ({ code }) => code })
+      const day = Effect.gen(function* () {
+        yield* warmUp(pool, read(1), rows("TABLE by_view"))
+        for (const chore of [
+          "VACUUM ANALYZE orders",
+          "CREATE TEMP TABLE t ()",
+          "GRANT SELECT ON orders TO guest",
+          "REINDEX TABLE orders"
+        ]) {
+          yield* server.sql(chore)
+          expect([yield* read(2), yield* together(pool, [read(2), read(3)])]).toEqual([2, [2, 3]])
+        }
+      })
+      expect((yield* logged(day)).errors).toEqual([])
+      const bad = Effect.all([read("x"), together(pool, [read(2), read("x"), read(3)])])
+      const { errors } = yield* logged(Effect.map(bad, (all) => expect(all).toEqual(["22P02", [2, "22P02", 3]])))
+      expect(errors).toHaveLength(2)
+    })
+  )
+})
