@@ -181,12 +181,17 @@ const sizeOf = (_traits: Traits, sql: string): number => Math.max(sql.length, MO
 export const makeClassifier = (syntax: Syntax, harmlessFunctions: Iterable<string>): Classify => {
   const harmless = new Set([...harmlessFunctions].flatMap((name) => [name, name.toLowerCase()]))
   let cache: LRUCache<string, Traits> | undefined
+  // One call asks about its text several times in a row.
+  let latestText: string | undefined
+  let latest: Traits | undefined
   const classify = (sql: string): Traits => {
+    if (sql === latestText) return latest!
     if (sql.length > LONGEST_REMEMBERED) return new Traits(sql, syntax, harmless)
     cache ??= new LRUCache({ maxSize: MOST_CHARACTERS, sizeCalculation: sizeOf })
     let traits = cache.get(sql)
     if (!traits) cache.set(sql, (traits = new Traits(sql, syntax, harmless)))
-    return traits
+    latestText = sql
+    return (latest = traits)
   }
-  return Object.assign(classify, { forget: (): void => void (cache = undefined) })
+  return Object.assign(classify, { forget: (): void => void (cache = latestText = latest = undefined) })
 }
