@@ -65,7 +65,9 @@ export class RoutedConnection<E> {
   }
 
   run<A>(statement: Statement, present: (result: any) => A): Effect.Effect<A, E> {
-    const [route, lent, refusal] = [this.#route, this.#lent, this.#refusal(statement.text)]
+    const route = this.#route
+    const lent = this.#lent
+    const refusal = this.#refusal(statement.text)
     const { toSqlError } = this.#backend
     if (refusal) return refuse(toSqlError(refusal))
     const running = lent

@@ -168,6 +168,31 @@ describe.each([pgSql, mysqlSql])("$name", (db) => {
       })
     )
 
+    it.scopedLive("spans end with the outcome, and follow what the fiber asks of them", () =>
+      Effect.gen(function* () {
+        const { sql } = yield* people()
+        const native = yield* Effect.tracer
+        const spanOf = (effect) => {
+          const spans = []
+          const tracer = Tracer.make({
+            context: (f) => f(),
+            span: (...args) => spans[spans.push(native.span(...args)) - 1]
+          })
+          return Effect.map(Effect.exit(Effect.withTracer(effect, tracer)), () =>
+            spans.find(({ attributes }) => attributes.has("db.query.text"))
+          )
+        }
+        const read = Effect.suspend(() => sql`SELECT 1`)
+        const { status, kind } = yield* spanOf(read)
+        expect([kind, status.exit._tag, status.endTime > status.startTime]).toEqual(["client", "Success", true])
+        expect((yield* spanOf(sql`SELECT * FROM nowhere`)).status.exit._tag).toBe("Failure")
+        expect((yield* spanOf(Effect.annotateSpans(read, "team", "a"))).attributes.get("team")).toBe("a")
+        expect((yield* spanOf(Effect.linkSpans(read, yield* Effect.makeSpan("other")))).links).toHaveLength(1)
+        expect((yield* spanOf(Effect.withTracerTiming(read, false))).status.startTime).toBe(0n)
+        expect(yield* spanOf(Effect.withTracerEnabled(read, false))).toBeUndefined()
+      })
+    )
+
     it.scopedLive("spans", () =>
       Effect.gen(function* () {
         const options = { host: "127.0.0.1", port: server.port, spanAttributes: { team: "a" } }

@@ -43,8 +43,12 @@ export const makeClient = <Extras extends object>(
       const commit = runWithoutScope(spanAttributes, (fiber, text, values) =>
         connectionFor(fiber, site).execute(text, values, transform)
       )
-      return Object.assign((...template: [TemplateStringsArray]) => Object.assign(make(...template), { commit }), {
-        unsafe: (text: string, values?: ReadonlyArray<unknown>) => Object.assign(make.unsafe(text, values), { commit })
+      const withCommit = (statement: object): object => (
+        ((statement as { commit: unknown }).commit = commit),
+        statement
+      )
+      return Object.assign((...template: [TemplateStringsArray]) => withCommit(make(...template)), {
+        unsafe: (text: string, values?: ReadonlyArray<unknown>) => withCommit(make.unsafe(text, values))
       })
     },
     backend,

@@ -1,14 +1,13 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Statement from "@effect/sql/Statement"
-import { Effect, type Effectable, Option } from "effect"
-import type { Fiber } from "../fibers.js"
+import { type Effect, type Effectable, Option } from "effect"
+import { type Fiber, withFiber } from "../fibers.js"
+import { withClientSpan } from "./withClientSpan.js"
 
 type Rows = Effect.Effect<ReadonlyArray<unknown>, SqlError>
 type Runnable = Statement.Statement<unknown> & Effectable.Class<ReadonlyArray<unknown>, SqlError>
 
 export type Execute = (fiber: Fiber, text: string, values: ReadonlyArray<unknown>) => Rows
-
-const spanOptions = { kind: "client", captureStackTrace: false } as const
 
 /**
  * Replaces a statement's `commit`, the method by which Effect runs it (no relation of SQL's COMMIT). The stock one opens
@@ -16,12 +15,12 @@ const spanOptions = { kind: "client", captureStackTrace: false } as const
  */
 export const runWithoutScope = (spanAttributes: ReadonlyArray<readonly [string, unknown]>, execute: Execute) =>
   function (this: Runnable): Rows {
-    return Effect.withFiberRuntime((fiber) => {
+    return withFiber((fiber, interruptible) => {
       if (Option.isSome(fiber.getFiberRef(Statement.currentTransformer))) {
         return (Object.getPrototypeOf(this) as Runnable).commit.call(this)
       }
       const [text, values] = this.compile()
-      return Effect.useSpan("sql.execute", spanOptions, (span) => {
+      return withClientSpan(fiber, interruptible, "sql.execute", (span) => {
         for (const [key, value] of spanAttributes) span.attribute(key, value)
         span.attribute("db.operation.name", "execute")
         span.attribute("db.query.text", text)

@@ -10,6 +10,7 @@ import { runNested, runOutermost, type Reporter } from "../../session/transactio
 import type { Terms } from "../../session/Wire.js"
 import type { Backend } from "../../sql/Backend.js"
 import { type Fiber, withFiber } from "../fibers.js"
+import { withClientSpan } from "./withClientSpan.js"
 
 const message =
   "A statement for another SQL client was run inside this client's transaction, and would have reached the " +
@@ -56,8 +57,8 @@ export const transact = <A, E, R>(
   effect: Effect.Effect<A, E, R>,
   terms: Terms
 ): Effect.Effect<A, E | SqlError, R> =>
-  Effect.useSpan("sql.transaction", { kind: "client", captureStackTrace: false }, (span) =>
-    Effect.withFiberRuntime<A, E | SqlError, R>((fiber) => {
+  withFiber((fiber, interruptible) =>
+    withClientSpan<A, E | SqlError, R>(fiber, interruptible, "sql.transaction", (span) => {
       for (const [key, value] of spanAttributes) span.attribute(key, value)
       const clock = Context.get(fiber.currentDefaultServices, Clock.Clock)
       const { toSqlError } = backend

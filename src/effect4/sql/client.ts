@@ -8,7 +8,7 @@ import type { Route } from "../../sql/Backend.js"
 import type { Transform } from "../../sql/RoutedConnection.js"
 import type { StockOptions } from "../../sql/stockOptions.js"
 import { type Borrowers, SITE_DEPTH, withSites } from "../../sql/withSites.js"
-import type { Fiber } from "../fibers.js"
+import { type Fiber, withFiber } from "../fibers.js"
 import { type Backend4, Connection } from "./Connection.js"
 import { afterCommit, CurrentCall, lentOf, transact, transactionHooks } from "./transaction.js"
 
@@ -61,13 +61,18 @@ export const makeClient = <Extras extends object>(
     const spanAttributes = Object.entries({ ...backend.attributes, ...options.spanAttributes })
     const hooks = transactionHooks(backend)
 
-    const connectionAt = (site: Site | undefined): Effect.Effect<Connection, SqlError> =>
-      Effect.withFiber((fiber) => {
+    const withConnection = <A, E, R>(
+      site: Site | undefined,
+      f: (connection: Connection) => Effect.Effect<A, E, R>
+    ): Effect.Effect<A, E | SqlError, R> =>
+      withFiber<A, E | SqlError, R>((fiber) => {
         const transaction = Context.getOrUndefined(fiber.context, stock.transactionService)
         return transaction
-          ? Effect.map(lentOf(transaction), (lent) => new Connection(backend, routeFor(fiber), site, lent))
-          : Exit.succeed(new Connection(backend, routeFor(fiber), site, undefined))
+          ? Effect.flatMap(lentOf(transaction), (lent) => f(new Connection(backend, routeFor(fiber), site, lent)))
+          : f(new Connection(backend, routeFor(fiber), site, undefined))
       })
+    const connectionAt = (site: Site | undefined): Effect.Effect<Connection, SqlError> =>
+      withConnection(site, Exit.succeed)
     const acquirer = Effect.flatMap(CurrentCall, ({ site }) => connectionAt(site))
     const stock: SqlClient.SqlClient = yield* SqlClient.make({ ...hooks, acquirer, driver, compiler, spanAttributes })
     // A copy, since some of these members are replaced below.
@@ -77,7 +82,7 @@ export const makeClient = <Extras extends object>(
       statements: (site, transforms) => {
         const connection = connectionAt(site)
         const [ownCompiler, transform] = transforms ? [compiler, transformRows] : [compiler.withoutTransform, undefined]
-        return Statement.make(connection, ownCompiler, spanAttributes, transform, (f) => Effect.flatMap(connection, f))
+        return Statement.make(connection, ownCompiler, spanAttributes, transform, (f) => withConnection(site, f))
       },
       backend,
       lentIn: (fiber) => {
