@@ -157,7 +157,8 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 
   override query(first: unknown, ...rest: [values?: unknown, callback?: unknown]): unknown {
     const text = textIn(first, "text")
-    const [values, callback] = typeof rest[0] === "function" ? [undefined, rest[0]] : rest
+    const values = typeof rest[0] === "function" ? undefined : rest[0]
+    const callback = typeof rest[0] === "function" ? rest[0] : rest[1]
     const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
     // Listeners to these events, and wrappers of `connect`, expect a client for each call, so its read is not batched.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0

@@ -39,6 +39,10 @@ const takePermit = (admission: Semaphore): boolean =>
 /** True once a batch has run the loan's read, so that the loan needs no connection. */
 const wasBatched = (loan: CallerLoan): boolean => loan.pendingRead?.status === "served"
 
+/** True once a waiter has a connection, an error or its rows. */
+const isAnswered = (loan: CallerLoan): boolean =>
+  loan.phase === "granted" || loan.refusal !== undefined || wasBatched(loan)
+
 const exitOf = ({ error, result }: PendingRead): AnyEffect => (error ? Exit.fail(error) : Exit.succeed(result))
 
 export class Lender<A> {
@@ -125,14 +129,16 @@ export class Lender<A> {
     }
     const step = (): void => {
       if (loan.phase === "granted") return taker.lent(this.claim(loan), end, returnPermit)
-      if (!loan.refusal && !wasBatched(loan)) return void (loan.resume = () => process.nextTick(step))
+      if (!isAnswered(loan)) return void (loan.resume = stepSoon)
       end("failure")
       if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
       else taker.batched(loan.pendingRead!.error, loan.pendingRead!.result)
     }
+    const stepSoon = (): void => process.nextTick(step)
     this.request(loan)
     if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, returnPermit)
-    else process.nextTick(step)
+    else if (isAnswered(loan)) process.nextTick(step)
+    else loan.resume = stepSoon
   }
 
   /** 1. A caller beyond `maxWait` is refused. */
@@ -168,7 +174,7 @@ export class Lender<A> {
   /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
   private wait(loan: CallerLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
-    if (loan.phase === "granted" || loan.refusal || wasBatched(loan)) this.wake(loan)
+    if (isAnswered(loan)) this.wake(loan)
   }
 
   /** 5. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */

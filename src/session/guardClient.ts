@@ -48,8 +48,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     private readonly session: Session<W>,
     private readonly shape: Shape
   ) {
-    if (!commons.has(session)) commons.set(session, {})
-    this.common = commons.get(session)!
+    this.common = commons.get(session) ?? commons.set(session, {}).get(session)!
     this.common.latest = this
     this.isSetUp = session.settingUp
     this.real = session.wire.client as unknown as Fields
@@ -60,7 +59,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   get(own: Fields, key: string | symbol): unknown {
     if (key === GUARD) return this
-    if (addsListener.has(key) && !Object.hasOwn(own, key)) return this.listening(key as string)
+    if (addsListener.has(key) && !Object.hasOwn(own, key)) return this.listening(own, key as string)
     // The stand-in is an emitter of its own, so its listeners get it as `this`, and end with the loan.
     if (Object.hasOwn(own, key) || key in EventEmitter.prototype) return own[key]
     const value = this.real[key]
@@ -113,7 +112,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
   }
 
   /** Adds the listener to the stand-in, which from then on hears this event of the real client until its loan ends. */
-  private listening(method: string): unknown {
+  private listening(own: Fields, method: string): unknown {
     return (event: string | symbol, listener: () => void): unknown => {
       const { common, client, session } = this
       const audiences = (common.audiences ??= new Map<string | symbol, Set<EventEmitter>>())
@@ -125,7 +124,8 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
         })
       }
       if (!this.revoked) audiences.get(event)!.add(client)
-      return EventEmitter.prototype[method as "on"].call(client, event, listener)
+      EventEmitter.prototype[method as "on"].call(own, event, listener)
+      return client
     }
   }
 
