@@ -11,6 +11,9 @@ import { rawCall } from "./compat/rawCall.js"
 import { type MysqlResult, present } from "./compat/results.js"
 import { openClient } from "./connect/openClient.js"
 import { Pipeline } from "./protocol/Pipeline.js"
+import { allowsProofs, mostPrepared } from "./proofs/conditions.js"
+import { type KeyedTables, keyedTablesOf } from "./proofs/KeyedTables.js"
+import { Prover } from "./proofs/Prover.js"
 import { ROLE_COLUMN } from "./reset/baseline.js"
 import { Cleaner } from "./reset/Cleaner.js"
 import { HiddenChanges } from "./reset/HiddenChanges.js"
@@ -33,7 +36,11 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   private readonly tracker: TransactionTracker
   private readonly mysqlClient: MysqlClient
   private readonly hiddenChanges: HiddenChanges
+  private readonly tables: KeyedTables
   private cleaner: Cleaner | undefined = undefined
+  private prover: Prover | undefined = undefined
+  /** The tables that this connection looks up before it is lent again. */
+  private lookup: ReadonlyArray<string> | undefined = undefined
 
   constructor(
     config: mysql.ConnectionOptions,
@@ -50,6 +57,7 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     this.tracker = new TransactionTracker(pipeline)
     this.mysqlClient = new MysqlClient(client, pipeline, this.planner, this.tracker, events)
     this.hiddenChanges = new HiddenChanges(pipeline)
+    this.tables = keyedTablesOf(context)
   }
 
   // Opening and closing.
@@ -109,24 +117,36 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     // Not every proxy takes commands ahead of the replies to earlier ones.
     const canPipeline = link === "direct" && !isCompressed(client)
     const cleaner = (this.cleaner ??= new Cleaner(client, pipeline, classify, canPipeline))
-    await keepSetUp({ run, client, pipeline, cleaner, classify, link }, setUp, hiddenChanges)
-    this.planner.use(cleaner)
+    const variables = await keepSetUp({ run, client, pipeline, cleaner, classify, link }, setUp, hiddenChanges)
+    const proves = reset === "auto" && cleaner.isQuick && allowsProofs(variables)
+    this.prover = proves
+      ? new Prover(client, pipeline, cleaner, this.events, this.tables, mostPrepared(variables))
+      : undefined
+    this.planner.use(cleaner, this.prover)
   }
 
   endLoan(): boolean {
     const { cleaner } = this
     this.tracker.endLoan()
+    this.prover?.endLoan()
     cleaner?.endLoan()
-    return this.transaction === "none" && (!cleaner?.owed || cleaner.isQuick)
+    if (this.transaction !== "none" || (cleaner?.owed && !cleaner.isQuick)) return false
+    if (this.prover) this.lookup ??= this.tables.claimLookup()
+    return !this.lookup
   }
 
   cleanInBackground(): void {
     this.planner.cleanInBackground()
   }
 
-  clean(run: Run): Promise<boolean> {
+  async clean(run: Run): Promise<boolean> {
+    const { cleaner, lookup } = this
+    if (!cleaner) return run({ text: "ROLLBACK" }).then(() => false)
+    this.lookup = undefined
     // A reset rolls back, too.
-    return this.cleaner ? this.cleaner.clean(run) : run({ text: "ROLLBACK" }).then(() => false)
+    const needsCheck = (!lookup || cleaner.dirty) && (await cleaner.clean(run))
+    if (lookup) await this.tables.lookUp(lookup, run)
+    return needsCheck
   }
 
   // What the session reads.

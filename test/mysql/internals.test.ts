@@ -178,7 +178,7 @@ describe("a reply that was not expected closes the connection", () => {
         relay.rewrite = (text) => text
         return text.replace("SELECT 1 INTO @", "SELECT 1   AS  ")
       }
-      const first = pool.use(({ query }) => Effect.map(query("SELECT 1"), () => (relay.rewrite = givesRows)))
+      const first = pool.use(({ query }) => Effect.map(query("SELECT @x"), () => (relay.rewrite = givesRows)))
       const second = Effect.flip(pool.use(({ query }) => query("SELECT 2")))
       expect((yield* Effect.all([first, second], { concurrency: 2 }))[1]).toMatchObject(lost)
       expect([yield* ask(pool, "SELECT 3 AS value"), (yield* pool.stats).opened]).toEqual([3, 2])
@@ -195,7 +195,7 @@ describe("with multipleStatements off", () => {
   /** Runs `use` in a loan that waits behind another, so that its first statement meets a cleaning that is owed. */
   const behindALoan = (pool, use) =>
     Effect.map(
-      Effect.all([pool.use(({ query }) => query("SELECT 1")), pool.use(use)], { concurrency: 2 }),
+      Effect.all([pool.use(({ query }) => query("SELECT @x")), pool.use(use)], { concurrency: 2 }),
       ([, result]) => result
     )
   const SECOND = "INSERT INTO items VALUES (777)"

@@ -157,11 +157,9 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       for (const more of [{ onConnect: undefined }, {}]) {
         const { sql: client, context } = yield* connect(db.ours, server.urlAt(proxy.port), { ...options, ...more })
         const pool = Context.get(context, db.tag)
-        const ways = [
-          ask(pool, "SELECT 1"),
-          pool.use((connection) => raw(connection, "SELECT 1")),
-          client`SELECT 1`.unprepared
-        ]
+        // On MySQL, SELECT 1 needs no cleaning from its first use.
+        const text = db === pgSql ? "SELECT 1" : db.getVariable
+        const ways = [ask(pool, text), pool.use((connection) => raw(connection, text)), client.unsafe(text).unprepared]
         // On MySQL the cleaning drops prepared statements.
         for (const way of db === pgSql ? [...ways, client`SELECT ${1}`] : ways) {
           // A statement that repeats is proved once, between two loans.
@@ -178,7 +176,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const pool = yield* single({ url: server.urlAt(proxy.port) })
-      yield* ask(pool, "SELECT 1")
+      yield* ask(pool, db.getVariable)
       proxy.stall()
       proxy.sent = ""
       yield* eventually(Effect.void, () => expect(proxy.sent).toMatch(sql.cleaningWords))

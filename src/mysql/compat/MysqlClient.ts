@@ -85,6 +85,7 @@ export class MysqlClient {
     const finish = (): void => {
       this.running = undefined
       unprepareIfLong(client, statement)
+      this.planner.noteEnd(failure !== undefined)
       if (failure) this.finishFailed(statement, traits, failure, done)
       else done(undefined, result)
     }

@@ -32,10 +32,12 @@ export interface Packet {
   peekByte(): number
   isEOF(): boolean
   eofStatusFlags(): number
+  eofWarningCount(): number
   asError(encoding: string): Error
   skip(bytes: number): void
   readLengthCodedNumber(): unknown
   readInt16(): number
+  readInt32(): number
 }
 
 interface ClientInternals {
@@ -107,7 +109,8 @@ export const checkClient = (client: mysql.Connection): Error | undefined =>
   )
 
 const checkPacket = (packet: Packet): Error | undefined =>
-  findMissing("Packet", packet, "peekByte isEOF eofStatusFlags asError skip readLengthCodedNumber readInt16")
+  findMissing("Packet", packet, "peekByte isEOF eofStatusFlags eofWarningCount asError") ??
+  findMissing("Packet", packet, "skip readLengthCodedNumber readInt16 readInt32")
 
 /** The same as `checkClient`, for what `createPool` needs before it has a connection. */
 export const checkPool = (): Error | undefined =>
@@ -130,9 +133,13 @@ export const isCompressed = (client: mysql.Connection): boolean => internalsOf(c
 /** The character set in which mysql2 encodes statements. It follows a `SET NAMES`. */
 export const charsetOf = (client: mysql.Connection): number => internalsOf(client).config.charsetNumber
 
+/** Has mysql2 forget its prepared statements without closing each, which a reset makes needless. */
+export const forgetPrepared = (client: mysql.Connection): void =>
+  void collectCommands(client, () => internalsOf(client)._statements.clear())
+
 /** Tells mysql2 that the session has no prepared statements any more, and is back in the character set `charset`. */
 export const noteReset = (client: mysql.Connection, charset: number): void => {
-  internalsOf(client)._statements.clear()
+  forgetPrepared(client)
   internalsOf(client).config.charsetNumber = charset
 }
 
@@ -171,11 +178,29 @@ export const isErrorPacket = (packet: Packet): boolean => packet.peekByte() === 
 
 export const readError = (packet: Packet): Error => packet.asError("utf8")
 
+/** The number in an error packet, which mysql2 can still read afterwards. */
+export const peekErrorNumber = (packet: Packet): number => {
+  packet.skip(1)
+  const errno = packet.readInt16()
+  packet.skip(-3)
+  return errno
+}
+
 /** The server's status flags, if this is an EOF packet. */
 export const readEofStatus = (packet: Packet): number | undefined =>
   packet.isEOF() ? packet.eofStatusFlags() : undefined
 
-/** The same for an OK packet. mysql2 does not get to see that packet, so it is told the flags. */
+/** Whether an EOF packet counts any warnings. */
+export const hasWarnings = (packet: Packet): boolean => packet.eofWarningCount() !== 0
+
+/** Reads the first reply to a prepare. Lists of parameters and of columns follow, where there are any. */
+export const readPrepared = (packet: Packet): { readonly id: number; readonly lists: number } | undefined => {
+  if (packet.peekByte() !== 0) return undefined
+  packet.skip(1)
+  return { id: packet.readInt32(), lists: Math.sign(packet.readInt16()) + Math.sign(packet.readInt16()) }
+}
+
+/** The status flags, if this is an OK packet. mysql2 does not get to see that packet, so it is told the flags. */
 export const readOkStatus = (client: mysql.Connection, packet: Packet): number | undefined => {
   if (packet.peekByte() !== 0) return undefined
   // The header, the affected rows and the insert id come first.
@@ -194,6 +219,12 @@ export const writeCommand = (client: mysql.Connection, bytes: Buffer): void => {
 
 /** Replies are numbered. mysql2 would warn of a gap if it were not told of those that the pool has taken. */
 export const skipReplies = (client: mysql.Connection, count: number): void => internalsOf(client)._bumpSequenceId(count)
+
+/** The running command is about to be written again, so its replies are numbered from the start. */
+export const restartReplies = (client: mysql.Connection): void => {
+  internalsOf(client)._resetSequenceId()
+  internalsOf(client)._bumpSequenceId(1)
+}
 
 // Commands.
 

@@ -2,6 +2,7 @@ import type mysql from "mysql2"
 import { UnexpectedReply } from "../../session/Wire.js"
 import { capabilitiesOf, type Command, interceptPackets, isErrorPacket, isRunningCommand } from "../compat/internals.js"
 import { type Packet, readEofStatus, readError, readOkStatus, skipReplies, socketOf } from "../compat/internals.js"
+import { hasWarnings, peekErrorNumber, readPrepared, restartReplies } from "../compat/internals.js"
 import { whenNoCommand, writeCommand } from "../compat/internals.js"
 import { AUTOCOMMIT, MORE_RESULTS, PING, queryPacket, STATE_CHANGED } from "./packets.js"
 
@@ -19,6 +20,10 @@ type Request =
   | { readonly kind: "own"; readonly onReply: OnReply }
   /** The pool's statements at the start of a script. Each gets an OK, until one gets an error, which ends the script. */
   | { readonly kind: "prefix"; readonly onReply: OnReply; readonly count: number; answered: number }
+  /** A SELECT of the pool's, whose columns and rows are skipped. Each of those two lists ends with an EOF. */
+  | { readonly kind: "select"; lists: number }
+  /** A prepare of the pool's. Its first reply gives the id, and says how many lists follow. */
+  | { readonly kind: "prepare"; readonly onPrepared: (id: number) => void; id?: number; lists: number }
   /** A command of mysql2's, which gets every packet until it ends. */
   | { readonly kind: "driver" }
 
@@ -33,8 +38,11 @@ export class Pipeline {
   #status = AUTOCOMMIT
   #packets = 0
   #sessionChanges = 0
+  #warnings = 0
+  /** Set by `catchError`, until mysql2's command gets its first reply. */
+  private onError: ((errno: number) => boolean) | undefined = undefined
   /** Once this is set, nothing more is read. */
-  private failure: UnexpectedReply | undefined = undefined
+  private failure: Error | undefined = undefined
   private readonly inFlight: Array<Request> = []
 
   constructor(
@@ -58,6 +66,11 @@ export class Pipeline {
   /** How often the server has said that the session has changed, not counting the pool's own changes. */
   get sessionChanges(): number {
     return this.#sessionChanges
+  }
+
+  /** How many replies with rows have counted warnings. */
+  get warnings(): number {
+    return this.#warnings
   }
 
   get idle(): boolean {
@@ -104,6 +117,25 @@ export class Pipeline {
     writeCommand(this.client, bytes)
   }
 
+  /** Sends a SELECT in one write with the command that follows in this tick. If it fails, the connection is closed. */
+  sendInFront(select: string): void {
+    this.cork()
+    this.inFlight.push({ kind: "select", lists: 2 })
+    writeCommand(this.client, this.encode(select))
+    process.nextTick(() => this.uncork())
+  }
+
+  /** Prepares a statement for the command that mysql2 is running. An error goes to that command, as its reply. */
+  prepare(bytes: Buffer, onPrepared: (id: number) => void): void {
+    this.inFlight.push({ kind: "prepare", onPrepared, lists: 0 })
+    writeCommand(this.client, bytes)
+  }
+
+  /** If the first reply to mysql2's command is an error, `onError` may give true and write the command again. */
+  catchError(onError: (errno: number) => boolean): void {
+    this.onError = onError
+  }
+
   /** Asks for the status flags. If the server refuses, the connection is closed and `next` is not called. */
   refreshStatus(next: () => void): void {
     const onReply: OnReply = (error) => {
@@ -143,19 +175,51 @@ export class Pipeline {
     if (this.failure) return true
     this.#packets++
     const request = this.inFlight[0]
+    if (request?.kind === "select" || request?.kind === "prepare") return this.skipLists(request, packet)
     if (request && request.kind !== "driver") this.replyToPool(request, packet)
     // A server that ends a session may say why first, and mysql2 reports that.
     else if (!isRunningCommand(this.client) && !isErrorPacket(packet)) this.giveUp()
-    else {
-      const status = readEofStatus(packet)
-      if (status !== undefined) this.noteStatus(status)
-      return false
-    }
+    else return this.replyToDriver(packet)
     return true
   }
 
-  private replyToPool(request: Exclude<Request, { kind: "driver" }>, packet: Packet): void {
+  private replyToDriver(packet: Packet): boolean {
+    const { onError } = this
+    this.onError = undefined
+    if (onError && isErrorPacket(packet) && onError(peekErrorNumber(packet))) {
+      restartReplies(this.client)
+      return true
+    }
+    const status = readEofStatus(packet)
+    if (status === undefined) return false
+    this.noteStatus(status)
+    if (hasWarnings(packet)) this.#warnings++
+    return false
+  }
+
+  private skipLists(request: Extract<Request, { lists: number }>, packet: Packet): boolean {
     if (isErrorPacket(packet)) {
+      this.inFlight.shift()
+      if (request.kind === "prepare") return false
+      // The command behind it is running already. mysql2 ends it only for an error that is marked as fatal.
+      this.giveUp(Object.assign(readError(packet), { fatal: true }))
+      return true
+    }
+    if (request.kind === "prepare" && request.id === undefined) {
+      const prepared = readPrepared(packet)
+      if (!prepared) return (this.giveUp(), true)
+      Object.assign(request, prepared)
+    } else if (readEofStatus(packet) !== undefined) request.lists--
+    if (request.lists > 0) return true
+    this.inFlight.shift()
+    if (request.kind === "prepare") request.onPrepared(request.id!)
+    return true
+  }
+
+  private replyToPool(request: Extract<Request, { onReply: OnReply }>, packet: Packet): void {
+    if (isErrorPacket(packet)) {
+      // The rest of a script is skipped, so no reply is coming for `onError`.
+      if (request.kind === "prefix") this.onError = undefined
       this.inFlight.shift()
       return request.onReply(readError(packet))
     }
@@ -173,7 +237,7 @@ export class Pipeline {
     request.onReply(undefined)
   }
 
-  private giveUp(): void {
-    this.onBroken((this.failure = new UnexpectedPacket()))
+  private giveUp(error: Error = new UnexpectedPacket()): void {
+    this.onBroken((this.failure = error))
   }
 }

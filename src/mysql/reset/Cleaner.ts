@@ -44,7 +44,7 @@ const ignore = (): void => {}
 
 /**
  * Knows whether a session needs cleaning, and cleans it: a reset, and then what brings back the set-up. Every loan that
- * ran a statement needs one, because the server does not report all changes.
+ * ran a statement that is not proved needs one, because the server does not report all changes.
  */
 export class Cleaner {
   /** `used` while the loan that has run a statement goes on, and `owed` from its end until a cleaning has succeeded. */
@@ -72,6 +72,10 @@ export class Cleaner {
 
   get owed(): boolean {
     return this.state === "owed"
+  }
+
+  get used(): boolean {
+    return this.state === "used"
   }
 
   get dirty(): boolean {
@@ -115,8 +119,12 @@ export class Cleaner {
 
   noteStatement({ statement, traits }: { readonly statement: Statement; readonly traits: Traits }): void {
     if (statement.internal) return
-    this.state = "used"
+    this.noteUse()
     this.ranUnusual ||= !traits.ordinary
+  }
+
+  noteUse(): void {
+    this.state = "used"
   }
 
   endLoan(): void {

@@ -145,12 +145,12 @@ const learn = async (connection: NewConnection, setUp: SetUp): Promise<void> => 
   await cleaner.clean(run)
 }
 
-/** Has every cleaning bring back the session's present state, which `statements` have led to. Tries that once. */
+/** Has every cleaning bring back the session's present state, which `statements` have led to. Tries that once, and gives the variables. */
 export const keepSetUp = async (
   connection: NewConnection,
   statements: ReadonlyArray<Statement>,
   hiddenChanges: HiddenChanges
-): Promise<void> => {
+): Promise<Variables> => {
   const { run, client, cleaner } = connection
   cleaner.forgetSetUp()
   try {
@@ -162,6 +162,7 @@ export const keepSetUp = async (
       )
     ]
     await learn(connection, { steps, texts: steps.map(({ text }) => text), variables })
+    return variables
   } catch (error) {
     if (!isRefusal(error)) throw error
     throw new CannotClean(`the server refuses a part of the cleaning (${(error as Error).message})`, undefined, error)

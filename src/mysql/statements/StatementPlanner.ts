@@ -3,8 +3,9 @@ import type mysql from "mysql2"
 import { cleaningFailed } from "../../session/Wire.js"
 import { capabilitiesOf, divertWrite, isRunningCommand, isTextQuery, startCommand } from "../compat/internals.js"
 import { AUTOCOMMIT, IN_TRANSACTION, mayHoldSecondStatement, MULTI_STATEMENTS } from "../protocol/packets.js"
-import { MULTI_STATEMENTS_OFF, MULTI_STATEMENTS_ON, withPrefix } from "../protocol/packets.js"
+import { MULTI_STATEMENTS_OFF, MULTI_STATEMENTS_ON, takesPrefix, withPrefix } from "../protocol/packets.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
+import type { Prover } from "../proofs/Prover.js"
 import type { Cleaner } from "../reset/Cleaner.js"
 import type { Outgoing } from "./Outgoing.js"
 
@@ -21,12 +22,15 @@ const mayLoadFile = /\b(load|execute)\b/i
  * - A text follows the cleaning in one script, which the server stops at its first error.
  * - The statement waits until the cleaning has been answered.
  *
+ * A statement that the prover accepts is sent with its guards, and makes no cleaning due.
+ *
  * A script needs multi-statements. Where the user has them off, the pool turns them on, and has the server confirm that
  * they are off again before it writes any bytes that could be two statements. It does not turn them off sooner, because
  * that would wipe `ROW_COUNT()`.
  */
 export class StatementPlanner {
   private cleaner: Cleaner | undefined = undefined
+  private prover: Prover | undefined = undefined
   private multiStatements: "off" | "on-by-user" | "on-by-pool" | "refused" = "off"
   /** Sends the statement that waits for a cleaning. */
   private afterCleaning: (() => void) | undefined = undefined
@@ -39,8 +43,9 @@ export class StatementPlanner {
   ) {}
 
   /** Until this is called, statements are sent as they are. */
-  use(cleaner: Cleaner): void {
+  use(cleaner: Cleaner, prover: Prover | undefined): void {
     this.cleaner = cleaner
+    this.prover = prover
     if (capabilitiesOf(this.client) & MULTI_STATEMENTS) this.multiStatements = "on-by-user"
   }
 
@@ -57,13 +62,21 @@ export class StatementPlanner {
     this.whenClean(AsyncResource.bind(() => this.start(outgoing), "pool.statement"))
   }
 
+  /** The server has answered the statement. */
+  noteEnd(hasFailed: boolean): void {
+    this.prover?.noteEnd(hasFailed)
+  }
+
   /** 2. mysql2 encodes the statement, after tracers have added their comments. It writes it too, if nothing is to be decided. */
   private start(outgoing: Outgoing): void {
     const { client, cleaner } = this
     const { statement, commands } = outgoing
     const last = commands.at(-1)!
-    if (!cleaner?.owed) cleaner?.noteStatement(outgoing)
-    if (cleaner?.owed || this.multiStatements === "on-by-pool" || this.canCleanAfter(outgoing))
+    const mayProve = this.prover?.mayProve(outgoing)
+    if (!mayProve && !cleaner?.owed) this.noteUnproved(outgoing)
+    if (mayProve && commands.length > 1)
+      divertWrite(client, commands[0]!, (bytes) => this.writePrepare(outgoing, bytes))
+    if (mayProve || cleaner?.owed || this.multiStatements === "on-by-pool" || this.canCleanAfter(outgoing))
       divertWrite(client, last, (bytes) => this.write(outgoing, bytes))
     last.once("end", outgoing.done)
     for (const command of commands) startCommand(client, command, statement.internal)
@@ -75,14 +88,39 @@ export class StatementPlanner {
     if (mustBeOff && this.multiStatements === "on-by-pool")
       return this.turnMultiStatementsOff(() => this.write(outgoing, bytes))
     if (!this.cleaner!.owed) return this.writeOnCleanSession(outgoing, bytes)
-    const script = mustBeOff ? undefined : this.scriptFor(outgoing, bytes)
-    if (script) this.writeScript(outgoing, bytes, script)
+    if (!mustBeOff && this.canJoinScript(outgoing, bytes)) this.writeScript(outgoing, bytes)
     else this.whenClean(() => this.writeOnCleanSession(outgoing, bytes))
   }
 
+  private writePrepare(outgoing: Outgoing, bytes: Buffer): void {
+    const writeUnproved = (): void => {
+      this.noteUnproved(outgoing)
+      this.pipeline.sendCommand(bytes)
+    }
+    const proved = this.prover!.prove(outgoing, bytes, writeUnproved)
+    if (proved) this.pipeline.sendCommand(proved)
+    else writeUnproved()
+  }
+
   private writeOnCleanSession(outgoing: Outgoing, bytes: Buffer): void {
+    const proved = this.prove(outgoing, bytes)
+    if (proved) this.pipeline.sendCommand(proved)
+    else this.writeUnproved(outgoing, bytes)
+  }
+
+  private prove(outgoing: Outgoing, bytes: Buffer): Buffer | undefined {
+    return this.prover?.prove(outgoing, bytes, (plain) => this.writeUnproved(outgoing, plain))
+  }
+
+  private noteUnproved(outgoing: Outgoing): void {
+    if (outgoing.statement.internal) return
+    this.prover?.noteUnproved(outgoing)
+    this.cleaner?.noteStatement(outgoing)
+  }
+
+  private writeUnproved(outgoing: Outgoing, bytes: Buffer): void {
     const { pipeline, cleaner } = this
-    cleaner!.noteStatement(outgoing)
+    this.noteUnproved(outgoing)
     if (!this.canCleanAfter(outgoing)) return pipeline.sendCommand(bytes)
     const last = outgoing.commands.at(-1)!
     last.off("end", outgoing.done)
@@ -101,18 +139,18 @@ export class StatementPlanner {
     return endsIdle && (status & AUTOCOMMIT) !== 0
   }
 
-  private scriptFor({ commands }: Outgoing, bytes: Buffer): Buffer | undefined {
-    const { prefix } = this.cleaner!
+  private canJoinScript({ commands }: Outgoing, bytes: Buffer): boolean {
     const sql = commands[0]!.sql ?? ""
-    if (!prefix || this.multiStatements === "refused" || !hasStatement.test(sql) || mayLoadFile.test(sql))
-      return undefined
-    return withPrefix(bytes, prefix, capabilitiesOf(this.client))
+    if (!this.cleaner!.prefix || this.multiStatements === "refused") return false
+    return hasStatement.test(sql) && !mayLoadFile.test(sql) && takesPrefix(bytes, capabilitiesOf(this.client))
   }
 
   /** The script's prefix fails unless the reset has worked, so its reply alone says whether the statement has run. */
-  private writeScript(outgoing: Outgoing, bytes: Buffer, script: Buffer): void {
+  private writeScript(outgoing: Outgoing, bytes: Buffer): void {
     const { pipeline } = this
     const cleaner = this.cleaner!
+    const proved = this.prove(outgoing, bytes)
+    const script = withPrefix(proved ?? bytes, cleaner.prefix!, capabilitiesOf(this.client))
     let resetError: Error | undefined
     pipeline.cork()
     cleaner.sendReset((error) => (resetError = error))
@@ -123,7 +161,7 @@ export class StatementPlanner {
         this.afterCleaning = () => this.writeOnCleanSession(outgoing, bytes)
         this.clean(1)
       } else if (resetError) this.fail(cleaningFailed(resetError), true)
-      else cleaner.noteStatement(outgoing)
+      else if (!proved) this.noteUnproved(outgoing)
     })
     pipeline.uncork()
   }
