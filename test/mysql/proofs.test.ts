@@ -1,6 +1,8 @@
 // A loan of proved reads needs no reset. These check that it gets none, and that nobody can tell.
 import { describe, expect, it } from "@effect/vitest"
 import { Effect } from "#support/effect"
+import { int, mysqlTable } from "drizzle-orm/mysql-core"
+import { drizzle } from "drizzle-orm/mysql2"
 import { createPool, MysqlPool } from "effect-connection-pool/mysql2"
 import { Kysely, MysqlDialect } from "kysely"
 import mysql from "mysql2/promise"
@@ -98,6 +100,13 @@ describe("a read sends one command, and no reset", () => {
     "createPool's execute": promised((pool) => pool.promise().execute(READ, [1])),
     "a borrowed query": promised(borrowed("query")),
     "a borrowed execute": promised(borrowed("execute")),
+    Drizzle: promised(
+      async (pool) =>
+        await drizzle(pool)
+          .select()
+          .from(mysqlTable("users", { id: int() }))
+          .limit(1)
+    ),
     Kysely: promised((pool) =>
       new Kysely({ dialect: new MysqlDialect({ pool }) }).selectFrom("users").selectAll().where("id", "=", 1).execute()
     )
