@@ -23,9 +23,10 @@ export const commandsFor = (
   statement: Statement,
   callback: CommandCallback
 ): Array<Command> => {
-  const options = optionsOf(statement)
+  if (statement.internal && !statement.values) return [makeQuery(optionsOf(statement), callback)]
+  // mysql2 takes a plain text several microseconds faster than options, which it copies.
+  const options = (statement.internal || statement.rowsAsArrays ? optionsOf(statement) : statement.text) as string
   const values = (statement.values ?? []) as Array<never>
-  if (statement.internal && !statement.values) return [makeQuery(options, callback)]
   return collectCommands(client, () => {
     if (statement.onRow) client.query(options, values)
     else if (statement.prepare) client.execute(options, values, callback)

@@ -30,6 +30,8 @@ const enqueue = (events: WireEvents, commands: ReadonlyArray<Command>, text: unk
     commands,
     text: typeof text === "string" ? text : "",
     values: values as Array<unknown> | undefined,
+    // The session may set this in a copy, which is much faster to make if it has the same fields.
+    last: false,
     raw: { start: () => (isWaiting = false), refuse, streams: !hasCallback(last) }
   }
   events.enqueueRaw(statement)
