@@ -3,8 +3,8 @@ import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { CallerLoan, Parts } from "./parts.js"
 import { NOTICEABLE_WAIT, type Recorder } from "./Recorder.js"
 
-/** At 3 to 11 µs each, these take about 1% of a core at most. */
-const CAPTURES_PER_MILLI = 1
+/** At up to 40 µs each on a busy machine, these take about 1% of a core at most. */
+const CAPTURES_PER_MILLI = 0.25
 const LARGEST_BURST = 5_000
 /** How long trouble, and the count of each statement and callback, are remembered. */
 const PERIOD = 1_000
@@ -27,7 +27,7 @@ const isLongAndUnrecorded = ({ site, since }: CallerLoan, now: number): boolean 
 
 /**
  * Decides which calls have their line recorded, since a stack costs more than the rest of a borrow. It skips a call only
- * at thousands a second, in a pool that shows no sign of trouble. A skipped call is never given another's line.
+ * under heavy load, in a pool that shows no sign of trouble. A skipped call is never given another's line.
  */
 export class SiteSampler {
   private allowance = LARGEST_BURST

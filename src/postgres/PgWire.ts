@@ -7,6 +7,7 @@ import type { Ask, Done, Link, RawCall, Run, ServerState, Statement, Terms } fro
 import type { TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
 import { ReadBatch } from "./batch/ReadBatch.js"
+import { ReadWriter } from "./batch/ReadWriter.js"
 import type { PgResult } from "./compat/callQuery.js"
 import { isPgsOwn, layerTypeParsers, makeSocket, showTls, startsQueries, toParameter } from "./compat/internals.js"
 import { keepListeners } from "./compat/keepListeners.js"
@@ -44,6 +45,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly planner: StatementPlanner
   private readonly proved: ProvedLoan
   private readonly pgClient: PgClient
+  private readonly readWriter: ReadWriter
   private readonly batch: ReadBatch
   private destination: Destination | undefined = undefined
   private cleaner: Cleaner | undefined = undefined
@@ -90,7 +92,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const open = (to: Destination): void => void this.open(to)
     this.pgClient = new PgClient({ ...config, host, port }, pipeline, this.planner, context.classify, events, open)
     const client = (this.client = this.pgClient.client)
-    this.batch = new ReadBatch(() => new QueryWriter(config, client), this.planner, this.proved, events)
+    this.readWriter = new ReadWriter(() => new QueryWriter(config, client), this.proved.steps)
+    this.batch = new ReadBatch(this.readWriter, this.planner, this.proved, events)
     this.passEventsOn(pipeline.socket)
     // What the server said last is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => {
@@ -100,7 +103,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     client.on("end", () => {
       events.died(new Error("the connection has ended"))
       this.planner.close()
-      this.batch.finish()
+      this.readWriter.abandonRest()
     })
   }
 
@@ -362,7 +365,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get canBatch(): boolean {
-    return this.planner.usesProofs && this.batch.isSupported && !this.pgClient.overridesQuery
+    return this.planner.usesProofs && this.readWriter.isSupported && !this.pgClient.overridesQuery
   }
 
   guardOfRead(traits: Traits, settings: RequestSettings | undefined): object | undefined {

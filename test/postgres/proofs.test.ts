@@ -307,6 +307,8 @@ describe("the server's log", () => {
       const { pool, rows } = yield* start()
       const read = (id) =>
         Effect.match(rows(BY_KEY, [id]), { onSuccess: ([row]) => row.total, onFailure: ({ code }) => code })
+      // Behind a relay, the first connect asks whether that is Pgpool-II.
+      yield* rows("SELECT 1")
       const day = Effect.gen(function* () {
         yield* warmUp(pool, read(1), rows("TABLE by_view"))
         for (const chore of [

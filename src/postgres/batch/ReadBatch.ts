@@ -3,51 +3,42 @@
 import type pg from "pg"
 import { inOrder } from "../../session/settings/requestSettings.js"
 import type { BatchedRead, WireEvents } from "../../session/Wire.js"
-import type { QueryWriter, WrittenQuery } from "../compat/QueryWriter.js"
-import type { Prepared } from "../proofs/PreparedStatements.js"
 import type { Entry } from "../proofs/Proofs.js"
-import { haveSameTokens } from "../proofs/readCode.js"
 import type { SchemaGuard } from "../proofs/SchemaGuard.js"
-import { textOf } from "../protocol/messages.js"
-import { Reply } from "../protocol/replies.js"
 import { type Failure, type Request, type Step, step } from "../protocol/Request.js"
-import { hasOnlyBuiltInTypes, type ProvedLoan } from "../statements/ProvedLoan.js"
+import type { ProvedLoan } from "../statements/ProvedLoan.js"
 import { assigningSql } from "../statements/SettingsApplier.js"
 import type { StatementPlanner } from "../statements/StatementPlanner.js"
+import type { ReadWriter, WrittenRead } from "./ReadWriter.js"
 
 const READ_ONLY = step("SELECT pg_catalog.set_config('transaction_read_only', 'on', true)")
 
 /** A value that the server cannot use. Once the guard has passed, the read would meet the same error alone. */
 const isBadValue = ({ code }: pg.DatabaseError): boolean => code?.startsWith("22") === true
 
-interface Member {
-  readonly read: BatchedRead
-  readonly query: WrittenQuery
-  readonly step: Step
-  readonly prepared: Prepared | undefined
-}
-
 /** Reads that can be in one transaction. Each one's settings replace the last one's, so they must have the same names. */
 interface Group {
   readonly guard: SchemaGuard
   readonly entry: Entry
   readonly terms: string
-  readonly members: Array<Member>
+  readonly members: Array<WrittenRead>
   readonly steps: Array<Step>
 }
 
-const termsOf = ({ read: { statement }, settings }: BatchedRead, { scope }: Entry): string =>
-  (statement.readOnly ? "read only" : "") + (settings ? JSON.stringify([scope?.key, ...settings.values.keys()]) : "")
+/** Adds a group to `groups` if none fits. */
+const groupFor = ({ read: { statement }, settings }: BatchedRead, entry: Entry, groups: Array<Group>): Group => {
+  const { guard } = entry.proof!
+  const names = settings ? JSON.stringify([entry.scope?.key, ...settings.values.keys()]) : ""
+  const terms = statement.readOnly ? `read only ${names}` : names
+  for (const group of groups) if (group.guard === guard && group.terms === terms) return group
+  groups.push({ guard, entry, terms, members: [], steps: statement.readOnly ? [READ_ONLY] : [] })
+  return groups.at(-1)!
+}
 
 /** One for each connection. */
 export class ReadBatch {
-  /** False once a tracer has added statements of its own to a read, or changed its SQL. */
-  isSupported = true
-  private written: Array<WrittenQuery> = []
-  private writer: QueryWriter | undefined = undefined
-
   constructor(
-    private readonly makeWriter: () => QueryWriter,
+    private readonly writer: ReadWriter,
     private readonly planner: StatementPlanner,
     private readonly proved: ProvedLoan,
     private readonly events: WireEvents
@@ -58,69 +49,18 @@ export class ReadBatch {
     const groups: Array<Group> = []
     for (const read of reads) {
       const entry = this.proved.proofs.entryOf(read.read.traits, read.settings)
-      const member = entry?.current && this.write(read, entry)
-      if (!member) continue
-      const [{ guard }, terms] = [entry.proof!, termsOf(read, entry)]
-      let group = groups.find((group) => group.guard === guard && group.terms === terms)
-      if (!group)
-        groups.push(
-          (group = { guard, entry, terms, members: [], steps: read.read.statement.readOnly ? [READ_ONLY] : [] })
-        )
+      const proof = entry?.current
+      const written = proof && this.writer.write(read, proof, this.planner.link === "direct")
+      if (!written) continue
+      const { steps, members } = groupFor(read, entry!, groups)
       const values = read.settings?.values
-      if (values?.size) group.steps.push(step(assigningSql(values.size), inOrder(values).flat()))
-      group.steps.push(member.step)
-      group.members.push(member)
+      if (values?.size) steps.push(step(assigningSql(values.size), inOrder(values).flat()))
+      steps.push(written)
+      members.push(written)
     }
-    const finish = (error?: Error): void => (this.finish(), done(error))
+    const finish = (error?: Error): void => (this.writer.abandonRest(), done(error))
     if (groups.length > 0) this.send(groups, finish)
     else process.nextTick(finish)
-  }
-
-  /** The queries of unanswered reads must end too, since a tracer holds back a whole trace for one span that is open. */
-  finish(): void {
-    const { written } = this
-    this.written = []
-    for (const query of written) query.abandon()
-  }
-
-  /** Has pg make the read's query, in its caller's async context. A read that fails here gets its error when it runs alone. */
-  private write(read: BatchedRead, { proof }: Entry): Member | undefined {
-    const { statement } = read.read
-    const writer = (this.writer ??= this.makeWriter())
-    let queries: Array<WrittenQuery> = []
-    const answer = (error: unknown, result: unknown): void => {
-      if (queries.some(({ isAbandoned }) => isAbandoned)) return
-      read.result = result
-      read.outcome = !error || read.error ? "served" : "failed"
-    }
-    try {
-      read.context.runInAsyncScope(() => (queries = writer.write(statement, answer)))
-      for (const query of queries) this.written.push(query)
-      this.isSupported &&= queries.length === 1
-    } catch {
-      queries = []
-    }
-    const [query] = queries
-    const [parse, bind] = query?.messages ?? []
-    if (!this.isSupported || !query || !parse || !bind || !hasOnlyBuiltInTypes(parse))
-      return void (read.outcome = "failed")
-
-    const prepared =
-      this.planner.link === "direct" ? this.proved.steps.preparedRead(proof!, parse, read.settings) : undefined
-    if (!prepared) {
-      const text = textOf(parse)
-      this.isSupported = text === statement.text || haveSameTokens(text, statement.text)
-      if (!this.isSupported) return void (read.outcome = "failed")
-      return { read, query, prepared, step: { bytes: Buffer.concat(query.messages), count: 1, onReply: query.onReply } }
-    }
-    const description = prepared.descriptionFor(bind)
-    if (description) query.onReply(description)
-    const describing = (reply: Buffer): void => {
-      if (reply[0] === Reply.rowDescription) prepared.described(bind, reply)
-      query.onReply(reply)
-    }
-    const onReply = description ? query.onReply : describing
-    return { read, query, prepared, step: { bytes: prepared.runWith(bind), count: 1, onReply } }
   }
 
   /** As a rule all groups go at once. A guard fails only once for a change, so two groups that share it go in turn. */
@@ -151,7 +91,7 @@ export class ReadBatch {
 
   /** The server has skipped the rest of the group, and its guard. After a bad value the guard is asked again. */
   private recover({ guard, entry, members }: Group, { step, error }: Failure, done: (error?: Error) => void): void {
-    const at = members.findIndex((member) => member.step === step)
+    const at = members.findIndex((member) => member === step)
     let hasPassed = false
     const finish = (): void => {
       const { read, query, prepared } = members[at] ?? {}

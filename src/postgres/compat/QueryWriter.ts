@@ -2,24 +2,41 @@ import pg from "pg"
 import type { Done, Statement } from "../../session/Wire.js"
 import type { PgConfig } from "../connect/PgConfig.js"
 import { forEachMessage } from "../protocol/MessageReader.js"
-import { HEADER_LENGTH, Sent, toExtended } from "../protocol/messages.js"
+import { HEADER_LENGTH, type Parameter, Sent, toExtended } from "../protocol/messages.js"
 import { readRow, readTag, Reply } from "../protocol/replies.js"
 import { callQuery, type ReadsRowBytes } from "./callQuery.js"
-import { copyProcessId, readRowDescription, type Submittable, takeQueued } from "./internals.js"
+import { copyProcessId, copyRowDescription, parametersOf, plainTextOf, readRowDescription } from "./internals.js"
+import { type Submittable, takeQueued } from "./internals.js"
 
 /** A query of pg's, whose messages the pool sends and whose replies it hands in. pg parses the values. */
 export class WrittenQuery {
-  /** Without a Sync. None if one of its values could not be sent. */
-  readonly messages: ReadonlyArray<Buffer>
   private state: "open" | "ended" | "abandoned" = "open"
 
   constructor(
     private readonly query: Submittable & Partial<ReadsRowBytes>,
-    written: ReadonlyArray<Buffer>,
-    private readonly connection: pg.Connection
-  ) {
-    if (written[0]?.[0] === Sent.query) this.messages = toExtended(written[0])
-    else this.messages = written.at(-2)?.[0] === Sent.execute ? written.slice(0, -1) : []
+    private readonly connection: pg.Connection,
+    private readonly submit: (query: Submittable) => Array<Buffer>
+  ) {}
+
+  /** Its text, if pg would send nothing but that and `parameters`. */
+  get plainText(): string | undefined {
+    return plainTextOf(this.query)
+  }
+
+  get parameters(): Array<Parameter> {
+    return parametersOf(this.query)
+  }
+
+  /** Its messages, without a Sync. None if one of its values could not be sent. */
+  write(): ReadonlyArray<Buffer> {
+    const written = this.submit(this.query)
+    if (written[0]?.[0] === Sent.query) return toExtended(written[0])
+    return written.at(-2)?.[0] === Sent.execute ? written.slice(0, -1) : []
+  }
+
+  /** Takes a RowDescription that the server has sent for an earlier run. */
+  describe(description: Buffer): void {
+    this.query.handleRowDescription(copyRowDescription(description))
   }
 
   readonly onReply = (reply: Buffer): void => {
@@ -69,10 +86,12 @@ export class QueryWriter {
   write(statement: Statement, callback: Done<unknown>): Array<WrittenQuery> {
     const { connection } = this.client
     callQuery(this.client, statement, callback)
-    return takeQueued(this.client).map((query) => {
-      this.written = []
-      query.submit(connection)
-      return new WrittenQuery(query, this.written, connection)
-    })
+    return takeQueued(this.client).map((query) => new WrittenQuery(query, connection, this.submit))
+  }
+
+  private readonly submit = (query: Submittable): Array<Buffer> => {
+    this.written = []
+    query.submit(this.client.connection)
+    return this.written
   }
 }

@@ -93,6 +93,30 @@ export const readRowDescription = (message: Buffer): RowDescription => {
 /** Turns a JavaScript value into a parameter, as pg does. */
 export const toParameter = (value: unknown): Parameter => utils.prepareValue(value)
 
+const descriptions = new WeakMap<Buffer, RowDescription>()
+
+/** For a message that is read again and again. Each result gets fields of its own, which its caller may change. */
+export const copyRowDescription = (message: Buffer): RowDescription => {
+  if (!descriptions.has(message)) descriptions.set(message, readRowDescription(message))
+  const copy = (field: pg.FieldDef): pg.FieldDef => {
+    const own = Object.create(Object.getPrototypeOf(field) as object) as pg.FieldDef
+    return Object.assign(own, field)
+  }
+  return { fields: descriptions.get(message)!.fields.map(copy) }
+}
+
+type QueryFields = pg.QueryConfig & { readonly portal?: string; readonly rows?: number; readonly binary?: boolean }
+
+/** The text of one of pg's own queries, if it has no option that changes what is sent. */
+export const plainTextOf = (query: Submittable): string | undefined => {
+  const { text, name, portal, rows, binary, types } = query as unknown as QueryFields
+  const isPlain = query.constructor === pg.Query && !name && !portal && !rows && !binary && !Array.isArray(types)
+  return isPlain ? text : undefined
+}
+
+export const parametersOf = (query: Submittable): Array<Parameter> =>
+  (query as unknown as QueryFields).values?.map(toParameter) ?? []
+
 export interface PendingItem {
   readonly callback: (error: unknown, client: unknown, release: () => void) => void
 }

@@ -2,7 +2,6 @@ import type { RequestSettings } from "../../session/settings/requestSettings.js"
 import { bind, EXECUTE } from "../protocol/messages.js"
 import type { Step } from "../protocol/Request.js"
 import { type Prepared, PreparedStatements } from "./PreparedStatements.js"
-import type { Proof } from "./Proofs.js"
 import { type Preparable, SCHEMA_CHANGED, type SchemaGuard, Verdict } from "./SchemaGuard.js"
 import { allowsPrepared } from "./scope.js"
 
@@ -16,8 +15,11 @@ export class GuardSteps {
   readonly prepared = new PreparedStatements()
 
   /** The connection's own copy of a proved read, if this use of it may run that. */
-  preparedRead(proof: Proof, parse: Buffer, settings: RequestSettings | undefined): Prepared | undefined {
-    const { prepared } = proof
+  preparedRead(
+    prepared: Preparable | undefined,
+    parse: Buffer,
+    settings: RequestSettings | undefined
+  ): Prepared | undefined {
     // A tracer's comment, or other types of parameters, make it another statement.
     const isSame = prepared !== undefined && (prepared.parse === parse || prepared.parse.equals(parse))
     return isSame && allowsPrepared(settings) ? this.prepared.take(prepared) : undefined

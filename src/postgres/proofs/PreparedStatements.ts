@@ -1,4 +1,13 @@
-import { bind, closeStatement, DESCRIBE, EXECUTE, HEADER_LENGTH, Sent, withName } from "../protocol/messages.js"
+import {
+  bind,
+  closeStatement,
+  DESCRIBE,
+  EXECUTE,
+  HEADER_LENGTH,
+  type Parameter,
+  Sent,
+  withName
+} from "../protocol/messages.js"
 import type { Preparable } from "./SchemaGuard.js"
 
 /** Each takes some tens of kilobytes in the server's process. */
@@ -26,7 +35,7 @@ export class Prepared {
     private readonly parse: Buffer
   ) {
     this.bindStart = Buffer.concat([Buffer.of(Sent.bind, 0, 0, 0, 0), Buffer.from(`\0${name}\0`)])
-    this.withoutValues = Buffer.concat([bind(name), EXECUTE])
+    this.withoutValues = bind(name, [], EXECUTE)
   }
 
   /** The messages that run a guard. */
@@ -46,6 +55,11 @@ export class Prepared {
     if (describes) bytes.set(DESCRIBE, length)
     bytes.set(EXECUTE, bytes.length - EXECUTE.length)
     return this.afterParse(bytes)
+  }
+
+  /** The same, for a read whose rows are text, and whose description is known. */
+  runWithValues(values: ReadonlyArray<Parameter>): Buffer {
+    return bind(this.name, values, EXECUTE)
   }
 
   /** The RowDescription that the server is not asked for again. */

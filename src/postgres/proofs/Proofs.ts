@@ -1,7 +1,7 @@
 import { LRUCache } from "lru-cache"
 import type { RequestSettings } from "../../session/settings/requestSettings.js"
 import type { Traits } from "../../sqltext/classify.js"
-import { textOf, withName } from "../protocol/messages.js"
+import { parameterTypesOf, textOf, withName } from "../protocol/messages.js"
 import type { Send } from "./catalog.js"
 import { type Finding, prove } from "./prove.js"
 import { readCode } from "./readCode.js"
@@ -110,7 +110,9 @@ export class Proofs {
       guard,
       draws,
       onlyReads: !draws && !effects.has("writes"),
-      prepared: mayStayPrepared ? { parse, guard } : undefined
+      prepared: mayStayPrepared
+        ? { parse, text: parameterTypesOf(parse).length === 0 ? textOf(parse) : undefined, guard }
+        : undefined
     }
   }
 }

@@ -87,6 +87,8 @@ export type GuardText = (alarm: string) => string
 export interface Preparable {
   /** For the unnamed statement. */
   readonly parse: Buffer
+  /** Its SQL, if it is a read that leaves its parameters' types to the server. */
+  readonly text?: string | undefined
   readonly guard: SchemaGuard
 }
 

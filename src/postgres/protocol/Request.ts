@@ -21,7 +21,7 @@ export interface Step {
 }
 
 export const step = (text: string, values?: ReadonlyArray<Parameter>): Step => ({
-  bytes: Buffer.concat([parse("", text), bind("", values), EXECUTE]),
+  bytes: Buffer.concat([parse("", text), bind("", values, EXECUTE)]),
   count: 1
 })
 

@@ -40,11 +40,27 @@ export type Parameter = string | Buffer | null
 /** The name `""` is that of the unnamed statement, which the next Parse replaces. */
 export const parse = (name: string, text: string): Buffer => message(Sent.parse, `${name}\0${text}\0\0\0`)
 
-export const bind = (name: string, values: ReadonlyArray<Parameter> = []): Buffer => {
-  const count = int32(values.length).subarray(2)
-  const formats = values.map((value) => (Buffer.isBuffer(value) ? "\0\x01" : "\0\0")).join("")
-  const contents = values.flatMap((value) => (value === null ? [int32(-1)] : [int32(Buffer.byteLength(value)), value]))
-  return message(Sent.bind, `\0${name}\0`, count, formats, count, ...contents, "\0\0")
+const NOTHING = Buffer.alloc(0)
+
+/** It runs for each batched read, so it fills one buffer, which ends with the messages of `next`. */
+export const bind = (name: string, values: ReadonlyArray<Parameter> = [], next: Buffer = NOTHING): Buffer => {
+  // The two names, three counts, and for each value its format and length.
+  let length = HEADER_LENGTH + name.length + 2 + 6 + 6 * values.length
+  for (const value of values) length += value === null ? 0 : Buffer.byteLength(value)
+  const bytes = Buffer.allocUnsafe(length + next.length)
+  bytes[0] = Sent.bind
+  let at = bytes.writeUInt8(0, bytes.writeInt32BE(length - 1, 1))
+  for (let index = 0; index < name.length; index++) bytes[at++] = name.charCodeAt(index)
+  at = bytes.writeUInt16BE(values.length, bytes.writeUInt8(0, at))
+  for (const value of values) at = bytes.writeUInt16BE(Buffer.isBuffer(value) ? 1 : 0, at)
+  at = bytes.writeUInt16BE(values.length, at)
+  for (const value of values) {
+    const size =
+      value === null ? -1 : typeof value === "string" ? bytes.write(value, at + 4) : value.copy(bytes, at + 4)
+    at = bytes.writeInt32BE(size, at) + Math.max(size, 0)
+  }
+  bytes.set(next, bytes.writeUInt16BE(0, at))
+  return bytes
 }
 
 export const closeStatement = (name: string): Buffer => message(Sent.close, `S${name}\0`)

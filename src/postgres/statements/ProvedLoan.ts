@@ -109,7 +109,7 @@ export class ProvedLoan {
   private asPrepared(outgoing: Outgoing, proof: Proof): Shortcut | undefined {
     const { statement, parse, bind } = outgoing
     // If the guard fails, the session is cleaned before the read runs again, and the loan would lose its `currval`.
-    const prepared = bind && !this.#hasDrawn && this.steps.preparedRead(proof, parse!, statement.settings)
+    const prepared = bind && !this.#hasDrawn && this.steps.preparedRead(proof.prepared, parse!, statement.settings)
     if (!prepared || !this.steps.hasRoomFor(proof.guard.failing)) return undefined
     this.unpassed++
     const guards = [this.steps.failing(proof.guard, true, this.passed)]
@@ -153,7 +153,7 @@ export class ProvedLoan {
   /** True if every guard has passed. */
   endLoan(): boolean {
     const isClean = this.unpassed === 0 && this.unsent.size === 0
-    this.unsent.clear()
+    if (!isClean) this.unsent.clear()
     this.unpassed = 0
     this.#hasDrawn = false
     this.isPlain = true
