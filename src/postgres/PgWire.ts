@@ -29,6 +29,7 @@ import { keepSetUp } from "./reset/keepSetUp.js"
 import { COUNT_SEQUENCES } from "./reset/Sequences.js"
 import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
 import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
+import { OwnRequests } from "./statements/OwnRequests.js"
 import { OwnStatement } from "./statements/OwnStatement.js"
 import { ProvedLoan } from "./statements/ProvedLoan.js"
 import { StatementPlanner } from "./statements/StatementPlanner.js"
@@ -42,6 +43,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   readonly present = lastResult
   private readonly login: Login
   private readonly pipeline: Pipeline
+  private readonly own: OwnRequests
   private readonly planner: StatementPlanner
   private readonly proved: ProvedLoan
   private readonly pgClient: PgClient
@@ -87,13 +89,14 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       }
     }))
     this.proved = new ProvedLoan(proofs, context)
-    this.planner = new StatementPlanner(pipeline, context, events, this.proved, (error) => this.fail(error))
+    this.own = new OwnRequests(pipeline, (error) => this.fail(error))
+    this.planner = new StatementPlanner(pipeline, context, events, this.proved, this.own)
     const { host, port } = endpoint
     const open = (to: Destination): void => void this.open(to)
     this.pgClient = new PgClient({ ...config, host, port }, pipeline, this.planner, context.classify, events, open)
     const client = (this.client = this.pgClient.client)
     this.readWriter = new ReadWriter(() => new QueryWriter(config, client), this.proved.steps)
-    this.batch = new ReadBatch(this.readWriter, this.planner, this.proved, events)
+    this.batch = new ReadBatch(this.readWriter, this.own, this.proved, events)
     this.passEventsOn(pipeline.socket)
     // What the server said last is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => {
@@ -102,7 +105,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     })
     client.on("end", () => {
       events.died(new Error("the connection has ended"))
-      this.planner.close()
+      this.own.pin.clear()
       this.readWriter.abandonRest()
     })
   }
@@ -240,7 +243,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   async adopt(run: Run, link: Link, setUp: ReadonlyArray<Statement>): Promise<void> {
     const atLogin = this.pgClient.takeOver()
-    if (this.context.reset === "never" || this.isConsole) return this.planner.use(link, undefined)
+    if (this.context.reset === "never" || this.isConsole) return this.own.use(link, undefined)
     if (!this.cleaner) return this.startCleaning(run, link, atLogin)
     this.channels = await keepSetUp(run, this.cleaner, setUp, this.context, link)
     this.planner.endLoan()
@@ -273,7 +276,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     cleaner.keepGiven(link === "pooled" ? ofPooledSession : ofOwnSession)
     if (link === "pooled" && unexplained.length > 0)
       this.context.warnOnce("given", () => describeUnexplained(unexplained))
-    this.planner.use(link, cleaner)
+    this.own.use(link, cleaner)
   }
 
   endLoan(): boolean {
@@ -284,7 +287,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   cleanInBackground(): void {
-    if (this.cleaner?.owed && this.pipeline.idle) this.planner.clean((error) => error && this.fail(error))
+    if (this.cleaner?.owed && this.pipeline.idle) this.own.clean((error) => error && this.fail(error))
   }
 
   async clean(): Promise<boolean> {
@@ -295,7 +298,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   private cleanNow(): Promise<void> {
     return this.unlessClosed(
-      new Promise((resolve, reject) => this.planner.clean((error) => (error ? reject(error) : resolve())))
+      new Promise((resolve, reject) => this.own.clean((error) => (error ? reject(error) : resolve())))
     )
   }
 
@@ -310,9 +313,9 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.proved.due = undefined
     const prove = (send: Send): Promise<void> =>
       proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context.now())
-    await this.unlessClosed(this.planner.inOwnTransaction(prove))
+    await this.unlessClosed(this.own.inOwnTransaction(prove))
     // To parse a statement can run a domain's check.
-    this.planner.distrustSession()
+    this.own.distrustSession()
     await this.cleanNow()
   }
 
@@ -341,7 +344,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   get link(): Link {
-    return this.planner.link
+    return this.own.link
   }
 
   get transaction(): "none" | "open" {

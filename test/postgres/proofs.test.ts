@@ -239,6 +239,29 @@ describe("a proved read", () => {
     })
   )
 
+  it.scoped("loses the rows of a policy as soon as its user has lost the right to them", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      yield* server.sql(`CREATE ROLE auditor; CREATE TABLE secrets AS SELECT n::varchar AS id FROM generate_series(1, 3000) n;
+        ALTER TABLE secrets ADD PRIMARY KEY (id), ENABLE ROW LEVEL SECURITY; ANALYZE secrets;
+        GRANT SELECT ON secrets TO app; CREATE POLICY audit ON secrets TO auditor USING (true)`)
+      const read = rows("SELECT id FROM secrets WHERE id = $1", ["1"])
+      const isKept = rows(
+        "SELECT count(*) > 0 AS kept FROM pg_prepared_statements WHERE statement ~ '^SELECT id FROM secrets'"
+      )
+      for (const [give, take] of [
+        ["GRANT auditor TO app", "REVOKE auditor FROM app"],
+        ["ALTER ROLE app BYPASSRLS", "ALTER ROLE app NOBYPASSRLS"]
+      ]) {
+        yield* server.sql(give)
+        yield* warmUp(pool, read, read, read, read)
+        expect([yield* read, yield* isKept]).toEqual([[{ id: "1" }], [{ kept: true }]])
+        yield* server.sql(take)
+        expect(yield* read).toEqual([])
+      }
+    })
+  )
+
   it.scoped("has the same result as before it was prepared, in each format", () =>
     Effect.gen(function* () {
       const { pool } = yield* start()

@@ -6,9 +6,9 @@ import type { BatchedRead, WireEvents } from "../../session/Wire.js"
 import type { Entry } from "../proofs/Proofs.js"
 import type { SchemaGuard } from "../proofs/SchemaGuard.js"
 import { type Failure, type Request, type Step, step } from "../protocol/Request.js"
+import type { OwnRequests } from "../statements/OwnRequests.js"
 import type { ProvedLoan } from "../statements/ProvedLoan.js"
 import { assigningSql } from "../statements/SettingsApplier.js"
-import type { StatementPlanner } from "../statements/StatementPlanner.js"
 import type { ReadWriter, WrittenRead } from "./ReadWriter.js"
 
 const READ_ONLY = step("SELECT pg_catalog.set_config('transaction_read_only', 'on', true)")
@@ -39,7 +39,7 @@ const groupFor = ({ read: { statement }, settings }: BatchedRead, entry: Entry, 
 export class ReadBatch {
   constructor(
     private readonly writer: ReadWriter,
-    private readonly planner: StatementPlanner,
+    private readonly own: OwnRequests,
     private readonly proved: ProvedLoan,
     private readonly events: WireEvents
   ) {}
@@ -50,7 +50,7 @@ export class ReadBatch {
     for (const read of reads) {
       const entry = this.proved.proofs.entryOf(read.read.traits, read.settings)
       const proof = entry?.current
-      const written = proof && this.writer.write(read, proof, this.planner.link === "direct")
+      const written = proof && this.writer.write(read, proof, this.own.link === "direct")
       if (!written) continue
       const { steps, members } = groupFor(read, entry!, groups)
       const values = read.settings?.values
@@ -66,7 +66,7 @@ export class ReadBatch {
   /** As a rule all groups go at once. A guard fails only once for a change, so two groups that share it go in turn. */
   private send(groups: ReadonlyArray<Group>, done: (error?: Error) => void): void {
     const firsts = groups.filter((group) => group === groups.find(({ guard }) => guard === group.guard))
-    const sent = firsts.slice(0, this.planner.takesSeveralRequests ? undefined : 1)
+    const sent = firsts.slice(0, this.own.takesSeveralRequests ? undefined : 1)
     let [pending, firstError] = [sent.length, undefined as Error | undefined]
     const groupEnded = (error?: Error): void => {
       firstError ??= error
@@ -75,7 +75,7 @@ export class ReadBatch {
       if (rest.length === 0 || firstError || this.events.cancelling) done(firstError)
       else this.send(rest, done)
     }
-    this.planner.sendReads(sent.map((group) => this.requestOf(group, groupEnded)))
+    this.own.sendReads(sent.map((group) => this.requestOf(group, groupEnded)))
   }
 
   private requestOf(group: Group, done: (error?: Error) => void): Request {
@@ -85,7 +85,7 @@ export class ReadBatch {
         query.end()
       }
     }
-    group.steps.push(this.proved.steps.failing(group.guard, this.planner.link === "direct", serve))
+    group.steps.push(this.proved.steps.failing(group.guard, this.own.link === "direct", serve))
     return { before: group.steps, done: (failure) => (failure ? this.recover(group, failure, done) : done()) }
   }
 
@@ -97,14 +97,12 @@ export class ReadBatch {
       const { read, query, prepared } = members[at] ?? {}
       if (prepared) prepared.isOnServer = false
       if (hasPassed) for (const { query } of members.slice(0, at)) query.end()
-      else this.planner.distrustSession()
+      else this.own.distrustSession()
       if (hasPassed) read!.error = error
       query?.end(error)
       done(hasPassed ? undefined : error)
     }
-    if (at < 0 || !isBadValue(error) || !this.planner.takesSeveralRequests) return finish()
-    this.planner.sendReads([
-      { before: this.proved.askAgain(guard, entry.scope, () => (hasPassed = true)), done: finish }
-    ])
+    if (at < 0 || !isBadValue(error) || !this.own.takesSeveralRequests) return finish()
+    this.own.sendReads([{ before: this.proved.askAgain(guard, entry.scope, () => (hasPassed = true)), done: finish }])
   }
 }

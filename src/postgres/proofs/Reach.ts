@@ -33,9 +33,11 @@ export class Reach {
   /** The names under which a new or replaced object would change what the statement does. */
   readonly watched = { functions: new Set<string>(), relations: new Set<string>(), types: new Set<string>() }
   readonly effects = new Set<Effect>()
-  /** A plan of it may have a value built in that a later run would not have. */
-  mayFreeze = false
+  /** The tables that have row-level security, and the roles that their policies are for. */
+  readonly secured = { tables: new Set<number>(), roles: new Set<number>() }
 
+  private hasFoldedValue = false
+  private hasView = false
   private readonly ids = new Set<number>()
   private readonly writtenIds = new Set<number>()
   private readonly writtenNames = new Set<string>()
@@ -82,6 +84,14 @@ export class Reach {
     return false
   }
 
+  /**
+   * A plan of it may have something built in that a later run would not have. Which policies apply behind a view depends on
+   * the view's owner, whose roles the guard does not watch.
+   */
+  get mayFreeze(): boolean {
+    return this.hasFoldedValue || (this.hasView && this.secured.tables.size > 0)
+  }
+
   /** Grows whenever there is more to ask about. */
   private get size(): number {
     const { ids, writtenIds, writtenNames, functionNames, typeNames, operators, watched } = this
@@ -93,10 +103,15 @@ export class Reach {
     addAll(this.functionNames, [...code.calls, ...code.fields])
     this.operators.add(code.operators)
     this.setsForSession ||= code.setsForSession
-    this.mayFreeze ||= code.hasOpenLiteral
+    this.hasFoldedValue ||= code.hasOpenLiteral
   }
 
-  private addRelation([id, name, canRead, reads, canWrite, writes, writesOn, hasIdentity]: TextRow): boolean {
+  private addRelation(row: TextRow): boolean {
+    const [id, name, canRead, reads, canWrite, writes, writesOn, hasIdentity, isView, roles] = row
+    this.hasView ||= isView === "t"
+    if (roles !== null) this.secured.tables.add(Number(id))
+    // 0 stands for PUBLIC.
+    addAll(this.secured.roles, roles?.match(/[1-9]\d*/g)?.map(Number) ?? [])
     this.relations.set(Number(id), name!)
     addAll(this.ids, idsIn(reads))
     if (!this.writtenIds.has(Number(id)) && !this.writtenNames.has(name!)) return canRead === "t"
@@ -114,7 +129,7 @@ export class Reach {
     if (language === "aggregate") return true
     if (!isCompiled) {
       // The planner calls an IMMUTABLE function once, and keeps the result. Its author may have been wrong about that.
-      this.mayFreeze ||= volatility === "i"
+      this.hasFoldedValue ||= volatility === "i"
       return (language === "sql" || language === "plpgsql") && this.addBody(readCode(source!, language), reached!)
     }
     // A parse tree does not show whether its `set_config` ends with the transaction.

@@ -25,9 +25,16 @@ const byName = (column: string, names: ReadonlySet<string>): string =>
   `${column} = ANY (${pg.escapeLiteral(toParameter([...names].sort()) as string)}) AND ${USERS_OWN}`
 
 /** What no new analysis would show, and so is read each time: what each name means, and whether a function has changed. */
-const namesSql = ({ watched: { functions, relations, types } }: Reach, parsed: ReadonlyArray<string>): string => {
+const namesSql = ({ watched, secured }: Reach, parsed: ReadonlyArray<string>): string => {
+  const { functions, relations, types } = watched
   const lookUp = (name: string): string => `to_regclass(${pg.escapeLiteral(pg.escapeIdentifier(name))})`
   const parts = [`ARRAY[${parsed.toSorted().map(lookUp).join(", ")}]::oid[]`, versions("cast", USERS_OWN)]
+  // A plan has the policies that applied when it was made, even after a role has lost a membership or BYPASSRLS.
+  const rights = [
+    ...[...secured.tables].map((id) => `row_security_active(${id}::oid)`),
+    ...[...secured.roles].map((id) => `pg_has_role(${id}::oid, 'USAGE')`)
+  ]
+  if (rights.length > 0) parts.push(`ARRAY[${rights.sort().join(", ")}]`)
   if (functions.size > 0) parts.push(versions("proc", byName("proname", functions)))
   if (types.size > 0) parts.push(versions("type", byName("typname", types)))
   // TRUNCATE gives a table's row a new version, so these are told apart by their ids.

@@ -22,7 +22,8 @@ const cascades = "tgfoid::regproc::text ~ 'RI_FKey_(cascade|set)'"
 
 /**
  * For each table or view: whether it can be proved at all; what reading it reaches; whether a write can be proved;
- * what a write reaches; the tables that a write goes on to; and whether it has an identity column.
+ * what a write reaches; the tables that a write goes on to; whether it has an identity column;
+ * whether it is a view; and, if it has row-level security, the roles that its policies are for.
  */
 export const RELATIONS = `SELECT c.oid, relname, relkind <> 'f' AND relpersistence <> 't',
     concat_ws(' ', reltype,
@@ -44,7 +45,8 @@ export const RELATIONS = `SELECT c.oid, relname, relkind <> 'f' AND relpersisten
       ${all("ev_action", "pg_rewrite WHERE ev_class = c.oid AND relkind = 'v'")},
       ${all("tgconstrrelid", `pg_trigger WHERE tgrelid = c.oid AND ${cascades}`)},
       ${all("inhrelid", "pg_inherits WHERE inhparent = c.oid")}),
-    EXISTS (SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attidentity <> '')
+    EXISTS (SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attidentity <> ''), relkind = 'v',
+    CASE WHEN relrowsecurity THEN concat(${all("polroles", "pg_policy WHERE polrelid = c.oid")}) END
   FROM pg_catalog.pg_class c WHERE relkind NOT IN ('i', 'I') AND (c.oid = ANY ($1::oid[]) OR relname = ANY ($2::name[]))`
 
 const aggregateParts = ["trans", "final", "combine", "serial", "deserial", "mtrans", "minvtrans", "mfinal"]

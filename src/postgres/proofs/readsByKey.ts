@@ -17,8 +17,10 @@ interface PlanNode {
 /** These give no more than one row for each that they get. */
 const passingNodes = /^(Result|Limit|Nested Loop|Sort|Aggregate|Unique|Memoize|Materialize|Subquery Scan)$/
 
+/** A `varchar` is compared as `((name)::text = $1)`. */
 const equates = (condition: string, column: string): boolean =>
   condition
+    .replaceAll(`((${column})::text = `, () => `(${column} = `)
     .split(`(${column} = `)
     .slice(1)
     .some((value) => !value.startsWith("ANY "))

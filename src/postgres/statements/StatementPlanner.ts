@@ -1,37 +1,18 @@
-import {
-  cleaningFailed,
-  type Link,
-  type Statement,
-  type Terms,
-  type WireContext,
-  type WireEvents
-} from "../../session/Wire.js"
+import { cleaningFailed, type Statement, type Terms, type WireContext, type WireEvents } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
-import type { Send } from "../proofs/catalog.js"
 import type { Entry } from "../proofs/Proofs.js"
 import { simpleQuery, textOf, toExtended } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import type { Failure, Payload, Request, Step } from "../protocol/Request.js"
-import type { Cleaner } from "../reset/Cleaner.js"
-import {
-  CHECK_CONSTRAINTS,
-  BEGIN,
-  COMMIT,
-  fitsExtended,
-  type Frame,
-  frame,
-  opening,
-  ROLLBACK,
-  type Situation
-} from "./frame.js"
+import { CHECK_CONSTRAINTS, BEGIN, fitsExtended, type Frame, frame, opening, type Situation } from "./frame.js"
 import type { Outgoing } from "./Outgoing.js"
+import type { OwnRequests } from "./OwnRequests.js"
 import type { PreparedRead } from "./PreparedRead.js"
 import type { ProvedLoan, Shortcut } from "./ProvedLoan.js"
-import { isHeld, PIN, type PinState, SessionPin } from "./SessionPin.js"
+import { isHeld, type PinState } from "./SessionPin.js"
 import { SettingsApplier } from "./SettingsApplier.js"
 import { WriteCheck } from "./WriteCheck.js"
 
-const END_OUR_TRANSACTION: Step = { ...ROLLBACK, cleans: true }
 const NO_STEPS: ReadonlyArray<Step> = []
 const COMMIT_FIRST = "COMMIT;"
 
@@ -58,38 +39,25 @@ interface Attempt {
 export class StatementPlanner {
   readonly writeCheck: WriteCheck
   private readonly settings = new SettingsApplier()
-  private readonly pin = new SessionPin(() => this.renewPin())
-  private cleaner: Cleaner | undefined = undefined
-  #link: Link = "proxied"
   /** A BEGIN that waits for the transaction's first statement. */
   private opener: Step | undefined = undefined
-  /** Whose the open transaction is, whenever the server says that there is one. */
-  private transactionOwner: "borrower" | "pool" = "borrower"
 
   constructor(
     private readonly pipeline: Pipeline,
     private readonly context: WireContext,
     private readonly events: WireEvents,
     private readonly proved: ProvedLoan,
-    private readonly kill: (error: Error) => void
+    private readonly own: OwnRequests
   ) {
     this.writeCheck = new WriteCheck(context, events)
-  }
-
-  get link(): Link {
-    return this.#link
   }
 
   /** The borrower's transaction. */
   get transaction(): Situation["transaction"] {
     const { status } = this.pipeline
-    if (status === "I" || this.transactionOwner === "pool" || this.cleaner?.owed) return this.opener ? "open" : "none"
+    if (status === "I" || this.own.transactionOwner === "pool" || this.own.cleaner?.owed)
+      return this.opener ? "open" : "none"
     return status === "E" ? "failed" : "open"
-  }
-
-  use(link: Link, cleaner: Cleaner | undefined): void {
-    this.#link = link
-    this.cleaner = cleaner
   }
 
   beginLater(terms: Terms): void {
@@ -101,9 +69,10 @@ export class StatementPlanner {
   /** As a rule it makes one request: the cleaning that is owed, then the statement, and its guard if it is proved. */
   send(outgoing: Outgoing, mayUseProof = true): void {
     const { statement, traits } = outgoing
-    const { cleaner, pipeline } = this
-    if (this.pin.state === "lost")
-      return this.kill(new Error("the pooler took this loan's session back when a statement failed"))
+    const { pipeline } = this
+    const { cleaner } = this.own
+    if (this.own.pin.state === "lost")
+      return this.own.kill(new Error("the pooler took this loan's session back when a statement failed"))
     const situation = this.situationOf(outgoing)
     const refusal = statement.internal ? undefined : cleaner?.sequences.refusal(traits)
     const applying = refusal ?? this.settings.before(statement, traits, situation)
@@ -111,12 +80,12 @@ export class StatementPlanner {
     const framed = frame(statement, traits, situation, applying?.needsTransaction)
     const isProvable = situation.sharesRequest && !statement.internal && this.usesProofs
     const entry = isProvable ? this.proved.entryOf(outgoing) : undefined
-    const isClean = isProvable && this.#link === "direct" && !cleaner!.isUsed && !this.settings.isInSession
+    const isClean = isProvable && this.own.link === "direct" && !cleaner!.isUsed && !this.settings.isInSession
     const shortcut = isClean && mayUseProof ? this.proved.shortcut(outgoing, entry, situation) : undefined
-    const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.pin.state, entry, shortcut }
+    const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.own.pin.state, entry, shortcut }
 
     const dropsNames = cleaner !== undefined && cleaner.dropsNames && (cleaner.owed || situation.pooled)
-    const before = this.cleaningSteps(situation.pooled)
+    const before = this.own.cleaningSteps(situation.pooled)
     if (cleaner && !statement.internal) {
       if (before.length === 0 && this.couldReadSequences(attempt)) before.push(...cleaner.sequenceSteps())
       cleaner.note(traits, shortcut !== undefined)
@@ -139,7 +108,7 @@ export class StatementPlanner {
   }
 
   get usesProofs(): boolean {
-    return this.context.reset === "auto" && this.cleaner?.isRoutine === true && !this.events.settingUp
+    return this.context.reset === "auto" && this.own.cleaner?.isRoutine === true && !this.events.settingUp
   }
 
   /**
@@ -153,7 +122,8 @@ export class StatementPlanner {
   }
 
   private situationOf(outgoing: Outgoing): Situation {
-    const { transaction, cleaner, link } = this
+    const { transaction } = this
+    const { cleaner, link } = this.own
     return {
       transaction,
       link,
@@ -168,13 +138,13 @@ export class StatementPlanner {
 
   /** Whether the pool's steps may be in the statement's request. */
   private mayShareRequest({ protocol, statement, traits }: Outgoing): boolean {
-    const { cleaner } = this
+    const { cleaner } = this.own
     if (protocol === "interactive" || (protocol === "simple" && !fitsExtended(statement, traits))) return false
     // A router picks one server for a whole request.
-    if (this.#link === "routed") return false
+    if (this.own.link === "routed") return false
     // `reset: "never"` is for servers and proxies that may take only what the plain driver sends.
     if (!cleaner) return statement.settings !== undefined
-    return this.#link === "pooled" || !(cleaner.owed && cleaner.onlyDiscards)
+    return this.own.link === "pooled" || !(cleaner.owed && cleaner.onlyDiscards)
   }
 
   /** Sends the statement in a request of its own, once the steps before it have succeeded. */
@@ -185,7 +155,7 @@ export class StatementPlanner {
       situation.pooled && situation.transaction === "none" && !frame.wraps && !situation.isInteractive
     const start = (failure?: Failure): void => {
       if (failure) return this.finish(attempt, { ...failure, reached: false }, "sent")
-      this.transactionOwner = "borrower"
+      this.own.transactionOwner = "borrower"
       const request = keepsSessionBetween ? afterCommit(payload) : { before: [], payload }
       if (frame.handsBackApart) return this.sendWithHandBack(attempt, request)
       this.pipeline.send({ ...request, done: (failure) => this.finish(attempt, failure, "not-sent") })
@@ -211,14 +181,14 @@ export class StatementPlanner {
     }
     const handedBack = !failure && frame.releases === true
     const failedInOurs = failed && (situation.transaction === "none" || failed === CHECK_CONSTRAINTS || failed.cleans)
-    this.transactionOwner = frame.wraps || failedInOurs || handedBack ? "pool" : "borrower"
+    this.own.transactionOwner = frame.wraps || failedInOurs || handedBack ? "pool" : "borrower"
     // A cleaning that fails after the statement is not the statement's failure.
-    if (failed?.cleans) this.cleaner?.failed(failure!.error)
+    if (failed?.cleans) this.own.cleaner?.failed(failure!.error)
     const outcome = failed?.cleans ? undefined : failure
     const lostPoolerSession = situation.pooled && this.pipeline.status === "I" && !handedBack
-    if (lostPoolerSession) this.pin.lostPoolerSession(attempt.pin)
-    if (lostPoolerSession || (failure && this.transactionOwner === "pool"))
-      this.recover(situation.pooled, () => this.answer(attempt, outcome))
+    if (lostPoolerSession) this.own.pin.lostPoolerSession(attempt.pin)
+    if (lostPoolerSession || (failure && this.own.transactionOwner === "pool"))
+      this.own.recover(situation.pooled, () => this.answer(attempt, outcome))
     else this.answer(attempt, outcome)
   }
 
@@ -228,7 +198,7 @@ export class StatementPlanner {
     if (failure) return outgoing.done(failure.error, failure.step !== undefined)
     if (outgoing.traits.commits && situation.transaction === "failed") return outgoing.done(rolledBack(), true)
     // Behind a proxy a proof serves only for batches.
-    const isWorthProof = this.#link === "direct" || (entry && this.context.isBatchable(outgoing.statement))
+    const isWorthProof = this.own.link === "direct" || (entry && this.context.isBatchable(outgoing.statement))
     if (!outgoing.statement.internal) this.proved.ran(outgoing, isWorthProof ? entry : undefined)
     shortcut?.read?.release()
     outgoing.done(undefined, false)
@@ -240,13 +210,13 @@ export class StatementPlanner {
     const sendAfresh = (): void => {
       if (this.events.cancelling) return outgoing.done(error, true)
       this.proved.dismissGuards()
-      this.cleaner!.owe()
+      this.own.cleaner!.owe()
       this.send(outgoing, false)
     }
     if ((step === guards[0] && error.severity !== "FATAL") || isOutdated(error)) return sendAfresh()
     if (!read.holdsError) return outgoing.done(error, step !== undefined)
     let hasPassed = false
-    this.sendOwn(
+    this.own.send(
       this.proved.askAgain(proof!.guard, entry!.scope, () => (hasPassed = true)),
       () => {
         if (!hasPassed) return sendAfresh()
@@ -259,72 +229,11 @@ export class StatementPlanner {
 
   /** The cleaning failed, so the server skipped the statement. */
   private retry({ outgoing, pin }: Attempt, { error }: Failure): void {
-    this.transactionOwner = "pool"
-    this.pin.revertTo(pin)
-    if (isHeld(pin) || !this.cleaner?.failed(error)) this.kill(cleaningFailed(error))
+    this.own.transactionOwner = "pool"
+    this.own.pin.revertTo(pin)
+    if (isHeld(pin) || !this.own.cleaner?.failed(error)) this.own.kill(cleaningFailed(error))
     else if (this.events.cancelling && outgoing.protocol !== "interactive") outgoing.done(error, true)
     else this.send(outgoing, false)
-  }
-
-  /** After a failure: ends the pool's own transaction, and does what the skipped steps would have done for a pooler. */
-  private recover(pooled: boolean, done: () => void): void {
-    const steps = [
-      ...(this.pipeline.status === "I" ? [] : [END_OUR_TRANSACTION]),
-      ...(pooled ? this.handBackSteps() : [])
-    ]
-    if (steps.length === 0) return done()
-    this.sendOwn(steps, (failure) => {
-      if (failure) this.cleaner?.failed(failure.error)
-      done()
-    })
-  }
-
-  /** Sends a request that has nothing of the borrower's transaction in it. */
-  private sendOwn(steps: ReadonlyArray<Step>, done: Request["done"]): void {
-    this.pipeline.sendSteps(steps, (failure) => {
-      this.transactionOwner = "pool"
-      done(failure)
-    })
-  }
-
-  // Batches and proofs, which have a connection to themselves.
-
-  /** The server runs a request even if the one before it has failed, so none may follow a cleaning in the same write. */
-  get takesSeveralRequests(): boolean {
-    return this.#link === "direct" && !this.cleaner!.owed
-  }
-
-  /** Each request has reads and their guard. */
-  sendReads(requests: ReadonlyArray<Request>): void {
-    if (this.takesSeveralRequests) return this.pipeline.send(...requests)
-    const [{ before: reads, done }] = requests as [Request]
-    const pooled = this.#link === "pooled"
-    const cleaning = this.cleaningSteps(pooled)
-    const steps = pooled ? [...cleaning, BEGIN, ...reads, COMMIT, ...this.handBackSteps()] : [...cleaning, ...reads]
-    this.sendOwn(steps, (failure) => {
-      if (this.#link === "proxied") this.distrustSession()
-      if (!failure) return done(undefined)
-      if (failure.step?.cleans && !this.cleaner!.failed(failure.error)) this.kill(cleaningFailed(failure.error))
-      else this.recover(pooled, () => done(failure))
-    })
-  }
-
-  /** Something has run whose guard did not pass. */
-  distrustSession(): void {
-    if (this.#link !== "pooled") this.cleaner!.owe()
-  }
-
-  /** Runs a transaction of the pool's own that takes several round trips, and rolls it back. `work` begins it. */
-  async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
-    const pooled = this.#link === "pooled"
-    const cleaning = this.cleaningSteps(pooled)
-    await work(
-      (steps) =>
-        new Promise((resolve, reject) =>
-          this.sendOwn([...cleaning.splice(0), ...steps], (failure) => (failure ? reject(failure.error) : resolve()))
-        )
-    )
-    await new Promise<void>((resolve) => this.recover(pooled, resolve))
   }
 
   // The end of a loan.
@@ -332,45 +241,15 @@ export class StatementPlanner {
   /** Returns false when a transaction is open or the cleaning may be slow, which must not be left to the next borrower. */
   endLoan(): boolean {
     const leftOpen = this.pipeline.isStatusKnown && this.pipeline.status !== "I"
-    if (this.proved.hasDrawn) this.cleaner!.noteDraw()
-    if (!this.proved.endLoan()) this.cleaner!.owe()
+    if (this.proved.hasDrawn) this.own.cleaner!.noteDraw()
+    if (!this.proved.endLoan()) this.own.cleaner!.owe()
     // Behind a pooler, a session that is no longer ours was cleaned as it was handed back.
-    this.cleaner?.endLoan(this.#link === "pooled" ? leftOpen : undefined)
+    this.own.cleaner?.endLoan(this.own.link === "pooled" ? leftOpen : undefined)
     this.settings.endLoan()
-    this.pin.clear()
+    this.own.pin.clear()
     this.opener = undefined
-    if (leftOpen) this.transactionOwner = "pool"
-    return !leftOpen && !this.cleaner?.mayBeSlow
-  }
-
-  /** Rolls back and cleans, in a request of its own. */
-  clean(done: (error?: Error) => void): void {
-    // A pooler's session goes to another client afterwards, who must not get what our set-up has left.
-    const withSetUp = this.#link !== "pooled"
-    const steps = this.cleaningSteps(false, withSetUp)
-    if (steps.length === 0) return done()
-    this.sendOwn(steps, (failure) => {
-      if (!failure) return done()
-      if (!this.cleaner?.failed(failure.error)) return done(cleaningFailed(failure.error))
-      // A statement that is already on its way has a cleaning of its own.
-      if (this.pipeline.idle) this.clean(done)
-    })
-  }
-
-  /** The steps that give a statement a session with nothing in it but its own loan's doing. */
-  private cleaningSteps(pooled: boolean, withSetUp = true): Array<Step> {
-    const { cleaner, pipeline } = this
-    // With no transaction open, a pooler picks a session that another client may have used.
-    const isNewSession = pooled && pipeline.status === "I"
-    const steps = cleaner && (cleaner.owed || isNewSession) ? cleaner.steps(this.#link, withSetUp) : []
-    if (this.transactionOwner === "pool" && pipeline.status !== "I" && pipeline.isStatusKnown)
-      steps.unshift(END_OUR_TRANSACTION)
-    return steps
-  }
-
-  /** The connection has ended. */
-  close(): void {
-    this.pin.clear()
+    if (leftOpen) this.own.transactionOwner = "pool"
+    return !leftOpen && !this.own.cleaner?.mayBeSlow
   }
 
   // Behind a transaction pooler.
@@ -381,18 +260,13 @@ export class StatementPlanner {
     if (traits.verb === "listen" && !settingUp) {
       const advice = "LISTEN hears nothing through a transaction pooler. Connect directly for it."
       this.context.warnOnce("listen", () => advice)
-    } else if (statement.last) this.pin.noteLastStatement()
-    else if (statement.pins || (!statement.internal && (settingUp || !traits.plain))) this.pin.want()
-    return this.pin.isWanted || !statement.internal
+    } else if (statement.last) this.own.pin.noteLastStatement()
+    else if (statement.pins || (!statement.internal && (settingUp || !traits.plain))) this.own.pin.want()
+    return this.own.pin.isWanted || !statement.internal
   }
 
   private closingSteps({ after, releases }: Frame): ReadonlyArray<Step> {
-    return releases ? [...after, ...this.handBackSteps()] : after
-  }
-
-  /** What follows a transaction: the session is cleaned for the pooler's next client, or else pinned. */
-  private handBackSteps(): ReadonlyArray<Step> {
-    return this.pin.takeIfWanted() ? PIN : this.cleaner!.steps("pooled", false)
+    return releases ? [...after, ...this.own.handBackSteps()] : after
   }
 
   /** A pooler keeps the session for a client that has another request on its way, even if the first one fails. */
@@ -401,22 +275,16 @@ export class StatementPlanner {
     let failure: Failure | undefined
     const first = (result: Failure | undefined): void => {
       failure = result
-      this.transactionOwner = pipeline.status === "I" || result?.step ? "pool" : "borrower"
+      this.own.transactionOwner = pipeline.status === "I" || result?.step ? "pool" : "borrower"
     }
     const second = (late: Failure | undefined): void => {
       if (failure?.step?.cleans) return this.retry(attempt, failure)
-      if (failure?.step) return this.recover(true, () => this.answer(attempt, failure))
+      if (failure?.step) return this.own.recover(true, () => this.answer(attempt, failure))
       // In a transaction of the borrower's that has failed, the second request fails too, and is not yet needed.
-      if (late && this.transactionOwner === "pool") this.cleaner!.failed(late.error)
+      if (late && this.own.transactionOwner === "pool") this.own.cleaner!.failed(late.error)
       this.answer(attempt, failure)
     }
-    pipeline.send({ ...request, done: first }, { before: this.handBackSteps(), done: second })
-  }
-
-  private renewPin(): void {
-    const { pipeline } = this
-    if (!isHeld(this.pin.state) || this.transactionOwner !== "pool" || !pipeline.idle || pipeline.status !== "T") return
-    pipeline.send({ before: [END_OUR_TRANSACTION, ...PIN], keepsStatus: true, done: () => {} })
+    pipeline.send({ ...request, done: first }, { before: this.own.handBackSteps(), done: second })
   }
 }
 

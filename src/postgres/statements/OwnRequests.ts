@@ -1,0 +1,134 @@
+import { cleaningFailed, type Link } from "../../session/Wire.js"
+import type { Send } from "../proofs/catalog.js"
+import type { Pipeline } from "../protocol/Pipeline.js"
+import type { Request, Step } from "../protocol/Request.js"
+import type { Cleaner } from "../reset/Cleaner.js"
+import { BEGIN, COMMIT, ROLLBACK } from "./frame.js"
+import { isHeld, PIN, SessionPin } from "./SessionPin.js"
+
+const END_OUR_TRANSACTION: Step = { ...ROLLBACK, cleans: true }
+
+/** Sends what is no borrower's statement: cleanings, rollbacks, batches and proofs. */
+export class OwnRequests {
+  readonly pin = new SessionPin(() => this.renewPin())
+  /** Whose the open transaction is, whenever the server says that there is one. The planner sets it after a statement. */
+  transactionOwner: "borrower" | "pool" = "borrower"
+  #cleaner: Cleaner | undefined = undefined
+  #link: Link = "proxied"
+
+  constructor(
+    private readonly pipeline: Pipeline,
+    readonly kill: (error: Error) => void
+  ) {}
+
+  use(link: Link, cleaner: Cleaner | undefined): void {
+    this.#link = link
+    this.#cleaner = cleaner
+  }
+
+  get link(): Link {
+    return this.#link
+  }
+
+  /** None with `reset: "never"`. */
+  get cleaner(): Cleaner | undefined {
+    return this.#cleaner
+  }
+
+  /** Rolls back and cleans, in a request of its own. */
+  clean(done: (error?: Error) => void): void {
+    // A pooler's session goes to another client afterwards, who must not get what our set-up has left.
+    const withSetUp = this.#link !== "pooled"
+    const steps = this.cleaningSteps(false, withSetUp)
+    if (steps.length === 0) return done()
+    this.send(steps, (failure) => {
+      if (!failure) return done()
+      if (!this.#cleaner?.failed(failure.error)) return done(cleaningFailed(failure.error))
+      // A statement that is already on its way has a cleaning of its own.
+      if (this.pipeline.idle) this.clean(done)
+    })
+  }
+
+  /** The steps that give a statement a session with nothing in it but its own loan's doing. */
+  cleaningSteps(pooled: boolean, withSetUp = true): Array<Step> {
+    const { cleaner, pipeline } = this
+    // With no transaction open, a pooler picks a session that another client may have used.
+    const isNewSession = pooled && pipeline.status === "I"
+    const steps = cleaner && (cleaner.owed || isNewSession) ? cleaner.steps(this.#link, withSetUp) : []
+    if (this.transactionOwner === "pool" && pipeline.status !== "I" && pipeline.isStatusKnown)
+      steps.unshift(END_OUR_TRANSACTION)
+    return steps
+  }
+
+  /** After a failure: ends the pool's own transaction, and does what the skipped steps would have done for a pooler. */
+  recover(pooled: boolean, done: () => void): void {
+    const steps = [
+      ...(this.pipeline.status === "I" ? [] : [END_OUR_TRANSACTION]),
+      ...(pooled ? this.handBackSteps() : [])
+    ]
+    if (steps.length === 0) return done()
+    this.send(steps, (failure) => {
+      if (failure) this.#cleaner?.failed(failure.error)
+      done()
+    })
+  }
+
+  /** Sends a request that has nothing of the borrower's transaction in it. */
+  send(steps: ReadonlyArray<Step>, done: Request["done"]): void {
+    this.pipeline.sendSteps(steps, (failure) => {
+      this.transactionOwner = "pool"
+      done(failure)
+    })
+  }
+
+  /** What follows a transaction: the session is cleaned for the pooler's next client, or else pinned. */
+  handBackSteps(): ReadonlyArray<Step> {
+    return this.pin.takeIfWanted() ? PIN : this.#cleaner!.steps("pooled", false)
+  }
+
+  // Batches and proofs, which have a connection to themselves.
+
+  /** The server runs a request even if the one before it has failed, so none may follow a cleaning in the same write. */
+  get takesSeveralRequests(): boolean {
+    return this.#link === "direct" && !this.#cleaner!.owed
+  }
+
+  /** Each request has reads and their guard. */
+  sendReads(requests: ReadonlyArray<Request>): void {
+    if (this.takesSeveralRequests) return this.pipeline.send(...requests)
+    const [{ before: reads, done }] = requests as [Request]
+    const pooled = this.#link === "pooled"
+    const cleaning = this.cleaningSteps(pooled)
+    const steps = pooled ? [...cleaning, BEGIN, ...reads, COMMIT, ...this.handBackSteps()] : [...cleaning, ...reads]
+    this.send(steps, (failure) => {
+      if (this.#link === "proxied") this.distrustSession()
+      if (!failure) return done(undefined)
+      if (failure.step?.cleans && !this.#cleaner!.failed(failure.error)) this.kill(cleaningFailed(failure.error))
+      else this.recover(pooled, () => done(failure))
+    })
+  }
+
+  /** Something has run whose guard did not pass. */
+  distrustSession(): void {
+    if (this.#link !== "pooled") this.#cleaner!.owe()
+  }
+
+  /** Runs a transaction of the pool's own that takes several round trips, and rolls it back. `work` begins it. */
+  async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
+    const pooled = this.#link === "pooled"
+    const cleaning = this.cleaningSteps(pooled)
+    await work(
+      (steps) =>
+        new Promise((resolve, reject) =>
+          this.send([...cleaning.splice(0), ...steps], (failure) => (failure ? reject(failure.error) : resolve()))
+        )
+    )
+    await new Promise<void>((resolve) => this.recover(pooled, resolve))
+  }
+
+  private renewPin(): void {
+    const { pipeline } = this
+    if (!isHeld(this.pin.state) || this.transactionOwner !== "pool" || !pipeline.idle || pipeline.status !== "T") return
+    pipeline.send({ before: [END_OUR_TRANSACTION, ...PIN], keepsStatus: true, done: () => {} })
+  }
+}
