@@ -291,15 +291,11 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   async clean(): Promise<boolean> {
-    await this.cleanNow()
     if (this.isProofDue) await this.proveDue()
-    return false
-  }
-
-  private cleanNow(): Promise<void> {
-    return this.unlessClosed(
+    await this.unlessClosed(
       new Promise((resolve, reject) => this.own.clean((error) => (error ? reject(error) : resolve())))
     )
+    return false
   }
 
   private get isProofDue(): boolean {
@@ -314,9 +310,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const prove = (send: Send): Promise<void> =>
       proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context.now())
     await this.unlessClosed(this.own.inOwnTransaction(prove))
-    // To parse a statement can run a domain's check.
-    this.own.distrustSession()
-    await this.cleanNow()
   }
 
   /** The pipeline calls nobody back once the socket has closed. */

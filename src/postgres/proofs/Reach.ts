@@ -6,6 +6,7 @@ import {
   idsIn,
   OPERATORS,
   RELATIONS,
+  type Rows,
   type Send,
   TYPES,
   UNNAMED_CODE
@@ -163,5 +164,3 @@ export class Reach {
     return isPlain === "t"
   }
 }
-
-type Rows = Array<TextRow>

@@ -6,11 +6,13 @@ import { type Step, step } from "../protocol/Request.js"
 /** The ids below this belong to PostgreSQL itself. */
 export const FIRST_USER_ID = 16_384
 
+export type Rows = Array<TextRow>
+
 /** Sends steps in one round trip, inside the proof's transaction. */
 export type Send = (steps: ReadonlyArray<Step>) => Promise<void>
 
 /** A step that adds its rows to `rows`. */
-export const asking = (rows: Array<TextRow>, text: string, ...values: ReadonlyArray<unknown>): Step => ({
+export const asking = (rows: Rows, text: string, ...values: ReadonlyArray<unknown>): Step => ({
   ...step(text, values.map(toParameter)),
   onRow: (row) => void rows.push(row)
 })

@@ -1,8 +1,7 @@
 // One proof, from top to bottom. It runs in a read-only transaction of its own, and never runs the statement.
-import type { TextRow } from "../../session/Wire.js"
-import { closeStatement, withName } from "../protocol/messages.js"
+import { closeStatement, parameterTypesOf, withName } from "../protocol/messages.js"
 import { type Step, step } from "../protocol/Request.js"
-import { asking, type Send } from "./catalog.js"
+import { asking, type Rows, type Send } from "./catalog.js"
 import type { Effect } from "./compiledFunctions.js"
 import { Reach } from "./Reach.js"
 import type { Code } from "./readCode.js"
@@ -31,42 +30,41 @@ const BEGIN = step("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
 const SET_UP = `SELECT current_setting('default_transaction_isolation'), set_config('lock_timeout', '20ms', true),
   set_config('plan_cache_mode', 'force_generic_plan', true)`
 const LOCKS = "SELECT relation, mode FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'relation'"
-const PARAMETERS = `SELECT cardinality(parameter_types) FROM pg_catalog.pg_prepared_statements WHERE name = '${NAME}'`
 
 const after = (bytes: ReadonlyArray<Buffer>, next: Step): Step => ({
   ...next,
   bytes: Buffer.concat([...bytes, next.bytes])
 })
 
-const hasOnePlan = async (send: Send, { parse }: Candidate, reach: Reach): Promise<boolean> => {
-  const [counts, indexes, plans]: Array<Array<TextRow>> = [[], [], []]
-  await send([
-    after([closeStatement(NAME), withName(parse, NAME)], asking(counts!, PARAMETERS)),
-    asking(indexes!, UNIQUE_KEYS, [...reach.relations.keys()])
-  ])
-  const values = Array.from({ length: Number(counts![0]![0]) }, () => "NULL").join(", ")
-  await send([asking(plans!, `EXPLAIN (FORMAT JSON) EXECUTE ${NAME}${values && `(${values})`}`)])
-  return readsByKey(plans![0]![0]!, indexes!)
+/** Asks for the plan that the statement would have for all values, and for the keys of its tables. */
+const explaining = ({ code, parse }: Candidate, reach: Reach, plans: Rows, indexes: Rows): Array<Step> => {
+  const count = Math.max(code.parameters, parameterTypesOf(parse).length)
+  const values = count > 0 ? `(${Array<string>(count).fill("NULL").join(", ")})` : ""
+  return [
+    after(
+      [closeStatement(NAME), withName(parse, NAME)],
+      asking(plans, `EXPLAIN (FORMAT JSON) EXECUTE ${NAME}${values}`)
+    ),
+    after([closeStatement(NAME)], asking(indexes, UNIQUE_KEYS, [...reach.relations.keys()]))
+  ]
 }
 
 /** `undefined` if the statement may change the session. The caller ends the transaction. */
 export const prove = async (send: Send, candidate: Candidate, canPrepare: boolean): Promise<Finding | undefined> => {
   const { code, parse, scope } = candidate
   // To parse a statement, the server locks every table and view in it, also those behind its views and policies.
-  const [settings, locks, expected]: Array<Array<TextRow>> = [[], [], []]
-  await send([BEGIN, asking(settings!, SET_UP), ...(scope ? [scope.apply] : []), after([parse], asking(locks!, LOCKS))])
-  if (settings![0]![0] !== "read committed") return undefined
+  const [settings, locks, expected, plans, indexes]: [Rows, Rows, Rows, Rows, Rows] = [[], [], [], [], []]
+  await send([BEGIN, asking(settings, SET_UP), ...(scope ? [scope.apply] : []), after([parse], asking(locks, LOCKS))])
+  if (settings[0]![0] !== "read committed") return undefined
 
-  const reach = new Reach(code, locks!)
+  const reach = new Reach(code, locks)
   if (!(await reach.explore(send))) return undefined
 
-  const parsed = locks!.flatMap(([id]) => reach.relations.get(Number(id)) ?? [])
-  const draft = draftGuard(reach, [...new Set(parsed)])
-  await send([asking(expected!, draft.question)])
-  const [names, definitions] = expected![0]!
-
-  const { effects, mayFreeze } = reach
-  const onlyReads = !effects.has("writes") && !effects.has("draws")
-  const mayStayPrepared = canPrepare && onlyReads && !mayFreeze && (await hasOnePlan(send, candidate, reach))
+  const { effects, mayFreeze, relations } = reach
+  const draft = draftGuard(reach, [...new Set(locks.flatMap(([id]) => relations.get(Number(id)) ?? []))])
+  const needsPlan = canPrepare && !effects.has("writes") && !effects.has("draws") && !mayFreeze
+  await send([asking(expected, draft.question), ...(needsPlan ? explaining(candidate, reach, plans, indexes) : [])])
+  const [names, definitions] = expected[0]!
+  const mayStayPrepared = needsPlan && readsByKey(plans[0]![0]!, indexes)
   return { guard: draft.text(names!, definitions!), effects, mayStayPrepared }
 }

@@ -12,6 +12,8 @@ export interface Code {
   readonly fields: ReadonlySet<string>
   /** All its runs of the characters that operators are made of. */
   readonly operators: string
+  /** The highest number after a `$`. */
+  readonly parameters: number
   readonly writes: boolean
   /** It has a string whose meaning may depend on when it is parsed, as that of `'now'` does. */
   readonly hasOpenLiteral: boolean
@@ -60,7 +62,7 @@ export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undef
   if (!tokens) return undefined
   const [names, types, calls, fields] = [new Set<string>(), new Set<string>(), new Set<string>(), new Set<string>()]
   let mayCast = false
-  const flags = { writes: false, hasOpenLiteral: false, setsForSession: false }
+  const flags = { parameters: 0, writes: false, hasOpenLiteral: false, setsForSession: false }
   const textAt = (index: number): string => tokens[index]?.text ?? ";"
 
   for (const [index, { kind, text }] of tokens.entries()) {
@@ -68,6 +70,7 @@ export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undef
     const isString = kind === "literal" && !/^\d/.test(text)
     flags.hasOpenLiteral ||= isString && !isPlainText(text, [textAt(index - 2), last], next)
     mayCast ||= isString || text === "::" || text === "("
+    if (kind === "symbol" && text[0] === "$") flags.parameters = Math.max(flags.parameters, Number(text.slice(1)))
     if (kind !== "word" && kind !== "quotedName") continue
 
     const isCommand = commands.has(text) && beforeStatement[language].has(last) && !/^[:=.]$/.test(next)

@@ -1,7 +1,7 @@
 import { cleaningFailed, type Link } from "../../session/Wire.js"
 import type { Send } from "../proofs/catalog.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
-import type { Request, Step } from "../protocol/Request.js"
+import type { Failure, Request, Step } from "../protocol/Request.js"
 import type { Cleaner } from "../reset/Cleaner.js"
 import { BEGIN, COMMIT, ROLLBACK } from "./frame.js"
 import { isHeld, PIN, SessionPin } from "./SessionPin.js"
@@ -113,17 +113,17 @@ export class OwnRequests {
     if (this.#link !== "pooled") this.#cleaner!.owe()
   }
 
-  /** Runs a transaction of the pool's own that takes several round trips, and rolls it back. `work` begins it. */
+  /** Runs a transaction of the pool's own that takes several round trips. `work` begins it, and the next `clean` ends it. */
   async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
-    const pooled = this.#link === "pooled"
-    const cleaning = this.cleaningSteps(pooled)
-    await work(
-      (steps) =>
-        new Promise((resolve, reject) =>
-          this.send([...cleaning.splice(0), ...steps], (failure) => (failure ? reject(failure.error) : resolve()))
-        )
-    )
-    await new Promise<void>((resolve) => this.recover(pooled, resolve))
+    const cleaning = this.cleaningSteps(this.#link === "pooled")
+    await work(async (steps) => {
+      const failure = await new Promise<Failure | undefined>((done) =>
+        this.send([...cleaning.splice(0), ...steps], done)
+      )
+      if (failure?.step?.cleans) this.#cleaner!.failed(failure.error)
+      if (failure) throw failure.error
+    })
+    this.#cleaner!.owe()
   }
 
   private renewPin(): void {
