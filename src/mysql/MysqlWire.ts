@@ -50,8 +50,8 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
   ) {
     const client = (this.client = openClient(config, endpoint))
     const pipeline = (this.pipeline = new Pipeline(client, (error) => this.destroy(error)))
-    this.planner = new StatementPlanner(client, pipeline, (error, sent) => {
-      events.died(error, sent)
+    this.planner = new StatementPlanner(client, pipeline, (error) => {
+      events.died(error, false)
       this.destroy(error)
     })
     this.tracker = new TransactionTracker(pipeline)

@@ -186,80 +186,50 @@ describe("a reply that was not expected closes the connection", () => {
   )
 })
 
-describe("with multipleStatements off", () => {
-  const relayWith = (judge) =>
-    Effect.acquireRelease(
-      Effect.promise(() => startRelay(server.port, () => judge, {})),
-      (relay) => Effect.sync(relay.close)
+describe("a text with two statements does what it does on plain mysql2", () => {
+  const TEXT = "SELECT 2 AS n; SELECT 3 AS n"
+  const refused = { code: "ER_PARSE_ERROR" }
+  const outcome = (client, method) =>
+    Effect.promise(() =>
+      client
+        .promise()
+        [method](TEXT)
+        .then(
+          ([rows]) => ({ rows }),
+          ({ code, message }) => ({ code, message })
+        )
     )
-  /** Runs `use` in a loan that waits behind another, so that its first statement meets a cleaning that is owed. */
-  const behindALoan = (pool, use) =>
-    Effect.map(
-      Effect.all([pool.use(({ query }) => query("SELECT @x")), pool.use(use)], { concurrency: 2 }),
-      ([, result]) => result
-    )
-  const SECOND = "INSERT INTO items VALUES (777)"
-  const stored = Effect.suspend(() => server.sql("SELECT id FROM items WHERE id = 777"))
 
-  /** As a tracer does that adds a comment, this changes the text just before the command is written. */
-  const appending = (suffix) => (client) => {
-    const command = mysql.createQuery("SELECT 2", undefined, undefined, {})
-    const { execute } = command
-    command.execute = (packet, connection) => {
-      if (!packet) command.sql += suffix
-      return execute.call(command, packet, connection)
-    }
-    return client.query(command)
-  }
-
-  for (const { what, options, send } of [
-    { what: "in the text", send: (client) => client.query(`SELECT 2; ${SECOND}`) },
-    { what: "in a prepared statement", send: (client) => client.execute(`SELECT 2; ${SECOND}`) },
-    {
-      what: "that only the encoding makes",
-      options: { charset: "latin1" },
-      send: (client) => client.query(`SELECT 2\u013b ${SECOND}`)
-    },
-    { what: "that is added at the last moment", send: appending(`; ${SECOND}`) },
-    {
-      what: "when a flag turns them off",
-      options: { multipleStatements: true, flags: ["-MULTI_STATEMENTS"] },
-      send: (client) => client.query(`SELECT 2; ${SECOND}`)
-    }
+  for (const [options, method, expected] of [
+    [{}, "query", refused],
+    [{}, "execute", refused],
+    [{ multipleStatements: true }, "query", { rows: [[{ n: 2 }], [{ n: 3 }]] }],
+    [{ multipleStatements: true, flags: ["-MULTI_STATEMENTS"] }, "query", refused]
   ]) {
-    it.scopedLive(`the server refuses a statement after a semicolon ${what}`, () =>
+    it.scopedLive(`${method as string} with ${JSON.stringify(options)}, and the pool sends no COM_SET_OPTION`, () =>
       Effect.gen(function* () {
-        const pool = yield* single(options)
-        const attempt = ({ client }) => Effect.promise(async () => (await once(send(client), "error"))[0].code)
-        const later = (connection) => Effect.zipRight(connection.query("SELECT 1"), attempt(connection))
-        const codes = [yield* behindALoan(pool, attempt), yield* behindALoan(pool, later)]
-        expect([codes, yield* stored]).toEqual([["ER_PARSE_ERROR", "ER_PARSE_ERROR"], []])
+        const plain = yield* Effect.acquireRelease(
+          Effect.sync(() => mysql.createConnection({ uri: server.url, ...options })),
+          (client) => Effect.sync(() => client.end())
+        )
+        const onPlain = yield* outcome(plain, method)
+        expect(onPlain).toMatchObject(expected)
+
+        const relay = yield* Effect.acquireRelease(
+          Effect.promise(() => startRelay(server.port, () => () => undefined, {})),
+          (relay) => Effect.sync(relay.close)
+        )
+        const pool = yield* single({ ...options, url: server.urlAt(relay.port) })
+        const first = ({ client }) => outcome(client, method)
+        const later = (connection) => Effect.zipRight(connection.query("SELECT 1"), first(connection))
+        for (const use of [first, later]) {
+          // The second loan waits behind the first, and so meets a cleaning that is owed.
+          const loans = [pool.use(({ query }) => query("SELECT @x")), pool.use(use)]
+          expect((yield* Effect.all(loans, { concurrency: 2 }))[1]).toEqual(onPlain)
+        }
+        expect(relay.commands.filter(({ command }) => command === COM.SET_OPTION)).toEqual([])
+        expect(relay.commands.filter(({ sql }) => sql.includes(";") && sql !== TEXT)).toEqual([])
       })
     )
   }
-
-  it.scopedLive("only a text that cannot be two statements joins the cleaning's script", () =>
-    Effect.gen(function* () {
-      const relay = yield* relayWith(() => undefined)
-      const pool = yield* single({ url: server.urlAt(relay.port) })
-      const joins = (text) =>
-        Effect.map(
-          behindALoan(pool, ({ query }) => query(text)),
-          () => relay.commands.findLast(({ sql }) => sql.endsWith(text)).sql !== text
-        )
-      expect(yield* Effect.forEach(["SELECT 2", "SELECT 3;\n", "SELECT ';'"], joins)).toEqual([true, true, false])
-    })
-  )
-
-  it.scopedLive("a text with a semicolon is not sent if they cannot be turned off again", () =>
-    Effect.gen(function* () {
-      let switches = 0
-      const relay = yield* relayWith(({ command }) => (command === COM.SET_OPTION && switches++ ? "refuse" : undefined))
-      const pool = yield* single({ url: server.urlAt(relay.port) })
-      const error = yield* behindALoan(pool, ({ query }) =>
-        Effect.zipRight(query("SELECT 2"), Effect.flip(query(`SELECT 3; ${SECOND}`)))
-      )
-      expect([error.reason, relay.commands.some(({ sql }) => sql.includes(SECOND))]).toEqual(["connection-lost", false])
-    })
-  )
 })

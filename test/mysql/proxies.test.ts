@@ -32,7 +32,7 @@ const leaves = [
   "SELECT promote()"
 ]
 const look = `SELECT CONCAT_WS(' ', @@time_zone, @x, LAST_INSERT_ID(), FOUND_ROWS() > 1, IS_USED_LOCK('l'),
-  COALESCE(CURRENT_ROLE(), 'NONE'), ';') AS value`
+  COALESCE(CURRENT_ROLE(), 'NONE')) AS value`
 
 /** "clean" if every loan gets right results and sees nothing of the last, or "refused" if the pool says what to change. */
 const outcomeOn = (relay) =>
@@ -43,13 +43,9 @@ const outcomeOn = (relay) =>
       return "refused"
     }
     for (const leave of leaves) {
-      for (const [text, concurrency] of [
-        [look, 1],
-        [look, 2],
-        [look.replace(", ';'", ", CHAR(59 USING ascii)"), 2]
-      ]) {
-        const [, seen] = yield* Effect.all([ask(made.right, leave), ask(made.right, text)], { concurrency })
-        expect(String(seen), leave).toBe("+03:00 0 0 NONE ;")
+      for (const concurrency of [1, 2]) {
+        const [, seen] = yield* Effect.all([ask(made.right, leave), ask(made.right, look)], { concurrency })
+        expect(String(seen), leave).toBe("+03:00 0 0 NONE")
       }
     }
     return "clean"
@@ -110,8 +106,7 @@ describe.each([
       const ours = new Map(watcher.commands.filter(isOurs).map((each) => [each.sql || each.command, each]))
       const outcomes = new Set()
       for (const refused of ours.values()) {
-        const matches = ({ command, sql }) =>
-          command === refused.command && (sql === refused.sql || sql.split(";").includes(refused.sql))
+        const matches = ({ command, sql }) => command === refused.command && sql === refused.sql
         outcomes.add(
           yield* outcomeOn(yield* relayWith(() => (each) => (matches(each) ? "refuse" : undefined), options))
         )

@@ -150,7 +150,11 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
     })
   )
 
-  it.scopedLive("under load, each statement is one write, cleaning and all", () =>
+  const underLoad =
+    db === pgSql
+      ? "under load, each statement is one write, cleaning and all"
+      : "under load, a standalone statement and its cleaning are one write, and a borrow's cleaning is one more"
+  it.scopedLive(underLoad, () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const options = { maxSize: 1, validateAfter: Infinity, onConnect: (c) => c.query(db.setVariable("mine")) }
@@ -159,20 +163,26 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
         const pool = Context.get(context, db.tag)
         // On MySQL, SELECT 1 needs no cleaning from its first use.
         const text = db === pgSql ? "SELECT 1" : db.getVariable
-        const ways = [ask(pool, text), pool.use((connection) => raw(connection, text)), client.unsafe(text).unprepared]
+        const borrows = [ask(pool, text), pool.use((connection) => raw(connection, text))]
+        const ways = [...borrows, pool.query(text), client.unsafe(text).unprepared]
         // On MySQL the cleaning drops prepared statements.
         for (const way of db === pgSql ? [...ways, client`SELECT ${1}`] : ways) {
+          const writes = db === mysqlSql && borrows.includes(way) ? 2 : 1
           // A statement that repeats is proved once, between two loans.
           yield* Effect.all([...Array(5).fill(way), Effect.sleep(20)])
           proxy.writes = 0
           yield* Effect.forEach(Array(50), () => way, { concurrency: 10 })
-          expect(proxy.writes).toBeLessThanOrEqual(51)
+          expect(proxy.writes).toBeLessThanOrEqual(50 * writes + 1)
         }
       }
     })
   )
 
-  it.scopedLive("a borrower does not wait for the reply to a cleaning that went by itself", () =>
+  const behindCleaning =
+    db === pgSql
+      ? "a borrower does not wait for the reply to a cleaning that went by itself"
+      : "a borrower gets the connection before its cleaning is answered, and its statement is held back"
+  it.scopedLive(behindCleaning, () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)
       const pool = yield* single({ url: server.urlAt(proxy.port) })
@@ -180,8 +190,11 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       proxy.stall()
       proxy.sent = ""
       yield* eventually(Effect.void, () => expect(proxy.sent).toMatch(sql.cleaningWords))
-      yield* Effect.forkScoped(ask(pool, "SELECT 'next'"))
-      yield* eventually(Effect.void, () => expect(proxy.sent).toContain("'next'"))
+      let isLent = false
+      yield* Effect.forkScoped(pool.use(({ query }) => ((isLent = true), query("SELECT 'next'"))))
+      yield* eventually(Effect.void, () => expect(isLent).toBe(true))
+      if (db === pgSql) yield* eventually(Effect.void, () => expect(proxy.sent).toContain("'next'"))
+      else expect(yield* Effect.map(Effect.sleep(50), () => proxy.sent)).not.toContain("'next'")
       proxy.cut()
     })
   )
@@ -310,7 +323,7 @@ describe.each([pgSql, mysqlSql])("cleaning on $name", (db) => {
       })
     )
 
-    it.scopedLive("a statement that was sent in one write with the cleaning leaves its row count to be read", () =>
+    it.scopedLive("a statement that has waited for the cleaning leaves its row count to be read", () =>
       Effect.gen(function* () {
         const pool = yield* single()
         const count = pool.use((c) =>

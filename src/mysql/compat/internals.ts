@@ -217,9 +217,6 @@ export const writeCommand = (client: mysql.Connection, bytes: Buffer): void => {
   if (internals.stream.writable) internals.write(bytes)
 }
 
-/** Replies are numbered. mysql2 would warn of a gap if it were not told of those that the pool has taken. */
-export const skipReplies = (client: mysql.Connection, count: number): void => internalsOf(client)._bumpSequenceId(count)
-
 /** The running command is about to be written again, so its replies are numbered from the start. */
 export const restartReplies = (client: mysql.Connection): void => {
   internalsOf(client)._resetSequenceId()

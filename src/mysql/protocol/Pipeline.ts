@@ -1,7 +1,7 @@
 import type mysql from "mysql2"
 import { UnexpectedReply } from "../../session/Wire.js"
 import { capabilitiesOf, type Command, interceptPackets, isErrorPacket, isRunningCommand } from "../compat/internals.js"
-import { type Packet, readEofStatus, readError, readOkStatus, skipReplies, socketOf } from "../compat/internals.js"
+import { type Packet, readEofStatus, readError, readOkStatus, socketOf } from "../compat/internals.js"
 import { hasWarnings, peekErrorNumber, readPrepared, restartReplies } from "../compat/internals.js"
 import { whenNoCommand, writeCommand } from "../compat/internals.js"
 import { AUTOCOMMIT, MORE_RESULTS, PING, queryPacket, STATE_CHANGED } from "./packets.js"
@@ -18,8 +18,6 @@ export type OnReply = (error: Error | undefined) => void
 type Request =
   /** One of the pool's commands. It gets one packet: an OK or an error. */
   | { readonly kind: "own"; readonly onReply: OnReply }
-  /** The pool's statements at the start of a script. Each gets an OK, until one gets an error, which ends the script. */
-  | { readonly kind: "prefix"; readonly onReply: OnReply; readonly count: number; answered: number }
   /** A SELECT of the pool's, whose columns and rows are skipped. Each of those two lists ends with an EOF. */
   | { readonly kind: "select"; lists: number }
   /** A prepare of the pool's. Its first reply gives the id, and says how many lists follow. */
@@ -111,12 +109,6 @@ export class Pipeline {
     writeCommand(this.client, bytes)
   }
 
-  /** The same as `sendCommand`, for a script that begins with `count` statements of the pool's. `onReply` is for those. */
-  sendScript(bytes: Buffer, count: number, onReply: OnReply): void {
-    this.inFlight.push({ kind: "prefix", onReply, count, answered: 0 })
-    writeCommand(this.client, bytes)
-  }
-
   /** Sends a SELECT in one write with the command that follows in this tick. If it fails, the connection is closed. */
   sendInFront(select: string): void {
     this.cork()
@@ -176,7 +168,7 @@ export class Pipeline {
     this.#packets++
     const request = this.inFlight[0]
     if (request?.kind === "select" || request?.kind === "prepare") return this.skipLists(request, packet)
-    if (request && request.kind !== "driver") this.replyToPool(request, packet)
+    if (request?.kind === "own") this.replyToPool(request.onReply, packet)
     // A server that ends a session may say why first, and mysql2 reports that.
     else if (!isRunningCommand(this.client) && !isErrorPacket(packet)) this.giveUp()
     else return this.replyToDriver(packet)
@@ -216,25 +208,16 @@ export class Pipeline {
     return true
   }
 
-  private replyToPool(request: Extract<Request, { onReply: OnReply }>, packet: Packet): void {
+  private replyToPool(onReply: OnReply, packet: Packet): void {
     if (isErrorPacket(packet)) {
-      // The rest of a script is skipped, so no reply is coming for `onError`.
-      if (request.kind === "prefix") this.onError = undefined
       this.inFlight.shift()
-      return request.onReply(readError(packet))
+      return onReply(readError(packet))
     }
-    const okStatus = readOkStatus(this.client, packet)
-    // The switch for multi-statements is answered with an EOF.
-    const status = okStatus ?? readEofStatus(packet)
-    const expectsMore = request.kind === "prefix"
-    if (status === undefined || Boolean(status & MORE_RESULTS) !== expectsMore) return this.giveUp()
-    this.#status = okStatus ?? this.#status
-    if (request.kind === "prefix") {
-      if (++request.answered < request.count) return
-      skipReplies(this.client, request.count)
-    }
+    const status = readOkStatus(this.client, packet)
+    if (status === undefined || status & MORE_RESULTS) return this.giveUp()
+    this.#status = status
     this.inFlight.shift()
-    request.onReply(undefined)
+    onReply(undefined)
   }
 
   private giveUp(error: Error = new UnexpectedPacket()): void {

@@ -2,7 +2,7 @@ import type mysql from "mysql2"
 import type { Run, Statement } from "../../session/Wire.js"
 import type { Classify, Traits } from "../../sqltext/classify.js"
 import { charsetOf, noteReset, whenNoCommand } from "../compat/internals.js"
-import { type Prefix, RESET } from "../protocol/packets.js"
+import { RESET } from "../protocol/packets.js"
 import type { OnReply, Pipeline } from "../protocol/Pipeline.js"
 import type { Variables } from "./baseline.js"
 import { type Repeat, repeat } from "./repeats.js"
@@ -19,8 +19,6 @@ export interface CleaningCommands {
   readonly restore: ReadonlyArray<Buffer>
   /** `restore` also sets the resource group. */
   readonly setsGroup?: boolean
-  /** `restore` as the start of a script. It fails unless a reset came just before it. */
-  readonly prefix?: Prefix | undefined
 }
 
 /** The session as it was before any `onConnect`. */
@@ -87,11 +85,6 @@ export class Cleaner {
     return this.canPipeline && this.commands.kind === "full" && !this.ranUnusual && !this.rebuild
   }
 
-  /** Set if the rest of the cleaning can follow `sendReset` as the start of a borrower's script. */
-  get prefix(): Prefix | undefined {
-    return this.isQuick ? this.commands.prefix : undefined
-  }
-
   // What goes into a cleaning. keepSetUp.ts decides that.
 
   /** From now on a cleaning is the reset alone, and returns mysql2 to the character set that it has now. */
@@ -131,15 +124,10 @@ export class Cleaner {
     if (this.state === "used") this.state = "owed"
   }
 
-  noteCleaning(error: Error | undefined): void {
-    this.state = error ? "owed" : "clean"
-    if (!error) this.ranUnusual = false
-  }
-
   // Cleaning.
 
-  /** Sends the first half of a cleaning. */
-  sendReset(onReply: OnReply): void {
+  /** Sends the reset, and the commands that come before it. */
+  private sendReset(onReply: OnReply): void {
     const { pipeline, commands } = this
     const before = pipeline.sessionChanges > this.changesAtReset ? commands.beforeIfChanged : commands.before
     this.changesAtReset = pipeline.sessionChanges
@@ -159,7 +147,8 @@ export class Cleaner {
       const next = restore[answered++]
       failure ??= error
       if (!next) {
-        this.noteCleaning(failure)
+        this.state = failure ? "owed" : "clean"
+        if (!failure) this.ranUnusual = false
         done(failure)
       } else if (!canPipeline) whenNoCommand(this.client, () => pipeline.send(next, onReply))
     }

@@ -2,12 +2,14 @@
 import mysql from "mysql2"
 import { CannotClean, MOST_KEPT_BYTES, tooLargeToKeep } from "../../session/CannotClean.js"
 import { type Run, tryAsking } from "../../session/Wire.js"
-import { SAFE_PACKET_BYTES } from "../protocol/packets.js"
 import { NO_ROW_LIMITS } from "./repeats.js"
 
 /** With these settings, every value and definition is written in a form that reads back the same. */
 export const PORTABLE_TEXT = `SET character_set_results = utf8mb4, time_zone = '+00:00', sql_quote_show_create = 1,
   sql_mode = 'NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES', ${NO_ROW_LIMITS.join(", ")}`
+
+/** Well under the smallest usual `max_allowed_packet`. */
+const SAFE_PACKET_BYTES = 500_000
 
 const IDENTIFIER = /`(?:[^`]|``)+`|"[^"]+"|[\w$\u0080-\uffff]+/.source
 const NAME = new RegExp(

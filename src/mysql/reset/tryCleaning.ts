@@ -4,7 +4,6 @@ import { property } from "../../diagnostics/words.js"
 import { CannotClean } from "../../session/CannotClean.js"
 import { isRejected, type Link, type Run, succeedsUnless } from "../../session/Wire.js"
 import type { Classify } from "../../sqltext/classify.js"
-import { prefixOf } from "../protocol/packets.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import { type Assignments, isMariadb, ROLE, setRole, TRACKER, type Variables } from "./baseline.js"
 import type { Cleaner, CleaningCommands } from "./Cleaner.js"
@@ -44,26 +43,17 @@ const fullCleaning = async (
   assignments: ReadonlyArray<string>
 ): Promise<CleaningCommands> => {
   const encode = (texts: ReadonlyArray<string>): Array<Buffer> => texts.map((sql) => pipeline.encode(sql))
-  const accepts = (sql: string): Promise<boolean> => isAccepted(pipeline.ask(pipeline.encode(sql)))
-  const hasTracker = variables.has(TRACKER)
-  const set = (tracker: string): string =>
-    `SET ${[...assignments, ...(hasTracker ? [`@@session.${TRACKER} = ${tracker}`] : [])].join(", ")}`
-  // A reset drops the mark and turns the tracker off. Without one, this assigns 2, which the server refuses for a boolean.
-  const setIfReset = set(`IF(${MARK} IS NULL AND NOT @@session.${TRACKER}, 1, 2)`)
-  const [hasGroups, canScript] = await Promise.all([
-    !isMariadb(variables) && accepts(DEFAULT_GROUP),
-    cleaner.canPipeline && hasTracker && accepts(setIfReset)
-  ])
+  const tracker = variables.has(TRACKER) ? [`@@session.${TRACKER} = 1`] : []
+  const hasGroups = !isMariadb(variables) && (await isAccepted(pipeline.ask(pipeline.encode(DEFAULT_GROUP))))
   const first = [...(variables.has(ROLE) ? [setRole(variables)] : []), ...(hasGroups ? [DEFAULT_GROUP] : [])]
-  const restore = encode([...first, set("1")])
+  const restore = encode([...first, `SET ${[...assignments, ...tracker].join(", ")}`])
   if (!cleaner.canPipeline) return { kind: "full", restore, setsGroup: hasGroups }
   return {
     kind: "full",
     setsGroup: hasGroups,
     before: encode([SET_MARK]),
     beforeIfChanged: encode([...(isMariadb(variables) ? FORGET_PROFILES : []), SET_MARK]),
-    restore,
-    prefix: canScript ? prefixOf([...first, setIfReset]) : undefined
+    restore
   }
 }
 
