@@ -17,6 +17,7 @@ const server = useServer(
   "CREATE TABLE users (id int PRIMARY KEY, name varchar(20)); INSERT INTO users VALUES (1, 'a'), (2, 'b'), (3, 'c')",
   "CREATE TABLE posts (id int PRIMARY KEY, user_id int, KEY (user_id)); INSERT INTO posts VALUES (1, 1), (2, 1), (3, 2)",
   "CREATE TABLE unkeyed (id int); INSERT INTO unkeyed VALUES (1)",
+  "CREATE TABLE doubled (id int PRIMARY KEY, twice int AS (id * 2))",
   // It gives what the session had before, and leaves a variable and a lock.
   `CREATE FUNCTION mark() RETURNS int NO SQL BEGIN
     DECLARE had int DEFAULT COALESCE(@x, 0); DO @x := had + 1, GET_LOCK(CONCAT('mark', CONNECTION_ID()), 0); RETURN had; END`,
@@ -68,12 +69,12 @@ const outcome = (client, method, sql, values) =>
 const on = (connection, method, sql, values) =>
   Effect.promise(() => outcome(connection.client.promise(), method, sql, values))
 
-/** A pool of one connection, which knows `users` and `posts`. */
+/** A pool of one connection, which knows `users`, `posts` and `doubled`. */
 const warmPool = (options) =>
   Effect.gen(function* () {
     const { url, sent } = yield* watched
     const pool = yield* MysqlPool.make({ url, maxSize: 1, ...options })
-    yield* warm(pool.query("SELECT 1 FROM users, posts, app.users AS again"))
+    yield* warm(pool.query("SELECT 1 FROM users, posts, doubled, app.users AS again"))
     const run = (method, sql, values) => pool.use((connection) => on(connection, method, sql, values))
     return { pool, sent, run }
   })
@@ -134,6 +135,7 @@ describe("a read sends one command, and no reset", () => {
 describe("a proved read has the plain driver's rows, columns and plan", () => {
   for (const text of [
     "SELECT 1 + 1",
+    "SELECT twice FROM doubled",
     "select `users`.`id`, u2.* from `app`.`users` left join users as u2 on u2.id = users.id + 1 order by 1;",
     "/* tag */ SELECT COUNT(*), MAX(id) FROM posts /* tag */",
     "SELECT 'it''s \\' @x; -- é' AS a, \"b\" AS b FROM users u, posts p WHERE p.user_id = u.id AND u.id IN (1, 2) ORDER BY p.id",
@@ -218,6 +220,23 @@ describe("is cleaned after, and sent as it is", () => {
         expect(count(yield* sent(pool.query(READ, [1])), COM.RESET)).toBeGreaterThan(0)
       })
     )
+
+  it.scopedLive("a read of a table with an @ in a generated column", () =>
+    Effect.gen(function* () {
+      // Only MariaDB accepts the assignment. The column is not read, because that can crash it after a reset.
+      const expression = server.isMariadb ? "@x := id" : "CONCAT(id, '@')"
+      yield* server.during(
+        `CREATE TABLE assigning (id int PRIMARY KEY, copy char(9) AS (${expression}))`,
+        "DROP TABLE assigning"
+      )
+      const { pool, sent } = yield* warmPool()
+      const read = pool.query("SELECT id FROM assigning")
+      const commands = yield* sent(Effect.zipRight(warm(read), read))
+      expect(commands.filter(({ sql }) => sql.includes("GENERATION_EXPRESSION"))).toHaveLength(1)
+      expect(commands.filter(({ sql }) => sql.includes("IGNORE INDEX"))).toEqual([])
+      expect(count(commands, COM.RESET)).toBeGreaterThanOrEqual(13)
+    })
+  )
 
   it.scopedLive("on MariaDB, a read that draws from a sequence", () =>
     Effect.gen(function* () {

@@ -13,11 +13,17 @@ interface Entry {
   retryAt: number
 }
 
-/** The tables of `performance_schema` have keys too, but they show the session. A name has no quote or backslash. */
-const countKeyColumns = (name: string): string => {
+/**
+ * An expression that is 1 for a table whose reads can be proved. The tables of `performance_schema` have keys too, but they
+ * show the session. MariaDB lets a generated column assign a variable, as in `AS (@x := id)`.
+ */
+const isProvable = (name: string): string => {
+  // A name has no quote or backslash.
   const [table, schema] = name.split(".").reverse()
-  return `(SELECT COUNT(*) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ${schema ? `'${schema}'` : "DATABASE()"}
-    AND TABLE_NAME = '${table}' AND INDEX_NAME = 'PRIMARY' AND LOWER(TABLE_SCHEMA) <> 'performance_schema')`
+  const isTable = `TABLE_SCHEMA = ${schema ? `'${schema}'` : "DATABASE()"} AND TABLE_NAME = '${table}'`
+  return `(EXISTS (SELECT 1 FROM information_schema.STATISTICS WHERE ${isTable}
+      AND INDEX_NAME = 'PRIMARY' AND LOWER(TABLE_SCHEMA) <> 'performance_schema')
+    AND 0 = (SELECT COUNT(*) FROM information_schema.COLUMNS WHERE ${isTable} AND GENERATION_EXPRESSION LIKE '%@%'))`
 }
 
 /**
@@ -62,8 +68,8 @@ export class KeyedTables {
 
   async lookUp(names: ReadonlyArray<string>, run: Run): Promise<void> {
     try {
-      const [counts = []] = await run({ text: `SELECT ${names.map(countKeyColumns).join(", ")} LIMIT 1` })
-      for (const [index, name] of names.entries()) this.entryOf(name).isKeyed = Number(counts[index]) > 0
+      const [answers = []] = await run({ text: `SELECT ${names.map(isProvable).join(", ")} LIMIT 1` })
+      for (const [index, name] of names.entries()) this.entryOf(name).isKeyed = answers[index] === "1"
     } catch (error) {
       if (!isRejected(error)) throw error
     } finally {
