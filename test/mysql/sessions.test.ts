@@ -22,6 +22,7 @@ const server = useServer(
   "CREATE PROCEDURE scratches() BEGIN CREATE TEMPORARY TABLE pad (n int); CALL filled_workspace(); DROP TEMPORARY TABLE pad; END",
   "CREATE PROCEDURE renames() ALTER TABLE desk RENAME TO bench",
   "CREATE PROCEDURE locks() DO GET_LOCK('l', 0)",
+  "CREATE PROCEDURE locks_desk() BEGIN CALL locks(); UPDATE desk SET value = value + 1; END",
   "CREATE PROCEDURE logged_lock() BEGIN INSERT INTO logins VALUES (1); CALL locks(); END",
   "CREATE PROCEDURE prepares() PREPARE p FROM 'SELECT ''mine'' AS value'",
   "CREATE PROCEDURE stops_clock() SET timestamp = 1000",
@@ -102,6 +103,8 @@ describe("what onConnect leaves", () => {
       3 ** 9
     ],
     [["CALL locks()"], "SELECT IS_USED_LOCK('l') = CONNECTION_ID() AS value", 1],
+    [[desk("'l'"), "DO GET_LOCK((SELECT value FROM desk), 0)"], `${onDesk} WHERE IS_USED_LOCK('l')`, "l"],
+    [[desk(1), "CALL locks_desk()", "SHOW CREATE TABLE desk"], `${onDesk} WHERE IS_USED_LOCK('l')`, 2],
     [["CALL prepares()"], "EXECUTE p", "mine"],
     [["CALL stops_clock()"], "SELECT UNIX_TIMESTAMP() AS value", 1000],
     [["SET @s = 'SELECT 1 AS value'", "PREPARE p FROM @s", "SET @s = 'DO 2'", "PREPARE q FROM @s"], "EXECUTE p", 1],
@@ -131,6 +134,16 @@ describe("what onConnect leaves", () => {
       })
     )
   }
+
+  it.scopedLive("is filled once in each cleaning, if it is a table that no repeated statement can change", () =>
+    Effect.gen(function* () {
+      const pool = yield* setUpBy([desk(1), "DO GET_LOCK('l', 0)", "PREPARE p FROM 'DO 0'"])
+      const inserts = ({ query }) =>
+        Effect.map(query("SHOW SESSION STATUS LIKE 'Com_insert'"), ({ rows }) => rows[0].Value)
+      expect(yield* after(pool, "DELETE FROM desk", onDesk)).toEqual([1, 1])
+      expect(yield* pool.use(inserts)).toBe("1")
+    })
+  )
 
   it.scopedLive("keeps the type of each user variable", () =>
     Effect.gen(function* () {

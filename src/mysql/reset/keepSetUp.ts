@@ -106,8 +106,9 @@ const planRebuild = async (
   const copied = await planCopies(connection, setUp, left, login)
   const { copies, repeats } = copied ?? { copies: [], repeats: await findRepeats(connection, setUp, left, login, []) }
 
-  // A repeat may have made the tables, or have changed their rows.
-  const refills = left.refill.length > 0 && repeats.length > 0
+  // Copies are filled before the repeats, which may read them. Of those repeats, only stored code can change their rows.
+  const runsCode = ({ text }: Repeat): boolean => [...left.hiddenCode].some((step) => step.text === text)
+  const refills = left.refill.length > 0 && (copied ? repeats.some(runsCode) : repeats.length > 0)
   const after = refills ? await withPortableText(connection.run, setUp, login, left.refill) : []
   const changesRole = variables.get(ROLE) !== login.variables.get(ROLE) || texts.some((text) => /\brole\b/i.test(text))
   if (variables.has(ROLE) && changesRole) after.push(setRole(variables))
