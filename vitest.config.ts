@@ -20,9 +20,9 @@ const runOnce = [
  * Effect 4's SQL clients, also behind PgBouncer. With TEST_BOTH_VERSIONS=1 these run on Effect 4 too.
  */
 const sameOnBoth = [
-  "test/differential/differential.test.ts",
+  "test/differential/{differential,migrations}.test.ts",
   "test/mysql/{proxies,sessions}.test.ts",
-  "test/postgres/{pooler,proxies,sequences,setUp}.test.ts",
+  "test/postgres/{pooler,proofs,proxies,sequences,setUp}.test.ts",
   "test/promise/{borrowedClient,pgLibraries}.test.ts",
   "test/session/{budget,cancelling,connecting,distance,handover,partitions,refusedWrites}.test.ts"
 ]

@@ -204,7 +204,7 @@ describe("a batch", () => {
       for (const [column, parses] of Object.entries({ n: 11, id: 0 })) {
         const read = (n) => row(`SELECT n FROM numbers WHERE ${column} = $1`, [n])
         yield* warmUp(pool, read(1))
-        yield* together(pool, [read(1), read(2)])
+        yield* Effect.replicateEffect(together(pool, [read(1), read(2)]), 2)
         proxy.sent = ""
         expect(yield* together(pool, numbers.map(read))).toEqual(numbers.map((n) => ({ n })))
         // Each Execute, each Sync, and each Parse. The twelfth statement is the guard.

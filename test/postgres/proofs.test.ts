@@ -1,5 +1,5 @@
 // What is sent for statements that repeat. The tests use TestClock, so no read counts as slow on a busy machine.
-import { Context, Effect } from "#support/effect"
+import { Context, Effect, Fiber } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { readFileSync } from "node:fs"
@@ -7,6 +7,7 @@ import { join } from "node:path"
 import { Kysely, PostgresDialect } from "kysely"
 import { describe, expect, it } from "@effect/vitest"
 import { together, until, warmUp } from "../support/batching.js"
+import { advance } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
@@ -89,6 +90,8 @@ const start = (options, url) =>
     const { sql, context } = yield* connect(PgSql, url ?? server.urlAt(proxy.port), { maxSize: 1, ...options })
     const pool = Context.get(context, PgPool.PgPool)
     const rows = (text, values) => Effect.map(pool.query(text, values), ({ rows }) => rows)
+    // Behind a relay, the first connect asks whether that is Pgpool-II, which the server logs as an error.
+    yield* rows("SHOW server_version")
     /** What is sent for `effect` once its statements have repeated, up to the next borrower's first statement. */
     const sentFor = (effect) =>
       Effect.gen(function* () {
@@ -128,7 +131,7 @@ describe("a loan of proved statements is not cleaned", () => {
         kyselyTransaction: attempt(() =>
           db
             .transaction()
-            .setIsolationLevel("repeatable read")
+            .setIsolationLevel("read committed")
             .execute((it) => it.insertInto("orders").values({ customer: 1, total: 1 }).execute())
         )
       }
@@ -207,6 +210,42 @@ it.scoped("code that changes the session is found wherever it hides", () =>
   })
 )
 
+it.scoped("an overload that is gone again by the time of the guard leaves nothing behind", () =>
+  Effect.gen(function* () {
+    const { pool, rows } = yield* start()
+    yield* server.sql(`SET ROLE app;
+      CREATE FUNCTION fleeting(numeric) RETURNS text LANGUAGE sql AS 'SELECT NULL'`)
+    const add = (wait) =>
+      server.sql(
+        `CREATE FUNCTION fleeting(int) RETURNS text LANGUAGE plpgsql AS $$ BEGIN ${wait} RETURN ${leak}; END $$`
+      )
+    const drop = server.sql("DROP FUNCTION fleeting(int)")
+    const look = rows("SELECT nullif(current_setting('app.mark', true), '') AS left")
+    const call = "SELECT fleeting(id) FROM orders WHERE customer = 2"
+    const inTransaction = (before, after, options) =>
+      pool.transaction(({ query }) => Effect.all([query("SELECT 1"), before, query(call), after]), options)
+
+    for (const isolation of ["read committed", "repeatable read"]) {
+      yield* warmUp(pool, ...Array(6).fill(inTransaction(Effect.void, Effect.void)))
+      const [, , result] = yield* inTransaction(add(""), drop, { isolation })
+      expect([result.rows, yield* look]).toEqual([[{ fleeting: "behind" }], [{ left: null }]])
+    }
+
+    yield* warmUp(pool, ...Array(6).fill(rows(call)))
+    const rival = yield* start()
+    const running = yield* rival.pool.use(({ query }) =>
+      Effect.gen(function* () {
+        yield* Effect.all([query("SELECT pg_advisory_lock(5)"), add("PERFORM pg_advisory_xact_lock(5);")])
+        const running = yield* Effect.forkScoped(rows(call))
+        yield* until(async () => expect(await server.admin("SELECT FROM pg_locks WHERE NOT granted")).toHaveLength(1))
+        yield* Effect.all([drop, advance(25)])
+        return running
+      })
+    )
+    expect([yield* Fiber.join(running), yield* look]).toEqual([[{ fleeting: "behind" }], [{ left: null }]])
+  })
+)
+
 describe("a proved read", () => {
   it.scoped("stays prepared only if it reads by key, and nothing in it can freeze", () =>
     Effect.gen(function* () {
@@ -218,10 +257,54 @@ describe("a proved read", () => {
         "SELECT total FROM orders WHERE id IN (1, 2)": false,
         "SELECT total FROM orders WHERE id > 1 ORDER BY id LIMIT 1": false,
         "SELECT 'now'::timestamptz FROM orders WHERE id = 1": false,
+        'SELECT name COLLATE "C" FROM customers WHERE id = 1': false,
         "SELECT total FROM orders WHERE id = 1 FOR SHARE": false
       }
       for (const [text, expected] of Object.entries(isKept))
         expect([text, !(yield* sentFor(rows(text))).includes(text)]).toEqual([text, expected])
+    })
+  )
+
+  it.scoped("meets the errors that a plan for its own values would, and no others", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      for (const [text, usual, odd, expected] of [
+        ["SELECT id FROM orders WHERE id = $1 AND (1 / (total - 2) > 0 OR $2)", [3, false], [2, true], [{ id: 2 }]],
+        ["SELECT id FROM orders WHERE id = $1 AND 1 / (total - 2) > 0 AND customer + 0 = $2", [3, 3], [2, null], []],
+        ["SELECT id FROM orders WHERE id = $1 AND (1 / (total - 2) > 0) = (total > $2)", [3, 0], [2, null], []],
+        ["SELECT 1 / $2::int FROM orders WHERE id = $1", [1, 1], [-1, 0], "22012"]
+      ]) {
+        const read = Effect.catchAll(rows(text, odd), ({ code }) => Effect.succeed(code))
+        yield* warmUp(pool, ...Array(4).fill(rows(text, usual)))
+        expect([yield* together(pool, [read, read]), yield* read]).toEqual([[expected, expected], expected])
+      }
+    })
+  )
+
+  it.scoped("is planned afresh once its table has become so small that a scan would be chosen", () =>
+    Effect.gen(function* () {
+      const { rows, sentFor } = yield* start()
+      yield* server.sql(`SET ROLE app; CREATE TABLE jobs AS SELECT generate_series(1, 5000) AS id;
+        ALTER TABLE jobs ADD PRIMARY KEY (id); ANALYZE jobs`)
+      const read = rows("SELECT * FROM jobs WHERE id = $1", [1])
+      expect(yield* sentFor(read)).not.toContain("FROM jobs")
+      yield* server.sql("DELETE FROM jobs WHERE id > 1", "VACUUM ANALYZE jobs")
+      expect(yield* sentFor(read)).toContain("FROM jobs")
+    })
+  )
+
+  it.scoped("fails as soon as its user has lost the right to a schema or a function", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start()
+      yield* server.sql(`CREATE ROLE staff; CREATE SCHEMA office CREATE VIEW rota AS SELECT 1 AS n;
+        GRANT SELECT ON office.rota TO app; GRANT USAGE ON SCHEMA office TO staff;
+        CREATE FUNCTION code() RETURNS int LANGUAGE sql STABLE AS 'SELECT 7';
+        REVOKE ALL ON FUNCTION code FROM PUBLIC; GRANT ALL ON FUNCTION code TO staff`)
+      for (const read of [rows("TABLE office.rota"), rows("SELECT code()")]) {
+        yield* Effect.zipRight(server.sql("GRANT staff TO app"), warmUp(pool, read, read))
+        yield* server.sql("REVOKE staff FROM app")
+        expect(yield* Effect.flip(read)).toMatchObject({ code: "42501" })
+      }
     })
   )
 
@@ -325,20 +408,28 @@ describe("the server's log", () => {
     })
   )
 
+  it.scoped("has no error behind PgBouncer for a statement that must come first in its transaction", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* start({}, (yield* bouncerTo(server, 2)).url)
+      const texts = ["VACUUM paints", "DISCARD ALL", "REINDEX TABLE CONCURRENTLY child", "DO $$ BEGIN COMMIT; END $$"]
+      const all = Effect.forEach(texts, (text) => pool.use(({ query }) => query(text)))
+      expect((yield* logged(Effect.zipRight(all, pool.query("VACUUM paints")))).errors).toEqual([])
+    })
+  )
+
   it.scoped("has no error after VACUUM and the like, and only one for a bad value", () =>
     Effect.gen(function* () {
       const { pool, rows } = yield* start()
       const read = (id) =>
         Effect.match(rows(BY_KEY, [id]), { onSuccess: ([row]) => row.total, onFailure: ({ code }) => code })
-      // Behind a relay, the first connect asks whether that is Pgpool-II.
-      yield* rows("SELECT 1")
       const day = Effect.gen(function* () {
         yield* warmUp(pool, read(1), rows("TABLE by_view"))
         for (const chore of [
           "VACUUM ANALYZE orders",
           "CREATE TEMP TABLE t ()",
           "GRANT SELECT ON orders TO guest",
-          "REINDEX TABLE orders"
+          "REINDEX TABLE CONCURRENTLY orders",
+          "CREATE INDEX ON orders (total)"
         ]) {
           yield* server.sql(chore)
           expect([yield* read(2), yield* together(pool, [read(2), read(3)])]).toEqual([2, [2, 3]])

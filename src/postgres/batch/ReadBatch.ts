@@ -79,7 +79,8 @@ export class ReadBatch {
   }
 
   private requestOf(group: Group, done: (error?: Error) => void): Request {
-    const serve = (): void => {
+    const serve = (isSure: boolean): void => {
+      if (!isSure) this.own.distrustSession()
       for (const { prepared, query } of group.members) {
         if (prepared) prepared.isOnServer = true
         query.end()
@@ -97,7 +98,7 @@ export class ReadBatch {
       const { read, query, prepared } = members[at] ?? {}
       if (prepared) prepared.isOnServer = false
       if (hasPassed) for (const { query } of members.slice(0, at)) query.end()
-      else this.own.distrustSession()
+      this.own.distrustSession()
       if (hasPassed) read!.error = error
       query?.end(error)
       done(hasPassed ? undefined : error)

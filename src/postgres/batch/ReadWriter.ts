@@ -4,7 +4,7 @@ import type { GuardSteps } from "../proofs/GuardSteps.js"
 import type { Prepared } from "../proofs/PreparedStatements.js"
 import type { Proof } from "../proofs/Proofs.js"
 import { haveSameTokens } from "../proofs/readCode.js"
-import { NO_VALUES, textOf } from "../protocol/messages.js"
+import { hasNull, NO_VALUES, textOf } from "../protocol/messages.js"
 import { Reply } from "../protocol/replies.js"
 import type { Step } from "../protocol/Request.js"
 import { hasOnlyBuiltInTypes } from "../statements/ProvedLoan.js"
@@ -63,15 +63,16 @@ export class ReadWriter {
     const isUsual = proved?.text !== undefined && query.plainText === proved.text
     const known = isUsual ? this.steps.preparedRead(proved, proved.parse, read.settings) : undefined
     const asText = known?.descriptionFor(NO_VALUES)
-    if (asText) {
+    const parameters = asText && query.parameters
+    if (parameters && !parameters.includes(null)) {
       query.describe(asText)
-      return { read, query, prepared: known, bytes: known!.runWithValues(query.parameters), count: 1, onReply }
+      return { read, query, prepared: known, bytes: known!.runWithValues(parameters), count: 1, onReply }
     }
 
     const messages = query.write()
     const [parse, bind] = messages
     if (!parse || !bind || !hasOnlyBuiltInTypes(parse)) return undefined
-    const prepared = this.steps.preparedRead(proved, parse, read.settings)
+    const prepared = hasNull(bind) ? undefined : this.steps.preparedRead(proved, parse, read.settings)
     if (!prepared) {
       const [sent, given] = [textOf(parse), read.read.statement.text]
       this.isSupported = sent === given || haveSameTokens(sent, given)

@@ -1,18 +1,24 @@
 import type { RequestSettings } from "../../session/settings/requestSettings.js"
 import { bind, EXECUTE } from "../protocol/messages.js"
 import type { Step } from "../protocol/Request.js"
+import { CHANGED, SCHEMA_CHANGED } from "./guardSql.js"
 import { type Prepared, PreparedStatements } from "./PreparedStatements.js"
-import { type Preparable, SCHEMA_CHANGED, type SchemaGuard, Verdict } from "./SchemaGuard.js"
+import type { Preparable, SchemaGuard } from "./SchemaGuard.js"
 import { allowsPrepared } from "./scope.js"
 
 const RUN_UNNAMED = Buffer.concat([bind(""), EXECUTE])
 
-/** How a guard found the schema. It has been `checked-again` after a VACUUM, say, and at the guard's first run. */
-export type Outcome = "untouched" | "checked-again" | "changed"
+/** After this long, a function or cast could have come and gone unseen. Next to that time a cleaning costs nothing. */
+const LONGEST_UNWATCHED = 20
+
+/** The guard has found no change. Unless `isSure`, there may have been one that was undone, so the session needs cleaning. */
+export type OnPassed = (isSure: boolean) => void
 
 /** Makes the steps that run guards and prepared reads on one connection. */
 export class GuardSteps {
   readonly prepared = new PreparedStatements()
+
+  constructor(private readonly now: () => number) {}
 
   /** The connection's own copy of a proved read, if this use of it may run that. */
   preparedRead(
@@ -30,19 +36,33 @@ export class GuardSteps {
     return this.prepared.take(statement) !== undefined
   }
 
-  reporting(guard: SchemaGuard, onOutcome: (outcome: Outcome) => void): Step {
-    return this.step(guard.reporting, true, ([verdict]) => {
-      if (verdict === Verdict.changed) guard.holds = false
-      onOutcome(verdict === null ? "untouched" : verdict === Verdict.changed ? "changed" : "checked-again")
-    })
+  /** `since` is when the first statement that it guards was sent. */
+  reporting(guard: SchemaGuard, since: number, onPassed: OnPassed): Step {
+    return this.step(guard.reporting, true, this.judging(guard, since, onPassed))
   }
 
   /** Behind a proxy it is not `named`, since the name might be looked for in another session. */
-  failing(guard: SchemaGuard, named: boolean, onPassed: () => void): Step {
-    return this.step(guard.failing, named, undefined, onPassed)
+  failing(guard: SchemaGuard, named: boolean, onPassed: OnPassed): Step {
+    return this.step(guard.failing, named, this.judging(guard, guard.watchesCode ? this.now() : 0, onPassed))
   }
 
-  private step(statement: Preparable, named: boolean, onRow?: Step["onRow"], onPassed?: () => void): Step {
+  ofNames(guard: SchemaGuard, onSame: () => void): Step {
+    return this.step(guard.ofNames, true, ([isSame]) => {
+      if (isSame === "f") guard.holds = false
+      if (isSame === "t") onSame()
+    })
+  }
+
+  private judging(guard: SchemaGuard, since: number, onPassed: OnPassed): Step["onRow"] {
+    return ([pages]) => {
+      if (pages === null) return onPassed(!guard.watchesCode || this.now() - since < LONGEST_UNWATCHED)
+      // After a table has shrunk, the statements are proved again for the sake of their plans.
+      if (Number(pages) < guard.smallestTable) guard.holds = false
+      if (Number(pages) !== CHANGED) onPassed(false)
+    }
+  }
+
+  private step(statement: Preparable, named: boolean, onRow: Step["onRow"]): Step {
     const prepared = named ? this.prepared.take(statement) : undefined
     return {
       bytes: prepared?.run ?? Buffer.concat([statement.parse, RUN_UNNAMED]),
@@ -50,7 +70,6 @@ export class GuardSteps {
       onRow,
       onDone: () => {
         if (prepared) prepared.isOnServer = true
-        onPassed?.()
       },
       onError: ({ message }) => {
         // It may have been analysed again without getting to its check, so the next use parses it anew.

@@ -24,7 +24,7 @@ const MOST_RUNS_BETWEEN_TRIES = 100_000
 /** A proof that is used less often than this before its guard fails was not worth making. */
 const USEFUL_RUNS = 50
 const MOST_SCOPES = 32
-const MOST_GUARD_CHARACTERS = 1_000_000
+const MOST_GUARD_CHARACTERS = 3_000_000
 /** So many proofs may follow each other at once, as when a service starts. After that they are spaced out. */
 const BURST = 200
 const SPACING_MILLIS = 250
@@ -98,13 +98,22 @@ export class Proofs {
     const finding = candidate && (await prove(send, candidate, canPrepare).catch(() => undefined))
     this.isProving = false
     entry.startAgain(finding ? entry.runsNeeded : 10 * entry.runsNeeded)
-    entry.proof = finding && this.proofOf(finding, unnamed)
+    entry.proof = finding && this.proofOf(finding, unnamed, entry.scope)
   }
 
-  private proofOf({ guard: text, effects, mayStayPrepared }: Finding, parse: Buffer): Proof {
-    this.guards ??= new LRUCache({ maxSize: MOST_GUARD_CHARACTERS, sizeCalculation: (_, key) => key.length })
-    let guard = this.guards.get(text(""))
-    if (!guard?.holds) this.guards.set(text(""), (guard = new SchemaGuard(text)))
+  private proofOf(
+    { sql, effects, watchesCode, mayStayPrepared, smallestTable }: Finding,
+    parse: Buffer,
+    scope: Scope | undefined
+  ): Proof {
+    // The key is about a third of a guard's texts.
+    this.guards ??= new LRUCache({ maxSize: MOST_GUARD_CHARACTERS, sizeCalculation: (_, key) => 3 * key.length })
+    // The server analyses a prepared statement again whenever it runs under another search path.
+    const key = `${scope?.searchPath} ${sql.reporting}`
+    let guard = this.guards.get(key)
+    if (!guard?.holds) this.guards.set(key, (guard = new SchemaGuard(sql)))
+    guard.watchesCode ||= watchesCode
+    if (mayStayPrepared) guard.smallestTable = Math.max(guard.smallestTable, smallestTable)
     const draws = effects.has("draws")
     return {
       guard,

@@ -4,9 +4,11 @@ import {
   FIRST_USER_ID,
   FUNCTIONS,
   idsIn,
+  MOST_ROWS,
   OPERATORS,
   RELATIONS,
   type Rows,
+  SCHEMAS,
   type Send,
   TYPES,
   UNNAMED_CODE
@@ -34,11 +36,17 @@ export class Reach {
   /** The names under which a new or replaced object would change what the statement does. */
   readonly watched = { functions: new Set<string>(), relations: new Set<string>(), types: new Set<string>() }
   readonly effects = new Set<Effect>()
-  /** The tables that have row-level security, and the roles that their policies are for. */
-  readonly secured = { tables: new Set<number>(), roles: new Set<number>() }
+  readonly views = new Set<number>()
+  /** What a plan depends on a right to: tables with row-level security, their policies' roles, and what is named or inlined. */
+  readonly secured = {
+    tables: new Set<number>(),
+    roles: new Set<number>(),
+    schemas: new Set<number>(),
+    functions: new Set<number>()
+  }
 
   private hasFoldedValue = false
-  private hasView = false
+  private readonly names = new Set<string>()
   private readonly ids = new Set<number>()
   private readonly writtenIds = new Set<number>()
   private readonly writtenNames = new Set<string>()
@@ -66,17 +74,20 @@ export class Reach {
     for (let round = 0; round < MOST_ROUNDS; round++) {
       const sizeBefore = this.size
       const ids = [...this.ids]
-      const [relations, functions, types, others] = [[], [], [], []] as [Rows, Rows, Rows, Rows]
+      const [relations, functions, types, schemas, others]: [Rows, Rows, Rows, Rows, Rows] = [[], [], [], [], []]
       await send([
         asking(relations, RELATIONS, ids, [...this.watched.relations]),
         asking(functions, FUNCTIONS, ids, [...this.functionNames]),
         asking(types, TYPES, ids, [...this.typeNames]),
+        asking(schemas, SCHEMAS, [...this.names]),
         asking(others, OPERATORS, ids, [...this.operators].join(" ")),
         ...(round === 0 ? [asking(others, UNNAMED_CODE)] : [])
       ])
       for (const [reached] of others) addAll(this.ids, idsIn(reached))
+      for (const [id] of schemas) this.secured.schemas.add(Number(id))
       const isHarmless =
         relations.length <= MOST_RELATIONS &&
+        Math.max(functions.length, types.length) < MOST_ROWS &&
         relations.every((row) => this.addRelation(row)) &&
         functions.every((row) => this.addFunction(row)) &&
         types.every((row) => this.addType(row))
@@ -90,7 +101,7 @@ export class Reach {
    * the view's owner, whose roles the guard does not watch.
    */
   get mayFreeze(): boolean {
-    return this.hasFoldedValue || (this.hasView && this.secured.tables.size > 0)
+    return this.hasFoldedValue || (this.views.size > 0 && this.secured.tables.size > 0)
   }
 
   /** Grows whenever there is more to ask about. */
@@ -101,6 +112,7 @@ export class Reach {
   }
 
   private addCode(code: Code): void {
+    addAll(this.names, code.names)
     addAll(this.functionNames, [...code.calls, ...code.fields])
     this.operators.add(code.operators)
     this.setsForSession ||= code.setsForSession
@@ -109,7 +121,7 @@ export class Reach {
 
   private addRelation(row: TextRow): boolean {
     const [id, name, canRead, reads, canWrite, writes, writesOn, hasIdentity, isView, roles] = row
-    this.hasView ||= isView === "t"
+    if (isView === "t") this.views.add(Number(id))
     if (roles !== null) this.secured.tables.add(Number(id))
     // 0 stands for PUBLIC.
     addAll(this.secured.roles, roles?.match(/[1-9]\d*/g)?.map(Number) ?? [])
@@ -131,6 +143,7 @@ export class Reach {
     if (!isCompiled) {
       // The planner calls an IMMUTABLE function once, and keeps the result. Its author may have been wrong about that.
       this.hasFoldedValue ||= volatility === "i"
+      if (language === "sql") this.secured.functions.add(Number(id))
       return (language === "sql" || language === "plpgsql") && this.addBody(readCode(source!, language), reached!)
     }
     // A parse tree does not show whether its `set_config` ends with the transaction.

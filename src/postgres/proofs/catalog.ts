@@ -6,6 +6,9 @@ import { type Step, step } from "../protocol/Request.js"
 /** The ids below this belong to PostgreSQL itself. */
 export const FIRST_USER_ID = 16_384
 
+/** With a schema for each tenant, one name can stand for thousands of objects. A proof that gets this many gives up. */
+export const MOST_ROWS = 400
+
 export type Rows = Array<TextRow>
 
 /** Sends steps in one round trip, inside the proof's transaction. */
@@ -49,7 +52,8 @@ export const RELATIONS = `SELECT c.oid, relname, relkind <> 'f' AND relpersisten
       ${all("inhrelid", "pg_inherits WHERE inhparent = c.oid")}),
     EXISTS (SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attidentity <> ''), relkind = 'v',
     CASE WHEN relrowsecurity THEN concat(${all("polroles", "pg_policy WHERE polrelid = c.oid")}) END
-  FROM pg_catalog.pg_class c WHERE relkind NOT IN ('i', 'I') AND (c.oid = ANY ($1::oid[]) OR relname = ANY ($2::name[]))`
+  FROM pg_catalog.pg_class c WHERE relkind NOT IN ('i', 'I') AND (c.oid = ANY ($1::oid[]) OR relname = ANY ($2::name[]))
+  LIMIT ${MOST_ROWS}`
 
 const aggregateParts = ["trans", "final", "combine", "serial", "deserial", "mtrans", "minvtrans", "mfinal"]
 
@@ -59,12 +63,15 @@ export const FUNCTIONS = `SELECT p.oid, proname, CASE prokind WHEN 'a' THEN 'agg
       prorettype, proargtypes, proallargtypes, proargdefaults, to_jsonb(p) ->> 'prosqlbody',
       ${all(aggregateParts.map((part) => `':funcid', agg${part}fn::oid`).join(", "), "pg_aggregate WHERE aggfnoid = p.oid")}) END
   FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = prolang
-  WHERE p.oid = ANY ($1::oid[]) OR proname = ANY ($2::name[])`
+  WHERE p.oid = ANY ($1::oid[]) OR proname = ANY ($2::name[]) LIMIT ${MOST_ROWS}`
 
 /** For each of the user's types: whether it can be proved, and what its parts and casts reach. Domains and ranges run code. */
 export const TYPES = `SELECT t.oid, typname, typtype IN ('b', 'c', 'e'),
     concat_ws(' ', typelem, typrelid, ${all("':funcid', castfunc", "pg_cast WHERE ARRAY[t.oid, typarray] && ARRAY[castsource, casttarget]")})
-  FROM pg_catalog.pg_type t WHERE t.oid >= ${FIRST_USER_ID} AND (t.oid = ANY ($1::oid[]) OR typname = ANY ($2::name[]))`
+  FROM pg_catalog.pg_type t WHERE t.oid >= ${FIRST_USER_ID} AND (t.oid = ANY ($1::oid[]) OR typname = ANY ($2::name[]))
+  LIMIT ${MOST_ROWS}`
+
+export const SCHEMAS = "SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = ANY ($1::name[])"
 
 /** What the user's operators reach, of those whose name is part of `$2`. */
 export const OPERATORS = `SELECT concat_ws(' ', ':funcid', oprcode::oid, oprcom, oprnegate) FROM pg_catalog.pg_operator

@@ -3,10 +3,10 @@ import { closeStatement, parameterTypesOf, withName } from "../protocol/messages
 import { type Step, step } from "../protocol/Request.js"
 import { asking, type Rows, type Send } from "./catalog.js"
 import type { Effect } from "./compiledFunctions.js"
+import { draftGuard, type GuardSql } from "./guardSql.js"
 import { Reach } from "./Reach.js"
 import type { Code } from "./readCode.js"
 import { readsByKey, UNIQUE_KEYS } from "./readsByKey.js"
-import { draftGuard, type GuardText } from "./SchemaGuard.js"
 import type { Scope } from "./scope.js"
 
 /** A statement that has repeated. */
@@ -18,7 +18,10 @@ export interface Candidate {
 }
 
 export interface Finding {
-  readonly guard: GuardText
+  readonly sql: GuardSql
+  /** These two are as in `SchemaGuard`. */
+  readonly watchesCode: boolean
+  readonly smallestTable: number
   readonly effects: ReadonlySet<Effect>
   /** It is a read that gives the same rows, as quickly, when it is kept prepared. */
   readonly mayStayPrepared: boolean
@@ -43,7 +46,7 @@ const explaining = ({ code, parse }: Candidate, reach: Reach, plans: Rows, index
   return [
     after(
       [closeStatement(NAME), withName(parse, NAME)],
-      asking(plans, `EXPLAIN (FORMAT JSON) EXECUTE ${NAME}${values}`)
+      asking(plans, `EXPLAIN (FORMAT JSON, VERBOSE) EXECUTE ${NAME}${values}`)
     ),
     after([closeStatement(NAME)], asking(indexes, UNIQUE_KEYS, [...reach.relations.keys()]))
   ]
@@ -60,11 +63,21 @@ export const prove = async (send: Send, candidate: Candidate, canPrepare: boolea
   const reach = new Reach(code, locks)
   if (!(await reach.explore(send))) return undefined
 
-  const { effects, mayFreeze, relations } = reach
-  const draft = draftGuard(reach, [...new Set(locks.flatMap(([id]) => relations.get(Number(id)) ?? []))])
+  const { effects, mayFreeze, watched } = reach
+  const draft = draftGuard(
+    reach,
+    locks.map(([id]) => Number(id))
+  )
   const needsPlan = canPrepare && !effects.has("writes") && !effects.has("draws") && !mayFreeze
   await send([asking(expected, draft.question), ...(needsPlan ? explaining(candidate, reach, plans, indexes) : [])])
-  const [names, definitions] = expected[0]!
+  const [names, definitions, pages] = expected[0]!
   const mayStayPrepared = needsPlan && readsByKey(plans[0]![0]!, indexes)
-  return { guard: draft.text(names!, definitions!), effects, mayStayPrepared }
+  const watchesCode = watched.functions.size > 0 || code.hasCast
+  return {
+    sql: draft.complete(names!, definitions!),
+    watchesCode,
+    smallestTable: Number(pages),
+    effects,
+    mayStayPrepared
+  }
 }

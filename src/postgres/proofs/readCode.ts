@@ -15,7 +15,8 @@ export interface Code {
   /** The highest number after a `$`. */
   readonly parameters: number
   readonly writes: boolean
-  /** It has a string whose meaning may depend on when it is parsed, as that of `'now'` does. */
+  readonly hasCast: boolean
+  /** It has a collation, or a string such as `'now'`, whose meaning may depend on when it is parsed. */
   readonly hasOpenLiteral: boolean
   /** It calls `set_config` in any way other than `set_config('app.name', value, true)`, which ends with its transaction. */
   readonly setsForSession: boolean
@@ -51,10 +52,12 @@ const tokenize = (sql: string): Array<Token> | undefined => {
   return tokens
 }
 
-/** Whether a string here is plain text, whenever it is parsed. */
+/** Whether a string here is plain text, whenever it is parsed: as in `nullif(f(), '')`, `current_setting('a')` or `j ->> 'a'`. */
 const isPlainText = (text: string, [second, last]: ReadonlyArray<string>, next: string): boolean =>
   next !== "::" &&
-  (text === "''" || (second === "current_setting" && last === "(") || (/^[->]$/.test(second!) && last === ">"))
+  ((text === "''" && second === ")" && last === ",") ||
+    (second === "current_setting" && last === "(") ||
+    (/^[->]$/.test(second!) && last === ">"))
 
 /** `undefined` if it has a command, builds SQL as it runs, or cannot be read with certainty. */
 export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undefined => {
@@ -62,13 +65,14 @@ export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undef
   if (!tokens) return undefined
   const [names, types, calls, fields] = [new Set<string>(), new Set<string>(), new Set<string>(), new Set<string>()]
   let mayCast = false
-  const flags = { parameters: 0, writes: false, hasOpenLiteral: false, setsForSession: false }
+  const flags = { parameters: 0, writes: false, hasCast: false, hasOpenLiteral: false, setsForSession: false }
   const textAt = (index: number): string => tokens[index]?.text ?? ";"
 
   for (const [index, { kind, text }] of tokens.entries()) {
     const [last, next] = [textAt(index - 1), textAt(index + 1)]
     const isString = kind === "literal" && !/^\d/.test(text)
-    flags.hasOpenLiteral ||= isString && !isPlainText(text, [textAt(index - 2), last], next)
+    flags.hasOpenLiteral ||= text === "collate" || (isString && !isPlainText(text, [textAt(index - 2), last], next))
+    flags.hasCast ||= text === "::" || text === "cast"
     mayCast ||= isString || text === "::" || text === "("
     if (kind === "symbol" && text[0] === "$") flags.parameters = Math.max(flags.parameters, Number(text.slice(1)))
     if (kind !== "word" && kind !== "quotedName") continue

@@ -17,13 +17,26 @@ interface PlanNode {
 /** These give no more than one row for each that they get. */
 const passingNodes = /^(Result|Limit|Nested Loop|Sort|Aggregate|Unique|Memoize|Materialize|Subquery Scan)$/
 
-/** A `varchar` is compared as `((name)::text = $1)`. */
+/** Leaves out the table before a column, and the `::text` with which a `varchar` is compared. */
+const simplified = (expression: string): string =>
+  expression.replace(/\((\w+|"[^"]+")\./g, "(").replace(/\(\((\w+|"[^"]+")\)::text /g, "($1 ")
+
 const equates = (condition: string, column: string): boolean =>
-  condition
-    .replaceAll(`((${column})::text = `, () => `(${column} = `)
+  simplified(condition)
     .split(`(${column} = `)
     .slice(1)
     .some((value) => !value.startsWith("ANY "))
+
+const columnWithParameter = /\(([a-z_]\w*|"[^"]+") (=|<>|<=?|>=?) \$\d+\)/g
+
+/**
+ * A plan for given values works out what it can from them first, which can raise an error or spare one, as in
+ * `$2 OR 1 / n > 0`. It can do nothing with a value that is only compared to a column.
+ */
+const onlyComparesParameters = (part: unknown): boolean =>
+  typeof part === "string"
+    ? !/\$\d/.test(simplified(part).replace(columnWithParameter, ""))
+    : typeof part !== "object" || Object.values(part ?? {}).every(onlyComparesParameters)
 
 /** `explained` is the generic plan, in JSON, and `indexes` the answer to `UNIQUE_KEYS`. */
 export const readsByKey = (explained: string, indexes: ReadonlyArray<TextRow>): boolean => {
@@ -36,5 +49,6 @@ export const readsByKey = (explained: string, indexes: ReadonlyArray<TextRow>): 
   }
   const isBounded = (node: PlanNode): boolean =>
     (passingNodes.test(node["Node Type"]) || findsOneRow(node)) && (node.Plans ?? []).every(isBounded)
-  return (JSON.parse(explained) as Array<{ readonly Plan: PlanNode }>).every(({ Plan }) => isBounded(Plan))
+  const plans = JSON.parse(explained) as Array<{ readonly Plan: PlanNode }>
+  return plans.every(({ Plan }) => isBounded(Plan) && onlyComparesParameters(Plan))
 }

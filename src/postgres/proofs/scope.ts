@@ -8,7 +8,7 @@ export class Scope {
 
   constructor(
     private readonly role: string | undefined,
-    private readonly searchPath: string | undefined
+    readonly searchPath: string | undefined
   ) {
     this.key = JSON.stringify([role, searchPath])
   }

@@ -76,6 +76,17 @@ export const NO_VALUES = bind("")
 export const isUnnamedBind = (sent: Buffer | undefined): boolean =>
   sent?.[0] === Sent.bind && sent[HEADER_LENGTH] === 0 && sent[HEADER_LENGTH + 1] === 0
 
+/** Whether one of the values in a Bind of the unnamed statement is NULL. */
+export const hasNull = (bind: Buffer): boolean => {
+  const countAt = HEADER_LENGTH + 4 + 2 * bind.readUInt16BE(HEADER_LENGTH + 2)
+  for (let left = bind.readUInt16BE(countAt), at = countAt + 2; left > 0; left--) {
+    const size = bind.readInt32BE(at)
+    if (size < 0) return true
+    at += 4 + size
+  }
+  return false
+}
+
 /** The Parse of a simple Query's text, which is copied as it is. */
 export const parseOf = (query: Buffer): Buffer => {
   const parse = Buffer.allocUnsafe(query.length + 3)

@@ -78,6 +78,9 @@ export interface CleanerEvents {
  */
 type Method = "usual" | "deallocating" | "discard-all"
 
+/** What follows a cleaning. At a `hand-back` that is another client of a pooler, who must not get our set-up. */
+export type Occasion = "before-begin" | "before-statement" | "hand-back"
+
 /** What a loan may have done that needs more than the usual steps. */
 type Change = "prepared" | "schema" | "login"
 
@@ -205,14 +208,14 @@ export class Cleaner {
     return ++this.failures < MOST_FAILURES
   }
 
-  /** Without `withSetUp`, it leaves the session fit for another client of a pooler. */
-  steps(link: Link, withSetUp: boolean): Array<Step> {
+  steps(link: Link, occasion: Occasion): Array<Step> {
+    const withSetUp = occasion !== "hand-back"
     const { given, setUp } = this
     const restores = withSetUp && setUp.after.length > 0 ? [...given, ...setUp.after] : given
     const steps = this.onlyDiscards
       ? this.discarding(link, restores)
       : link === "pooled" && this.prepared !== "lost"
-        ? this.inOneStatement(withSetUp)
+        ? this.inOneStatement(occasion)
         : this.resetting(link, restores)
     if (this.changes.size > 0) this.changes.clear()
     if (link === "pooled") this.sequences.endLoan()
@@ -227,15 +230,16 @@ export class Cleaner {
   }
 
   /** A session that is being handed back is cleaned inside BEGIN, so that a failure keeps it from the pooler's next client. */
-  private inOneStatement(withSetUp: boolean): Array<Step> {
-    const restores = withSetUp ? this.setUp.after : []
+  private inOneStatement(occasion: Occasion): Array<Step> {
+    const restores = occasion === "hand-back" ? [] : this.setUp.after
     const { haveCache } = this.sequences
     const sequences = haveCache
       ? "kept"
       : this.sequences.isCheckDue(this.changes.has("schema"))
         ? "checked"
         : "discarded"
-    const commits = withSetUp && restores.length === 0
+    // After anything but a COMMIT of its own, the server refuses statements such as VACUUM in the same request.
+    const commits = occasion === "before-begin" && restores.length === 0
     const usual = this.pooled!.step(sequences, commits)
     return commits ? [this.ending(usual.bytes)] : [BEGIN, usual, ...restores, this.ending(UNNAMED.commit.bytes)]
   }

@@ -2,7 +2,7 @@ import { cleaningFailed, type Link } from "../../session/Wire.js"
 import type { Send } from "../proofs/catalog.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import type { Failure, Request, Step } from "../protocol/Request.js"
-import type { Cleaner } from "../reset/Cleaner.js"
+import type { Cleaner, Occasion } from "../reset/Cleaner.js"
 import { BEGIN, COMMIT, ROLLBACK } from "./frame.js"
 import { isHeld, PIN, SessionPin } from "./SessionPin.js"
 
@@ -38,8 +38,7 @@ export class OwnRequests {
   /** Rolls back and cleans, in a request of its own. */
   clean(done: (error?: Error) => void): void {
     // A pooler's session goes to another client afterwards, who must not get what our set-up has left.
-    const withSetUp = this.#link !== "pooled"
-    const steps = this.cleaningSteps(false, withSetUp)
+    const steps = this.cleaningSteps(false, this.#link === "pooled" ? "hand-back" : "before-statement")
     if (steps.length === 0) return done()
     this.send(steps, (failure) => {
       if (!failure) return done()
@@ -50,11 +49,11 @@ export class OwnRequests {
   }
 
   /** The steps that give a statement a session with nothing in it but its own loan's doing. */
-  cleaningSteps(pooled: boolean, withSetUp = true): Array<Step> {
+  cleaningSteps(pooled: boolean, occasion: Occasion): Array<Step> {
     const { cleaner, pipeline } = this
     // With no transaction open, a pooler picks a session that another client may have used.
     const isNewSession = pooled && pipeline.status === "I"
-    const steps = cleaner && (cleaner.owed || isNewSession) ? cleaner.steps(this.#link, withSetUp) : []
+    const steps = cleaner && (cleaner.owed || isNewSession) ? cleaner.steps(this.#link, occasion) : []
     if (this.transactionOwner === "pool" && pipeline.status !== "I" && pipeline.isStatusKnown)
       steps.unshift(END_OUR_TRANSACTION)
     return steps
@@ -83,7 +82,7 @@ export class OwnRequests {
 
   /** What follows a transaction: the session is cleaned for the pooler's next client, or else pinned. */
   handBackSteps(): ReadonlyArray<Step> {
-    return this.pin.takeIfWanted() ? PIN : this.#cleaner!.steps("pooled", false)
+    return this.pin.takeIfWanted() ? PIN : this.#cleaner!.steps("pooled", "hand-back")
   }
 
   // Batches and proofs, which have a connection to themselves.
@@ -98,7 +97,7 @@ export class OwnRequests {
     if (this.takesSeveralRequests) return this.pipeline.send(...requests)
     const [{ before: reads, done }] = requests as [Request]
     const pooled = this.#link === "pooled"
-    const cleaning = this.cleaningSteps(pooled)
+    const cleaning = this.cleaningSteps(pooled, "before-begin")
     const steps = pooled ? [...cleaning, BEGIN, ...reads, COMMIT, ...this.handBackSteps()] : [...cleaning, ...reads]
     this.send(steps, (failure) => {
       if (this.#link === "proxied") this.distrustSession()
@@ -115,7 +114,7 @@ export class OwnRequests {
 
   /** Runs a transaction of the pool's own that takes several round trips. `work` begins it, and the next `clean` ends it. */
   async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
-    const cleaning = this.cleaningSteps(this.#link === "pooled")
+    const cleaning = this.cleaningSteps(this.#link === "pooled", "before-begin")
     await work(async (steps) => {
       const failure = await new Promise<Failure | undefined>((done) =>
         this.send([...cleaning.splice(0), ...steps], done)

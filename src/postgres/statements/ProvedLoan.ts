@@ -2,12 +2,12 @@ import type { Statement, WireContext } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { words } from "../../sqltext/tokens.js"
 import { FIRST_USER_ID } from "../proofs/catalog.js"
-import { GuardSteps } from "../proofs/GuardSteps.js"
+import { GuardSteps, type OnPassed } from "../proofs/GuardSteps.js"
 import type { Due, Entry, Proof, Proofs } from "../proofs/Proofs.js"
 import { haveSameTokens } from "../proofs/readCode.js"
 import type { SchemaGuard } from "../proofs/SchemaGuard.js"
 import type { Scope } from "../proofs/scope.js"
-import { parameterTypesOf } from "../protocol/messages.js"
+import { hasNull, parameterTypesOf } from "../protocol/messages.js"
 import type { Step } from "../protocol/Request.js"
 import type { Situation } from "./frame.js"
 import type { Outgoing } from "./Outgoing.js"
@@ -29,6 +29,8 @@ export const hasOnlyBuiltInTypes = (parse: Buffer): boolean => parameterTypesOf(
 export interface Shortcut {
   /** None for transaction control. */
   readonly proof: Proof | undefined
+  /** It goes just before the statement. */
+  readonly check?: Step | undefined
   /** They follow it in its request. */
   readonly guards: ReadonlyArray<Step>
   /** Set if it runs as a prepared read. */
@@ -39,12 +41,13 @@ const NO_GUARDS: ReadonlyArray<Step> = []
 
 /** Follows a loan for as long as all its statements are proved, and has their guards run whenever a transaction ends. */
 export class ProvedLoan {
-  readonly steps = new GuardSteps()
+  readonly steps: GuardSteps
   due: Due | undefined = undefined
-  /** The guards of the open transaction's statements, and the scope that those ran in. */
+  /** The guards of the open transaction's statements, the scope that those ran in, and when the first was sent. */
   private readonly unsent = new Set<SchemaGuard>()
   private scope: Scope | undefined = undefined
-  /** How many guards have been sent and have not passed. After an error that stays above zero. */
+  private since = 0
+  /** How many guards have been sent and have not passed for sure. After an error that stays above zero. */
   private unpassed = 0
   #hasDrawn = false
   /** No statement has shown a sign of changing the session, so the next one would parse in any other session too. */
@@ -53,7 +56,9 @@ export class ProvedLoan {
   constructor(
     readonly proofs: Proofs,
     private readonly context: WireContext
-  ) {}
+  ) {
+    this.steps = new GuardSteps(context.now)
+  }
 
   get hasDrawn(): boolean {
     return this.#hasDrawn
@@ -90,7 +95,7 @@ export class ProvedLoan {
       }
     }
     const proof = entry?.current
-    if (!proof) return undefined
+    if (!proof || situation.transaction === "failed") return undefined
     const { guard } = proof
     if (situation.transaction === "none") {
       const shortcut = this.asPrepared(outgoing, proof)
@@ -98,54 +103,59 @@ export class ProvedLoan {
     }
     if (!this.steps.hasRoomFor(guard.reporting)) return undefined
     this.#hasDrawn ||= proof.draws
-    if (situation.transaction === "none") return { proof, guards: [this.reporting(guard)], read: undefined }
+    if (situation.transaction === "none")
+      return { proof, guards: [this.reporting(guard, this.context.now())], read: undefined }
     if (this.unsent.size >= MOST_GUARDS || (this.unsent.size > 0 && this.scope?.key !== entry!.scope?.key))
       return undefined
+    if (this.unsent.size === 0) this.since = this.context.now()
     this.unsent.add(guard)
     this.scope = entry!.scope
-    return { proof, guards: NO_GUARDS, read: undefined }
+    // A function or cast that is new now may be gone again by the COMMIT.
+    if (guard.watchesCode) this.unpassed++
+    const check = guard.watchesCode ? this.steps.ofNames(guard, () => this.passed(true)) : undefined
+    return { proof, check, guards: NO_GUARDS, read: undefined }
   }
 
   private asPrepared(outgoing: Outgoing, proof: Proof): Shortcut | undefined {
     const { statement, parse, bind } = outgoing
     // If the guard fails, the session is cleaned before the read runs again, and the loan would lose its `currval`.
-    const prepared = bind && !this.#hasDrawn && this.steps.preparedRead(proof.prepared, parse!, statement.settings)
+    // And a plan for all values evaluates what a NULL would have spared.
+    const prepared =
+      proof.prepared &&
+      bind &&
+      !this.#hasDrawn &&
+      !hasNull(bind) &&
+      this.steps.preparedRead(proof.prepared, parse!, statement.settings)
     if (!prepared || !this.steps.hasRoomFor(proof.guard.failing)) return undefined
     this.unpassed++
     const guards = [this.steps.failing(proof.guard, true, this.passed)]
     return { proof, guards, read: new PreparedRead(prepared, bind, outgoing) }
   }
 
-  private readonly passed = (): void => {
-    this.unpassed--
+  private readonly passed: OnPassed = (isSure) => {
+    if (isSure) this.unpassed--
   }
 
-  private reporting(guard: SchemaGuard): Step {
+  private reporting(guard: SchemaGuard, since: number): Step {
     this.unpassed++
-    return this.steps.reporting(guard, (outcome) => outcome !== "changed" && this.passed())
+    return this.steps.reporting(guard, since, this.passed)
   }
 
-  /**
-   * These follow the COMMIT, so that nothing they do can undo it. By then the locks are gone, and the schema could have
-   * changed and changed back, so only `untouched` will do.
-   */
+  /** These follow the COMMIT, so that nothing they do can undo it. */
   private takeUnsent(): ReadonlyArray<Step> {
     if (this.unsent.size === 0) return NO_GUARDS
-    const steps = [...this.unsent].map((guard) =>
-      this.steps.reporting(guard, (outcome) => outcome === "untouched" && this.passed())
-    )
-    this.unpassed += steps.length
+    const steps = [...this.unsent].map((guard) => this.reporting(guard, this.since))
     this.unsent.clear()
     return [...(this.scope ? [this.scope.apply] : []), ...steps].map((step) => ({ ...step, cleans: true }))
   }
 
-  /** A prepared read has failed, so its guard was skipped. These steps ask in its place. */
+  /** A read has failed, so its guard was skipped. These steps ask in its place. The session is cleaned whatever they find. */
   askAgain(guard: SchemaGuard, scope: Scope | undefined, onPassed: () => void): Array<Step> {
-    const step = this.steps.reporting(guard, (outcome) => outcome !== "changed" && onPassed())
+    const step = this.steps.reporting(guard, 0, onPassed)
     return scope ? [scope.apply, step] : [step]
   }
 
-  /** The guards that have not passed no longer matter, since the session is being cleaned or has been checked again. */
+  /** The guards that have not passed no longer matter, since the session is being cleaned. */
   dismissGuards(): void {
     this.unpassed = 0
   }

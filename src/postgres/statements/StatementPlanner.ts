@@ -85,7 +85,10 @@ export class StatementPlanner {
     const attempt: Attempt = { outgoing, frame: framed, situation, pin: this.own.pin.state, entry, shortcut }
 
     const dropsNames = cleaner !== undefined && cleaner.dropsNames && (cleaner.owed || situation.pooled)
-    const before = this.own.cleaningSteps(situation.pooled)
+    const before = this.own.cleaningSteps(
+      situation.pooled,
+      this.opener || framed.wraps ? "before-begin" : "before-statement"
+    )
     if (cleaner && !statement.internal) {
       if (before.length === 0 && this.couldReadSequences(attempt)) before.push(...cleaner.sequenceSteps())
       cleaner.note(traits, shortcut !== undefined)
@@ -94,6 +97,7 @@ export class StatementPlanner {
     if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
     if (applying?.needsTransaction) before.push(...applying.steps)
+    if (shortcut?.check) before.push(shortcut.check)
 
     // The guard of a prepared read fails if that has come to write.
     const check = shortcut?.read ? undefined : this.writeCheck.after(statement, traits, situation.sharesRequest)
@@ -220,7 +224,6 @@ export class StatementPlanner {
       this.proved.askAgain(proof!.guard, entry!.scope, () => (hasPassed = true)),
       () => {
         if (!hasPassed) return sendAfresh()
-        this.proved.dismissGuards()
         read.release()
         outgoing.done(error, false)
       }
