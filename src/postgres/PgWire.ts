@@ -26,6 +26,7 @@ import { readChannel, readParameterStatus, Reply } from "./protocol/replies.js"
 import { describeUnexplained, type Given, newSession, readGiven } from "./reset/baseline.js"
 import { Cleaner, type CleanerEvents } from "./reset/Cleaner.js"
 import { keepSetUp } from "./reset/keepSetUp.js"
+import { ALLOWS_DO } from "./reset/PooledCleaning.js"
 import { COUNT_SEQUENCES } from "./reset/Sequences.js"
 import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
 import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
@@ -58,6 +59,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private dropListeners: (() => void) | undefined = undefined
   /** The client's user has ended it, or has had its error, and needs no other. */
   private isEndKnown = false
+  private allowsDo = false
   private isStandby = false
   /** The server process in which the first cleaning ran, behind a proxy. */
   private pid: string | undefined = undefined
@@ -264,6 +266,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
     const [snapshot, sequences, written] = await askEach(run, [newSession(atLogin), COUNT_SEQUENCES, HAS_WRITTEN])
     this.given = await readGiven(run, snapshot, this.login.settings)
+    this.allowsDo = link !== "direct" && (await askEach(run, [ALLOWS_DO]))[0]?.[0] === "1"
     if (sequences) cleaner.sequences.counted(sequences)
     this.planner.writeCheck.isSupported = written !== undefined
     this.use(link, (this.cleaner = cleaner))
@@ -273,7 +276,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   private use(link: Link, cleaner: Cleaner): void {
     const { ofOwnSession, ofPooledSession, unexplained } = this.given!
-    cleaner.keepGiven(link === "pooled" ? ofPooledSession : ofOwnSession)
+    cleaner.keepGiven(link === "pooled" ? ofPooledSession : ofOwnSession, this.allowsDo)
     if (link === "pooled" && unexplained.length > 0)
       this.context.warnOnce("given", () => describeUnexplained(unexplained))
     this.own.use(link, cleaner)
@@ -300,7 +303,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   private get isProofDue(): boolean {
     const { due, proofs } = this.proved
-    return due !== undefined && this.planner.usesProofs && proofs.mayProve(due.entry, this.context.now())
+    return due !== undefined && this.planner.usesProofs && proofs.mayProve(due.entry, this.context)
   }
 
   /** Between two loans, so that no caller's own statement waits for it. */
@@ -308,7 +311,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     const { due, proofs } = this.proved
     this.proved.due = undefined
     const prove = (send: Send): Promise<void> =>
-      proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context.now())
+      proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context)
     await this.unlessClosed(this.own.inOwnTransaction(prove))
   }
 

@@ -4,25 +4,19 @@ import { Loan } from "../../src/core/model.js"
 import { QueryStats } from "../../src/batch/QueryStats.js"
 import { PoolState } from "../../src/core/PoolState.js"
 
-const proven = (millis) => {
+const timed = (millis) => {
   const queryStats = new QueryStats()
-  queryStats.wroteNothing()
   queryStats.ranAlone(millis)
   return queryStats
 }
 
 describe("a query's stats", () => {
-  it("let it be batched only once it has been quick, and never after it has written", () => {
-    expect([new QueryStats(), proven(6), proven(2)].map((queryStats) => queryStats.estimatedMillis(0))).toEqual([
+  it("let it be batched only once it has been quick", () => {
+    expect([new QueryStats(), timed(6), timed(2)].map((queryStats) => queryStats.estimatedMillis(0))).toEqual([
       Infinity,
       Infinity,
       2
     ])
-    const writer = proven(1)
-    writer.wrote()
-    writer.wroteNothing()
-    writer.ranAlone(0)
-    expect(writer.estimatedMillis(1e12)).toBe(Infinity)
   })
 
   it("keep it alone while a run is late, and afterwards the longer the later that was", () => {
@@ -31,7 +25,7 @@ describe("a query's stats", () => {
       [1_000, 250_000],
       [60_000, 600_625]
     ]) {
-      const queryStats = proven(1)
+      const queryStats = timed(1)
       queryStats.becameLate()
       expect(queryStats.estimatedMillis(1e9)).toBe(Infinity)
       queryStats.endedLate(millis, 0)
@@ -40,11 +34,10 @@ describe("a query's stats", () => {
   })
 
   it("halve the batches after each late one, and forgive that as reads come back in time", () => {
-    const queryStats = proven(0)
+    const queryStats = timed(0)
     const afterLateBatch = (reads) => {
       for (let read = 0; read < reads; read++) queryStats.wasInLateBatch(reads)
       expect(queryStats.estimatedMillis(0)).toBe(Infinity)
-      queryStats.wroteNothing()
       queryStats.ranAlone(0)
       return Math.floor(10 / queryStats.estimatedMillis(0))
     }

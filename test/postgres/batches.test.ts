@@ -158,6 +158,7 @@ describe.each(
       for (const fiber of others) expect(yield* Fiber.join(fiber)).toMatchObject({ did: "quick" })
 
       // Nobody waits for a connection, so the batch is not cancelled.
+      yield* blocked(2)
       yield* Effect.forEach(Array(8), () => advance(100))
       yield* blocked(2)
       yield* ask(rival, "ROLLBACK")

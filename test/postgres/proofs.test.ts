@@ -6,10 +6,11 @@ import { readFileSync } from "node:fs"
 import { join } from "node:path"
 import { Kysely, PostgresDialect } from "kysely"
 import { describe, expect, it } from "@effect/vitest"
-import { together, until, warmUp } from "../support/batching.js"
+import { joinAll, queueUp, together, until, warmUp } from "../support/batching.js"
 import { advance } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
+import { queryOnce } from "../support/runningPostgres.js"
 import { connect } from "../support/sqlClients.js"
 
 const leak = "set_config('app.mark', 'behind', false)"
@@ -102,7 +103,7 @@ const start = (options, url) =>
         return proxy.sent
       })
     const isCleaned = (effect) => Effect.map(sentFor(effect), (sent) => /pool_settings|RESET ALL/.test(sent))
-    return { sql, pool, rows, sentFor, isCleaned }
+    return { sql, pool, proxy, rows, sentFor, isCleaned }
   })
 
 describe("a loan of proved statements is not cleaned", () => {
@@ -246,6 +247,87 @@ it.scoped("an overload that is gone again by the time of the guard leaves nothin
   })
 )
 
+it.scoped("a view or cast that is gone again by the end of a transaction leaves nothing behind", () =>
+  Effect.gen(function* () {
+    const { pool, rows } = yield* start()
+    yield* server.sql(`CREATE SCHEMA AUTHORIZATION app; SET ROLE app; CREATE TYPE public.size AS ENUM ('big');
+      CREATE TABLE public.boxes AS SELECT 'big'::size AS size, ''::varchar AS label;
+      CREATE FUNCTION public.locking(size) RETURNS varchar LANGUAGE sql AS 'SELECT pg_advisory_lock(6)::text'`)
+    yield* Effect.addFinalizer(() => server.sql("DROP SCHEMA app CASCADE"))
+    const locks = rows("SELECT count(*)::int AS n FROM pg_locks WHERE locktype = 'advisory'")
+    for (const [texts, add, drop] of [
+      [
+        ["SAVEPOINT a", "TABLE boxes", "ROLLBACK TO a"],
+        "CREATE VIEW app.boxes AS SELECT locking('big')",
+        "DROP VIEW app.boxes"
+      ],
+      [
+        ["UPDATE boxes SET label = size"],
+        "CREATE CAST (size AS varchar) WITH FUNCTION locking AS ASSIGNMENT",
+        "DROP CAST (size AS varchar)"
+      ]
+    ]) {
+      const loan = (atEnd) =>
+        pool.transaction(({ query }) =>
+          Effect.zipRight(
+            Effect.forEach(texts, (text) => query(text)),
+            atEnd
+          )
+        )
+      yield* warmUp(pool, loan(Effect.void), loan(Effect.void))
+      yield* server.sql(`SET ROLE app; ${add}`)
+      expect(yield* loan(server.sql(drop, "SELECT FROM pg_locks WHERE locktype = 'advisory'"))).toHaveLength(1)
+      expect(yield* locks).toEqual([{ n: 0 }])
+    }
+  })
+)
+
+it.scoped("a new trigger on a proved write cannot read an earlier borrower's lastval", () =>
+  Effect.gen(function* () {
+    const { pool, rows } = yield* start()
+    yield* server.sql("SET ROLE app; CREATE TABLE notes (id serial, n bigint); INSERT INTO notes (n) VALUES (0)")
+    const [insert, update] = [rows("INSERT INTO orders (total) VALUES (0)"), rows("UPDATE notes SET n = 1")]
+    yield* warmUp(pool, update, insert, insert)
+    yield* server.sql(`CREATE FUNCTION copy_last() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n = lastval(); RETURN NEW; END';
+      CREATE TRIGGER copy_last BEFORE UPDATE ON notes FOR EACH ROW EXECUTE FUNCTION copy_last()`)
+    expect(yield* Effect.flip(update)).toMatchObject({ code: "55000" })
+  })
+)
+
+it.scopedLive("while callers wait, a slow proof is not followed by another at once", () =>
+  Effect.gen(function* () {
+    const proxy = yield* proxyTo(server)
+    // A proof then takes the time of six statements, and earns the pool ten times that without one.
+    proxy.delay = 25
+    const pool = yield* PgPool.make({
+      url: server.urlAt(proxy.port),
+      maxSize: 1,
+      waitTimeout: "1 minute",
+      resetTimeout: "1 minute"
+    })
+    const reads = ["SELECT 'one'", "SELECT 'other'"].map((text) => pool.query(text))
+    proxy.sent = ""
+    yield* Effect.all([...reads, ...reads, ...reads, pool.query("SHOW work_mem")], { concurrency: "unbounded" })
+    expect(proxy.sent.split("pg_lock_status")).toHaveLength(2)
+  })
+)
+
+it.scoped("behind PgBouncer, a role that may not run PL/pgSQL is cleaned all the same", () =>
+  Effect.gen(function* () {
+    yield* server.during(
+      "REVOKE USAGE ON LANGUAGE plpgsql FROM PUBLIC; GRANT USAGE ON LANGUAGE plpgsql TO app",
+      "GRANT USAGE ON LANGUAGE plpgsql TO PUBLIC"
+    )
+    const { url } = yield* bouncerTo(server, 1)
+    const { rows } = yield* start({ onConnect: ({ query }) => query("SET ROLE guest") }, url)
+    const WHO = "SELECT current_user::text AS who"
+    expect([yield* rows(WHO), yield* Effect.promise(() => queryOnce({ connectionString: url }, WHO))]).toEqual([
+      [{ who: "guest" }],
+      [{ who: "app" }]
+    ])
+  })
+)
+
 describe("a proved read", () => {
   it.scoped("stays prepared only if it reads by key, and nothing in it can freeze", () =>
     Effect.gen(function* () {
@@ -253,6 +335,8 @@ describe("a proved read", () => {
       const isKept = {
         "SELECT total FROM orders WHERE id = 1": true,
         "SELECT name FROM orders o JOIN customers c ON c.id = o.customer WHERE o.id = 1": true,
+        "SELECT total FROM orders WHERE id = 1 AND total > 0": true,
+        "SELECT total FROM orders WHERE id = 1 AND customer = 1": false,
         "SELECT total FROM orders WHERE customer = 1": false,
         "SELECT total FROM orders WHERE id IN (1, 2)": false,
         "SELECT total FROM orders WHERE id > 1 ORDER BY id LIMIT 1": false,
@@ -428,8 +512,7 @@ describe("the server's log", () => {
           "VACUUM ANALYZE orders",
           "CREATE TEMP TABLE t ()",
           "GRANT SELECT ON orders TO guest",
-          "REINDEX TABLE CONCURRENTLY orders",
-          "CREATE INDEX ON orders (total)"
+          "REINDEX TABLE CONCURRENTLY orders"
         ]) {
           yield* server.sql(chore)
           expect([yield* read(2), yield* together(pool, [read(2), read(3)])]).toEqual([2, [2, 3]])

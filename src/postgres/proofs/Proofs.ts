@@ -1,5 +1,6 @@
 import { LRUCache } from "lru-cache"
 import type { RequestSettings } from "../../session/settings/requestSettings.js"
+import type { WireContext } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { parameterTypesOf, textOf, withName } from "../protocol/messages.js"
 import type { Send } from "./catalog.js"
@@ -28,6 +29,10 @@ const MOST_GUARD_CHARACTERS = 3_000_000
 /** So many proofs may follow each other at once, as when a service starts. After that they are spaced out. */
 const BURST = 200
 const SPACING_MILLIS = 250
+/** While callers wait, proofs get no more than this of all the connections' time. */
+const SHARE_OF_BUSY_POOL = 0.1
+
+type PoolView = Pick<WireContext, "now" | "counts">
 
 /** What is known of one text, in one scope. */
 export class Entry {
@@ -67,6 +72,7 @@ export class Proofs {
   private readonly entries = new WeakMap<Traits, Map<string, Entry>>()
   private guards: LRUCache<string, SchemaGuard> | undefined = undefined
   private isProving = false
+  private last = { began: 0, ended: 0 }
   /** When the proofs so far would all have been made, had they been evenly spaced. */
   private spacedUntil = -Infinity
 
@@ -84,12 +90,18 @@ export class Proofs {
   }
 
   /** One proof runs at a time, so that all other connections go on serving. */
-  mayProve(entry: Entry, now: number): boolean {
-    return entry.isDue && !this.isProving && this.spacedUntil < now + BURST * SPACING_MILLIS
+  mayProve(entry: Entry, context: PoolView): boolean {
+    if (!entry.isDue || this.isProving) return false
+    const now = context.now()
+    if (this.spacedUntil >= now + BURST * SPACING_MILLIS) return false
+    const { pending, total } = context.counts()
+    const { began, ended } = this.last
+    return pending === 0 || ended - began <= (now - began) * total * SHARE_OF_BUSY_POOL
   }
 
   /** If the server refuses a question, the statement stays unproved. */
-  async prove({ entry, parse }: Due, send: Send, canPrepare: boolean, now: number): Promise<void> {
+  async prove({ entry, parse }: Due, send: Send, canPrepare: boolean, context: PoolView): Promise<void> {
+    const now = context.now()
     const unnamed = withName(parse, "")
     const code = readCode(textOf(unnamed), "sql")
     this.isProving = true
@@ -97,6 +109,7 @@ export class Proofs {
     const candidate = code && { code, parse: unnamed, scope: entry.scope }
     const finding = candidate && (await prove(send, candidate, canPrepare).catch(() => undefined))
     this.isProving = false
+    this.last = { began: now, ended: context.now() }
     entry.startAgain(finding ? entry.runsNeeded : 10 * entry.runsNeeded)
     entry.proof = finding && this.proofOf(finding, unnamed, entry.scope)
   }

@@ -45,6 +45,9 @@ export class Reach {
     functions: new Set<number>()
   }
 
+  /** It reaches an enum, or an extension's type. */
+  hasOwnType = false
+
   private hasFoldedValue = false
   private readonly names = new Set<string>()
   private readonly ids = new Set<number>()
@@ -171,9 +174,11 @@ export class Reach {
     return true
   }
 
-  private addType([, name, isPlain, reached]: TextRow): boolean {
+  private addType([, name, kind, reached]: TextRow): boolean {
+    this.hasOwnType ||= kind !== "c"
     if (this.typeNames.has(name!)) this.watched.types.add(name!)
     addAll(this.ids, idsIn(reached))
-    return isPlain === "t"
+    // Base, composite and enum types. Domains and ranges run code.
+    return kind === "b" || kind === "c" || kind === "e"
   }
 }

@@ -65,8 +65,8 @@ export const FUNCTIONS = `SELECT p.oid, proname, CASE prokind WHEN 'a' THEN 'agg
   FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = prolang
   WHERE p.oid = ANY ($1::oid[]) OR proname = ANY ($2::name[]) LIMIT ${MOST_ROWS}`
 
-/** For each of the user's types: whether it can be proved, and what its parts and casts reach. Domains and ranges run code. */
-export const TYPES = `SELECT t.oid, typname, typtype IN ('b', 'c', 'e'),
+/** For each of the user's types: its name and kind, and what its parts and casts reach. */
+export const TYPES = `SELECT t.oid, typname, typtype,
     concat_ws(' ', typelem, typrelid, ${all("':funcid', castfunc", "pg_cast WHERE ARRAY[t.oid, typarray] && ARRAY[castsource, casttarget]")})
   FROM pg_catalog.pg_type t WHERE t.oid >= ${FIRST_USER_ID} AND (t.oid = ANY ($1::oid[]) OR typname = ANY ($2::name[]))
   LIMIT ${MOST_ROWS}`

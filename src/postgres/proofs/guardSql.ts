@@ -63,10 +63,9 @@ const contents = (catalog: string, columns: string, where: string): string =>
 const definitionsSql = (ids: ReadonlyArray<number>): string => {
   const owners = { attrdef: "adrelid", policy: "polrelid", rewrite: "ev_class", statistic_ext: "stxrelid" }
   const table = "oid, relnamespace::regnamespace, relname, relkind, relispartition, relrowsecurity, relforcerowsecurity"
-  const mattersToProof = "(indisunique OR coalesce(indexprs, indpred) IS NOT NULL)"
   const parts = [
     contents("class", table, "oid = ANY (r)"),
-    contents("index", "indrelid, indkey, indisunique, indexprs, indpred", `indrelid = ANY (r) AND ${mattersToProof}`),
+    contents("index", "indrelid, indkey, indisunique, indexprs, indpred", "indrelid = ANY (r)"),
     contents("trigger", "oid, tgfoid, tgqual, tgdeferrable", "tgrelid = ANY (r)"),
     versions("constraint", "conrelid = ANY (r) AND contype = 'c'"),
     versions("attribute", "attrelid = ANY (r)", "attrelid, attnum"),

@@ -6,7 +6,7 @@ import type { Effect } from "./compiledFunctions.js"
 import { draftGuard, type GuardSql } from "./guardSql.js"
 import { Reach } from "./Reach.js"
 import type { Code } from "./readCode.js"
-import { readsByKey, UNIQUE_KEYS } from "./readsByKey.js"
+import { INDEXES, readsByKey } from "./readsByKey.js"
 import type { Scope } from "./scope.js"
 
 /** A statement that has repeated. */
@@ -48,7 +48,7 @@ const explaining = ({ code, parse }: Candidate, reach: Reach, plans: Rows, index
       [closeStatement(NAME), withName(parse, NAME)],
       asking(plans, `EXPLAIN (FORMAT JSON, VERBOSE) EXECUTE ${NAME}${values}`)
     ),
-    after([closeStatement(NAME)], asking(indexes, UNIQUE_KEYS, [...reach.relations.keys()]))
+    after([closeStatement(NAME)], asking(indexes, INDEXES, [...reach.relations.keys()]))
   ]
 }
 
@@ -71,10 +71,14 @@ export const prove = async (send: Send, candidate: Candidate, canPrepare: boolea
   const needsPlan = canPrepare && !effects.has("writes") && !effects.has("draws") && !mayFreeze
   await send([asking(expected, draft.question), ...(needsPlan ? explaining(candidate, reach, plans, indexes) : [])])
   const [names, definitions, pages] = expected[0]!
+  const sql = draft.complete(names!, definitions!)
+  // If the server or a proxy refused these later, a caller's statement would fail with them.
+  await send([step(sql.reporting), step(sql.ofNames)])
   const mayStayPrepared = needsPlan && readsByKey(plans[0]![0]!, indexes)
-  const watchesCode = watched.functions.size > 0 || code.hasCast
+  // A write casts its values to their columns' types without saying so.
+  const watchesCode = watched.functions.size > 0 || code.hasCast || (effects.has("writes") && reach.hasOwnType)
   return {
-    sql: draft.complete(names!, definitions!),
+    sql,
     watchesCode,
     smallestTable: Number(pages),
     effects,

@@ -2,15 +2,18 @@
 // That cannot happen where the plan finds each row by a whole unique key.
 import type { TextRow } from "../../session/Wire.js"
 
-/** Each unique index of these tables: its name, and its columns as EXPLAIN spells them, in JSON. */
-export const UNIQUE_KEYS = `SELECT relname, to_json(ARRAY(
-    SELECT pg_get_indexdef(indexrelid, n, false) FROM generate_series(1, indnkeyatts) n)), indisunique AND indpred IS NULL
-  FROM pg_catalog.pg_index JOIN pg_catalog.pg_class c ON c.oid = indexrelid WHERE indrelid = ANY ($1::oid[])`
+/** Each index of these tables: its name, its columns as EXPLAIN spells them, whether it is unique or partial, and its table. */
+export const INDEXES = `SELECT c.relname, to_json(ARRAY(
+    SELECT pg_get_indexdef(indexrelid, n, false) FROM generate_series(1, indnkeyatts) n)), indisunique, indpred IS NOT NULL, t.relname
+  FROM pg_catalog.pg_index JOIN pg_catalog.pg_class c ON c.oid = indexrelid JOIN pg_catalog.pg_class t ON t.oid = indrelid
+  WHERE indrelid = ANY ($1::oid[])`
 
 interface PlanNode {
   readonly "Node Type": string
   readonly "Index Name"?: string
   readonly "Index Cond"?: string
+  readonly "Relation Name"?: string
+  readonly Filter?: string
   readonly Plans?: ReadonlyArray<PlanNode>
 }
 
@@ -38,17 +41,26 @@ const onlyComparesParameters = (part: unknown): boolean =>
     ? !/\$\d/.test(simplified(part).replace(columnWithParameter, ""))
     : typeof part !== "object" || Object.values(part ?? {}).every(onlyComparesParameters)
 
-/** `explained` is the generic plan, in JSON, and `indexes` the answer to `UNIQUE_KEYS`. */
-export const readsByKey = (explained: string, indexes: ReadonlyArray<TextRow>): boolean => {
-  const findsOneRow = ({ "Index Name": name, "Index Cond": condition = "" }: PlanNode): boolean => {
-    // The plan does not say which schema's index it means.
-    const candidates = indexes.filter(([index]) => index === name)
-    const isCovered = ([, columns, isUnique]: TextRow): boolean =>
-      isUnique === "t" && (JSON.parse(columns!) as Array<string>).every((column) => equates(condition, column))
-    return candidates.length > 0 && candidates.every(isCovered)
+/** Whether the node finds its row by a whole unique key, and would still do so with other statistics. */
+const findsOneRow = (node: PlanNode, indexes: ReadonlyArray<TextRow>): boolean => {
+  const { "Index Name": used, "Index Cond": condition = "", "Relation Name": table, Filter: filter } = node
+  const conditions = simplified(`${condition} ${filter ?? ""}`)
+  // The plan does not say which schema's table it means, so all of that name must pass.
+  const ofTable = indexes.filter((row) => row[4] === table)
+  const isSafe = ([name, json, isUnique, isPartial]: TextRow): boolean => {
+    const columns = JSON.parse(json!) as Array<string>
+    if (isUnique === "t" && isPartial === "f" && columns.every((column) => equates(condition, column))) return true
+    // After an ANALYZE the planner could prefer any other index that fits a condition.
+    const isSpecial = isPartial === "t" || columns[0]!.includes("(")
+    return name !== used && !conditions.includes(`(${columns[0]} `) && !(isSpecial && filter)
   }
+  return ofTable.some(([name]) => name === used) && ofTable.every(isSafe)
+}
+
+/** `explained` is the generic plan, in JSON, and `indexes` the answer to `INDEXES`. */
+export const readsByKey = (explained: string, indexes: ReadonlyArray<TextRow>): boolean => {
   const isBounded = (node: PlanNode): boolean =>
-    (passingNodes.test(node["Node Type"]) || findsOneRow(node)) && (node.Plans ?? []).every(isBounded)
+    (passingNodes.test(node["Node Type"]) || findsOneRow(node, indexes)) && (node.Plans ?? []).every(isBounded)
   const plans = JSON.parse(explained) as Array<{ readonly Plan: PlanNode }>
   return plans.every(({ Plan }) => isBounded(Plan) && onlyComparesParameters(Plan))
 }

@@ -142,9 +142,9 @@ export class Cleaner {
     return !this.dropsNames && this.failures === 0
   }
 
-  keepGiven(json: string | undefined): void {
+  keepGiven(json: string | undefined, allowsDo: boolean): void {
     this.given = restoring(json)
-    this.pooled = new PooledCleaning(json)
+    this.pooled = allowsDo ? new PooledCleaning(json) : undefined
   }
 
   keepSetUp({ before, after, prepares, settings }: SetUpSteps): void {
@@ -214,7 +214,7 @@ export class Cleaner {
     const restores = withSetUp && setUp.after.length > 0 ? [...given, ...setUp.after] : given
     const steps = this.onlyDiscards
       ? this.discarding(link, restores)
-      : link === "pooled" && this.prepared !== "lost"
+      : link === "pooled" && this.pooled && this.prepared !== "lost"
         ? this.inOneStatement(occasion)
         : this.resetting(link, restores)
     if (this.changes.size > 0) this.changes.clear()

@@ -1,7 +1,14 @@
 import pg from "pg"
+import type { Question } from "../connect/askEach.js"
 import { type Step, step } from "../protocol/Request.js"
 import { CHECK_SEQUENCES } from "./Sequences.js"
 import { DROP_PREPARED, RESTORE_SETTINGS } from "./statements.js"
+
+/** A loan may end in any role, so the cleaning can be a DO block only where everybody may run one. */
+export const ALLOWS_DO: Question = {
+  text: "SELECT pg_catalog.count(*) FROM pg_catalog.pg_language WHERE lanname = 'plpgsql' AND pg_catalog.has_language_privilege('public', oid, 'USAGE')",
+  columns: 1
+}
 
 // The seed is made on the server, or each cleaning would be a new text in pg_stat_statements.
 const USUAL = `RESET ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; EXECUTE 'CLOSE ALL'; UNLISTEN *; DISCARD TEMP;

@@ -84,7 +84,10 @@ export class ProvedLoan {
   /** `undefined` if the session will need its cleaning after all. */
   shortcut(outgoing: Outgoing, entry: Entry | undefined, situation: Situation): Shortcut | undefined {
     const { statement, traits } = outgoing
-    if (this.unpassed > 0) return undefined
+    // An error or a rollback to a savepoint lets go of locks, so a table could then change and change back unseen.
+    const losesLocks =
+      situation.transaction === "failed" || (traits.verb === "rollback" && traits.transaction === "same")
+    if (this.unpassed > 0 || losesLocks) return undefined
     if (onlyControls(statement, traits)) {
       // Outside a transaction, `readOnly` has to make the whole session read-only for it.
       if (statement.readOnly && situation.transaction === "none") return undefined
@@ -95,7 +98,7 @@ export class ProvedLoan {
       }
     }
     const proof = entry?.current
-    if (!proof || situation.transaction === "failed") return undefined
+    if (!proof) return undefined
     const { guard } = proof
     if (situation.transaction === "none") {
       const shortcut = this.asPrepared(outgoing, proof)

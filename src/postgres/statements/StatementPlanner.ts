@@ -116,13 +116,11 @@ export class StatementPlanner {
   }
 
   /**
-   * A proved statement cannot read `currval`. So what an earlier loan has drawn is forgotten only before some other statement,
-   * and before this loan draws or begins a transaction, after which it would be too late.
+   * What an earlier loan has drawn is forgotten before any statement that might read it, and before a transaction begins. A
+   * prepared read is undone if a change of the schema has let it do so.
    */
-  private couldReadSequences({ outgoing, situation, shortcut }: Attempt): boolean {
-    const proof = shortcut?.proof
-    if (situation.transaction !== "none") return this.opener !== undefined
-    return !proof || (proof.draws && !outgoing.statement.last)
+  private couldReadSequences({ situation, shortcut }: Attempt): boolean {
+    return situation.transaction === "none" ? !shortcut?.read : this.opener !== undefined
   }
 
   private situationOf(outgoing: Outgoing): Situation {
