@@ -74,7 +74,7 @@ describe.each(["PostgreSQL", "PgBouncer"])("concurrent callers on %s", (target) 
                   catch: (error) => error
                 })
             ]
-            const witness = Effect.map(ways[0]("SELECT now()::text AS at"), ([row]) => row)
+            const witness = Effect.map(ways[0]("SELECT concat(now(), pg_backend_pid()) AS at"), ([row]) => row)
             yield* warmUp(pool, witness, ...statements.map(([text, values]) => ways[2](text, values)))
             yield* afresh
             const callers = calls.map(({ way, text, values }) =>

@@ -24,10 +24,10 @@ import { startPostgres } from "../support/postgres.js"
 import { connect } from "../support/sqlClients.js"
 
 const server = useServer(startPostgres, guestRole, `SET ROLE app; ${hidingSchema}`)
-const ACT = "SELECT act($1) AS did, now()::text AS at"
+const ACT = "SELECT act($1) AS did, concat(now(), pg_backend_pid()) AS at"
 const LOOK =
-  "SELECT current_user::text AS who, nullif(current_setting('app.tenant', true), '') AS tenant, now()::text AS at"
-const HIDE = "SELECT @@@ $1::text AS did, now()::text AS at"
+  "SELECT current_user::text AS who, nullif(current_setting('app.tenant', true), '') AS tenant, concat(now(), pg_backend_pid()) AS at"
+const HIDE = "SELECT @@@ $1::text AS did, concat(now(), pg_backend_pid()) AS at"
 
 const attempt = (promise) => Effect.tryPromise({ try: promise, catch: (error) => error })
 const codeOf = (error) => error.code ?? error.cause?.code ?? error.reason?.cause?.code ?? "refused"
@@ -256,7 +256,7 @@ describe("a batch", () => {
         [...terms, ...terms].map((it) => ({ who: it.role ?? "app", tenant: it["app.tenant"] ?? null, batched: true }))
       )
       const probe = row(
-        "SELECT current_setting('transaction_read_only') AS it, 'now'::timestamptz = now() AS same, now()::text AS at"
+        "SELECT current_setting('transaction_read_only') AS it, 'now'::timestamptz = now() AS same, concat(now(), pg_backend_pid()) AS at"
       )
       yield* warmUp(pool, probe)
       expect(yield* together(pool, [probe, probe])).toEqual(Array(2).fill({ it: "off", same: true, batched: true }))
@@ -437,7 +437,7 @@ describe("a batch", () => {
       })
       yield* Effect.addFinalizer(() => Effect.sync(() => spy.mockRestore()))
       const { pool, row } = yield* start({}, "Pool.query")
-      const read = row("SELECT current_query() AS text, now()::text AS at")
+      const read = row("SELECT current_query() AS text, concat(now(), pg_backend_pid()) AS at")
       yield* warmUp(pool, read)
       expect(yield* together(pool, [read, read])).toEqual(
         Array(2).fill({ text: expect.stringMatching(/traced ..$/), batched: true })
@@ -479,7 +479,9 @@ describe("a batch", () => {
       const { pool } = yield* start()
       const promised = Pool.from(pool)
       const read = (n) =>
-        attempt(async () => (await promised.query("SELECT 1 / $1::int, now()::text AS at", [n])).rows[0])
+        attempt(
+          async () => (await promised.query("SELECT 1 / $1::int, concat(now(), pg_backend_pid()) AS at", [n])).rows[0]
+        )
       yield* warmUp(pool, Effect.flip(read(0)))
       const all = yield* together(pool, Array(6).fill(read(1)))
       expect(all.map(({ batched }) => batched)).toEqual([false, false, false, true, true, true])

@@ -55,7 +55,7 @@ export const warmUp = (pool, ...statements) => {
   return Effect.forEach(rounds, (statement) => Effect.zipRight(statement, atRest), { discard: true })
 }
 
-/** Reads of one text in a batch share a transaction. So this replaces each row's `at`, a `now()`, by whether another has it. */
+/** Reads of one text in a batch share a transaction. So this replaces each row's `at`, its `now()` and process, by whether another has it. */
 export const marked = (rows) =>
   rows.map((row) => {
     if (typeof row?.at !== "string") return row
