@@ -14,6 +14,8 @@ export interface Race extends Work {
 const ROUNDS = Number(process.env.ROUNDS ?? 5)
 const ROUND_MILLIS = Number(process.env.ROUND_MILLIS ?? 500)
 const WARM_UP_MILLIS = 2_000
+/** Its rarer statements take this long to have run on every connection. */
+const SHOP_WARM_UP_MILLIS = 5_000
 
 const reply = (worker: ChildProcess): Promise<Round> =>
   new Promise((resolve, reject) => {
@@ -33,7 +35,7 @@ export const runRace = async (race: Race): Promise<void> => {
       execArgv: race.effect ? ["--import", "./v4/hooks.js"] : []
     })
     await reply(worker)
-    worker.send(WARM_UP_MILLIS)
+    worker.send(race.shop ? SHOP_WARM_UP_MILLIS : WARM_UP_MILLIS)
     await reply(worker)
     entrants.push({ name, worker, rounds: [] as Array<Round> })
   }

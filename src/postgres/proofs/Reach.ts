@@ -165,7 +165,10 @@ export class Reach {
     if (!body) return false
     this.addCode(body)
     addAll(this.watched.functions, body.calls)
-    for (const names of [this.watched.relations, this.watched.types, this.typeNames]) addAll(names, body.names)
+    addAll(this.typeNames, body.names)
+    // The server has not parsed the body, so it may name something that does not exist yet.
+    if (body.hasTable) addAll(this.watched.relations, body.names)
+    if (body.hasRareType) addAll(this.watched.types, body.names)
     const writes = body.writes || /:commandType (?!1 )|:hasForUpdate true/.test(tree)
     if (!writes) return true
     this.effects.add("writes")

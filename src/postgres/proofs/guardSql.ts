@@ -48,11 +48,15 @@ const namesSql = ({ watched, secured }: Reach, parsed: ReadonlyArray<string>): s
     ...[...secured.functions].map((id) => `has_function_privilege(${id}::oid, 'EXECUTE')`)
   ]
   if (rights.length > 0) parts.push(`ARRAY[${rights.sort().join(", ")}]`)
-  if (functions.size > 0) parts.push(versions("proc", byName("proname", functions)))
-  if (types.size > 0) parts.push(versions("type", byName("typname", types)))
+  // Each is in the order of its index by name, so that nothing has to be sorted.
+  if (functions.size > 0)
+    parts.push(versions("proc", byName("proname", functions), "proname, proargtypes, pronamespace"))
+  if (types.size > 0) parts.push(versions("type", byName("typname", types), "typname, typnamespace"))
   // TRUNCATE gives a table's row a new version, so these are told apart by their ids.
   if (relations.size > 0)
-    parts.push(`ARRAY(SELECT oid FROM pg_catalog.pg_class WHERE ${byName("relname", relations)} ORDER BY oid)`)
+    parts.push(
+      `ARRAY(SELECT oid FROM pg_catalog.pg_class WHERE ${byName("relname", relations)} ORDER BY relname, relnamespace)`
+    )
   return `concat(${parts.join(", ")})`
 }
 

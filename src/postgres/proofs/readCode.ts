@@ -6,6 +6,10 @@ export interface Code {
   readonly names: ReadonlySet<string>
   /** Those that are not plainly a table's or a qualifier. None, unless it has a sign of a cast. */
   readonly types: ReadonlySet<string>
+  /** It may name a table. */
+  readonly hasTable: boolean
+  /** It may name a type that is not one of the commonest built-in ones. */
+  readonly hasRareType: boolean
   /** Those before a bracket. */
   readonly calls: ReadonlySet<string>
   /** Those after a dot, since `row.f` can mean `f(row)`. */
@@ -34,6 +38,8 @@ const commands = words(`abort alter analyse analyze call checkpoint close cluste
   repack reset revoke rollback savepoint security set show start truncate unlisten vacuum wait`)
 const beforeStatement = { sql: words(";"), plpgsql: words("; begin then else loop >") }
 const beforeTable = words("from join into update using only")
+const commonTypes = words("int integer bigint smallint numeric text varchar boolean uuid date timestamptz json jsonb")
+const beforeString = words("select return then else when and or like exception notice")
 const dynamicWords = words("execute cursor")
 const writeWords = words("insert update delete merge share")
 const localSetting = /^set_config \( '\w+\.[\w.]+' , [^ ]+ (:: \w+ )?, true \)/
@@ -65,7 +71,15 @@ export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undef
   if (!tokens) return undefined
   const [names, types, calls, fields] = [new Set<string>(), new Set<string>(), new Set<string>(), new Set<string>()]
   let mayCast = false
-  const flags = { parameters: 0, writes: false, hasCast: false, hasOpenLiteral: false, setsForSession: false }
+  const flags = {
+    parameters: 0,
+    writes: false,
+    hasCast: false,
+    hasTable: false,
+    hasRareType: false,
+    hasOpenLiteral: false,
+    setsForSession: false
+  }
   const textAt = (index: number): string => tokens[index]?.text ?? ";"
 
   for (const [index, { kind, text }] of tokens.entries()) {
@@ -83,6 +97,9 @@ export const readCode = (sql: string, language: "sql" | "plpgsql"): Code | undef
     if (isCommand || makesTable || dynamicWords.has(text)) return undefined
     const name = kind === "word" ? text : text.slice(1, -1)
     names.add(name)
+    flags.hasTable ||= beforeTable.has(text) || text === "table" || text === "declare"
+    const isType = last === "::" || last === "as" || (/^\w?['$]/.test(next) && !beforeString.has(text))
+    flags.hasRareType ||= text === "declare" || (isType && (next === "." || !commonTypes.has(text)))
     // `IS DISTINCT FROM email 'a'` and `IS DISTINCT FROM email(x)` are casts.
     const lead = last === "." ? index - 3 : index - 1
     const isTable =
