@@ -62,6 +62,16 @@ export const describeSite = (site: Site | undefined, statement?: string): string
   )
 }
 
+/** For a loan whose own line was skipped, the line of one of its statements is the next best. */
+export const describeLoanSite = (
+  site: Site | undefined,
+  statementSite: Site | undefined,
+  statement?: string
+): string => {
+  const line = site instanceof Unrecorded && statementSite instanceof Error && framesOf(statementSite).find(isUsers)
+  return line ? `${line} (a statement of the loan)` : describeSite(site, statement)
+}
+
 /** The frame after that one, if the user's own code has called it. */
 export const describeCaller = (site: Site | undefined): string | undefined => {
   const frames = site && !(site instanceof Unrecorded) && !sharedSites.has(site) ? framesOf(site) : []

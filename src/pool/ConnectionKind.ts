@@ -3,6 +3,7 @@ import { type Fiber, hasDies, hasFails, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
 import type { Batching } from "../batch/BatchedRead.js"
 import type { Lifecycle } from "./PoolOptions.js"
+import type { Site } from "../diagnostics/site.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
 export type Outcome = "success" | "failure" | "cut-short"
@@ -20,6 +21,8 @@ export interface Activity {
   readonly runningStatement: () => string | undefined
   /** The last statement that the loan has begun, also with its literals removed. */
   readonly latestStatement: () => string | undefined
+  /** The line of the latest statement of the loan that has one. */
+  readonly statementSite?: Site | undefined
   readonly inTransaction: () => boolean
   /** When the loan last did anything. */
   readonly activeAt: (now: number) => number

@@ -6,7 +6,7 @@ import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { SitedLoan } from "../diagnostics/judge.js"
 import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
-import { describeCaller, describeSite, Unrecorded } from "../diagnostics/site.js"
+import { describeCaller, describeLoanSite, describeSite, Unrecorded } from "../diagnostics/site.js"
 import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { CallerLoan, Parts } from "./parts.js"
@@ -71,7 +71,7 @@ export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | 
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   const isLeak = leaksAt(parts, loan, now) <= now
   return {
-    site: describeSite(loan.site, activity?.latestStatement()),
+    site: describeLoanSite(loan.site, activity?.statementSite, activity?.latestStatement()),
     caller: describeCaller(loan.site),
     span: nameOf(loan.lent?.span),
     route: routeOf(loan.lent?.span, loan.owner),

@@ -2,6 +2,7 @@
 import { setImmediate } from "node:timers"
 import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
+import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
@@ -15,7 +16,7 @@ import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
-import type { Callback, Request } from "./Request.js"
+import { type Callback, type Request, SITE_DEPTH } from "./Request.js"
 
 /** The pool behind a drop-in, which may be its own or an Effect program's. */
 export interface Backing<W extends Wire> {
@@ -56,12 +57,17 @@ const LEFT_OPEN = "A cursor or stream was left open at its release, so its conne
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
   readonly known = new WeakMap<Session, Known<W>>()
+  /** Bound, and so with no stack frame of its own. */
+  readonly captureSite: (text: unknown) => Site | undefined
   private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !setUpReplacedQuery(session)
 
   constructor(
     readonly backing: Backing<W>,
     readonly dropIn: DropIn<W["client"]>
-  ) {}
+  ) {
+    const { sites } = backing.running
+    this.captureSite = sites.capture.bind(sites, SITE_DEPTH)
+  }
 
   /** 1. The call joins the pool's queue. */
   borrow(request: Request, callback: Callback): void {
@@ -156,6 +162,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     known.last = client
     known.holder = this
     this.request.session = session
+    if (this.request.site instanceof Unrecorded && !this.request.isPoolQuery)
+      session.activity.captureSite = this.lending.captureSite
     if (this.request.isPoolQuery) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")

@@ -1,3 +1,4 @@
+import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Activity } from "../pool/ConnectionKind.js"
 import type { Traits } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
@@ -15,6 +16,9 @@ interface Observed {
 
 /** What a session's present loan has been doing. Diagnoses, leak warnings and liveness checks read it. */
 export class LoanActivity implements Activity {
+  /** Set for a loan whose line was not recorded. It gives the line of a call on the client, if the statement is rare. */
+  captureSite: ((text: unknown) => Site | undefined) | undefined = undefined
+  #statementSite: Site | undefined = undefined
   #statements = 0
   #latestText: string | undefined = undefined
   #settingsUse: SettingsUse = "none"
@@ -34,6 +38,7 @@ export class LoanActivity implements Activity {
 
   /** A loan begins or ends. */
   clear(): void {
+    this.captureSite = this.#statementSite = undefined
     this.#statements = 0
     this.#settingsUse = "none"
     this.#latestText = undefined
@@ -46,6 +51,14 @@ export class LoanActivity implements Activity {
     this.#latestText = (statement.serves ?? statement).text
     this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
     if (!statement.last) this.locksAndChannels.note(traits)
+  }
+
+  noteSite(site: Site | undefined): void {
+    if (site && !(site instanceof Unrecorded)) this.#statementSite = site
+  }
+
+  get statementSite(): Site | undefined {
+    return this.#statementSite
   }
 
   /** Calls back when the session dies. A loan that waits for this is not a leak. Call the result exactly once. */

@@ -22,10 +22,17 @@ const GUARD = Symbol("guard")
 /** `once` calls one of these. */
 const addsListener = new Set<string | symbol>(["on", "addListener", "prependListener"])
 
+const textIn = (query: unknown): unknown =>
+  typeof query === "string" ? query : (property(query, "text") ?? property(query, "sql"))
+
 /** It uses the guard of its `this` if there is one, so that a wrapper which has kept the method works in later loans too. */
 const guardedMethod = (guard: Guard, name: string): unknown =>
   function (this: { [GUARD]?: Guard } | undefined, ...args: Array<unknown>) {
-    return (this?.[GUARD] ?? guard).invoke(name, args)
+    const own = this?.[GUARD] ?? guard
+    const { activity } = own
+    // Here, so that the next frame is the borrower's.
+    if (activity?.captureSite) activity.noteSite(activity.captureSite(textIn(args[0])))
+    return own.invoke(name, args)
   }
 
 /** Whether a set-up has replaced the client's `query`, and so expects to see every statement. */
@@ -71,6 +78,11 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     if (Array.isArray(value)) return [...value]
     if (!this.revoked) this.session.wire.onRead?.(key)
     return value
+  }
+
+  /** Of its loan, until that ends. */
+  get activity(): Session["activity"] | undefined {
+    return this.revoked ? undefined : this.session.activity
   }
 
   has(own: Fields, key: string | symbol): boolean {

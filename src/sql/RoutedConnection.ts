@@ -69,6 +69,7 @@ export class RoutedConnection<E> {
     const lent = this.#lent
     const refusal = this.#refusal(statement.text)
     const { toSqlError } = this.#backend
+    if (lent && !lent.revoked) lent.session.activity.noteSite(this.#site)
     if (refusal) return refuse(toSqlError(refusal))
     const running = lent
       ? route.run(lent, statement)

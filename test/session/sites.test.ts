@@ -1,10 +1,12 @@
 // The pool's clock stands still here, so its allowance for recording lines stays spent.
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, nanosMethod } from "#support/effect"
+import { Context, Effect, nanosMethod } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
+import { PgSql } from "effect-connection-pool/sql-pg"
 import { eventually, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { startPostgres } from "../support/postgres.js"
+import { connect } from "../support/sqlClients.js"
 
 const SLOW = "SELECT pg_sleep(30)"
 
@@ -41,21 +43,42 @@ describe("a database pool with thousands of calls a second", () => {
     })
   )
 
-  it.scopedLive("records a borrow from Promise code, or else shows its latest statement", () =>
+  it.scopedLive("records a borrow from Promise code, or else the line of a rare statement in it", () =>
     Effect.gen(function* () {
       const pool = yield* flooded
       const promised = Pool.from(pool)
-      const borrows = [promised.connect(), promised.connect(), promised.connect()]
+      const borrows = Array.from({ length: 40 }, () => promised.connect())
       const line = here(-1)
       const sites = []
       for (const borrow of borrows) {
         const client = yield* Effect.promise(() => borrow)
+        if (sites.length === 30) yield* Effect.promise(() => client.query({ text: "SELECT 'rare'" }))
         yield* Effect.promise(() => client.query("SELECT 1"))
         sites.push(yield* holderOf(pool))
         client.release()
       }
       expect(sites[0]).toContain(line)
-      expect(sites[2]).toBe('an unrecorded line with the statement "SELECT ?"')
+      expect(sites[30]).toMatch(new RegExp(`^/.*${here(-6)}.* \\(a statement of the loan\\)$`))
+      expect(sites[31]).toBe('an unrecorded line with the statement "SELECT ?"')
+    })
+  )
+
+  it.scopedLive("shows a skipped transaction of an SQL client by its statement's line", () =>
+    Effect.gen(function* () {
+      const clock = Object.create(yield* Effect.clock, { [nanosMethod]: { value: () => 0n } })
+      const { sql, context } = yield* Effect.withClock(
+        connect(PgSql, server.url, { maxSize: 1, closeTimeout: 0 }),
+        clock
+      )
+      const pool = Context.get(context, PgPool.PgPool)
+      for (let call = 0; call < 6_000; call++) pool.query(SLOW)
+      yield* pool.suspend
+      yield* Effect.forkScoped(pool.use(() => Effect.void))
+      yield* eventually(pool.stats, ({ pending }) => expect(pending).toBe(1))
+      yield* Effect.forkScoped(sql.withTransaction(sql`SELECT pg_sleep(30)`))
+      const line = here(-1)
+      yield* pool.resume
+      yield* eventually(holderOf(pool), (site) => expect(site).toMatch(new RegExp(`${line}.* \\(a statement of`)))
     })
   )
 })
