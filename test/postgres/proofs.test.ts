@@ -282,6 +282,41 @@ it.scoped("a view or cast that is gone again by the end of a transaction leaves 
   })
 )
 
+it.scoped("a chained transaction is cleaned after", () =>
+  Effect.gen(function* () {
+    const { pool, isCleaned } = yield* start()
+    const loan = (texts) =>
+      pool.use(({ query }) => Effect.forEach(["BEGIN", "TABLE totals", ...texts], (text) => query(text)))
+    const cleaned = yield* Effect.forEach([["COMMIT"], ["COMMIT AND CHAIN", "COMMIT"]], (texts) =>
+      isCleaned(loan(texts))
+    )
+    expect(cleaned).toEqual([false, true])
+  })
+)
+
+it.scoped("a function's body may name what is made only later", () =>
+  Effect.gen(function* () {
+    const { pool, rows } = yield* start()
+    for (const [name, statement, create] of [
+      [
+        "by_field",
+        "PERFORM p.later FROM paints p",
+        "CREATE FUNCTION later(paints) RETURNS text LANGUAGE sql AS 'SELECT parsed()'"
+      ],
+      ["by_call", "PERFORM later_type(1)", "CREATE DOMAIN later_type AS int CHECK (parsed() <> '')"],
+      ["by_table", "PERFORM * FROM later_view", "CREATE VIEW later_view AS SELECT parsed()"]
+    ]) {
+      yield* server.sql(
+        `CREATE FUNCTION ${name}(bool) RETURNS void LANGUAGE plpgsql AS $$ BEGIN IF $1 THEN ${statement}; END IF; END $$`
+      )
+      const call = (runs) => rows(`SELECT ${name}($1)`, [runs])
+      yield* warmUp(pool, call(false), call(false))
+      yield* Effect.zipRight(server.sql(`SET ROLE app; ${create}`), call(true))
+      expect([name, yield* rows("SHOW app.mark")]).toEqual([name, [{ "app.mark": "" }]])
+    }
+  })
+)
+
 it.scoped("a new trigger on a proved write cannot read an earlier borrower's lastval", () =>
   Effect.gen(function* () {
     const { pool, rows } = yield* start()

@@ -1,4 +1,5 @@
 import type { TextRow } from "../../session/Wire.js"
+import { words } from "../../sqltext/tokens.js"
 import {
   asking,
   FIRST_USER_ID,
@@ -22,6 +23,11 @@ const MOST_ROUNDS = 12
 
 /** Keywords such as IN, BETWEEN and LIKE stand for these. */
 const IMPLIED_OPERATORS = "= <> <= >= !~~* !~*"
+
+/** Keywords, which no type is called. */
+const beforeBracket = words(
+  "and any array cast coalesce exists from greatest in least not nullif or select then values when where"
+)
 
 const addAll = <A>(set: Set<A>, members: Iterable<A>): void => {
   for (const member of members) set.add(member)
@@ -49,6 +55,8 @@ export class Reach {
   hasOwnType = false
 
   private hasFoldedValue = false
+  private readonly calledInBodies = new Set<string>()
+  private readonly foundFunctions = new Set<string>()
   private readonly names = new Set<string>()
   private readonly ids = new Set<number>()
   private readonly writtenIds = new Set<number>()
@@ -94,7 +102,12 @@ export class Reach {
         relations.every((row) => this.addRelation(row)) &&
         functions.every((row) => this.addFunction(row)) &&
         types.every((row) => this.addType(row))
-      if (!isHarmless || this.size === sizeBefore) return isHarmless
+      if (!isHarmless) return false
+      if (this.size > sizeBefore) continue
+      // If no function has the name, `name(x)` can come to mean a cast to a new type.
+      for (const name of this.calledInBodies)
+        if (!this.foundFunctions.has(name) && !beforeBracket.has(name)) this.watched.types.add(name)
+      return true
     }
     return false
   }
@@ -138,6 +151,7 @@ export class Reach {
   }
 
   private addFunction([id, name, language, volatility, source, reached]: TextRow): boolean {
+    this.foundFunctions.add(name!)
     const isBuiltIn = Number(id) < FIRST_USER_ID
     const isCompiled = isBuiltIn || language === "c" || language === "internal"
     if (!isCompiled || this.statement.calls.has(name!)) this.watched.functions.add(name!)
@@ -164,7 +178,8 @@ export class Reach {
   private addBody(body: Code | undefined, tree: string): boolean {
     if (!body) return false
     this.addCode(body)
-    addAll(this.watched.functions, body.calls)
+    addAll(this.watched.functions, [...body.calls, ...body.fields])
+    addAll(this.calledInBodies, body.calls)
     addAll(this.typeNames, body.names)
     // The server has not parsed the body, so it may name something that does not exist yet.
     if (body.hasTable) addAll(this.watched.relations, body.names)

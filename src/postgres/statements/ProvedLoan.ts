@@ -16,7 +16,8 @@ import { PreparedRead } from "./PreparedRead.js"
 /** More would cost more than a cleaning. */
 const MOST_GUARDS = 8
 
-const controlVerbs = words("begin start commit end rollback abort savepoint release")
+const endVerbs = words("commit end rollback abort")
+const controlVerbs = new Set([...endVerbs, ...words("begin start savepoint release")])
 
 /** It runs no code, and what it sets ends with the transaction. */
 const onlyControls = ({ text }: Statement, { single, verb }: Traits): boolean =>
@@ -84,9 +85,9 @@ export class ProvedLoan {
   /** `undefined` if the session will need its cleaning after all. */
   shortcut(outgoing: Outgoing, entry: Entry | undefined, situation: Situation): Shortcut | undefined {
     const { statement, traits } = outgoing
-    // An error or a rollback to a savepoint lets go of locks, so a table could then change and change back unseen.
+    // An error, `ROLLBACK TO` or `AND CHAIN` lets go of locks with no guard, so a table could then change and change back unseen.
     const losesLocks =
-      situation.transaction === "failed" || (traits.verb === "rollback" && traits.transaction === "same")
+      situation.transaction === "failed" || (endVerbs.has(traits.verb) && traits.transaction !== "ended")
     if (this.unpassed > 0 || losesLocks) return undefined
     if (onlyControls(statement, traits)) {
       // Outside a transaction, `readOnly` has to make the whole session read-only for it.
