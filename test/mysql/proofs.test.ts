@@ -387,3 +387,21 @@ describe("while another client changes the schema", () => {
       })
     )
 })
+
+it.scopedLive("a kept statement does not give one borrower the types of another's parameters", () =>
+  Effect.gen(function* () {
+    const pool = yield* MysqlPool.make({ url: server.url, maxSize: 1 })
+    const values = [1, "abc", new Date(0), null, "1.5", Buffer.from("b"), true]
+    for (const text of ["SELECT ? AS x FROM users WHERE id = 1", "SELECT id FROM users WHERE name = ?"]) {
+      const run = (value) => pool.use((connection) => on(connection, "execute", text, [value]))
+      for (const [index, value] of values.entries()) {
+        const fresh = Effect.flatMap(plainConnection, (it) =>
+          Effect.promise(() => outcome(it, "execute", text, [value]))
+        )
+        const expected = yield* Effect.scoped(fresh)
+        yield* warm(run(values.at(index - 1)))
+        expect((yield* run(value)).rows).toEqual(expected.rows)
+      }
+    }
+  })
+)

@@ -26,7 +26,16 @@ const readsOnlyWarnings =
 interface Read {
   readonly text: string
   readonly tables: ReadonlyArray<TableUse>
+  /** The kind of value that each parameter has had, by its position or name, other than NULL. */
+  readonly kinds: Record<string, unknown>
 }
+
+/** Notes the kinds of these values. False if one differs from an earlier one. */
+const hasSameKinds = ({ kinds }: Read, values: object | undefined): boolean =>
+  Object.entries(values ?? {}).every(([key, value]: [string, unknown]) => {
+    const kind = value?.constructor
+    return kind === undefined || (kinds[key] ??= kind) === kind
+  })
 
 /**
  * Finds the statements that leave nothing to clean: plain reads of base tables, and the BEGIN and COMMIT around them. A
@@ -58,12 +67,12 @@ export class Prover {
 
   /**
    * If the command is proved, gives the bytes to write in its place. Should the server refuse a guard, mysql2 does not
-   * hear of it, and `sendUnproved` is called with bytes that mean what the borrower asked for.
+   * hear of it, and `sendUnproved` is called with bytes that mean what the borrower asked for. With `"diverted"` that happens in any case.
    */
-  prove(outgoing: Outgoing, bytes: Buffer, sendUnproved: (bytes: Buffer) => void): Buffer | undefined {
+  prove(outgoing: Outgoing, bytes: Buffer, sendUnproved: (bytes: Buffer) => void): Buffer | "diverted" | undefined {
     if (!this.mayProve(outgoing)) return undefined
     const id = executedId(bytes)
-    if (id !== undefined) return this.proveExecute(id, bytes, sendUnproved)
+    if (id !== undefined) return this.proveExecute(outgoing, id, bytes, sendUnproved)
     const text = textOf(bytes, capabilitiesOf(this.client))
     if (text === undefined) return undefined
     const tables = tablesOfPlainRead(text)
@@ -73,7 +82,7 @@ export class Prover {
       return bytes
     }
     if (!this.tables.areKeyed(tables)) return undefined
-    this.begin({ text, tables })
+    this.begin({ text, tables, kinds: {} })
     if (tables.length === 0) return bytes
     this.onRefusal(tables, () => sendUnproved(bytes))
     const places = tables.map(({ end }) => bytes.length - text.length + end)
@@ -81,15 +90,22 @@ export class Prover {
   }
 
   /** The server prepares a statement again when one of its tables has changed, and so checks the guards again. */
-  private proveExecute(id: number, bytes: Buffer, sendUnproved: (bytes: Buffer) => void): Buffer | undefined {
+  private proveExecute(
+    { statement }: Outgoing,
+    id: number,
+    bytes: Buffer,
+    sendUnproved: (bytes: Buffer) => void
+  ): Buffer | "diverted" | undefined {
     const justPrepared = typeof this.running === "object" ? this.running : undefined
     const read = justPrepared ?? this.prepared.get(id)
     if (!read) return undefined
+    const sendAfresh = (): void =>
+      this.pipeline.prepare(preparePacket(read.text), (plainId) => sendUnproved(withExecutedId(bytes, plainId)))
+    // MySQL keeps a parameter's type, so after one borrower's number it would read another's "abc" as 0.
+    if (!hasSameKinds(read, statement.values)) return (sendAfresh(), "diverted")
     if (justPrepared) this.prepared.set(id, read)
     else this.begin(read)
-    this.onRefusal(read.tables, () =>
-      this.pipeline.prepare(preparePacket(read.text), (plainId) => sendUnproved(withExecutedId(bytes, plainId)))
-    )
+    this.onRefusal(read.tables, sendAfresh)
     return bytes
   }
 

@@ -73,6 +73,7 @@ export class StatementPlanner {
   /** 3. Takes the bytes that mysql2 would have written, and adds the guards of a proof or the cleaning. */
   private write(outgoing: Outgoing, bytes: Buffer): void {
     const proved = this.prover?.prove(outgoing, bytes, (plain) => this.writeUnproved(outgoing, plain))
+    if (proved === "diverted") return
     if (proved) this.pipeline.sendCommand(proved)
     else this.writeUnproved(outgoing, bytes)
   }
@@ -83,7 +84,7 @@ export class StatementPlanner {
       this.pipeline.sendCommand(bytes)
     }
     const proved = this.prover!.prove(outgoing, bytes, writeUnproved)
-    if (proved) this.pipeline.sendCommand(proved)
+    if (proved instanceof Buffer) this.pipeline.sendCommand(proved)
     else writeUnproved()
   }
 
