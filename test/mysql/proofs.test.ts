@@ -48,7 +48,8 @@ const watched = Effect.map(
     sent: (effect) =>
       Effect.gen(function* () {
         const before = relay.commands.length
-        yield* Effect.zipRight(effect, Effect.sleep(10))
+        // A cleaning is sent on the next turn of the event loop and read on a later one, however long a turn takes.
+        yield* Effect.zipRight(effect, Effect.replicateEffect(Effect.sleep(2), 5))
         return relay.commands.slice(before)
       })
   })

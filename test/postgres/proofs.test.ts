@@ -6,7 +6,7 @@ import { readFileSync } from "node:fs"
 import { join } from "node:path"
 import { Kysely, PostgresDialect } from "kysely"
 import { describe, expect, it } from "@effect/vitest"
-import { joinAll, queueUp, together, until, warmUp } from "../support/batching.js"
+import { together, until, warmUp } from "../support/batching.js"
 import { advance } from "../support/fakePool.js"
 import { bouncerTo, proxyTo, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
@@ -275,7 +275,7 @@ it.scoped("a view or cast that is gone again by the end of a transaction leaves 
           )
         )
       yield* warmUp(pool, loan(Effect.void), loan(Effect.void))
-      yield* server.sql(`SET ROLE app; ${add}`)
+      yield* server.sql(["SET ROLE app", add].join(";"))
       expect(yield* loan(server.sql(drop, "SELECT FROM pg_locks WHERE locktype = 'advisory'"))).toHaveLength(1)
       expect(yield* locks).toEqual([{ n: 0 }])
     }
