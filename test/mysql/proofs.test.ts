@@ -393,7 +393,11 @@ it.scopedLive("a kept statement does not give one borrower the types of another'
   Effect.gen(function* () {
     const pool = yield* MysqlPool.make({ url: server.url, maxSize: 1 })
     const values = [1, "abc", new Date(0), null, "1.5", Buffer.from("b"), true]
-    for (const text of ["SELECT ? AS x FROM users WHERE id = 1", "SELECT id FROM users WHERE name = ?"]) {
+    for (const text of [
+      "SELECT ? AS x FROM users WHERE id = 1",
+      "SELECT id FROM users WHERE name = ?",
+      "SELECT IFNULL(?, id) AS x FROM users"
+    ]) {
       const run = (value) => pool.use((connection) => on(connection, "execute", text, [value]))
       for (const [index, value] of values.entries()) {
         const fresh = Effect.flatMap(plainConnection, (it) =>

@@ -304,6 +304,7 @@ it.scoped("a function's body may name what is made only later", () =>
         "CREATE FUNCTION later(paints) RETURNS text LANGUAGE sql AS 'SELECT parsed()'"
       ],
       ["by_call", "PERFORM later_type(1)", "CREATE DOMAIN later_type AS int CHECK (parsed() <> '')"],
+      ["by_built_in", "PERFORM cbrt(1)", "CREATE DOMAIN cbrt AS int CHECK (parsed() <> '')"],
       ["by_table", "PERFORM * FROM later_view", "CREATE VIEW later_view AS SELECT parsed()"]
     ]) {
       yield* server.sql(

@@ -30,11 +30,11 @@ interface Read {
   readonly kinds: Record<string, unknown>
 }
 
-/** Notes the kinds of these values. False if one differs from an earlier one. */
+/** Notes the kinds of these values. False if one differs from an earlier one, as a NULL does too. */
 const hasSameKinds = ({ kinds }: Read, values: object | undefined): boolean =>
   Object.entries(values ?? {}).every(([key, value]: [string, unknown]) => {
     const kind = value?.constructor
-    return kind === undefined || (kinds[key] ??= kind) === kind
+    return (kinds[key] ??= kind) === kind
   })
 
 /**

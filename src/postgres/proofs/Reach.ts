@@ -55,8 +55,6 @@ export class Reach {
   hasOwnType = false
 
   private hasFoldedValue = false
-  private readonly calledInBodies = new Set<string>()
-  private readonly foundFunctions = new Set<string>()
   private readonly names = new Set<string>()
   private readonly ids = new Set<number>()
   private readonly writtenIds = new Set<number>()
@@ -102,12 +100,7 @@ export class Reach {
         relations.every((row) => this.addRelation(row)) &&
         functions.every((row) => this.addFunction(row)) &&
         types.every((row) => this.addType(row))
-      if (!isHarmless) return false
-      if (this.size > sizeBefore) continue
-      // If no function has the name, `name(x)` can come to mean a cast to a new type.
-      for (const name of this.calledInBodies)
-        if (!this.foundFunctions.has(name) && !beforeBracket.has(name)) this.watched.types.add(name)
-      return true
+      if (!isHarmless || this.size === sizeBefore) return isHarmless
     }
     return false
   }
@@ -151,10 +144,11 @@ export class Reach {
   }
 
   private addFunction([id, name, language, volatility, source, reached]: TextRow): boolean {
-    this.foundFunctions.add(name!)
     const isBuiltIn = Number(id) < FIRST_USER_ID
     const isCompiled = isBuiltIn || language === "c" || language === "internal"
     if (!isCompiled || this.statement.calls.has(name!)) this.watched.functions.add(name!)
+    // A call can come to mean a cast, if a new type takes its name.
+    if (this.statement.calls.has(name!)) this.watched.types.add(name!)
     addAll(this.ids, idsIn(reached))
     if (language === "aggregate") return true
     if (!isCompiled) {
@@ -179,7 +173,7 @@ export class Reach {
     if (!body) return false
     this.addCode(body)
     addAll(this.watched.functions, [...body.calls, ...body.fields])
-    addAll(this.calledInBodies, body.calls)
+    for (const name of body.calls) if (!beforeBracket.has(name)) this.watched.types.add(name)
     addAll(this.typeNames, body.names)
     // The server has not parsed the body, so it may name something that does not exist yet.
     if (body.hasTable) addAll(this.watched.relations, body.names)
