@@ -60,6 +60,8 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   /** The client's user has ended it, or has had its error, and needs no other. */
   private isEndKnown = false
   private allowsDo = false
+  /** A proof has the connection to itself. The pool sends a statement meanwhile only when it is about to close it. */
+  private proof: "none" | "running" | "interrupted" = "none"
   private isStandby = false
   /** The server process in which the first cleaning ran, behind a proxy. */
   private pid: string | undefined = undefined
@@ -161,6 +163,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   // Statements.
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
+    if (this.proof === "running") this.proof = "interrupted"
     if (statement.batchedReads) return this.batch.start(statement.batchedReads, done)
     if (!statement.internal) return this.pgClient.run(statement, traits, done)
     const values = statement.values?.map(toParameter) ?? []
@@ -310,9 +313,17 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private async proveDue(): Promise<void> {
     const { due, proofs } = this.proved
     this.proved.due = undefined
-    const prove = (send: Send): Promise<void> =>
-      proofs.prove(due!, (steps) => this.unlessClosed(send(steps)), this.link === "direct", this.context)
+    const unlessInterrupted = (): void => {
+      if (this.proof === "interrupted") throw new Error("the connection is being closed")
+    }
+    const prove = (send: Send): Promise<void> => {
+      const ask: Send = async (steps) => (unlessInterrupted(), this.unlessClosed(send(steps)))
+      return proofs.prove(due!, ask, this.link === "direct", this.context)
+    }
+    this.proof = "running"
     await this.unlessClosed(this.own.inOwnTransaction(prove))
+    unlessInterrupted()
+    this.proof = "none"
   }
 
   /** The pipeline calls nobody back once the socket has closed. */

@@ -348,6 +348,26 @@ it.scopedLive("while callers wait, a slow proof is not followed by another at on
   })
 )
 
+it.scopedLive("a pool that closes during a proof needs no second login", () =>
+  Effect.gen(function* () {
+    const proxy = yield* proxyTo(server)
+    proxy.sent = ""
+    const pool = new Pool({ connectionString: server.urlAt(proxy.port), max: 1 })
+    yield* Effect.replicateEffect(
+      attempt(() => pool.query(BY_KEY, [1])),
+      2
+    )
+    const { accepted } = proxy
+    yield* attempt(() =>
+      pool
+        .query(BY_KEY, [1])
+        .then(() => new Promise(setImmediate))
+        .then(() => pool.end())
+    )
+    expect([proxy.sent.includes("pg_lock_status"), proxy.accepted]).toEqual([true, accepted])
+  })
+)
+
 it.scoped("behind PgBouncer, a role that may not run PL/pgSQL is cleaned all the same", () =>
   Effect.gen(function* () {
     yield* server.during(
