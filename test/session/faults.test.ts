@@ -80,6 +80,11 @@ describe.each([postgres, mariadb])("faults on $name", (db) => {
       const worker = Effect.forever(
         Effect.map(Effect.either(ask(pool, db.sleep(0.01))), (result) => results.push(result))
       )
+      // On a busy machine PostgreSQL can answer all the short statements first, so one long one is surely in flight.
+      if (db === postgres) {
+        const long = Effect.map(Effect.either(ask(pool, db.sleep(42))), (result) => results.push(result))
+        yield* Effect.zipRight(Effect.forkScoped(long), untilRunning(db.sleep(42)))
+      }
       yield* Effect.forEach(Array(40), () => Effect.forkScoped(worker))
       yield* Effect.all([
         eventually(pool.stats, () => expect(results.length).toBeGreaterThan(100)),
