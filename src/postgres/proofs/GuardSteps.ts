@@ -6,7 +6,7 @@ import { type Prepared, PreparedStatements } from "./PreparedStatements.js"
 import type { Preparable, SchemaGuard } from "./SchemaGuard.js"
 import { allowsPrepared } from "./scope.js"
 
-const RUN_UNNAMED = Buffer.concat([bind(""), EXECUTE])
+const RUN_UNNAMED = bind("", [], EXECUTE)
 
 /** After this long, a function or cast could have come and gone unseen. Next to that time a cleaning costs nothing. */
 const LONGEST_UNWATCHED = 20

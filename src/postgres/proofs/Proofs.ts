@@ -115,7 +115,7 @@ export class Proofs {
   }
 
   private proofOf(
-    { sql, effects, watchesCode, mayStayPrepared, smallestTable }: Finding,
+    { sql, onlyReads, draws, watchesCode, mayStayPrepared, smallestTable }: Finding,
     parse: Buffer,
     scope: Scope | undefined
   ): Proof {
@@ -127,11 +127,10 @@ export class Proofs {
     if (!guard?.holds) this.guards.set(key, (guard = new SchemaGuard(sql)))
     guard.watchesCode ||= watchesCode
     if (mayStayPrepared) guard.smallestTable = Math.max(guard.smallestTable, smallestTable)
-    const draws = effects.has("draws")
     return {
       guard,
       draws,
-      onlyReads: !draws && !effects.has("writes"),
+      onlyReads,
       prepared: mayStayPrepared
         ? { parse, text: parameterTypesOf(parse).length === 0 ? textOf(parse) : undefined, guard }
         : undefined

@@ -12,7 +12,7 @@ import type { Reach } from "./Reach.js"
 export const SCHEMA_CHANGED = "effect-connection-pool: harmless; the schema has changed, so a read runs again"
 
 /** The planner may read a table of fewer pages from end to end, rather than by its key. */
-export const SMALL_TABLE_PAGES = 10
+const SMALL_TABLE_PAGES = 10
 
 /** What a guard answers at a change. It answers NULL if it has not been analysed again, and otherwise a number of pages. */
 export const CHANGED = -1

@@ -2,7 +2,6 @@
 import { closeStatement, parameterTypesOf, withName } from "../protocol/messages.js"
 import { type Step, step } from "../protocol/Request.js"
 import { asking, type Rows, type Send } from "./catalog.js"
-import type { Effect } from "./compiledFunctions.js"
 import { draftGuard, type GuardSql } from "./guardSql.js"
 import { Reach } from "./Reach.js"
 import type { Code } from "./readCode.js"
@@ -22,7 +21,9 @@ export interface Finding {
   /** These two are as in `SchemaGuard`. */
   readonly watchesCode: boolean
   readonly smallestTable: number
-  readonly effects: ReadonlySet<Effect>
+  /** These two are as in `Proof`. */
+  readonly onlyReads: boolean
+  readonly draws: boolean
   /** It is a read that gives the same rows, as quickly, when it is kept prepared. */
   readonly mayStayPrepared: boolean
 }
@@ -68,7 +69,9 @@ export const prove = async (send: Send, candidate: Candidate, canPrepare: boolea
     reach,
     locks.map(([id]) => Number(id))
   )
-  const needsPlan = canPrepare && !effects.has("writes") && !effects.has("draws") && !mayFreeze
+  const draws = effects.has("draws")
+  const onlyReads = !draws && !effects.has("writes")
+  const needsPlan = canPrepare && onlyReads && !mayFreeze
   await send([asking(expected, draft.question), ...(needsPlan ? explaining(candidate, reach, plans, indexes) : [])])
   const [names, definitions, pages] = expected[0]!
   const sql = draft.complete(names!, definitions!)
@@ -81,7 +84,8 @@ export const prove = async (send: Send, candidate: Candidate, canPrepare: boolea
     sql,
     watchesCode,
     smallestTable: Number(pages),
-    effects,
+    onlyReads,
+    draws,
     mayStayPrepared
   }
 }
