@@ -68,7 +68,9 @@ export const describeLoanSite = (
   statementSite: Site | undefined,
   statement?: string
 ): string => {
-  const line = site instanceof Unrecorded && statementSite instanceof Error && framesOf(statementSite).find(isUsers)
+  if (!(site instanceof Unrecorded) || !statementSite) return describeSite(site, statement)
+  if (statementSite instanceof Unrecorded) return describeSite(site.sample ? site : statementSite, statement)
+  const line = framesOf(statementSite).find(isUsers)
   return line ? `${line} (a statement of the loan)` : describeSite(site, statement)
 }
 

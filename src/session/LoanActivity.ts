@@ -53,8 +53,9 @@ export class LoanActivity implements Activity {
     if (!statement.last) this.locksAndChannels.note(traits)
   }
 
+  /** A recorded line is kept in preference to one that was skipped. */
   noteSite(site: Site | undefined): void {
-    if (site && !(site instanceof Unrecorded)) this.#statementSite = site
+    if (site && !(site instanceof Unrecorded && this.#statementSite instanceof Error)) this.#statementSite = site
   }
 
   get statementSite(): Site | undefined {

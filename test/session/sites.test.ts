@@ -59,7 +59,8 @@ describe("a database pool with thousands of calls a second", () => {
       }
       expect(sites[0]).toContain(line)
       expect(sites[30]).toMatch(new RegExp(`^/.*${here(-6)}.* \\(a statement of the loan\\)$`))
-      expect(sites[31]).toBe('an unrecorded line with the statement "SELECT ?"')
+      expect(sites[39]).toMatch(/^an unrecorded line \(the same statement was seen at .+\)$/)
+      expect(sites[39]).toContain(here(-7))
     })
   )
 
