@@ -19,7 +19,6 @@ import { requestCancel } from "./connect/cancel.js"
 import { type Destination, dial } from "./connect/dial.js"
 import { Login, UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
-import type { Send } from "./proofs/catalog.js"
 import type { Proofs } from "./proofs/Proofs.js"
 import { Pipeline } from "./protocol/Pipeline.js"
 import { readChannel, readParameterStatus, Reply } from "./protocol/replies.js"
@@ -32,6 +31,7 @@ import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
 import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
 import { OwnRequests } from "./statements/OwnRequests.js"
 import { OwnStatement } from "./statements/OwnStatement.js"
+import { ProofSender } from "./statements/ProofSender.js"
 import { ProvedLoan } from "./statements/ProvedLoan.js"
 import { StatementPlanner } from "./statements/StatementPlanner.js"
 import { HAS_WRITTEN } from "./statements/WriteCheck.js"
@@ -47,6 +47,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   private readonly own: OwnRequests
   private readonly planner: StatementPlanner
   private readonly proved: ProvedLoan
+  private readonly proofSender: ProofSender
   private readonly pgClient: PgClient
   private readonly readWriter: ReadWriter
   private readonly batch: ReadBatch
@@ -60,8 +61,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   /** The client's user has ended it, or has had its error, and needs no other. */
   private isEndKnown = false
   private allowsDo = false
-  /** A proof has the connection to itself. The pool sends a statement meanwhile only when it is about to close it. */
-  private proof: "none" | "running" | "interrupted" = "none"
   private isStandby = false
   /** The server process in which the first cleaning ran, behind a proxy. */
   private pid: string | undefined = undefined
@@ -95,6 +94,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.proved = new ProvedLoan(proofs, context)
     this.own = new OwnRequests(pipeline, (error) => this.fail(error))
     this.planner = new StatementPlanner(pipeline, context, events, this.proved, this.own)
+    this.proofSender = new ProofSender(pipeline, this.own, this.proved, context, events)
     const { host, port } = endpoint
     const open = (to: Destination): void => void this.open(to)
     this.pgClient = new PgClient({ ...config, host, port }, pipeline, this.planner, context.classify, events, open)
@@ -110,6 +110,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     client.on("end", () => {
       events.died(new Error("the connection has ended"))
       this.own.pin.clear()
+      this.proofSender.abandon()
       this.readWriter.abandonRest()
     })
   }
@@ -163,7 +164,6 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   // Statements.
 
   send(statement: Statement, traits: Traits, done: Done<PgResult>): void {
-    if (this.proof === "running") this.proof = "interrupted"
     if (statement.batchedReads) return this.batch.start(statement.batchedReads, done)
     if (!statement.internal) return this.pgClient.run(statement, traits, done)
     const values = statement.values?.map(toParameter) ?? []
@@ -289,7 +289,13 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.dropTypeParsers?.()
     this.dropListeners?.()
     this.dropTypeParsers = this.dropListeners = undefined
-    return this.planner.endLoan() && !this.isProofDue
+    const canWait = this.planner.endLoan()
+    if (!canWait || !this.isProofDue) return canWait
+    // A proof has the connection to itself if others can serve meanwhile. Otherwise the next statement is sent behind it.
+    const { idle, pending, total } = this.context.counts()
+    if (idle > 0 || (pending > 0 && total > 1)) return false
+    this.proofSender.send(() => this.cleanInBackground())
+    return true
   }
 
   cleanInBackground(): void {
@@ -297,7 +303,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   async clean(): Promise<boolean> {
-    if (this.isProofDue) await this.proveDue()
+    if (this.isProofDue) await this.unlessClosed(new Promise((resolve) => this.proofSender.send(resolve)))
     await this.unlessClosed(
       new Promise((resolve, reject) => this.own.clean((error) => (error ? reject(error) : resolve())))
     )
@@ -305,25 +311,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   private get isProofDue(): boolean {
-    const { due, proofs } = this.proved
-    return due !== undefined && this.planner.usesProofs && proofs.mayProve(due.entry, this.context)
-  }
-
-  /** Between two loans, so that no caller's own statement waits for it. */
-  private async proveDue(): Promise<void> {
-    const { due, proofs } = this.proved
-    this.proved.due = undefined
-    const unlessInterrupted = (): void => {
-      if (this.proof === "interrupted") throw new Error("the connection is being closed")
-    }
-    const prove = (send: Send): Promise<void> => {
-      const ask: Send = async (steps) => (unlessInterrupted(), this.unlessClosed(send(steps)))
-      return proofs.prove(due!, ask, this.link === "direct", this.context)
-    }
-    this.proof = "running"
-    await this.unlessClosed(this.own.inOwnTransaction(prove))
-    unlessInterrupted()
-    this.proof = "none"
+    return this.proofSender.hasRound && this.planner.usesProofs
   }
 
   /** The pipeline calls nobody back once the socket has closed. */

@@ -110,8 +110,8 @@ export interface WireContext {
   /** The statement has been run as a standalone read, on a pool that batches those. */
   readonly isBatchable: (statement: Statement) => boolean
   readonly now: () => number
-  /** How many callers wait, and how many connections are open. */
-  readonly counts: () => { readonly pending: number; readonly total: number }
+  /** How many callers wait, and how many connections are open and idle. */
+  readonly counts: () => { readonly pending: number; readonly total: number; readonly idle: number }
   /** Logs a warning the first time that it sees `key`. */
   readonly warnOnce: (key: string, message: () => string) => void
 }

@@ -98,7 +98,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       dialect,
       watchesWrites,
       now: background.now,
-      counts: () => running?.stats() ?? { pending: 0, total: 0 },
+      counts: () => running?.stats() ?? { pending: 0, total: 0, idle: 0 },
       reset: own.reset,
       resetTimeout: settings.resetTimeout,
       queryTimeout: own.queryTimeout,

@@ -483,8 +483,8 @@ describe("a batch", () => {
           async () => (await promised.query("SELECT 1 / $1::int, concat(now(), pg_backend_pid()) AS at", [n])).rows[0]
         )
       yield* warmUp(pool, Effect.flip(read(0)))
-      const all = yield* together(pool, Array(6).fill(read(1)))
-      expect(all.map(({ batched }) => batched)).toEqual([false, false, false, true, true, true])
+      const batched = (yield* together(pool, Array(20).fill(read(1)))).map(({ batched }) => batched)
+      expect([batched.slice(0, 3), batched.at(-1)]).toEqual([[false, false, false], true])
     })
   )
 

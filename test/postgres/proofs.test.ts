@@ -384,6 +384,37 @@ it.scoped("behind PgBouncer, a role that may not run PL/pgSQL is cleaned all the
   })
 )
 
+describe("a proof on a pool's only connection", () => {
+  for (const through of ["a relay", "PgBouncer"])
+    it.scoped(`keeps no caller in the queue, and still ends while they follow each other, through ${through}`, () =>
+      Effect.gen(function* () {
+        const bouncer = through === "PgBouncer" ? yield* bouncerTo(server, 1) : undefined
+        const { pool, rows } = yield* start({}, bouncer?.url)
+        const text = "SELECT total, now()::text || pg_backend_pid() AS at FROM orders WHERE id = $1"
+        for (let id = 1; id <= 40; id++) {
+          expect(yield* rows(text, [id])).toMatchObject([{ total: id }])
+          expect(yield* pool.stats).toMatchObject({ idle: 1, checking: 0 })
+        }
+        const reads = [1, 2, 3].map((id) => Effect.map(rows(text, [id]), ([row]) => row))
+        expect((yield* together(pool, reads)).map(({ batched }) => batched)).toEqual([true, true, true])
+      })
+    )
+
+  it.scoped("leaves the statement behind it alone when it fails", () =>
+    Effect.gen(function* () {
+      const { pool, proxy, rows } = yield* start()
+      proxy.rewrite = (sent) => sent.replace("pg_lock_status", "no_such_status")
+      proxy.sent = ""
+      for (let id = 1; id <= 8; id++)
+        expect(yield* rows("SELECT $1::int AS id, current_setting('transaction_read_only') AS ro", [id])).toEqual([
+          { id, ro: "off" }
+        ])
+      expect(proxy.sent).toContain("no_such_status")
+      expect(yield* pool.stats).toMatchObject({ opened: 1 })
+    })
+  )
+})
+
 describe("a proved read", () => {
   it.scoped("stays prepared only if it reads by key, and nothing in it can freeze", () =>
     Effect.gen(function* () {

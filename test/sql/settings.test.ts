@@ -295,7 +295,7 @@ it.scopedLive("reads with settings are batched, at no cost in round trips", () =
     const pool = yield* PgPool.make({ url: server.url, maxSize: 1 })
     const { socket } = yield* pool.use(({ session }) => Effect.succeed(session.wire))
     const read = withSettings(me(pool), tenant(1))
-    yield* Effect.replicateEffect(read, 5)
+    yield* Effect.replicateEffect(read, 20)
     const write = socket.write.bind(socket)
     let writes = 0
     socket.write = (bytes) => (writes++, expect(bytes.includes("app.tenant")).toBe(true), write(bytes))

@@ -1,6 +1,7 @@
 import { setTimeout } from "node:timers/promises"
 import { vi } from "vitest"
 import { Effect, Exit, Fiber } from "#support/effect"
+import { runningPools } from "../../src/postgres/start.js"
 import { settle } from "./fakePool.js"
 
 /**
@@ -49,7 +50,9 @@ export const until = (check) => Effect.promise(() => vi.waitFor(check, { timeout
 /** Runs each statement often enough for the pool to prove and time it, and waits for the proofs. */
 export const warmUp = (pool, ...statements) => {
   const atRest = Effect.promise(async () => {
-    while (Effect.runSync(pool.stats).checking > 0) await setTimeout(1)
+    const sessions = runningPools.get(pool)?.connections() ?? []
+    const isProving = ({ wire, failure }) => wire.cleaning && !failure
+    while (Effect.runSync(pool.stats).checking > 0 || sessions.some(isProving)) await setTimeout(1)
   })
   const rounds = statements.flatMap((statement) => Array(5).fill(statement))
   return Effect.forEach(rounds, (statement) => Effect.zipRight(statement, atRest), { discard: true })

@@ -3,8 +3,8 @@ import type { RequestSettings } from "../../session/settings/requestSettings.js"
 import type { WireContext } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { parameterTypesOf, textOf, withName } from "../protocol/messages.js"
-import type { Send } from "./catalog.js"
-import { type Finding, prove } from "./prove.js"
+import type { Step } from "../protocol/Request.js"
+import { type Finding, prove, type Proving } from "./prove.js"
 import { readCode } from "./readCode.js"
 import { type Preparable, SchemaGuard } from "./SchemaGuard.js"
 import { type Scope, scopeOf } from "./scope.js"
@@ -67,12 +67,30 @@ export interface Due {
   readonly parse: Buffer
 }
 
+/** The proof that is being made. */
+interface UnderWay extends Due {
+  readonly rounds: Proving
+  /** The steps of its next round, unless that has been sent. */
+  next: ReadonlyArray<Step> | undefined
+}
+
+const UNPROVED = { done: true, value: undefined } as const
+
+/** A server that only speaks PostgreSQL's protocol may give answers that cannot be read. */
+const advance = (rounds: Proving): ReturnType<Proving["next"]> => {
+  try {
+    return rounds.next()
+  } catch {
+    return UNPROVED
+  }
+}
+
 /** What the connections of one pool have proved. It hangs on the classifier's entry for each text, whose LRU bounds it. */
 export class Proofs {
   private readonly entries = new WeakMap<Traits, Map<string, Entry>>()
   private guards: LRUCache<string, SchemaGuard> | undefined = undefined
-  private isProving = false
-  private last = { began: 0, ended: 0 }
+  private underWay: UnderWay | undefined = undefined
+  private lastRound = { began: 0, ended: 0 }
   /** When the proofs so far would all have been made, had they been evenly spaced. */
   private spacedUntil = -Infinity
 
@@ -89,29 +107,46 @@ export class Proofs {
     return entry
   }
 
-  /** One proof runs at a time, so that all other connections go on serving. */
-  mayProve(entry: Entry, context: PoolView): boolean {
-    if (!entry.isDue || this.isProving) return false
+  /** Whether a round may be sent: of the proof that is under way, or else of `due`. One runs at a time. */
+  hasRound(due: Due | undefined, context: PoolView): boolean {
+    const { underWay } = this
+    if (underWay ? !underWay.next : !due?.entry.isDue) return false
     const now = context.now()
-    if (this.spacedUntil >= now + BURST * SPACING_MILLIS) return false
+    if (!underWay && this.spacedUntil >= now + BURST * SPACING_MILLIS) return false
     const { pending, total } = context.counts()
-    const { began, ended } = this.last
+    const { began, ended } = this.lastRound
     return pending === 0 || ended - began <= (now - began) * total * SHARE_OF_BUSY_POOL
   }
 
-  /** If the server refuses a question, the statement stays unproved. */
-  async prove({ entry, parse }: Due, send: Send, canPrepare: boolean, context: PoolView): Promise<void> {
-    const now = context.now()
-    const unnamed = withName(parse, "")
-    const code = readCode(textOf(unnamed), "sql")
-    this.isProving = true
+  /** Gives that round's steps, after which `endRound` must be called. Nothing if the text rules a proof out. */
+  beginRound(due: Due | undefined, canPrepare: boolean, now: number): ReadonlyArray<Step> | undefined {
+    if (!this.underWay) this.beginProof(due!, canPrepare, now)
+    const steps = this.underWay?.next
+    if (this.underWay) this.underWay.next = undefined
+    this.lastRound = { began: now, ended: now }
+    return steps
+  }
+
+  /** If the server has refused a question, the statement stays unproved. */
+  endRound(succeeded: boolean, now: number): void {
+    const underWay = this.underWay!
+    const { entry, parse, rounds } = underWay
+    this.lastRound.ended = now
+    const { done, value } = succeeded ? advance(rounds) : UNPROVED
+    if (!done) return void (underWay.next = value)
+    this.underWay = undefined
+    entry.startAgain(value ? entry.runsNeeded : 10 * entry.runsNeeded)
+    entry.proof = value && this.proofOf(value, parse, entry.scope)
+  }
+
+  private beginProof({ entry, parse: named }: Due, canPrepare: boolean, now: number): void {
+    const parse = withName(named, "")
+    const code = readCode(textOf(parse), "sql")
     this.spacedUntil = Math.max(now, this.spacedUntil) + SPACING_MILLIS
-    const candidate = code && { code, parse: unnamed, scope: entry.scope }
-    const finding = candidate && (await prove(send, candidate, canPrepare).catch(() => undefined))
-    this.isProving = false
-    this.last = { began: now, ended: context.now() }
-    entry.startAgain(finding ? entry.runsNeeded : 10 * entry.runsNeeded)
-    entry.proof = finding && this.proofOf(finding, unnamed, entry.scope)
+    if (!code) return entry.startAgain(10 * entry.runsNeeded)
+    const rounds = prove({ code, parse, scope: entry.scope }, canPrepare)
+    this.underWay = { entry, parse, rounds, next: undefined }
+    this.endRound(true, now)
   }
 
   private proofOf(

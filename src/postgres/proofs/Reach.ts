@@ -1,5 +1,6 @@
 import type { TextRow } from "../../session/Wire.js"
 import { words } from "../../sqltext/tokens.js"
+import type { Step } from "../protocol/Request.js"
 import {
   asking,
   FIRST_USER_ID,
@@ -10,7 +11,6 @@ import {
   RELATIONS,
   type Rows,
   SCHEMAS,
-  type Send,
   TYPES,
   UNNAMED_CODE
 } from "./catalog.js"
@@ -19,7 +19,6 @@ import { type Code, readCode } from "./readCode.js"
 
 /** A statement that reaches more is not worth a guard, which would have to look at them all. */
 const MOST_RELATIONS = 200
-const MOST_ROUNDS = 12
 
 /** Keywords such as IN, BETWEEN and LIKE stand for these. */
 const IMPLIED_OPERATORS = "= <> <= >= !~~* !~*"
@@ -64,13 +63,13 @@ export class Reach {
   private readonly operators = new Set([IMPLIED_OPERATORS])
   private setsForSession = false
 
-  /** `locks` are those that the server took to parse the statement: each relation's id, and the mode. */
-  constructor(
-    private readonly statement: Code,
-    locks: ReadonlyArray<TextRow>
-  ) {
+  constructor(private readonly statement: Code) {
     this.addCode(statement)
     addAll(this.typeNames, statement.types)
+  }
+
+  /** `locks` are those that the server took to parse the statement: each relation's id, and the mode. */
+  addLocks(locks: ReadonlyArray<TextRow>): void {
     for (const [id, mode] of locks) {
       this.ids.add(Number(id))
       if (mode === "RowExclusiveLock") this.writtenIds.add(Number(id))
@@ -78,31 +77,33 @@ export class Reach {
     }
   }
 
-  /** Asks the catalog until that shows nothing new. False if something there may change the session. */
-  async explore(send: Send): Promise<boolean> {
-    for (let round = 0; round < MOST_ROUNDS; round++) {
-      const sizeBefore = this.size
-      const ids = [...this.ids]
-      const [relations, functions, types, schemas, others]: [Rows, Rows, Rows, Rows, Rows] = [[], [], [], [], []]
-      await send([
-        asking(relations, RELATIONS, ids, [...this.watched.relations]),
-        asking(functions, FUNCTIONS, ids, [...this.functionNames]),
-        asking(types, TYPES, ids, [...this.typeNames]),
-        asking(schemas, SCHEMAS, [...this.names]),
-        asking(others, OPERATORS, ids, [...this.operators].join(" ")),
-        ...(round === 0 ? [asking(others, UNNAMED_CODE)] : [])
-      ])
+  /**
+   * Asks the catalog about all that is known so far, and not only what is new, so that the last answers are of one instant.
+   * `addAnswers` gives false if something there may change the session.
+   */
+  question(): { readonly steps: ReadonlyArray<Step>; readonly addAnswers: () => boolean } {
+    const ids = [...this.ids]
+    const [relations, functions, types, schemas, others]: [Rows, Rows, Rows, Rows, Rows] = [[], [], [], [], []]
+    const steps = [
+      asking(relations, RELATIONS, ids, [...this.watched.relations]),
+      asking(functions, FUNCTIONS, ids, [...this.functionNames]),
+      asking(types, TYPES, ids, [...this.typeNames]),
+      asking(schemas, SCHEMAS, [...this.names]),
+      asking(others, OPERATORS, ids, [...this.operators].join(" ")),
+      asking(others, UNNAMED_CODE)
+    ]
+    const addAnswers = (): boolean => {
       for (const [reached] of others) addAll(this.ids, idsIn(reached))
       for (const [id] of schemas) this.secured.schemas.add(Number(id))
-      const isHarmless =
+      return (
         relations.length <= MOST_RELATIONS &&
         Math.max(functions.length, types.length) < MOST_ROWS &&
         relations.every((row) => this.addRelation(row)) &&
         functions.every((row) => this.addFunction(row)) &&
         types.every((row) => this.addType(row))
-      if (!isHarmless || this.size === sizeBefore) return isHarmless
+      )
     }
-    return false
+    return { steps, addAnswers }
   }
 
   /**
@@ -114,7 +115,7 @@ export class Reach {
   }
 
   /** Grows whenever there is more to ask about. */
-  private get size(): number {
+  get size(): number {
     const { ids, writtenIds, writtenNames, functionNames, typeNames, operators, watched } = this
     const sets = [ids, writtenIds, writtenNames, functionNames, typeNames, operators, watched.relations]
     return sets.reduce((sum, { size }) => sum + size, Number(this.setsForSession))

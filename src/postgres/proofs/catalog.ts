@@ -11,9 +11,6 @@ export const MOST_ROWS = 400
 
 export type Rows = Array<TextRow>
 
-/** Sends steps in one round trip, inside the proof's transaction. */
-export type Send = (steps: ReadonlyArray<Step>) => Promise<void>
-
 /** A step that adds its rows to `rows`. */
 export const asking = (rows: Rows, text: string, ...values: ReadonlyArray<unknown>): Step => ({
   ...step(text, values.map(toParameter)),

@@ -1,7 +1,6 @@
 import { cleaningFailed, type Link } from "../../session/Wire.js"
-import type { Send } from "../proofs/catalog.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
-import type { Failure, Request, Step } from "../protocol/Request.js"
+import type { Request, Step } from "../protocol/Request.js"
 import type { Cleaner, Occasion } from "../reset/Cleaner.js"
 import { BEGIN, COMMIT, ROLLBACK } from "./frame.js"
 import { isHeld, PIN, SessionPin } from "./SessionPin.js"
@@ -15,6 +14,8 @@ export class OwnRequests {
   transactionOwner: "borrower" | "pool" = "borrower"
   #cleaner: Cleaner | undefined = undefined
   #link: Link = "proxied"
+  /** A round of a proof is in flight. A borrower's statement may follow it, with a cleaning of its own. */
+  private isProving = false
 
   constructor(
     private readonly pipeline: Pipeline,
@@ -53,7 +54,7 @@ export class OwnRequests {
     const { cleaner, pipeline } = this
     // With no transaction open, a pooler picks a session that another client may have used.
     const isNewSession = pooled && pipeline.status === "I"
-    const steps = cleaner && (cleaner.owed || isNewSession) ? cleaner.steps(this.#link, occasion) : []
+    const steps = cleaner && (cleaner.owed || isNewSession || this.isProving) ? cleaner.steps(this.#link, occasion) : []
     if (this.transactionOwner === "pool" && pipeline.status !== "I" && pipeline.isStatusKnown)
       steps.unshift(END_OUR_TRANSACTION)
     return steps
@@ -85,11 +86,11 @@ export class OwnRequests {
     return this.pin.takeIfWanted() ? PIN : this.#cleaner!.steps("pooled", "hand-back")
   }
 
-  // Batches and proofs, which have a connection to themselves.
+  // Batches and proofs.
 
   /** The server runs a request even if the one before it has failed, so none may follow a cleaning in the same write. */
   get takesSeveralRequests(): boolean {
-    return this.#link === "direct" && !this.#cleaner!.owed
+    return this.#link === "direct" && !this.#cleaner!.owed && !this.isProving
   }
 
   /** Each request has reads and their guard. */
@@ -112,17 +113,26 @@ export class OwnRequests {
     if (this.#link !== "pooled") this.#cleaner!.owe()
   }
 
-  /** Runs a transaction of the pool's own that takes several round trips. `work` begins it, and the next `clean` ends it. */
-  async inOwnTransaction(work: (send: Send) => Promise<void>): Promise<void> {
-    const cleaning = this.cleaningSteps(this.#link === "pooled", "before-begin")
-    await work(async (steps) => {
-      const failure = await new Promise<Failure | undefined>((done) =>
-        this.send([...cleaning.splice(0), ...steps], done)
-      )
-      if (failure?.step?.cleans) this.#cleaner!.failed(failure.error)
-      if (failure) throw failure.error
-    })
-    this.#cleaner!.owe()
+  /** Sends one round of a proof, which begins a transaction. A second request in the same write ends that, even after an error. */
+  sendRound(steps: ReadonlyArray<Step>, done: (succeeded: boolean) => void): void {
+    const [cleaner, pooled] = [this.#cleaner!, this.#link === "pooled"]
+    let succeeded = false
+    const asked: Request["done"] = (failure) => {
+      this.transactionOwner = "pool"
+      succeeded = !failure
+      if (failure?.step?.cleans) cleaner.failed(failure.error)
+    }
+    const ended: Request["done"] = (failure) => {
+      this.isProving = false
+      if (failure) cleaner.failed(failure.error)
+      // To plan a statement, the server may have run one of the user's functions.
+      this.distrustSession()
+      done(succeeded)
+    }
+    const before = [...this.cleaningSteps(pooled, "before-begin"), ...steps]
+    const ending = [END_OUR_TRANSACTION, ...(pooled ? cleaner.steps("pooled", "hand-back") : [])]
+    this.isProving = true
+    this.pipeline.send({ before, done: asked }, { before: ending, done: ended })
   }
 
   private renewPin(): void {
