@@ -1,4 +1,4 @@
-import type { Holder } from "../src/diagnostics/Diagnosis.js"
+import type { Holder, LaneReport } from "../src/diagnostics/Diagnosis.js"
 import type { Incident, Sample } from "../src/diagnostics/History.js"
 import type { PoolReport } from "../src/diagnostics/PoolReport.js"
 import { type View, view } from "./dom.js"
@@ -45,6 +45,22 @@ const copy = async (text: string, button: HTMLElement): Promise<void> => {
   if (isSecureContext) return navigator.clipboard.writeText(text)
   getSelection()!.selectAllChildren(button.parentElement!.querySelector("code")!)
   if (!document.execCommand("copy")) throw new Error("refused")
+}
+
+const laneName = (lane: string | undefined): string => (lane === undefined ? "unnamed work" : lane)
+
+const laneItem = ({ lane, held, pending, reserve, max }: LaneReport, maxSize: number): View => {
+  const facts = [
+    pending > 0 && `${pending} waiting`,
+    reserve > 0 && `reserve ${reserve}`,
+    max < maxSize && `max ${max}`
+  ]
+  return view(
+    "li",
+    { key: JSON.stringify(lane ?? null), class: "lane" },
+    `${laneName(lane)} holds ${held} of ${maxSize} `,
+    view("span", { class: "soft" }, facts.filter(Boolean).join(" · "))
+  )
 }
 
 const verdictBadge = (verdict: string): View => view("span", { class: `verdict ${verdict}` }, verdict)
@@ -102,6 +118,9 @@ export class PoolPanel {
       view("div", { class: "plots" }, ...this.plots.map(({ element }) => element)),
       view("h3", {}, history.incidents.length > 0 ? "Incidents" : "No incidents"),
       view("ul", { class: "incidents" }, ...history.incidents.toReversed().map((it) => this.incident(it, now))),
+      diagnosis.lanes !== undefined && view("h3", { key: "lanes" }, "Lanes"),
+      diagnosis.lanes !== undefined &&
+        view("ul", { key: "lane list", class: "lanes" }, ...diagnosis.lanes.map((it) => laneItem(it, stats.maxSize))),
       view("h3", {}, diagnosis.holders.length > 0 ? "Holders" : "No holders"),
       this.holders(diagnosis.holders)
     )
@@ -132,20 +151,21 @@ export class PoolPanel {
 
   private holders(holders: ReadonlyArray<Holder>): View {
     const item = (holder: Holder): View => {
-      const { site, count, heldMillis, queryMillis, span, waitsAt, loans } = holder
+      const { site, lane, count, heldMillis, queryMillis, span, waitsAt, loans } = holder
       const distinct = (field: "caller" | "route" | "statement"): Array<string> => [
         ...new Set(loans.flatMap((loan) => loan[field] ?? []))
       ]
       const facts = [
         `${plural(count, "loan")}, the oldest for ${formatMillis(heldMillis)}`,
         queryMillis !== undefined && `${formatMillis(queryMillis)} of it in queries`,
+        lane !== undefined && `lane ${lane}`,
         holder.inTransaction && "in a transaction",
         span !== undefined && `span ${span}`,
         ...distinct("route")
       ]
       return view(
         "li",
-        { key: site, class: "holder" },
+        { key: `${site} ${lane}`, class: "holder" },
         this.copyable("line", "", site),
         view("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),
         ...distinct("caller").map((caller) => this.copyable("caller", "called from ", caller)),

@@ -11,10 +11,11 @@ import { checkOptions, layerFromConfig } from "./pool/readOptions.js"
 import { type ConnectionBudget, SharedBudget } from "./pool/SharedBudget.js"
 import { startPool } from "./pool/startPool.js"
 
-export type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./diagnostics/Diagnosis.js"
+export type { Diagnosis, Holder, LaneReport, LoanReport, Sizing, Spender, Verdict } from "./diagnostics/Diagnosis.js"
 export type { History, Incident, Sample } from "./diagnostics/History.js"
 export type { Stats } from "./diagnostics/Stats.js"
 export type { Observable } from "./pool/api.js"
+export { withLane } from "./pool/withLane.js"
 export type { ConnectionBudget as Budget, Configurable, ConnectionPool, Lifecycle, PoolOptions }
 
 export interface Options<A, E = never, R = never> extends Lifecycle<A, E, R>, PoolOptions {}

@@ -9,6 +9,7 @@ import { layerFromConfig } from "./pool/readOptions.js"
 import type { QueryError } from "./session/QueryError.js"
 import type { TransactionOptions } from "./session/transactions/transaction.js"
 
+export { withLane } from "./pool/withLane.js"
 export type { TransactionOptions, MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
 
 /** A pool of MySQL or MariaDB connections. */

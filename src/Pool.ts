@@ -16,7 +16,8 @@ import { startOwnPool } from "./promise/ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
-import { endView, makeView, termsOf } from "./promise/view.js"
+import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
+import { reasonIn } from "./session/cancel/signals.js"
 import { type GivenSettings, RequestSettings } from "./session/settings/requestSettings.js"
 import type { Remedies } from "./session/statements/standalone.js"
 
@@ -43,17 +44,26 @@ const TAKES_NO_FUNCTION =
   "withSettings takes no function any more: ORMs and queues that batch calls would run them as another tenant. " +
   "It gives a view of the pool. Run the queries on that, as in drizzle(pool.withSettings(settings))."
 
-const viewMethods = ["query", "connect", "end", "withSettings", "newClient", "_pulseQueue"]
+const viewMethods = ["query", "connect", "end", "withSettings", "withLane", "withSignal", "newClient", "_pulseQueue"]
 
 const nothing = (): void => {}
 
 /** Libraries recognise a full pool by the message that pg gives. */
 const inPgsWords = (error: unknown): unknown => {
   if (!(error instanceof WaitTimeoutError)) return error
-  const { pool, diagnosis, cause } = error
+  const { pool, lane, diagnosis, cause } = error
   const message = `timeout exceeded when trying to connect. ${error.message}`
-  return new WaitTimeoutError({ pool, diagnosis, message, ...(cause !== undefined && { cause }) })
+  return new WaitTimeoutError({
+    pool,
+    diagnosis,
+    message,
+    ...(lane && { lane }),
+    ...(cause !== undefined && { cause })
+  })
 }
+
+const withReason = (result: unknown, { signals }: Request): unknown =>
+  signals && result ? (result as Promise<unknown>).catch((error) => Promise.reject(reasonIn(error))) : result
 
 /** All that pg's `query` asks of a client, for a read that a batch has already answered. */
 const answering = (error: unknown, result: unknown): object => ({
@@ -159,13 +169,16 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     const text = textIn(first, "text")
     const values = typeof rest[0] === "function" ? undefined : rest[0]
     const callback = typeof rest[0] === "function" ? rest[0] : rest[1]
-    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, first)
     // Listeners to these events, and wrappers of `connect`, expect a client for each call, so its read is not batched.
     const isWatched = this.listenerCount("acquire") + this.listenerCount("release") > 0
     if (!isWatched && this.connect === Pool.prototype.connect) request.statement = statementOf([first, values])
     this[own].request = request
     try {
-      const result = super.query(first, values, callback && request.afterLoan(callback as Callback))
+      const result = withReason(
+        super.query(first, values, callback && request.afterLoan(callback as Callback)),
+        request
+      )
       // Where the text cannot show whether it leaves a transaction open, the end of the loan does.
       if (!(result instanceof Promise) || this[own].running.context.classify(request.text!).transaction !== "unknown")
         return result
@@ -182,10 +195,10 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     // pg rejects without yielding to the event loop, so a loop that retries would starve the process.
     if (this.ending && callback) return super.connect((error) => refuseSoon(callback as Callback, error))
     if (this.ending) return new Promise((_, reject) => this.connect(reject))
-    this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH))
+    const request = (this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH), termsOf(this)))
     this[own].callback = callback
     try {
-      return super.connect(callback)
+      return callback ? super.connect(callback) : withReason(super.connect(), request)
     } finally {
       this[own].request = this[own].callback = undefined
     }
@@ -193,8 +206,16 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 
   withSettings(given: GivenSettings, f?: unknown): unknown {
     if (f !== undefined) throw new TypeError(TAKES_NO_FUNCTION)
-    const settings = RequestSettings.merge(termsOf(this)?.settings, RequestSettings.of(given))
+    const settings = RequestSettings.merge(termsOf(this).settings, RequestSettings.of(given))
     return makeView(this, { settings }, viewMethods)
+  }
+
+  withLane(name: string): unknown {
+    return makeView(this, inLane(name), viewMethods)
+  }
+
+  withSignal(signal: AbortSignal): unknown {
+    return makeView(this, underSignal(this, signal), viewMethods)
   }
 
   override end(callback?: unknown): unknown {
@@ -208,23 +229,29 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override newClient({ callback }: PendingItem): void {
-    const request = this[own].request ?? new Request(undefined)
+    const request = this[own].request ?? new Request(undefined, termsOf(this))
     if (callback !== this[own].callback) request.statement = undefined
-    request.settings = termsOf(this)?.settings
     this[own].lending.borrow(request, callback)
   }
 
   /** Only `end` comes here. */
   override _pulseQueue(): void {
-    void (termsOf(this) ? Promise.resolve(endView(this)) : this[own].lending.end()).then(() => {
+    void (isView(this) ? Promise.resolve(endView(this)) : this[own].lending.end()).then(() => {
       this.ended = true
       process.nextTick(this._endCallback)
     })
   }
 }
 
+declare module "pg" {
+  interface QueryConfig {
+    /** Ends the call when it aborts. Only the `Pool` of effect-connection-pool and its clients heed it. */
+    signal?: AbortSignal | undefined
+  }
+}
+
 /** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
-export interface Pool extends pg.Pool, PoolTools {
+export interface Pool extends pg.Pool, PoolTools, Views {
   /**
    * A view of this pool, whose every statement and loan runs with these settings. It shares the pool's connections, is
    * cheap enough to make for each request, and need not be ended.

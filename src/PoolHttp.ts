@@ -6,7 +6,7 @@ import { beginBody } from "./http/streamedBody.js"
 import type { Observable } from "./pool/api.js"
 import { type ConnectionPoolError, findConnectionPoolError } from "./pool/errors.js"
 import { lazily } from "./pool/fibers.js"
-import { keepWrappersForBody } from "./session/settings/wrappers.js"
+import { keepWrappersForBody } from "./pool/wrappers.js"
 
 type Pools = Observable | ReadonlyArray<Observable>
 

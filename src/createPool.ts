@@ -13,10 +13,16 @@ import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
+import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
+import { reasonIn } from "./session/cancel/signals.js"
 import type { Remedies } from "./session/statements/standalone.js"
 
 /** The key of a pool's own state. Private fields would be out of reach when a library wraps the pool in a `Proxy`. */
 const own = Symbol("own")
+/** Set on a view that has been ended. Its views inherit it. */
+const ended = Symbol("ended")
+
+const viewMethods = ["query", "execute", "getConnection", "end", "promise", "withLane", "withSignal"]
 
 interface Own {
   readonly running: RunningMysql
@@ -26,6 +32,8 @@ interface Own {
   request?: Request | undefined
   ending?: Promise<void>
 }
+
+const CLOSED = "Pool is closed."
 
 const remedies: Remedies = {
   transaction: "a connection from pool.getConnection() for the whole transaction",
@@ -38,8 +46,17 @@ const withMysql2Code = (error: unknown, queues: boolean): unknown => {
   const [code, words] = queues
     ? ["POOL_ENQUEUELIMIT", "Queue limit reached."]
     : ["POOL_CONNLIMIT", "No connections available."]
-  return Object.assign(new WaitQueueFullError({ pool: error.pool, message: `${words} ${error.message}` }), { code })
+  const { pool, lane } = error
+  return Object.assign(new WaitQueueFullError({ pool, ...(lane && { lane }), message: `${words} ${error.message}` }), {
+    code
+  })
 }
+
+/** mysql2 needs an object for an error, so an abort's reason is taken out of that only as its promise rejects. */
+const rejectingWithReason = (kind: PromiseConstructor = Promise): PromiseConstructor =>
+  function (run: ConstructorParameters<PromiseConstructor>[0]) {
+    return new kind((resolve, reject) => run(resolve, (error) => reject(reasonIn(error))))
+  } as unknown as PromiseConstructor
 
 /** Runs `pool.query` or `pool.execute`. A success is reported only once the session has finished all its work. */
 const runStandalone = (
@@ -63,9 +80,9 @@ const runStandalone = (
 }
 
 const borrow = (pool: PoolInternals, state: Own, callback: Callback): void => {
-  const { running, lending, ending, request = new Request(undefined) } = state
+  const { running, lending, request = new Request(undefined, termsOf(pool)) } = state
   state.request = undefined
-  if (ending) return refuseSoon(callback, new Error("Pool is closed."))
+  if (state.ending) return refuseSoon(callback, new Error(CLOSED))
   if (pool.listenerCount("enqueue") === 0) return lending.borrow(request, callback)
   const before = running.stats()
   lending.borrow(request, callback)
@@ -97,14 +114,15 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, lent: mysql.Connection): 
     if (callback) session.whenDead(() => process.nextTick(callback))
     borrowed.release(false)
   }
-  connection.promise = (kind) => promiseFor(connection, kind) as promised.PoolConnection
+  connection.promise = (kind) => promiseFor(connection, rejectingWithReason(kind)) as promised.PoolConnection
   pool.emit("acquire", connection)
   borrowed.callback(null, connection)
 }
 
 /** mysql2's own `query`, `execute` and `promise` run as they are, and borrow through `getConnection`. */
 const DropIn = class Pool extends BasePool {
-  declare readonly [own]: Own
+  declare readonly [own]: Own;
+  declare [ended]?: true
 
   constructor(options: PoolOptions) {
     const unsupported = checkPool()
@@ -143,18 +161,19 @@ const DropIn = class Pool extends BasePool {
 
   override query(...args: Array<unknown>): unknown {
     const text = textIn(args[0], "sql")
-    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, args[0])
     return runStandalone(this[own], request, args, (args) => super.query(...args))
   }
 
   override execute(...args: Array<unknown>): unknown {
     const text = textIn(args[0], "sql")
-    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), text)
+    const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, args[0])
     return runStandalone(this[own], request, args, (args) => super.execute(...args))
   }
 
   override getConnection(callback: Callback): void {
-    this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH))
+    if (this[ended]) return refuseSoon(callback, new Error(CLOSED))
+    this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH), termsOf(this))
     this[own].getConnection(callback)
   }
 
@@ -164,19 +183,41 @@ const DropIn = class Pool extends BasePool {
 
   override end(callback?: () => void): void {
     markAsEnded(this)
-    void (this[own].ending ??= this[own].lending.end()).then(() => callback && process.nextTick(callback))
+    if (isView(this)) this[ended] = true
+    const ending = isView(this) ? Promise.resolve(endView(this)) : (this[own].ending ??= this[own].lending.end())
+    void ending.then(() => callback && process.nextTick(callback))
+  }
+
+  withLane(name: string): this {
+    return makeView(this, inLane(name), viewMethods)
+  }
+
+  withSignal(signal: AbortSignal): this {
+    return makeView(this, underSignal(this, signal), viewMethods)
   }
 
   override promise(kind?: PromiseConstructor): EventEmitter {
-    return addTools(includeListenersOf(super.promise(kind), this, "connection"), this[own].running.pool)
+    const wrapper = includeListenersOf(super.promise(rejectingWithReason(kind)), this, "connection")
+    const views = {
+      withLane: { value: (name: string) => this.withLane(name).promise(kind) },
+      withSignal: { value: (signal: AbortSignal) => this.withSignal(signal).promise(kind) }
+    }
+    return addTools(Object.defineProperties(wrapper, views), this[own].running.pool)
+  }
+}
+
+declare module "mysql2" {
+  interface QueryOptions {
+    /** Ends the call when it aborts. Only the pools of effect-connection-pool and their connections heed it. */
+    signal?: AbortSignal | undefined
   }
 }
 
 /** mysql2's promise wrapper. */
-export interface PromisePool extends promised.Pool, PoolTools {}
+export interface PromisePool extends promised.Pool, PoolTools, Views {}
 
 /** A mysql2 pool for Kysely, Drizzle and plain mysql2 code, backed by this library's pool. */
-export interface Pool extends mysql.Pool, PoolTools {
+export interface Pool extends mysql.Pool, PoolTools, Views {
   promise(kind?: PromiseConstructor): PromisePool
 }
 

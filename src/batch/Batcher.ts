@@ -24,7 +24,7 @@ export class Batcher<T extends ReadLoan> {
   startBatch(first: T): boolean {
     const { pool, database } = this
     const { state } = pool
-    if (state.waiters.size === 0 || first.phase !== "granted") return false
+    if (first.lane.waiting === 0 || first.phase !== "granted") return false
     const connection = pool.connections.get(first.slot!)
     const admits = database.admitting(connection)
     if (!admits) return false
@@ -88,8 +88,8 @@ export class Batcher<T extends ReadLoan> {
         return
       }
       // In stats and metrics, each caller counts as a loan that had an equal part of the connection's time.
-      monitor.lent(Math.max(0, loan.since - caller.since))
-      monitor.returned(caller.site, held / reads.length, queryMillis / reads.length, now)
+      monitor.lent(Math.max(0, loan.since - caller.since), caller.lane)
+      monitor.returned(caller, held / reads.length, queryMillis / reads.length, now)
       pendingRead.status = "served"
       pendingRead.result = batchedRead.result
       if (batchedRead.error) pendingRead.error = this.database.errorOf(batchedRead)

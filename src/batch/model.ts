@@ -45,8 +45,8 @@ export interface ReadLoan extends Loan {
 }
 
 /** What batching needs from the pool. */
-export interface BatchingPool<T> {
-  readonly state: PoolState<T & Loan>
+export interface BatchingPool<T extends Loan> {
+  readonly state: PoolState<T>
   readonly monitor: Monitor
   readonly connections: ReadonlyMap<Slot<T>, unknown>
   now(): number

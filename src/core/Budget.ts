@@ -1,6 +1,6 @@
 // One limit on the connections of many pools. Each connection needs a permit, and this file decides which pool gets the
 // next permit and which pool has to close a connection to free one.
-import type { Slot } from "./model.js"
+import { Slot } from "./model.js"
 
 /** How long a busy pool may keep a new connection while other pools have none. */
 const TIME_SLICE = 250
@@ -18,9 +18,11 @@ export const HUNG_CONNECT_MEMORY = 30_000
 /** What a budget needs from a pool, or from anything else that takes permits. Each has a clock of its own. */
 export interface Member {
   now(): number
+  /** A pool's slots. Anything else gives its permits back soon. */
+  readonly slots?: ReadonlySet<Slot<any>>
   /** The slot that it can best do without: its longest-idle connection, or a hung connect. */
-  spare(): Slot<unknown> | undefined
-  giveUp(slot: Slot<unknown>): void
+  spare(): Slot<any> | undefined
+  giveUp(slot: Slot<any>): void
   /** A permit is free. The member calls `take` if it still wants one. */
   offer(): void
   wakeBy(time: number): void
@@ -30,6 +32,8 @@ export interface Member {
 export class Share<Owner = unknown> {
   /** The permits that it holds, less those of connections that it is closing for other members. */
   permits = 0
+  /** The permits that are kept for it. Undefined for a member that is not an open pool. */
+  floor: number | undefined = undefined
   /** Set while it waits for a permit. */
   queue: Set<Share<Owner>> | undefined = undefined
   isBusy = false
@@ -47,65 +51,107 @@ export class Share<Owner = unknown> {
     this.isBusy = now - this.releasedAt < LINGER
   }
 
-  released(slot: Slot<unknown>, now: number): void {
+  released(slot: Slot<any>, now: number): void {
     this.releasedAt = now
     this.budget.released(slot)
   }
 }
 
-/** A permit goes to the waiting member that has fewest, and among equals to the one that has waited longest. */
+/**
+ * A permit goes to a member that is below its floor, or else to the waiting member that has fewest, as a connection does
+ * among `Lanes`. Among equals it goes to the one that has waited longest, since each move costs a login.
+ */
 export class Budget<Owner = unknown> {
   used = 0
   waiting = 0
   readonly holders = new Set<Share<Owner>>()
   /**
-   * The waiting members, in order of priority: for each number of permits held, one queue without a hung connect and
-   * one with.
+   * The waiting members, in order of priority: those below their floors, and then for each number of permits held, one queue
+   * without a hung connect and one with.
    */
   private readonly queues: Array<Set<Share<Owner>>> = []
   /** Slots that are closing to free a permit. Each is counted on to serve one waiting member. */
-  private readonly closingForOthers = new Set<Slot<unknown>>()
+  private readonly closingForOthers = new Set<Slot<any>>()
   /** Such slots that are no longer counted on. */
-  private readonly slowToClose = new Set<Slot<unknown>>()
+  private readonly slowToClose = new Set<Slot<any>>()
   private releases = 0
   /** False while nothing has changed since `makeRoom` last found nothing to close. */
   private mayHaveSpare = false
 
+  /** Sums over the open pools: their floors, the permits that they lack for those, and how many have no floor. */
+  private floors = 0
+  private belowFloors = 0
+  private withoutFloor = 0
+  /** The logins that cancel a statement, while a permit is kept for them. */
+  private cancels: Share<Owner> | undefined = undefined
+
   constructor(readonly maxSize: number) {}
 
+  /** The permits that pools can have. */
+  get forPools(): number {
+    return this.maxSize - (this.cancels ? 1 : 0)
+  }
+
+  /** Floors that do not all fit, or that would leave nothing for a pool without one, are all ignored. */
+  get keepsFloors(): boolean {
+    return this.floors + Math.min(1, this.withoutFloor) <= this.forPools
+  }
+
+  setFloor(share: Share<Owner>, floor: number | undefined): void {
+    this.addToFloors(share, -1)
+    share.floor = floor
+    this.addToFloors(share, 1)
+    this.mayHaveSpare = true
+  }
+
+  keepOneFor(cancels: Share<Owner> | undefined): void {
+    this.cancels = this.maxSize > 1 ? cancels : undefined
+  }
+
+  isBelowFloor(share: Share<Owner>): boolean {
+    return share.permits < this.floorOf(share)
+  }
+
+  /** It can get a permit only if a borrower gives a connection back. */
+  isSpentFor(share: Share<Owner>): boolean {
+    return !this.hasPermitFor(share) && this.closingForOthers.size + this.slowToClose.size === 0
+  }
+
+  /** The connections that could be closed for `asker`. A login outside any pool counts as one that nobody holds. */
+  *slotsAboveFloors(asker: Share<Owner>): Iterable<Slot<any>> {
+    for (const share of this.holders) {
+      if (share !== asker && share.permits > this.floorOf(share)) yield* share.member.slots ?? [new Slot(0)]
+    }
+  }
+
   take(share: Share<Owner>): boolean {
-    if (this.used >= this.maxSize || (this.waiterAt(0) ?? share) !== share) return false
+    if (!this.hasPermitFor(share) || (this.waiterAt(0) ?? share) !== share) return false
     this.used++
     this.setWaiting(share, false)
     this.add(share, 1)
     return true
   }
 
-  /** Takes a permit although none is free. No other is given out until the budget is within its limit again. */
-  overdraw(share: Share<Owner>): void {
-    this.used++
-    this.add(share, 1)
-  }
-
   /** This slot is slow to close, so another one will be closed too. */
-  markSlowToClose(slot: Slot<unknown>): void {
+  markSlowToClose(slot: Slot<any>): void {
     if (this.closingForOthers.delete(slot)) this.slowToClose.add(slot)
   }
 
-  giveBack(share: Share<Owner>, slot?: Slot<unknown>): void {
+  giveBack(share: Share<Owner>, slot?: Slot<any>): void {
     this.used--
     if (!slot || !(this.closingForOthers.delete(slot) || this.slowToClose.delete(slot))) this.add(share, -1)
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {
-    const queue = waits ? (this.queues[2 * share.permits + Number(share.hadHungConnect)] ??= new Set()) : undefined
+    const rank = waits && !this.isBelowFloor(share) ? 1 + 2 * share.permits + Number(share.hadHungConnect) : 0
+    const queue = waits ? (this.queues[rank] ??= new Set()) : undefined
     if (queue === share.queue) return
     this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)
     share.queue = queue?.add(share)
     this.mayHaveSpare = true
   }
 
-  released(slot: Slot<unknown>): void {
+  released(slot: Slot<any>): void {
     slot.idleOrder = ++this.releases
     slot.wasWanted = this.waiting > 0
   }
@@ -116,7 +162,7 @@ export class Budget<Owner = unknown> {
   }
 
   /** Whether a slot whose loan has ended must close, though its own pool may have callers for it. */
-  claims(share: Share<Owner>, slot: Slot<unknown>, now: number): boolean {
+  claims(share: Share<Owner>, slot: Slot<any>, now: number): boolean {
     const asker = this.waiterAt(this.closingForOthers.size)
     if (!asker || asker === share || !this.isOwed(asker, share, slot, now)) return false
     this.noteClosing(share, slot)
@@ -129,8 +175,8 @@ export class Budget<Owner = unknown> {
    */
   step(): Share<Owner> | undefined {
     if (this.waiting === 0) return undefined
-    if (this.used >= this.maxSize) return this.mayHaveSpare ? this.makeRoom() : undefined
     const first = this.waiterAt(0)!
+    if (!this.hasPermitFor(first)) return this.mayHaveSpare ? this.makeRoom() : undefined
     first.member.offer()
     return first
   }
@@ -143,9 +189,9 @@ export class Budget<Owner = unknown> {
     const asker = this.waiterAt(this.closingForOthers.size)
     this.mayHaveSpare = false
     if (!asker) return undefined
-    let best: { share: Share<Owner>; slot: Slot<unknown>; keptUntil: number } | undefined
+    let best: { share: Share<Owner>; slot: Slot<any>; keptUntil: number } | undefined
     for (const share of this.holders) {
-      const slot = share === asker ? undefined : share.member.spare()
+      const slot = share === asker || share.permits <= this.floorOf(share) ? undefined : share.member.spare()
       if (!slot) continue
       const now = share.member.now()
       const lingers =
@@ -171,21 +217,41 @@ export class Budget<Owner = unknown> {
    * Whether `holder` must give this slot up for `asker`. With a difference of one permit the two would only swap roles,
    * so that is left alone, unless `asker` has none and the holder's time slice is over.
    */
-  private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<unknown>, now: number): boolean {
-    if (holder.permits - asker.permits >= 2) return true
+  private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<any>, now: number): boolean {
+    if (holder.permits <= this.floorOf(holder)) return false
+    if (this.isBelowFloor(asker) || holder.permits - asker.permits >= 2) return true
     if (asker.permits > 0) return false
     const login = slot.openedAt - slot.startedAt
     const fair = Math.max(login, (FULL_ROTATION * this.maxSize) / asker.queue!.size)
     return now - slot.openedAt >= Math.min(Math.max(TIME_SLICE, LOGINS_PER_SLICE * login), fair)
   }
 
-  private noteClosing(share: Share<Owner>, slot: Slot<unknown>): void {
+  private floorOf(share: Share<Owner>): number {
+    return share === this.cancels ? 1 : this.keepsFloors ? (share.floor ?? 0) : 0
+  }
+
+  private hasPermitFor(share: Share<Owner>): boolean {
+    const forCancels = this.cancels?.permits === 0 && share !== this.cancels ? 1 : 0
+    const forFloors = this.keepsFloors && !this.isBelowFloor(share) ? this.belowFloors : 0
+    return this.used + forCancels + forFloors < this.maxSize
+  }
+
+  private addToFloors({ floor, permits }: Share<Owner>, sign: number): void {
+    if (floor === undefined) return
+    this.floors += sign * floor
+    this.belowFloors += sign * Math.max(0, floor - permits)
+    if (floor === 0) this.withoutFloor += sign
+  }
+
+  private noteClosing(share: Share<Owner>, slot: Slot<any>): void {
     this.closingForOthers.add(slot)
     this.add(share, -1)
   }
 
   private add(share: Share<Owner>, permits: number): void {
+    this.addToFloors(share, -1)
     share.permits += permits
+    this.addToFloors(share, 1)
     if (share.permits > 0) this.holders.add(share)
     else this.holders.delete(share)
     if (share.queue) this.setWaiting(share, true)

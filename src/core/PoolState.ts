@@ -1,11 +1,12 @@
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
 import { type Budget, HUNG_CONNECT_MEMORY, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
 import { drawLifetime, idleDeadline, needsPing, reasonToClose } from "./expiry.js"
-import type { Action, Check, Task, CloseReason, Disposition, Limits, Rejection } from "./model.js"
+import type { Lane } from "./Lane.js"
+import { Lanes } from "./Lanes.js"
+import type { Action, Awaited, Check, Task, CloseReason, Disposition, Limits, Rejection } from "./model.js"
 import { Slot, type Loan } from "./model.js"
-import { blockOuterLoans, deadlockVictim } from "./nesting.js"
-import { QueueGrowth } from "./QueueGrowth.js"
-import { Shedding } from "./Shedding.js"
+import { blockOuterLoans, isDeadlocked } from "./nesting.js"
+import { Overload } from "./Overload.js"
 import { StallClock } from "./StallClock.js"
 import { Tasks } from "./Tasks.js"
 import { WaitQueue } from "./WaitQueue.js"
@@ -23,27 +24,25 @@ const RECHECK_OVERDUE = 250
  * All of the pool's decisions, with no I/O: time and randomness are passed in, and the work to be done is left in
  * `actions`. Every public method leaves the state consistent.
  */
-export class PoolState<T extends Loan> {
+export class PoolState<T extends Loan> implements Awaited {
   readonly slots = new Set<Slot<T>>()
   /** Longest idle first. Lending from the end lets the surplus reach `idleTimeout`. */
   readonly idle: Array<Slot<T>> = []
   readonly waiters: WaitQueue<T>
+  readonly lanes: Lanes<T>
+  readonly overload: Overload<T>
   readonly backoff = new Backoff()
-  readonly shedding = new Shedding((time) => this.waiters.countSince(time))
   readonly actions: Array<Action<T>> = []
   readonly clock = new StallClock(STALL_TOLERANCE)
   connecting = 0
   lent = 0
-  /** Callers whose reads are in a running batch. They neither wait nor hold a connection of their own. */
-  batched = 0
   checking = 0
   suspended = false
   closed = false
   share: Share<any> | undefined = undefined
   private readonly tasks: Tasks<T>
-  /** When a waiter was last served, less any stall of the process. */
-  private grantedAt = -Infinity
-  private readonly growth = new QueueGrowth()
+  /** When `expired` next goes through all lanes. */
+  private lanesDueAt = -Infinity
   /** How many connections in a row have died within `EARLY_DEATH`. */
   private earlyDeaths = 0
   /** When the latest connect that succeeded began. */
@@ -58,6 +57,8 @@ export class PoolState<T extends Loan> {
     private readonly isAnswered?: () => boolean
   ) {
     this.waiters = new WaitQueue(limits.waitTimeout)
+    this.lanes = new Lanes(limits)
+    this.overload = new Overload(this.lanes, this.waiters, this.slots)
     this.tasks = new Tasks(limits)
   }
 
@@ -74,11 +75,22 @@ export class PoolState<T extends Loan> {
     return [...this.slots].flatMap(({ loan }) => (loan?.phase === "lent" ? loan : []))
   }
 
+  /** How many waiters could have a connection, if there were one. The others wait because of their lanes' limits. */
+  get demand(): number {
+    return this.lanes.demand(this.limits.maxSize)
+  }
+
+  /** What the lanes' reserves are taken from. Under a budget, only the permits that the pool has are sure. */
+  private get size(): number {
+    return Math.min(this.limits.maxSize, this.share?.permits ?? Infinity)
+  }
+
   /** Puts the pool under a budget, which may then close its idle connections to make room for other pools. */
   join<Owner>(budget: Budget<Owner>, now: () => number, owner: Owner): void {
     const member = {
       now,
-      spare: () => this.idle[0] ?? this.hungConnect(now()),
+      slots: this.slots,
+      spare: () => (this.hasUnreservedPermit ? (this.idle[0] ?? this.hungConnect(now())) : undefined),
       giveUp: (slot: Slot<T>) => {
         this.giveUp(slot, now())
         this.balance(now())
@@ -87,29 +99,57 @@ export class PoolState<T extends Loan> {
       wakeBy: (time: number) => this.clock.wakeBy(time)
     }
     this.share = new Share(budget, member, owner)
+    this.setFloor()
+  }
+
+  /** Whether lanes' limits would keep a new caller of this lane waiting, behind `maxWait` others that they keep waiting. */
+  exceedsMaxWait(laneName: string): boolean {
+    const { lanes, limits } = this
+    if (!limits.lanes || !lanes.wouldHoldBack(lanes.find(laneName), limits.maxSize)) return false
+    const beingReset = lanes.held - this.lent
+    return this.waiters.size - this.demand - beingReset >= limits.maxWait!
+  }
+
+  /**
+   * The pool is full, and a caller of this lane has come. Refuses the last waiter of the longest queue in its place, if that
+   * lane has more of the pool, and returns it. Returns "reserved" if the caller must be let in regardless.
+   */
+  makeRoomFor(laneName: string): T | "reserved" | undefined {
+    const [lane, longest] = [this.lanes.find(laneName), this.lanes.longestQueue]
+    const callers = ({ held, waiting }: Lane<T>): number => held + waiting
+    const isReserved = callers(lane) < lane.reserve
+    if (!longest || longest === lane || (!isReserved && callers(longest) <= callers(lane) + 1))
+      return isReserved ? "reserved" : undefined
+    const last = longest.queue.last!.loan
+    this.reject(last, "full")
+    return last
   }
 
   /** Returns true when it has lent at once. Otherwise an action will answer the loan. */
   request(loan: T, now: number): boolean {
     this.excuseStall(now)
-    const { waiters } = this
+    const { waiters, lanes } = this
+    const lane = (loan.lane = lanes.find(loan.laneName))
+    loan.pool = this
     loan.phase = "waiting"
     loan.since = now
     this.share?.requested(now)
-    const slot = waiters.size === 0 && !this.suspended ? this.takeUsable(now) : undefined
+    const isFirst = (waiters.size === 0 || (lane.waiting === 0 && !lanes.next(this.size))) && !this.suspended
+    const slot = isFirst && lanes.mayHave(lane, this.size) ? this.takeUsable(now) : undefined
     if (slot) {
       this.lend(slot, loan, now)
       loan.phase = "lent"
     } else {
       const shed = this.sheds(loan, now)
       waiters.add(loan)
-      this.growth.joined(waiters.size, now)
+      lanes.enqueue(loan)
+      this.overload.joined(lane, now)
       if (this.closed || shed) this.reject(loan, this.closed ? "closed" : "shed")
       else this.clock.stepTowards(waiters.deadline(loan), waiters.timeoutOf(loan), now)
-      if (loan.outer) blockOuterLoans(loan, this.slots)
+      if (loan.outer) blockOuterLoans(loan)
     }
     this.balance(now)
-    if (loan.outer) this.breakDeadlock()
+    if (loan.outer) this.breakDeadlock(loan)
     return slot !== undefined
   }
 
@@ -127,16 +167,17 @@ export class PoolState<T extends Loan> {
    */
   startBatch(batch: T, callers: ReadonlyArray<T>): void {
     const slot = callers[0]!.slot!
+    this.lanes.addBatched(slot.lane!, callers.length)
     for (const loan of callers) {
-      if (loan.phase === "waiting") this.waiters.remove(loan)
+      if (loan.phase === "waiting") this.dequeue(loan)
       loan.phase = "batched"
       loan.slot = undefined
     }
-    this.batched += callers.length
     slot.callers = callers.length
     slot.uses += callers.length - 1
     slot.loan = batch
     batch.slot = slot
+    batch.lane = slot.lane!
     this.claim(batch)
   }
 
@@ -147,10 +188,10 @@ export class PoolState<T extends Loan> {
     if (callers.length === 0) return
     const { waiters } = this
     for (const loan of callers) {
-      this.batched--
       loan.phase = "waiting"
       loan.since += batchMillis
-      waiters.putBack(loan)
+      this.putBack(loan)
+      this.lanes.addBatched(loan.lane, -1)
       this.clock.stepTowards(Math.max(now, waiters.deadline(loan)), waiters.timeoutOf(loan), now)
     }
     if (this.closed) this.rejectAll("closed")
@@ -163,11 +204,10 @@ export class PoolState<T extends Loan> {
     const { phase, slot } = loan
     if (phase === "waiting") this.leave(loan, now)
     if (phase === "waiting" && this.share) this.balance(now)
-    if (phase === "batched") this.batched--
+    if (phase === "batched") this.lanes.addBatched(loan.lane, -1)
     loan.phase = "over"
     if ((phase !== "lent" && phase !== "granted") || !slot) return
-    if (gaveUp) this.shedding.leftLoan(slot.waited, now - slot.lentAt, now)
-    if (gaveUp && this.waiters.size === 0) this.shedding.drained(now)
+    if (gaveUp) this.overload.leftLoan(slot, now)
     slot.completed = !gaveUp
     slot.idleSince = slot.verifiedAt = now
     this.share?.released(slot, now)
@@ -228,6 +268,8 @@ export class PoolState<T extends Loan> {
   vacate(slot: Slot<T>, now: number): void {
     if (slot.phase === "connecting") this.connectFailed(slot, { cause: "it stopped", permanent: false, at: now }, 0)
     this.died(slot, now)
+    this.lanes.advance(now)
+    this.lanes.free(slot)
     if (this.slots.delete(slot)) this.share?.budget.giveBack(this.share, slot)
     this.balance(now)
     this.breakDeadlock()
@@ -248,6 +290,7 @@ export class PoolState<T extends Loan> {
   resize(maxSize: number, minSize: number, now: number): void {
     this.limits.maxSize = maxSize
     this.limits.minSize = minSize
+    this.setFloor()
     while (this.open > maxSize && this.idle[0]) this.close(this.idle[0], "surplus")
     // The new sizes move the idle deadlines, which the next tick works out.
     this.clock.wakeBy(now)
@@ -263,17 +306,14 @@ export class PoolState<T extends Loan> {
   /** The waiter that the next tick would time out first. */
   expired(now: number): T | undefined {
     this.excuseStall(now)
-    return this.waiters.mostUrgent.find((loan) => this.waiters.deadline(loan) <= now && !this.mayWaitLonger(loan, now))
+    return this.waiters.mostUrgent.find((loan) => this.hasExpired(loan, now))
   }
 
   /** Does all that has fallen due: timeouts, expiry and the next connect. */
   tick(now: number): void {
     const { waiters, tasks } = this
-    for (let loan = this.expired(now); loan; loan = this.expired(now)) {
-      this.shedding.timedOut(now)
-      this.leave(loan, now)
-      this.answer(loan, "timeout")
-    }
+    for (let loan = this.expired(now); loan; loan = this.expired(now)) this.timeOut(loan, now)
+    this.expireInOtherLanes(now)
     for (const slot of this.idle.slice()) {
       if (this.idleDeadline(slot) <= now) this.close(slot, now >= slot.expiresAt ? "lifetime" : "idle")
     }
@@ -288,7 +328,8 @@ export class PoolState<T extends Loan> {
     for (const loan of waiters.mostUrgent) {
       const [deadline, timeout] = [waiters.deadline(loan), waiters.timeoutOf(loan)]
       this.clock.stepTowards(deadline > now ? deadline : now + RECHECK_OVERDUE, timeout, now)
-      if (deadline <= now && this.grantedAt + timeout > now) this.clock.wakeBy(this.grantedAt + timeout)
+      const stuckAt = this.overload.movedAt(loan.lane) + timeout
+      if (deadline <= now && stuckAt > now) this.clock.wakeBy(stuckAt)
     }
     for (const slot of this.idle) this.clock.wakeBy(this.idleDeadline(slot))
     this.watchTasks(now)
@@ -312,15 +353,43 @@ export class PoolState<T extends Loan> {
     }
     this.rejectAll("closed")
     this.share?.budget.setWaiting(this.share, false)
+    this.share?.budget.setFloor(this.share, undefined)
+  }
+
+  *slotsAwaitedBy({ lane }: Loan): Iterable<Slot<any>> {
+    const { lanes, limits, share } = this
+    const isFull = this.lent >= limits.maxSize || !lanes.mayHave(lane, limits.maxSize)
+    const awaitsBudget = !isFull && share?.queue !== undefined && share.budget.isSpentFor(share)
+    if (!isFull && !awaitsBudget) return
+    for (const slot of this.slots) {
+      // A connection that another lane gives back may only refill that lane's reserve.
+      const isOfUse = slot.lane
+        ? slot.lane === lane || (!lane.isAtMax && slot.lane.held > slot.lane.reserve)
+        : awaitsBudget && lanes.mayHave(lane, this.size)
+      if (isOfUse) yield slot
+    }
+    if (awaitsBudget) yield* share.budget.slotsAboveFloors(share)
+  }
+
+  private setFloor(): void {
+    const { minSize, laterMinSize = 0 } = this.limits
+    const floor = Math.max(minSize, this.lanes.reserved, this.lastGoodConnectAt === -Infinity ? laterMinSize : 0)
+    if (!this.closed) this.share?.budget.setFloor(this.share, floor)
+  }
+
+  /** Whether it could lose a permit, and still have one for each connection that a lane holds or has reserved. */
+  private get hasUnreservedPermit(): boolean {
+    return this.lanes.reserved === 0 || this.share!.permits > this.lanes.held + this.lanes.unused
   }
 
   /** If the alarm is late, moves the deadlines of all waiters and tasks by the length of the stall. */
   private excuseStall(now: number): void {
     const stall = this.clock.recordStall(now)
+    this.lanes.advance(now)
     if (stall === 0) return
     for (const loan of this.waiters) loan.since += stall
     for (const slot of this.tasks.slots) slot.taskSince += stall
-    this.grantedAt += stall
+    this.overload.excuseStall(stall)
   }
 
   /**
@@ -328,19 +397,43 @@ export class PoolState<T extends Loan> {
    * own timeout is longer than other callers have been willing to wait.
    */
   private sheds(loan: T, now: number): boolean {
-    const { waiters, shedding, slots } = this
-    // A connection that is being replaced, as after an interruption, still counts towards the capacity.
-    if (this.suspended || !shedding.refuses(waiters.size, slots.size, now)) return false
-    const { timeout, outer } = loan
-    const outlasts = typeof timeout === "number" && timeout > Math.max(this.limits.waitTimeout, shedding.patience)
-    return !outlasts && !slots.has(outer?.slot as Slot<T>)
+    const { timeout, outer, lane } = loan
+    const isSpared = (patience: number): boolean =>
+      (typeof timeout === "number" && timeout > Math.max(this.limits.waitTimeout, patience)) ||
+      this.slots.has(outer?.slot as Slot<T>)
+    return !this.suspended && this.overload.refuses(lane, now, isSpared)
+  }
+
+  private hasExpired(loan: T, now: number): boolean {
+    return this.waiters.deadline(loan) <= now && !this.mayWaitLonger(loan, now)
+  }
+
+  private timeOut(loan: T, now: number): void {
+    this.overload.timedOut(loan.lane, now)
+    this.leave(loan, now)
+    this.answer(loan, "timeout")
+  }
+
+  /** Behind a patient waiter whose own lane is moving, there may be others whose lanes are stuck. */
+  private expireInOtherLanes(now: number): void {
+    const { waiters, lanes } = this
+    if (lanes.waiting < 2 || !waiters.mostUrgent.some((loan) => waiters.deadline(loan) <= now)) return
+    if (now >= this.lanesDueAt) {
+      this.lanesDueAt = now + RECHECK_OVERDUE
+      for (const lane of lanes.all) {
+        const expired: Array<T> = []
+        lane.visit((loan) => loan.timeout !== "patient" || (this.hasExpired(loan, now) && expired.push(loan) > 0))
+        for (const loan of expired) this.timeOut(loan, now)
+      }
+    }
+    this.clock.wakeBy(this.lanesDueAt)
   }
 
   /** Whether a waiter whose deadline has passed may stay in the queue. See `Timeout` for "patient" callers. */
   private mayWaitLonger(loan: T, now: number): boolean {
     if (this.waiters.timeoutOf(loan) === 0) return this.awaitsCheck(loan, now)
     if (loan.timeout !== "patient" || now - loan.since >= LONGEST_PATIENT_WAIT) return false
-    if (now - this.grantedAt < this.limits.waitTimeout) return !this.growth.isOverload
+    if (now - this.overload.movedAt(loan.lane) < this.limits.waitTimeout) return !this.overload.isGrowing(loan.lane)
     return this.open === 0 && (this.tasks.connectIsDue(now) || (!this.backoff.failure && this.isAnswered?.() === true))
   }
 
@@ -353,20 +446,22 @@ export class PoolState<T extends Loan> {
     if (this.suspended || this.checking === 0) return false
     let checks = 0
     for (const slot of tasks.slots) if (slot.task !== "connect" && now - loan.since < tasks.timeLimit(slot)) checks++
-    this.waiters.visit((waiter) => waiter !== loan && --checks > 0)
+    loan.lane.visit((waiter) => waiter !== loan && --checks > 0)
     return checks > 0
   }
 
   /** Decides the next step of a connection that has just become free. `fresh` means just opened or pinged. */
   private reuse(slot: Slot<T>, check: Check | undefined, fresh: boolean, now: number): void {
-    const { share } = this
+    const { share, lanes } = this
+    const { lane } = slot
     // The budget may not take a connection that needs a check: the reset may have to cancel a running statement.
+    const mayBeClaimed = share && !check && !fresh && ((lane && lane.held > lane.reserve) || this.hasUnreservedPermit)
     const reason =
       reasonToClose(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now) ??
-      (share && !check && !fresh && share.budget.claims(share, slot, now) ? "budget" : undefined)
+      (mayBeClaimed && share.budget.claims(share, slot, now) ? "budget" : undefined)
     if (slot.completed && (reason || !check)) {
       slot.completed = false
-      this.shedding.completed(slot.waited, now - slot.lentAt, now, slot.callers)
+      this.overload.completed(slot, now)
     }
     if (reason === "budget") {
       this.giveUp(slot, now)
@@ -376,9 +471,10 @@ export class PoolState<T extends Loan> {
       this.check(slot, check ?? "ping", now)
     } else {
       this.detach(slot)
-      const waiter = this.suspended ? undefined : this.waiters.oldest
+      lanes.free(slot)
+      const waiter = this.suspended ? undefined : lanes.next(this.size)
       if (waiter && (fresh || !needsPing(slot, this.limits, now))) this.grant(slot, waiter, now)
-      else this.makeIdle(slot, now)
+      else this.makeIdle(slot, lane, now)
     }
     this.balance(now)
   }
@@ -392,26 +488,30 @@ export class PoolState<T extends Loan> {
 
   /** Returns true when only the budget keeps it from a connect that a caller needs. */
   private supply(now: number): boolean {
-    const { waiters, idle, limits, backoff, share } = this
+    const { waiters, lanes, idle, limits, backoff, share } = this
     while (waiters.size > 0 && idle.length > 0) {
+      const waiter = lanes.next(this.size)
+      if (!waiter) break
       const slot = this.takeUsable(now)
-      if (slot) this.grant(slot, waiters.oldest!, now)
-      else if (idle.length > 0 && this.countExpected("ping", now) < waiters.size) this.check(idle.at(-1)!, "ping", now)
+      if (slot) this.grant(slot, waiter, now)
+      else if (idle.length > 0 && this.countExpected("ping", now) < this.demand) this.check(idle.at(-1)!, "ping", now)
       else break
     }
     if (backoff.failure?.permanent && now < backoff.retryAt && this.open === 0) this.rejectAll("unreachable")
-    if (this.connecting >= limits.maxSize && waiters.size > 0) this.abandonHungConnect(now)
+    if (this.connecting >= limits.maxSize && this.demand > 0) this.abandonHungConnect(now)
     while (this.slots.size < limits.maxSize && this.connecting < PARALLEL_CONNECTS) {
+      const { demand } = this
       // For a waiter, a connect that is late does not stand in the way of another.
-      const coming = waiters.size > 0 ? this.countExpected("connect", now) : this.connecting
-      const unserved =
-        waiters.size > 0 ? waiters.size - this.countExpected("ping", now) - this.countExpected("reset", now) : 0
+      const coming = demand > 0 ? this.countExpected("connect", now) : this.connecting
+      // Under a budget the reserves need their permits before any other waiter can be served.
+      const wanted = demand + (share ? Math.max(0, lanes.spareReserve - idle.length) : 0)
+      const unserved = demand > 0 ? wanted - this.countExpected("ping", now) - this.countExpected("reset", now) : 0
       if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) break
       if (now < backoff.retryAt) {
         this.clock.wakeBy(backoff.retryAt)
         break
       }
-      if (share && !share.budget.take(share)) return unserved > coming
+      if (share && !share.budget.take(share)) return unserved > coming || share.budget.isBelowFloor(share)
       const slot = new Slot<T>(now)
       this.slots.add(slot)
       this.connecting++
@@ -461,6 +561,7 @@ export class PoolState<T extends Loan> {
   private giveUp(slot: Slot<T>, now: number): void {
     if (slot.phase === "connecting") this.hungAt = now
     this.close(slot, slot.phase === "connecting" ? undefined : "budget")
+    this.lanes.free(slot)
     slot.taskSince = now
     this.clock.wakeBy(now + SLOW_CLOSE)
   }
@@ -494,10 +595,11 @@ export class PoolState<T extends Loan> {
     if (slot.phase === "lent") {
       const loan = slot.loan!
       this.lent--
+      this.lanes.endLoan(slot)
       slot.loan = slot.blockedOn = undefined
       loan.phase = loan.phase === "granted" ? "waiting" : "over"
       if (loan.phase === "over") return
-      this.waiters.putBack(loan)
+      this.putBack(loan)
       this.clock.wakeBy(Math.max(slot.lentAt, this.waiters.deadline(loan)))
     } else if (slot.phase === "idle") {
       if (this.idle[this.idle.length - 1] === slot) this.idle.pop()
@@ -509,10 +611,10 @@ export class PoolState<T extends Loan> {
     }
   }
 
-  private makeIdle(slot: Slot<T>, now: number): void {
+  private makeIdle(slot: Slot<T>, lane: Lane<T> | undefined, now: number): void {
     const { idle } = this
     slot.phase = "idle"
-    if (this.waiters.size === 0) this.shedding.drained(now)
+    this.overload.noteIfDrained(lane ?? this.lanes.unnamed, now)
     this.share?.budget.noteIdle()
     let index = idle.length
     for (; index > 0 && idle[index - 1]!.idleSince > slot.idleSince; index--) idle[index] = idle[index - 1]!
@@ -532,27 +634,39 @@ export class PoolState<T extends Loan> {
     slot.lentAt = now
     slot.waited = now - loan.since
     loan.slot = slot
+    this.lanes.lend(slot, loan)
     this.lent++
     this.earlyDeaths = 0
   }
 
   private grant(slot: Slot<T>, loan: T, now: number): void {
-    this.waiters.remove(loan)
-    this.grantedAt = now
     this.lend(slot, loan, now)
+    this.dequeue(loan)
+    this.overload.granted(loan.lane, now)
     loan.phase = "granted"
     this.actions.push({ type: "grant", loan, waited: slot.waited })
   }
 
   /** Removes a waiter that has timed out or was interrupted. */
   private leave(loan: T, now: number): void {
-    this.shedding.leftQueue(now - loan.since, this.waiters.longestWait(now), now)
+    this.overload.leftQueue(loan, now)
+    this.dequeue(loan)
+    this.overload.noteIfDrained(loan.lane, now)
+  }
+
+  private dequeue(loan: T): void {
     this.waiters.remove(loan)
-    if (this.waiters.size === 0) this.shedding.drained(now)
+    this.lanes.dequeue(loan)
+  }
+
+  /** Returns a loan to the position that it had. */
+  private putBack(loan: T): void {
+    this.waiters.putBack(loan)
+    this.lanes.enqueue(loan)
   }
 
   private reject(loan: T, why: Rejection): void {
-    this.waiters.remove(loan)
+    this.dequeue(loan)
     this.answer(loan, why)
   }
 
@@ -609,8 +723,13 @@ export class PoolState<T extends Loan> {
     this.balance(now)
   }
 
-  private breakDeadlock(): void {
-    const victim = this.lent >= this.limits.maxSize ? deadlockVictim(this.slots) : undefined
-    if (victim) this.reject(victim, "deadlock")
+  /** Fails the request that has closed the circle: by default, the latest that a holder of this pool has made here. */
+  private breakDeadlock(request?: Loan): void {
+    let latest = request
+    for (const { blockedOn } of request ? [] : this.slots) {
+      const isWaitingHere = blockedOn?.pool === this && blockedOn.phase === "waiting"
+      if (isWaitingHere && blockedOn.arrival > (latest?.arrival ?? -1)) latest = blockedOn
+    }
+    if (latest?.phase === "waiting" && isDeadlocked(latest)) this.reject(latest as T, "deadlock")
   }
 }

@@ -1,4 +1,4 @@
-import type { Task, Limits, Slot } from "./model.js"
+import type { Task, Limits, Loan, Slot } from "./model.js"
 
 /** A waiter stops counting on a ping or reset that has taken this long plus two round trips, and another is started. */
 const QUICK_CHECK = 100
@@ -6,7 +6,7 @@ const QUICK_CHECK = 100
 const QUICK_CONNECT = 1_000
 
 /** The connects, pings and resets that are running, and how long each may take, given the latency of the server. */
-export class Tasks<T> {
+export class Tasks<T extends Loan> {
   readonly slots = new Set<Slot<T>>()
   private roundTrip = 0
   private lastConnect = 0

@@ -1,38 +1,12 @@
-import { DeadlineHeap } from "./DeadlineHeap.js"
+import { Heap } from "./Heap.js"
+import { LinkedList } from "./LinkedList.js"
 import type { Loan } from "./model.js"
-
-class LinkedList<T extends Loan> {
-  first: T | undefined = undefined
-  private last: T | undefined = undefined
-
-  /** Keeps the list in order of arrival. A loan that is put back belongs near the front, so the search starts there. */
-  insert(loan: T): void {
-    let next = this.last && this.last.arrival > loan.arrival ? this.first : undefined
-    while (next && next.arrival < loan.arrival) next = next.next
-    const previous = next ? next.previous : this.last
-    loan.previous = previous
-    loan.next = next
-    if (previous) previous.next = loan
-    else this.first = loan
-    if (next) next.previous = loan
-    else this.last = loan
-  }
-
-  remove(loan: T): void {
-    const { previous, next } = loan
-    if (previous) previous.next = next
-    else this.first = next
-    if (next) next.previous = previous
-    else this.last = previous
-    loan.previous = loan.next = undefined
-  }
-}
 
 const earlier = <T extends Loan>(a: T | undefined, b: T | undefined): T | undefined =>
   a && (!b || a.arrival < b.arrival) ? a : b
 
 /**
- * Waiters by arrival and by deadline. For those with the pool's own timeout the two orders are the same, so a linked
+ * The waiters of all lanes, by arrival and by deadline. For those with the pool's own timeout the two orders are the same, so a linked
  * list serves both in constant time. Only those with a timeout of their own need a heap as well.
  */
 export class WaitQueue<T extends Loan> {
@@ -41,7 +15,7 @@ export class WaitQueue<T extends Loan> {
   private readonly usual = new LinkedList<T>()
   private readonly patient = new LinkedList<T>()
   private readonly custom = new LinkedList<T>()
-  private readonly customDeadlines = new DeadlineHeap<T>((loan) => this.deadline(loan))
+  private readonly customDeadlines = new Heap<T>((a, b) => this.deadline(a) < this.deadline(b))
 
   constructor(private readonly usualTimeout: number) {}
 
@@ -51,7 +25,7 @@ export class WaitQueue<T extends Loan> {
 
   /** For each kind of timeout, the waiter whose deadline is nearest. */
   get mostUrgent(): Array<T> {
-    return [this.usual.first, this.patient.first, this.customDeadlines.earliest].filter((loan) => loan !== undefined)
+    return [this.usual.first, this.patient.first, this.customDeadlines.first].filter((loan) => loan !== undefined)
   }
 
   longestWait(now: number): number {
@@ -91,16 +65,6 @@ export class WaitQueue<T extends Loan> {
     this.size--
     this.listOf(loan).remove(loan)
     if (typeof loan.timeout === "number") this.customDeadlines.remove(loan)
-  }
-
-  /** Visits the waiters in order of arrival, for as long as `visitor` returns true. */
-  visit(visitor: (loan: T) => boolean): void {
-    let [usual, patient, custom] = [this.usual.first, this.patient.first, this.custom.first]
-    for (let loan = this.oldest; loan && visitor(loan); loan = earlier(earlier(usual, patient), custom)) {
-      if (loan === usual) usual = loan.next
-      else if (loan === patient) patient = loan.next
-      else custom = loan.next
-    }
   }
 
   *[Symbol.iterator](): Iterator<T> {

@@ -1,7 +1,11 @@
+import { type Lane, type LaneLimits, type Position, UNNAMED } from "./Lane.js"
+
 /** The numbers that the state machine obeys. Times are in milliseconds; `Infinity` turns one off. */
 export interface Limits {
   maxSize: number
   minSize: number
+  readonly maxWait?: number
+  readonly lanes?: ReadonlyMap<string, LaneLimits> | undefined
   readonly waitTimeout: number
   readonly connectTimeout: number
   readonly pingTimeout: number
@@ -15,6 +19,8 @@ export interface Limits {
   readonly canPing: boolean
   /** Until the first connect succeeds, a failed connect fails all waiters at once. */
   readonly provesOnDemand?: boolean
+  /** The `minSize` that it will have once it has connected. A budget keeps that many permits for it from the start. */
+  readonly laterMinSize?: number | undefined
   /** Idle connections beyond this many close within a second. */
   readonly maxIdle?: number | undefined
 }
@@ -48,14 +54,16 @@ export type Timeout = number | "usual" | "patient"
 /** What must happen to a returned connection before anyone else may have it. */
 export type Disposition = "keep" | "close" | Check
 
-export type Rejection = "timeout" | "shed" | "closed" | "unreachable" | "deadlock"
+export type Rejection = "timeout" | "full" | "shed" | "closed" | "unreachable" | "deadlock"
 
 /** The state of one of the `maxSize` connections, from the start of its connect to the end of its close. */
-export class Slot<T> {
+export class Slot<T extends Loan = Loan> {
   phase: "connecting" | "idle" | "lent" | "checking" | "closing" = "connecting"
   loan: T | undefined = undefined
-  /** Set when the borrower is itself waiting for a second connection: that request. */
-  blockedOn: T | undefined = undefined
+  /** The lane of its loan, for as long as it is lent, or is being reset or closed afterwards. */
+  lane: Lane<T> | undefined = undefined
+  /** Set when the borrower is itself waiting for a second connection, of any pool: that request. */
+  blockedOn: Loan | undefined = undefined
   uses = 0
   /** The task that runs while it is connecting or checking. */
   task: Task = "connect"
@@ -85,6 +93,12 @@ export class Slot<T> {
   constructor(readonly startedAt: number) {}
 }
 
+/** A pool, as the search for a deadlock sees it. */
+export interface Awaited {
+  /** The slots whose release could serve this waiter. None if it can be served without any. */
+  slotsAwaitedBy(waiter: Loan): Iterable<Slot<any>>
+}
+
 /** One borrow, from the request to the release. */
 export class Loan {
   /**
@@ -96,11 +110,16 @@ export class Loan {
   /** When the wait began, moved forward by any stall of the process. Once it is lent, when the loan began. */
   since = 0
 
+  /** These two are set by the request. */
+  pool: Awaited | undefined = undefined
+  lane!: Lane<any>
+
   // Links of the wait queue.
   previous: this | undefined = undefined
   next: this | undefined = undefined
   arrival = 0
   heapIndex = -1
+  position: Position<any> | undefined = undefined
 
   constructor(
     readonly timeout: Timeout,
@@ -109,12 +128,13 @@ export class Loan {
     /** True when nobody but `owner` can end the loan. */
     readonly endsWithOwner: boolean,
     /** The innermost loan, of any pool, that `owner`, or whoever started it, held when it asked. */
-    public outer: Loan | undefined
+    public outer: Loan | undefined,
+    readonly laneName: string = UNNAMED
   ) {}
 }
 
 /** Work that a transition leaves to its caller, so that no callback runs in the middle of one. */
-export type Action<T> =
+export type Action<T extends Loan> =
   | { readonly type: "grant"; readonly loan: T; readonly waited: number }
   | { readonly type: "reject"; readonly loan: T; readonly why: Rejection }
   | { readonly type: "connect"; readonly slot: Slot<T> }

@@ -1,4 +1,4 @@
-import type { Slot, Loan } from "./model.js"
+import type { Loan } from "./model.js"
 
 /** The nearest loan that still holds a connection, starting at `start` and following `outer`. */
 export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
@@ -10,20 +10,23 @@ export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
 }
 
 /** Marks the loans that cannot end until `waiter` is served, because the same fiber holds them. */
-export const blockOuterLoans = (waiter: Loan, slots: ReadonlySet<unknown>): void => {
+export const blockOuterLoans = (waiter: Loan): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
-    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner && slots.has(loan.slot))
-      loan.slot!.blockedOn = waiter
+    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner) loan.slot!.blockedOn = waiter
   }
 }
 
-/** If every connection's holder is waiting for another connection, the request to fail: the one that came last. */
-export const deadlockVictim = <T extends Loan>(slots: Iterable<Slot<T>>): T | undefined => {
-  let victim: T | undefined
-  for (const slot of slots) {
-    const waiter = slot.blockedOn
-    if (waiter?.phase !== "waiting") return undefined
-    if (!victim || waiter.arrival > victim.arrival) victim = waiter
+/** True if every connection that could serve `waiter` is held by a fiber that waits too, and so on for each of those. */
+export const isDeadlocked = (waiter: Loan): boolean => {
+  const stuck = new Set([waiter])
+  for (const loan of stuck) {
+    let awaitsAny = false
+    for (const { blockedOn } of loan.pool!.slotsAwaitedBy(loan)) {
+      if (blockedOn?.phase !== "waiting") return false
+      stuck.add(blockedOn)
+      awaitsAny = true
+    }
+    if (!awaitsAny) return false
   }
-  return victim
+  return true
 }

@@ -27,6 +27,8 @@ export type Verdict =
 
 /** One borrowed connection. What a generic pool cannot see is `undefined`. */
 export interface LoanReport {
+  /** Absent for work that was put in no lane. */
+  readonly lane?: string
   /** The name of the span in which it was borrowed. */
   readonly span: string | undefined
   /** The line that called the function which borrowed, for when that is a helper. */
@@ -47,7 +49,7 @@ export interface LoanReport {
   readonly sharedBy?: number
 }
 
-/** The loans made at one line. The inherited fields describe the oldest of them. */
+/** The loans that one lane has made at one line. The inherited fields describe the oldest of them. */
 export interface Holder extends LoanReport {
   /** `file:line:column` */
   readonly site: string
@@ -78,6 +80,18 @@ export interface Spender {
   readonly holders: ReadonlyArray<Holder>
 }
 
+/** One lane's part of a pool. */
+export interface LaneReport {
+  /** `undefined` for the work that was put in no lane. */
+  readonly lane: string | undefined
+  /** Its connections, with those that are being reset after its loans, and its callers that wait. */
+  readonly held: number
+  readonly pending: number
+  /** Its limits. With no `max` of its own, that is the pool's `maxSize`. */
+  readonly reserve: number
+  readonly max: number
+}
+
 export interface Diagnosis {
   readonly verdict: Verdict
   /** What is wrong, at which line, and what to change. */
@@ -85,6 +99,8 @@ export interface Diagnosis {
   /** The line most to blame comes first. */
   readonly holders: ReadonlyArray<Holder>
   readonly sizing: Sizing
+  /** While named lanes are in use: those that hold a connection, have a reserve or have waited longest. The largest comes first. */
+  readonly lanes?: ReadonlyArray<LaneReport>
   /** With `budget-spent`: the pools that hold the budget, those with most first. */
   readonly spenders?: ReadonlyArray<Spender>
 }

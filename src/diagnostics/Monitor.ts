@@ -1,7 +1,8 @@
+import type { Lane } from "../core/Lane.js"
 import type { CloseReason } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 import type { Sample } from "./History.js"
-import type { Meters } from "./metrics.js"
+import type { LaneMeters, Meters } from "./metrics.js"
 import { RecentLoad } from "./RecentLoad.js"
 import { type Present, Samples } from "./Samples.js"
 import type { Site } from "./site.js"
@@ -9,6 +10,12 @@ import type { Site } from "./site.js"
 const publish = (gauge: Meters["used"], before: number, now: number): number => {
   if (now !== before) gauge.modify(now - before)
   return now
+}
+
+/** What a lane's gauges show. */
+interface LaneLevels {
+  used: number
+  pending: number
 }
 
 /** Is told of every event in one pool, and keeps its totals, its recent load, its samples and its metrics. */
@@ -28,6 +35,9 @@ export class Monitor {
   readonly load = new RecentLoad()
   /** The gauges' last values. Changes are published rather than values, so that pools with one name add up. */
   private readonly levels = { free: 0, used: 0, pending: 0, max: 0, min: 0 }
+  /** The same for each configured lane that is in use, and their sums, which the pool's own series leave out. */
+  private laneLevels: Map<string, LaneLevels> | undefined = undefined
+  private readonly inLanes: LaneLevels = { used: 0, pending: 0 }
 
   private readonly samples = new Samples()
 
@@ -67,20 +77,25 @@ export class Monitor {
     this.load.arrived(now)
   }
 
-  lent(waited: number): void {
+  lent(waited: number, lane: Lane<any>): void {
     this.totals.borrows++
     this.totals.waitMillis += waited
     this.samples.current.borrows++
     this.samples.current.waited(waited)
-    this.meters.waitTime.update(waited / 1_000)
+    this.metersOf(lane).waitTime.update(waited / 1_000)
   }
 
-  returned(site: Site | undefined, held: number, queryMillis: number, now: number): void {
+  returned(
+    { site, lane }: { readonly site: Site | undefined; readonly lane: Lane<any> },
+    held: number,
+    queryMillis: number,
+    now: number
+  ): void {
     this.totals.releases++
     this.totals.holdMillis += held
     this.load.returned(site, held, queryMillis, now)
     this.samples.current.held(held)
-    this.meters.useTime.update(held / 1_000)
+    this.metersOf(lane).useTime.update(held / 1_000)
   }
 
   opened(millis: number): void {
@@ -98,20 +113,43 @@ export class Monitor {
     this.samples.current.waited(millis)
   }
 
-  count(event: "timeouts" | "refusals" | "leaks" | "connectFailures"): void {
+  count(event: "leaks" | "connectFailures"): void {
     this.totals[event]++
-    if (event === "timeouts" || event === "refusals") this.samples.current[event]++
     this.meters[event].update(1)
   }
 
+  turnedAway(how: "timeouts" | "refusals", lane: Lane<any>): void {
+    this.totals[how]++
+    this.samples.current[how]++
+    this.metersOf(lane)[how].update(1)
+  }
+
   changed(): void {
-    const { meters, levels } = this
-    const { open, idle, checking, lent, waiters, closed, limits } = this.state
+    const { meters, levels, inLanes } = this
+    const { open, idle, checking, lent, waiters, closed, limits, lanes } = this.state
+    if (lanes.changed.size > 0) for (const lane of lanes.changed) this.publishLane(lane)
     this.samples.current.reached(open, lent, waiters.size)
     levels.free = publish(meters.free, levels.free, idle.length + checking)
-    levels.used = publish(meters.used, levels.used, lent)
-    levels.pending = publish(meters.pending, levels.pending, waiters.size)
+    levels.used = publish(meters.used, levels.used, lent - inLanes.used)
+    levels.pending = publish(meters.pending, levels.pending, waiters.size - inLanes.pending)
     levels.max = publish(meters.max, levels.max, closed ? 0 : limits.maxSize)
     levels.min = publish(meters.min, levels.min, closed ? 0 : limits.minSize)
+  }
+
+  private publishLane(lane: Lane<any>): void {
+    const { name, lent, waiting } = lane
+    const all = (this.laneLevels ??= new Map<string, LaneLevels>())
+    const { used = 0, pending = 0 } = all.get(name) ?? {}
+    const meters = this.metersOf(lane)
+    this.inLanes.used += publish(meters.used, used, lent) - used
+    this.inLanes.pending += publish(meters.pending, pending, waiting) - pending
+    if (lent + waiting > 0) all.set(name, { used: lent, pending: waiting })
+    else all.delete(name)
+    this.state.lanes.changed.delete(lane)
+  }
+
+  /** Any text can name a lane, so only the configured ones get series of their own. */
+  private metersOf({ isConfigured, name }: Lane<any>): LaneMeters {
+    return isConfigured && name ? this.meters.ofLane(name) : this.meters
   }
 }

@@ -10,6 +10,7 @@ import {
   type Times,
   timesOf
 } from "./judge.js"
+import { describeLane, describeLanes } from "./lanes.js"
 import { isUnrecorded } from "./site.js"
 import { adviseSize } from "./sizing.js"
 import { formatMillis, plural } from "./words.js"
@@ -26,10 +27,16 @@ export const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyA
   )
   const blame = (holder: Holder): number => connections(culprits.filter(({ site }) => site === holder.site))
   const report = ({ site, isLeak, isKept, earlier, ...loan }: SitedLoan): LoanReport => loan
-  return [...new Set(worstFirst.map(({ site }) => site))]
-    .map((site) => ({ site, loans: worstFirst.filter((loan) => loan.site === site).map(report) }))
-    .map(({ site, loans }) => ({ ...loans[0]!, site, count: loans.length, loans }))
-    .sort((a, b) => blame(b) - blame(a) || totalHeld(b.loans) - totalHeld(a.loans))
+  const groups = new Map<string, Array<SitedLoan>>()
+  for (const loan of worstFirst) {
+    const key = JSON.stringify([loan.site, loan.lane])
+    groups.set(key, [...(groups.get(key) ?? []), loan])
+  }
+  const blameOfLane = ({ site, lane }: Holder): number =>
+    connections(culprits.filter((loan) => loan.site === site && loan.lane === lane))
+  return [...groups.values()]
+    .map((loans) => ({ ...report(loans[0]!), site: loans[0]!.site, count: loans.length, loans: loans.map(report) }))
+    .sort((a, b) => blame(b) - blame(a) || blameOfLane(b) - blameOfLane(a) || totalHeld(b.loans) - totalHeld(a.loans))
 }
 
 const describeTimes = ({ heldMillis, queryMillis }: Times): string =>
@@ -38,6 +45,7 @@ const describeTimes = ({ heldMillis, queryMillis }: Times): string =>
 /** "for 3 s (2 ms of it in queries), in span ..., with a transaction open" */
 export const describeLoan = (loan: LoanReport): string =>
   `for ${describeTimes(loan)}` +
+  (loan.lane === undefined ? "" : `, in ${describeLane(loan.lane)}`) +
   (loan.span === undefined ? "" : `, in span ${JSON.stringify(loan.span)}`) +
   (loan.route === undefined ? "" : `, for ${loan.route}`) +
   (loan.caller === undefined ? "" : `, called from ${loan.caller}`) +
@@ -121,6 +129,8 @@ const explain = (
         return `This process has just been stalled for ${formatMillis(evidence.stalledMillis)}. Look for work that blocks its event loop.`
       return `The connections have only just been borrowed, so the cause does not show yet.${line}`
     case "undersized": {
+      if (evidence.capped)
+        return `Its loans are short, and there are too many.${line} Send less, or raise that lane's max.`
       const mayGrow = evidence.isAtMaxSize && maxSize < ceiling && !loans.some(isSuspect)
       const unlessLocked = loans.some((loan) => loan.inTransaction)
         ? ", unless these transactions wait for one another's locks"
@@ -138,12 +148,15 @@ export const diagnose = (evidence: Evidence): Diagnosis => {
   const { verdict } = finding
   const holders = groupByLine(evidence.loans, finding.culprits)
   const sizing = adviseSize(evidence, verdict)
-  const message = explain(verdict, describeLines(holders, finding, evidence.maxSize), holders[0], evidence, sizing)
+  const lanes = /^(healthy|closed|suspended|unreachable)$/.test(verdict) ? "" : describeLanes(evidence)
+  const message =
+    lanes + explain(verdict, describeLines(holders, finding, evidence.maxSize), holders[0], evidence, sizing)
   return {
     verdict,
     message,
     holders,
     sizing,
+    ...(evidence.lanes && { lanes: evidence.lanes.all }),
     ...(verdict === "budget-spent" && { spenders: evidence.budget!.spenders })
   }
 }

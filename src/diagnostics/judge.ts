@@ -1,5 +1,5 @@
 // Picks the verdict, and the loans to blame, from the state of the pool at one instant.
-import type { LoanReport, Spender, Verdict } from "./Diagnosis.js"
+import type { LaneReport, LoanReport, Spender, Verdict } from "./Diagnosis.js"
 import { type LoadSummary, LONG_HOLD, NOTICEABLE_IDLING } from "./RecentLoad.js"
 
 /** One loan that is idle for this long is worth naming, however many others are quick. */
@@ -41,6 +41,10 @@ export interface Evidence {
   readonly outage: string | undefined
   /** Other lines at which Promise code waits. It has no fiber to show whether it holds a connection already. */
   readonly untracedWaits: ReadonlyArray<string>
+  /** Set while named lanes are in use. `waiting` is the one whose wait is to be explained. */
+  readonly lanes?: { readonly all: ReadonlyArray<LaneReport>; readonly waiting: LaneReport | undefined } | undefined
+  /** That lane, if it waits because it holds its `max`. Only its own loans can then be to blame. */
+  readonly capped?: LaneReport | undefined
   /** Set while the pool waits for a permit from its budget. */
   readonly budget?: { readonly maxSize: number; readonly spenders: ReadonlyArray<Spender> } | undefined
 }
@@ -94,7 +98,8 @@ const judgeHolds = (loans: ReadonlyArray<SitedLoan>, { load, seesQueries }: Evid
 }
 
 export const judge = (evidence: Evidence): Finding => {
-  const { loans } = evidence
+  const { capped } = evidence
+  const loans = capped ? evidence.loans.filter(({ lane }) => lane === capped.lane) : evidence.loans
   if (evidence.closed) return { verdict: "closed", culprits: [] }
   if (evidence.suspended) return { verdict: "suspended", culprits: [] }
   if (evidence.outage) return { verdict: "unreachable", culprits: [] }

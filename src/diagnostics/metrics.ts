@@ -1,6 +1,7 @@
 import { type CloseReason, closeReasons } from "../core/model.js"
 
 export const POOL_NAME = "db.client.connection.pool.name"
+const LANE = "db.client.connection.pool.lane"
 const STATE = "db.client.connection.state"
 const SECONDS = [0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10]
 
@@ -53,8 +54,16 @@ const writers = new WeakMap<Series["hooks"], number>()
 
 type Hooks = Series["hooks"]
 
+const ofLanes = ["waitTime", "useTime", "timeouts", "refusals", "used", "pending"] as const
+
+/** The metrics that a configured lane has series of its own for. */
+export type LaneMeters = Readonly<Record<(typeof ofLanes)[number], Hooks>>
+
 /** All metrics under one name. */
-export type Meters = Readonly<Record<keyof typeof metrics, Hooks>> & { readonly close: () => void }
+export interface Meters extends Readonly<Record<keyof typeof metrics, Hooks>> {
+  readonly ofLane: (name: string) => LaneMeters
+  readonly close: () => void
+}
 
 const both = (first: Hooks, second: Hooks): Hooks => ({
   update: (value) => (first.update(value), second.update(value)),
@@ -63,8 +72,8 @@ const both = (first: Hooks, second: Hooks): Hooks => ({
 
 export const openMeters = (poolName: string, sinks: ReadonlyArray<OpenSeries>): Meters => {
   const opened: Array<Series> = []
-  const open = (metric: Metric): Hooks => {
-    const all = sinks.map((sink) => sink({ ...metric, labels: { [POOL_NAME]: poolName, ...metric.labels } }))
+  const open = (metric: Metric, labels?: Labels): Hooks => {
+    const all = sinks.map((sink) => sink({ ...metric, labels: { [POOL_NAME]: poolName, ...labels, ...metric.labels } }))
     for (const { hooks } of all) writers.set(hooks, (writers.get(hooks) ?? 0) + 1)
     opened.push(...all)
     return all.map(({ hooks }) => hooks).reduce(both)
@@ -76,8 +85,17 @@ export const openMeters = (poolName: string, sinks: ReadonlyArray<OpenSeries>): 
       if (writers.get(hooks) === 0) remove()
     }
   }
+  let lanes: Map<string, LaneMeters> | undefined
+  const ofLane = (name: string): LaneMeters => {
+    if (!(lanes ??= new Map()).has(name))
+      lanes.set(
+        name,
+        Object.fromEntries(ofLanes.map((key) => [key, open(metrics[key], { [LANE]: name })])) as LaneMeters
+      )
+    return lanes.get(name)!
+  }
   const hooks = Object.entries(metrics).map(([key, metric]) => [key, open(metric)])
-  return { ...Object.fromEntries(hooks), close } as Meters
+  return { ...Object.fromEntries(hooks), ofLane, close } as Meters
 }
 
 const MOST_NAMES = 20

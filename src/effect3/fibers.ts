@@ -67,7 +67,18 @@ export const exitOf = <A, E>(fiber: Fiber<A, E>): Exit.Exit<A, E> | undefined =>
 
 export const makeLocal = <A>(_name: string): Local<A, Fiber> => {
   const ref = E.FiberRef.unsafeMake<A | undefined>(undefined, { join: (parent) => parent })
-  return { get: (fiber) => fiber.getFiberRef(ref), update: (effect, f) => Effect.locallyWith(effect, ref, f) }
+  // `Effect.locallyWith`, at half the cost.
+  const update: Local<A, Fiber>["update"] = (effect, f) =>
+    withFiber((fiber, interruptible) => {
+      const outer = fiber.getFiberRef(ref)
+      const restore = E.FiberRef.set(ref, outer)
+      const inner = Effect.matchCauseEffect(interruptible ? Effect.interruptible(effect) : effect, {
+        onFailure: (cause) => Effect.flatMap(restore, () => Exit.failCause(cause)),
+        onSuccess: (value) => Effect.flatMap(restore, () => Exit.succeed(value))
+      })
+      return Effect.uninterruptible(Effect.flatMap(E.FiberRef.set(ref, f(outer)), () => inner))
+    })
+  return { get: (fiber) => fiber.getFiberRef(ref), update }
 }
 
 export const captureRunner: Effect.Effect<Runner<Fiber>> = Effect.gen(function* () {

@@ -18,6 +18,7 @@ export const mysqlDialect = (
   config: mysql.ConnectionOptions,
   amendments?: mysql.ConnectionOptions
 ): Dialect<MysqlWire> => ({
+  cancelsByLogin: true,
   syntax: "mysql",
   createWire: (endpoint, password, events, context) =>
     new MysqlWire({ ...config, ...(password && { password }), ...amendments }, endpoint, events, context),
@@ -44,6 +45,7 @@ export const mysqlDialect = (
       ? "data"
       : undefined,
   promiseMethods: [],
+  rolledBack: () => ({ fieldCount: 0, affectedRows: 0, insertId: 0, info: "", warningStatus: 0, changedRows: 0 }),
   helpers: ["escape", "escapeId", "format"],
   settingsField: "config"
 })

@@ -1,5 +1,6 @@
 // Each option's name, rule and default are defined here once. Everything that lists options reads these tables.
 import type { OpenSeries } from "../diagnostics/metrics.js"
+import { checkReserves, readLanes } from "./lanes.js"
 import { anything, BadOption, choice, count, read, readAll, type Rule, time, type Values } from "./rules.js"
 
 export const poolRules = {
@@ -19,6 +20,7 @@ export const poolRules = {
   resetTimeout: time("above zero", 2_000),
   leakTimeout: time("above zero", 20_000),
   closeTimeout: time("of zero or more", 5_000),
+  lanes: anything<ReturnType<typeof readLanes>>(undefined),
   budget: anything<unknown>(undefined),
   captureSites: choice(true, false),
   failFast: choice(true, false),
@@ -56,6 +58,8 @@ export const allRules: ReadonlyMap<string, Rule<unknown>> = new Map(
 export interface Hidden {
   /** Until a connect has succeeded, each failure goes straight to those who wait, and the next caller tries afresh. */
   readonly provesOnDemand?: boolean
+  /** The `minSize` that it will have once it has connected. */
+  readonly laterMinSize?: number | undefined
   /** Idle connections beyond this many close within a second. */
   readonly maxIdle?: number | undefined
   /** Where metrics go besides Effect's. */
@@ -84,9 +88,12 @@ export const readSizes = (sizes: Given, currentMax: number): Pick<Settings, "max
 export const readSettings = (given: Given): Settings => {
   const hasBudget = given.budget !== undefined
   const options = hasBudget ? { ...given, minSize: given.minSize ?? 0 } : given
+  const [sizes, lanes] = [readSizes(options, poolRules.maxSize.fallback), readLanes(options.lanes)]
+  checkReserves(lanes, sizes.maxSize, "maxSize is")
   return {
     ...readAll(poolRules, { ...options, failFast: options.failFast ?? (!hasBudget && options.minSize !== 0) }),
-    ...readSizes(options, poolRules.maxSize.fallback),
+    ...sizes,
+    lanes,
     growsWithLatency: { ping: options.pingTimeout === undefined, reset: options.resetTimeout === undefined },
     dropInTimeout: options.waitTimeout === undefined ? "patient" : "usual"
   }

@@ -1,6 +1,7 @@
 import { Effect } from "effect"
 import { captureRunner, checkInternals, type Fiber, withFiber } from "#effect"
 import type { Runner } from "../effect/shapes.js"
+import { withoutLane } from "./withLane.js"
 
 /** The clock and the context of whoever made the pool. Background work runs there, never in a borrower's. */
 export type Background = Runner<Fiber>
@@ -21,7 +22,7 @@ export const makeBackground = (poolName: string): Effect.Effect<Background> =>
   Effect.gen(function* () {
     yield* checkInternals
     yield* protectFibersFromJest
-    const { now, wallTime, fork } = yield* captureRunner
+    const { now, wallTime, fork } = yield* withoutLane(captureRunner)
     return { now, wallTime, fork: (effect) => fork(Effect.annotateLogs(effect, "pool", poolName)) }
   })
 

@@ -32,7 +32,7 @@ export class BatchHost implements BatchingPool<CallerLoan> {
   }
 
   lendToBatch(first: CallerLoan, connection: unknown): CallerLoan {
-    const loan = CallerLoan.withoutBorrower(first.site, "usual", first.owner)
+    const loan = CallerLoan.withoutBorrower(first.site, "usual", first.laneName, first.owner)
     loan.lent = { connection, handle: this.parts.kind.lend(connection, undefined), span: undefined }
     return loan
   }

@@ -1,7 +1,7 @@
 // A borrow, from top to bottom. It runs on every loan, so it uses as few Effect operations as it can.
 import { AsyncResource } from "node:async_hooks"
-import { type Cause, Effect, Exit, Option, Scope } from "effect"
-import { callback, enclosingLoan, enterLoan, makeSemaphore, onExitSync, type Semaphore } from "#effect"
+import { type Cause, Effect, Exit, Scope } from "effect"
+import { callback, enclosingLoan, enterLoan, type Fiber, onExitSync } from "#effect"
 import { spanOf, suspendWith, traceWait, wasInterrupted, withFiber } from "#effect"
 import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../batch/BatchedRead.js"
@@ -10,6 +10,7 @@ import { PendingRead } from "../batch/model.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
+import { Admission } from "./Admission.js"
 import { BatchHost } from "./BatchHost.js"
 import type { ConnectionPoolError } from "./errors.js"
 import { refuse, refuseSoon } from "./fibers.js"
@@ -18,23 +19,23 @@ import { type AnyEffect, type Borrower, CallerLoan, type Parts } from "./parts.j
 import { LONG_WAIT } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
 import type { Timers } from "./Timers.js"
+import { laneOf } from "./withLane.js"
 
 const LEFT_OPEN = "with its transaction still open, so the transaction is rolled back. End it with COMMIT or ROLLBACK."
 
-/** A caller without a fiber. Exactly one of these methods is called, once. */
+/** `gaveUp` when the caller has lost interest, which load shedding learns from. */
+export type End = (outcome: Outcome, gaveUp?: boolean) => void
+
+/** A caller without a fiber. Exactly one of its methods is called, once, unless it has left before. */
 export interface Taker<A> {
-  /** `end` must be called, once. Before that, `leave` may stop the caller from counting against `maxWait`. */
-  lent(handle: A, end: (outcome: Outcome) => void, returnPermit: () => void): void
+  readonly site: Site | undefined
+  readonly lane: string
+  /** `end` must be called, once. Before that, `returnPermit` may stop the caller from counting against `maxWait`. */
+  lent(handle: A, end: End, returnPermit: () => void): void
   /** A batch has run its read, so it gets the error or the result, and no connection. */
   batched(error: Error | undefined, result: unknown): void
   refused(error: ConnectionPoolError): void
 }
-
-/**
- * Takes a permit without waiting. `withPermitsIfAvailable` gives its own back, so `release(-1)` takes one that lasts.
- */
-const takePermit = (admission: Semaphore): boolean =>
-  Option.isSome(Effect.runSync(admission.withPermitsIfAvailable(1)(admission.release(-1))))
 
 /** True once a batch has run the loan's read, so that the loan needs no connection. */
 const wasBatched = (loan: CallerLoan): boolean => loan.pendingRead?.status === "served"
@@ -45,9 +46,18 @@ const isAnswered = (loan: CallerLoan): boolean =>
 
 const exitOf = ({ error, result }: PendingRead): AnyEffect => (error ? Exit.fail(error) : Exit.succeed(result))
 
+const loanOf = (
+  fiber: Fiber,
+  site: Site | undefined,
+  borrower: Borrower,
+  interruptible: boolean,
+  timeout: Timeout,
+  endsWithOwner: boolean
+): CallerLoan =>
+  new CallerLoan(site, borrower, interruptible, timeout, fiber, endsWithOwner, enclosingLoan(fiber), laneOf(fiber))
+
 export class Lender<A> {
-  /** With `maxWait`: a permit for each caller that is waiting or borrowing. Nobody ever queues for one. */
-  readonly admission: Semaphore | undefined
+  readonly admission: Admission | undefined
   readonly batcher: Batcher<CallerLoan> | undefined
   private flushing = false
 
@@ -57,8 +67,7 @@ export class Lender<A> {
     private readonly timers: Timers,
     private readonly rejections: Rejections
   ) {
-    const { maxSize, maxWait } = parts.settings
-    this.admission = maxWait < Infinity ? makeSemaphore(maxSize + maxWait) : undefined
+    this.admission = parts.settings.maxWait < Infinity ? new Admission(parts) : undefined
     const { batching } = parts.kind
     this.batcher =
       batching && new Batcher(new BatchHost(parts, workers.connections, timers, this.trace, this.wake), batching)
@@ -72,15 +81,13 @@ export class Lender<A> {
     read?: Read,
     leakTimeout?: number
   ): Effect.Effect<B, E | ConnectionPoolError, R> =>
-    this.admit(
-      withFiber((fiber, interruptible) => {
-        const loan = new CallerLoan(site, f as Borrower, interruptible, timeout, fiber, true, enclosingLoan(fiber))
-        loan.pendingRead = read && new PendingRead(read)
-        if (leakTimeout !== undefined) loan.leakTimeout = leakTimeout
-        // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
-        return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
-      })
-    )
+    withFiber((fiber, interruptible) => {
+      const loan = loanOf(fiber, site, f as Borrower, interruptible, timeout, true)
+      loan.pendingRead = read && new PendingRead(read)
+      if (leakTimeout !== undefined) loan.leakTimeout = leakTimeout
+      // A grant is recorded on the loan, so an interruption in the instant of a hand-off cannot lose the connection.
+      return onExitSync<B, E, R, CallerLoan>(suspendWith(this.step, loan), interruptible, this.release, loan)
+    })
 
   /** Borrows until the scope closes. `endsWithOwner` when no other fiber can close that scope. */
   readonly get = (
@@ -89,7 +96,7 @@ export class Lender<A> {
     endsWithOwner = false
   ): Effect.Effect<A, ConnectionPoolError, Scope.Scope> => {
     const borrow = withFiber<A, ConnectionPoolError, Scope.Scope>((fiber) => {
-      const loan = new CallerLoan(site, Exit.succeed, false, timeout, fiber, endsWithOwner, enclosingLoan(fiber))
+      const loan = loanOf(fiber, site, Exit.succeed, false, timeout, endsWithOwner)
       const release = (exit: Exit.Exit<unknown, unknown>): Effect.Effect<void> =>
         Effect.suspend(() => {
           const complaint = this.release(loan, Exit.isFailure(exit) ? exit.cause : undefined)
@@ -104,52 +111,44 @@ export class Lender<A> {
         onSuccess: (handle: A) => Effect.as(releaseWithScope, handle)
       })
     })
-    const { admission } = this
-    if (!admission) return Effect.uninterruptible(borrow)
-    // `admit` returns its permit as soon as the borrow ends, so a second is taken that lasts as long as the scope.
-    const keepPermit = Effect.acquireRelease(admission.release(-1), () => admission.release(1))
-    return Effect.uninterruptible(this.admit(Effect.tap(borrow, () => keepPermit)))
+    return Effect.uninterruptible(borrow)
   }
 
-  /** The same steps for Promise code, which has no fiber. `taker` is told on a later tick. */
-  readonly take = (site: Site | undefined, timeout: Timeout, read: Read | undefined, taker: Taker<A>): void => {
-    const { admission, parts } = this
-    if (admission && !takePermit(admission)) return refuseSoon(taker.refused.bind(taker), this.rejections.queueFull())
-    const loan = CallerLoan.withoutBorrower(site, timeout)
+  /**
+   * The same steps for Promise code, which has no fiber. `taker` is told on a later tick. Until then it may leave, by calling
+   * the result.
+   */
+  readonly take = (timeout: Timeout, read: Read | undefined, taker: Taker<A>): (() => void) => {
+    const loan = CallerLoan.withoutBorrower(taker.site, timeout, taker.lane)
     loan.pendingRead = read && new PendingRead(read)
-    let permits = admission
-    const returnPermit = (): void => {
-      if (permits) Effect.runSync(permits.release(1))
-      permits = undefined
-    }
-    const end = (outcome: Outcome): void => {
-      returnPermit()
-      const complaint = this.end(loan, outcome, false)
-      if (complaint) parts.background.fork(Effect.logWarning(complaint.message))
+    let hasLeft = false
+    const end: End = (outcome, gaveUp = false) => {
+      const complaint = this.end(loan, outcome, gaveUp)
+      if (complaint) this.parts.background.fork(Effect.logWarning(complaint.message))
     }
     const step = (): void => {
-      if (loan.phase === "granted") return taker.lent(this.claim(loan), end, returnPermit)
+      if (hasLeft) return
+      if (loan.phase === "granted" || loan.lent)
+        return taker.lent(loan.lent ? (loan.lent.handle as A) : this.claim(loan), end, () =>
+          this.admission?.leave(loan)
+        )
       if (!isAnswered(loan)) return void (loan.resume = stepSoon)
       end("failure")
-      if (loan.refusal) refuseSoon(taker.refused.bind(taker), loan.refusal)
+      if (loan.refusal) refuseSoon((error) => hasLeft || taker.refused(error), loan.refusal)
       else taker.batched(loan.pendingRead!.error, loan.pendingRead!.result)
     }
     const stepSoon = (): void => process.nextTick(step)
     this.request(loan)
-    if (loan.phase === "lent") process.nextTick(taker.lent.bind(taker), this.claim(loan), end, returnPermit)
-    else if (isAnswered(loan)) process.nextTick(step)
+    if (loan.phase === "lent") this.claim(loan)
+    if (loan.lent || isAnswered(loan)) stepSoon()
     else loan.resume = stepSoon
+    return () => {
+      hasLeft = true
+      end("failure", true)
+    }
   }
 
-  /** 1. A caller beyond `maxWait` is refused. */
-  private admit<B, E, R>(borrow: Effect.Effect<B, E, R>): Effect.Effect<B, E | ConnectionPoolError, R> {
-    if (!this.admission) return borrow
-    return Effect.flatMap(this.admission.withPermitsIfAvailable(1)(borrow), (result) =>
-      Option.isSome(result) ? Effect.succeed(result.value) : refuse(this.rejections.queueFull())
-    )
-  }
-
-  /** 2. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
+  /** 1. Asks, and is lent a connection, refused, or kept waiting. It comes here again after a wait. */
   private readonly step = (loan: CallerLoan): AnyEffect => {
     if (loan.phase === "new") this.request(loan)
     if (loan.phase === "lent" || loan.phase === "granted") return this.lend(loan)
@@ -161,23 +160,24 @@ export class Lender<A> {
     return Effect.flatMap(wasInterrupted(loan.owner!) ? wait : Effect.interruptible(wait), () => this.step(loan))
   }
 
-  /** 3. The core lends an idle connection at once, or puts the loan in its queue. */
+  /** 2. A caller beyond `maxWait` is refused. For any other, the core lends an idle connection, or puts the loan in its queue. */
   private request(loan: CallerLoan): void {
     const { background, monitor, state } = this.parts
     const now = background.now()
     monitor.arrived(now)
-    if (state.request(loan, now)) monitor.lent(0)
+    if (this.admission?.admit(loan) === false) return void (loan.refusal = this.rejections.errorFor(loan, "full"))
+    if (state.request(loan, now)) monitor.lent(0, loan.lane)
     else loan.context = new AsyncResource("pool.wait")
     this.flush()
   }
 
-  /** 4. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
+  /** 3. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
   private wait(loan: CallerLoan, resume: (next: AnyEffect) => void): void {
     loan.resume = resume
     if (isAnswered(loan)) this.wake(loan)
   }
 
-  /** 5. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */
+  /** 4. After each change of the state, its actions are carried out. A grant or a rejection ends a wait. */
   flush(): void {
     const { state, monitor, background } = this.parts
     // An action may change the state again. The loop that is already running then carries out the new actions too.
@@ -188,7 +188,7 @@ export class Lender<A> {
         if (action.type === "grant") {
           if (action.waited >= LONG_WAIT) this.timers.recorder.touch(background.now())
           if (action.loan.pendingRead && this.batcher!.startBatch(action.loan)) continue
-          monitor.lent(action.waited)
+          monitor.lent(action.waited, action.loan.lane)
           this.trace(action.loan, action.waited)
           this.wake(action.loan)
         } else if (action.type === "reject") {
@@ -237,7 +237,7 @@ export class Lender<A> {
     if (resume) loan.context!.runInAsyncScope(resume, undefined, next)
   }
 
-  /** 6. The borrower runs. */
+  /** 5. The borrower runs. */
   private lend(loan: CallerLoan): AnyEffect {
     const handle = this.claim(loan)
     const entering = enterLoan(loan.owner!, loan)
@@ -255,19 +255,19 @@ export class Lender<A> {
     return handle as A
   }
 
-  /** 7. Ends a loan in any phase, and passes its connection on. Returns an error if it left a transaction open. */
+  /** 6. Ends a loan in any phase, and passes its connection on. Returns an error if it left a transaction open. */
   private readonly release = (loan: CallerLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
-    if (loan.phase === "waiting") {
+    if (loan.phase === "waiting")
       this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
-      this.rejections.abandoned(loan)
-    }
     return this.end(loan, outcomeOf(cause), cause !== undefined && isGivingUp(cause))
   }
 
   private end(loan: CallerLoan, outcome: Outcome, gaveUp: boolean): Error | undefined {
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
+    this.admission?.leave(loan)
     if (wasBatched(loan)) return undefined
+    if (loan.phase === "waiting") this.rejections.abandoned(loan)
     const now = background.now()
     monitor.advance(now)
     if (loan.phase === "waiting") monitor.waitedInVain(now - loan.since)
@@ -275,11 +275,11 @@ export class Lender<A> {
     let disposition: Disposition = "keep"
     let leftOpen = false
     loan.lent = loan.resume = undefined
-    if (loan.phase === "granted") monitor.returned(undefined, 0, 0, now)
+    if (loan.phase === "granted") monitor.returned(loan, 0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      monitor.returned(loan.site, now - loan.since, activity?.queryMillis(now) ?? 0, now)
+      monitor.returned(loan, now - loan.since, activity?.queryMillis(now) ?? 0, now)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
       if (loan.pendingRead)

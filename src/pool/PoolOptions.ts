@@ -34,7 +34,10 @@ export interface PoolOptions {
   readonly leakTimeout?: DurationInput | undefined
   /** How long closing waits for borrowers before it closes their connections. Default: 5 seconds. */
   readonly closeTimeout?: DurationInput | undefined
-  /** A limit that it shares with other pools. With one, `minSize` is 0 by default. */
+  /** Limits for the lanes that need them: connections that are kept for a lane, and the most that it may hold. */
+  readonly lanes?:
+    Readonly<Record<string, { readonly reserve?: number | undefined; readonly max?: number | undefined }>> | undefined
+  /** A limit that it shares with other pools. With one, `minSize` is 0 by default, and other pools cannot take it. */
   readonly budget?: ConnectionBudget | undefined
   /** Record each borrower's file and line. Default: true. */
   readonly captureSites?: boolean | undefined

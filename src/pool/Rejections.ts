@@ -1,5 +1,7 @@
-import type { Rejection } from "../core/model.js"
+import type { Lane } from "../core/Lane.js"
+import type { Loan, Rejection } from "../core/model.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
+import { describeLane } from "../diagnostics/lanes.js"
 import { describeSite } from "../diagnostics/site.js"
 import { describeConnectFailure, describeError, formatMillis } from "../diagnostics/words.js"
 import { type ConnectionPoolError, ConnectError, DeadlockError, PoolClosedError } from "./errors.js"
@@ -17,8 +19,23 @@ const lifetimeOf = ({ verdict }: Diagnosis): number => (verdict === "full" ? 100
 interface CachedDiagnosis {
   readonly at: number
   readonly diagnosis: Diagnosis
-  readonly errors: Map<string | number, ConnectionPoolError>
+  readonly errors: Map<string, ConnectionPoolError>
 }
+
+/** There may be a lane for each of thousands of tenants, so only so many errors are kept. */
+const MOST_ERRORS = 100
+
+const laneField = ({ name }: Lane<CallerLoan>): { lane?: string } => (name ? { lane: name } : {})
+const forLane = ({ name }: Lane<CallerLoan>): string => (name ? ` for ${describeLane(name)}` : "")
+
+const errorOnce = ({ errors }: CachedDiagnosis, key: string, make: () => ConnectionPoolError): ConnectionPoolError => {
+  const error = errors.get(key) ?? make()
+  if (errors.size < MOST_ERRORS) errors.set(key, error)
+  return error
+}
+
+/** A lane at its `max` has only itself to blame. All others wait for the same reason. */
+const causeOf = ({ isAtMax, name }: Lane<CallerLoan>): string | undefined => (isAtMax ? name : undefined)
 
 export const connectError = (pool: string, cause: unknown): ConnectError =>
   new ConnectError({
@@ -29,7 +46,8 @@ export const connectError = (pool: string, cause: unknown): ConnectError =>
 
 /** Makes the errors that turn callers away. A diagnosis is costly, so all errors within a second reuse one. */
 export class Rejections {
-  private cached: CachedDiagnosis | undefined = undefined
+  /** By `causeOf` their lanes. */
+  private cached: Map<string | undefined, CachedDiagnosis> | undefined = undefined
 
   constructor(
     private readonly parts: Parts,
@@ -37,31 +55,29 @@ export class Rejections {
   ) {}
 
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
-  examine(now: number): CachedDiagnosis {
-    if (!this.cached || now - this.cached.at >= lifetimeOf(this.cached.diagnosis)) {
-      this.cached = { at: now, diagnosis: readDiagnosis(this.parts, true), errors: new Map() }
-    }
-    return this.cached
-  }
-
-  queueFull(): ConnectionPoolError {
-    const { settings, state, monitor, background } = this.parts
-    if (state.closed) return this.closed()
-    monitor.arrived(background.now())
-    return this.refusal("full", () => `is full (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`)
+  examine(now: number, lane: Lane<CallerLoan>): CachedDiagnosis {
+    const all = (this.cached ??= new Map<string | undefined, CachedDiagnosis>())
+    const isFresh = ({ at, diagnosis }: CachedDiagnosis): boolean => now - at < lifetimeOf(diagnosis)
+    const known = all.get(causeOf(lane))
+    if (known && isFresh(known)) return known
+    for (const [cause, cached] of all) if (!isFresh(cached)) all.delete(cause)
+    const made = { at: now, diagnosis: readDiagnosis(this.parts, true, lane), errors: new Map() }
+    all.set(causeOf(lane), made)
+    return made
   }
 
   errorFor(loan: CallerLoan, why: Rejection): ConnectionPoolError {
     const { settings, state } = this.parts
-    const { shedding, waiters, slots } = state
-    if (why === "timeout") return this.timedOut(loan)
-    if (why === "closed") return this.closed()
-    if (why === "deadlock") return this.deadlocked(loan)
+    const lane = state.lanes.find(loan.laneName)
+    if (why === "timeout") return this.timedOut(loan, lane)
+    if (why === "closed" || (why === "full" && state.closed)) return this.closed()
+    if (why === "deadlock") return this.deadlocked(loan, lane)
     if (why === "unreachable") return connectError(settings.name, state.backoff.failure?.cause)
+    const full = (): string => `is full${forLane(lane)} (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`
     const overloaded = (): string =>
-      `is overloaded. Callers have been timing out or giving up, and ` +
-      `a newcomer would wait ${formatMillis(shedding.expectedWait(waiters.size, slots.size))} behind ${waiters.size} others`
-    return this.refusal("shed", overloaded)
+      `is overloaded${forLane(lane)}. Callers have been timing out or giving up, and a newcomer would wait ` +
+      `${formatMillis(state.overload.expectedWait(lane))} behind ${state.overload.ahead(lane)} others`
+    return this.refusal(why, lane, why === "full" ? full : overloaded)
   }
 
   /**
@@ -71,35 +87,41 @@ export class Rejections {
     const { state, background } = this.parts
     const now = background.now()
     if (now - loan.since < NOTICEABLE_WAIT || state.suspended || state.closed) return
-    const { diagnosis } = this.examine(now)
-    const message = this.explain(`lost a caller that gave up after ${formatMillis(now - loan.since)}`, diagnosis)
+    const { diagnosis } = this.examine(now, loan.lane)
+    const caller = loan.laneName ? `a caller of ${describeLane(loan.laneName)}` : "a caller"
+    const message = this.explain(`lost ${caller} that gave up after ${formatMillis(now - loan.since)}`, diagnosis)
     this.recorder.report("abandoned", diagnosis, message, now)
   }
 
-  private refusal(key: string, what: () => string): ConnectionPoolError {
+  private refusal(why: Rejection, lane: Lane<CallerLoan>, what: () => string): ConnectionPoolError {
     const { settings, monitor, background } = this.parts
-    const { errors, diagnosis } = this.examine(background.now())
-    monitor.count("refusals")
-    if (!errors.has(key))
-      errors.set(key, new WaitQueueFullError({ pool: settings.name, message: this.explain(what(), diagnosis) }))
-    return this.reported("refusals", errors.get(key)!, diagnosis)
+    const cached = this.examine(background.now(), lane)
+    const { diagnosis } = cached
+    monitor.turnedAway("refusals", lane)
+    const make = (): ConnectionPoolError =>
+      new WaitQueueFullError({ pool: settings.name, ...laneField(lane), message: this.explain(what(), diagnosis) })
+    return this.reported("refusals", errorOnce(cached, `${why} ${lane.name}`, make), diagnosis)
   }
 
-  private timedOut(loan: CallerLoan): ConnectionPoolError {
+  private timedOut(loan: CallerLoan, lane: Lane<CallerLoan>): ConnectionPoolError {
     const { settings, monitor, background, state } = this.parts
     const now = background.now()
-    const { errors, diagnosis } = this.cached ?? this.examine(now)
+    const cached = this.examine(now, lane)
+    const { diagnosis } = cached
     const waited = loan.timeout === "patient" ? Math.floor((now - loan.since) / 1_000) * 1_000 : 0
     const timeout = Math.max(state.waiters.timeoutOf(loan), waited)
-    monitor.count("timeouts")
+    monitor.turnedAway("timeouts", lane)
     monitor.waitedInVain(now - loan.since)
-    if (!errors.has(timeout)) {
+    const make = (): ConnectionPoolError => {
       const failure = currentFailure(this.parts, now)
-      const message = this.explain(`had no connection to lend within ${formatMillis(timeout)}`, diagnosis)
-      const fields = { pool: settings.name, message, diagnosis, ...(failure && { cause: failure.cause }) }
-      errors.set(timeout, new WaitTimeoutError(fields))
+      const message = this.explain(
+        `had no connection to lend${forLane(lane)} within ${formatMillis(timeout)}`,
+        diagnosis
+      )
+      const cause = failure && { cause: failure.cause }
+      return new WaitTimeoutError({ pool: settings.name, ...laneField(lane), message, diagnosis, ...cause })
     }
-    return this.reported("timeouts", errors.get(timeout)!, diagnosis, loan.since)
+    return this.reported("timeouts", errorOnce(cached, `${timeout} ${lane.name}`, make), diagnosis, loan.since)
   }
 
   private closed(): PoolClosedError {
@@ -108,17 +130,25 @@ export class Rejections {
     return new PoolClosedError({ pool, message })
   }
 
-  private deadlocked(loan: CallerLoan): DeadlockError {
-    const pool = this.parts.settings.name
-    const heldAt = describeSite(this.parts.state.loans.find((holder) => holder.slot?.blockedOn === loan)?.site)
-    const askedAt = describeSite(loan.site)
+  private deadlocked(loan: CallerLoan, lane: Lane<CallerLoan>): DeadlockError {
+    const { settings, state } = this.parts
+    const pool = settings.name
+    let holder: Loan | undefined = loan.outer
+    while (holder && holder.slot?.blockedOn !== loan) holder = holder.outer
+    const [heldAt, askedAt] = [describeSite((holder as CallerLoan | undefined)?.site), describeSite(loan.site)]
+    const isFull = state.lent >= state.limits.maxSize
+    const isOfBudget = !isFull && state.lanes.mayHave(lane, state.limits.maxSize)
+    const which = isOfBudget ? " that its budget allows" : isFull ? "" : ` that ${describeLane(lane.name)} may have`
+    const remedy =
+      holder?.pool === state
+        ? "Pass the first connection down instead of borrowing again."
+        : `Release the first before borrowing from another pool${isOfBudget ? ", or give this one a minSize, which the budget keeps for it" : ""}.`
     const message =
-      `Pool "${pool}" is deadlocked: every connection is held by a fiber that waits for another. ` +
-      `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ` +
-      "Pass the first connection down instead of borrowing again."
-    const diagnosis: Diagnosis = { ...readDiagnosis(this.parts, true), verdict: "nested-acquire", message }
+      `Pool "${pool}" is deadlocked: every connection${which} is held by a fiber that waits for another. ` +
+      `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ${remedy}`
+    const diagnosis: Diagnosis = { ...readDiagnosis(this.parts, true, lane), verdict: "nested-acquire", message }
     this.recorder.report("deadlock", diagnosis, message, this.parts.background.now())
-    return new DeadlockError({ pool, heldAt, askedAt, message })
+    return new DeadlockError({ pool, ...laneField(lane), heldAt, askedAt, message })
   }
 
   private explain(what: string, diagnosis: Diagnosis): string {

@@ -1,9 +1,10 @@
 import { Effect, type Scope } from "effect"
-import { callback } from "#effect"
-import { Budget, Share } from "../core/Budget.js"
+import { Budget } from "../core/Budget.js"
 import type { Spender } from "../diagnostics/Diagnosis.js"
 import { MeterGroup } from "../diagnostics/metrics.js"
 import { BadOption } from "../options/rules.js"
+import type { Background } from "./Background.js"
+import { ExtraLogins } from "./ExtraLogins.js"
 
 /** One limit on the open connections of many pools. Give it to each as the option `budget`. */
 export interface ConnectionBudget {
@@ -23,7 +24,12 @@ export interface Owner {
 export class SharedBudget implements ConnectionBudget {
   readonly #core: Budget<Owner>
   readonly #meters = new MeterGroup()
+  readonly #questions: ExtraLogins
+  readonly #cancels: ExtraLogins
+  /** How many of its pools can stop a statement only by logging in. */
+  #needCancels = 0
   #settling = false
+  #hasWarned = false
   readonly stats: ConnectionBudget["stats"]
 
   /** Throws `BadOption`. */
@@ -37,6 +43,8 @@ export class SharedBudget implements ConnectionBudget {
 
   constructor(readonly maxSize: number) {
     const core = (this.#core = new Budget(maxSize))
+    this.#questions = new ExtraLogins(core, () => this.settle())
+    this.#cancels = new ExtraLogins(core, () => this.settle())
     this.stats = Effect.sync(() => ({ open: core.used, waiting: core.waiting }))
   }
 
@@ -65,37 +73,29 @@ export class SharedBudget implements ConnectionBudget {
     return all.sort((a, b) => b.connections - a.connections)
   }
 
-  /**
-   * Holds a permit until the scope closes, for a connection outside any pool, such as one that cancels a statement. If
-   * none is free within `patience` milliseconds, it gives false, or with `insists` goes over the budget.
-   */
-  permit(patience: number, insists = false): Effect.Effect<boolean, never, Scope.Scope> {
-    const core = this.#core
-    const settle = this.settle.bind(this)
-    return Effect.gen(function* () {
-      let notify = (): void => {}
-      const nothing = (): undefined => undefined
-      const member = { now: () => 0, spare: nothing, giveUp: nothing, wakeBy: nothing, offer: () => core.take(share) }
-      const share: Share<Owner> = new Share(core, member, { flush: () => notify(), report: nothing })
-      const stopWaiting = (): void => {
-        core.setWaiting(share, false)
-        settle()
-      }
-      const giveBack = (): void => {
-        if (share.permits > 0) core.giveBack(share)
-        stopWaiting()
-      }
-      yield* Effect.addFinalizer(() => Effect.sync(giveBack))
-      if (core.take(share) || patience === 0) return share.permits > 0
-      const offered = callback<void>((resume) => {
-        notify = () => resume(Effect.void)
-        core.setWaiting(share, true)
-        settle()
+  warnIfFloorsDoNotFit(background: Background): void {
+    if (this.#hasWarned || this.#core.keepsFloors) return
+    this.#hasWarned = true
+    const warning =
+      `A budget has room for ${this.#core.forPools} connections, too few for the minSize and reserves of all its pools. ` +
+      "So any pool may now take any other's. Lower those, or raise the budget's maxSize."
+    background.fork(Effect.logWarning(warning))
+  }
+
+  /** Until the scope closes, one permit is kept from the pools, so that a statement can be cancelled when all are busy. */
+  get keepOneForCancels(): Effect.Effect<void, never, Scope.Scope> {
+    const count = (change: number): Effect.Effect<void> =>
+      Effect.sync(() => {
+        this.#needCancels += change
+        this.#core.keepOneFor(this.#needCancels > 0 ? this.#cancels.share : undefined)
+        this.settle()
       })
-      yield* Effect.ignore(Effect.timeout(Effect.interruptible(offered), patience))
-      if (insists && share.permits === 0) core.overdraw(share)
-      stopWaiting()
-      return share.permits > 0
-    })
+    return Effect.acquireRelease(count(1), () => count(-1))
+  }
+
+  /** Holds a permit for a connection outside any pool, until the scope closes. False if none comes within `patience`. */
+  permit(patience: number, isCancel = false): Effect.Effect<boolean, never, Scope.Scope> {
+    // In a budget of one, the connection that is to be cancelled has the only permit.
+    return isCancel ? this.#cancels.permit(this.maxSize > 1 ? patience : 0) : this.#questions.permit(patience)
   }
 }

@@ -13,6 +13,7 @@ const FREQUENT = 20
 const MOST_COUNTED = 500
 const LONGEST_COUNTED = 10_000
 const LOOK_INTERVAL = 20
+const SHORTEST_ROTATION = 4
 
 /** The calls that have one statement, or one callback's source. They need not come from one line. */
 interface SimilarCalls {
@@ -34,6 +35,7 @@ export class SiteSampler {
   private refilledAt = 0
   private counts: Map<string, SimilarCalls> | undefined = undefined
   private countedSince = 0
+  private hintless = 0
   private lookedAt = -Infinity
   private troubledAt = -Infinity
   /** The samplers of other pools that may serve the same calls, such as replicas. */
@@ -57,7 +59,7 @@ export class SiteSampler {
     if (!this.parts.settings.captureSites) return undefined
     let similar: SimilarCalls | undefined
     if (this.maySkip(typeof work === "string")) {
-      if (work === undefined) return withoutHint
+      if (work === undefined && !this.isTurnOfHintless()) return withoutHint
       similar = this.findSimilar(work)
       if (similar && ++similar.count > FREQUENT) return similar.standIn
     }
@@ -91,6 +93,11 @@ export class SiteSampler {
         this.troubledAt = now
     }
     return now - this.troubledAt >= PERIOD && !this.recorder.isOpen
+  }
+
+  /** A loan with no statement or callback may have nothing else to show, so one in each pool's worth is recorded. */
+  private isTurnOfHintless(): boolean {
+    return ++this.hintless % Math.max(SHORTEST_ROTATION, this.parts.state.limits.maxSize) === 0
   }
 
   /** A long loan whose line is known calls for nothing more. */

@@ -90,7 +90,8 @@ export class Timers {
     const ring = Effect.suspend(() => {
       let left = 0
       transition((now) => {
-        if (state.expired(now)) rejections.examine(now)
+        const expired = state.expired(now)
+        if (expired) rejections.examine(now, expired.lane)
         state.tick(now)
         batcher?.tick(now)
         this.alarmAt = Math.min(state.due, batcher?.due ?? Infinity)

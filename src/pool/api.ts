@@ -14,7 +14,7 @@ export interface Observable {
   readonly history: Effect.Effect<History>
 }
 
-/** A bounded set of connections of type `A`, lent in order of arrival. */
+/** A bounded set of connections of type `A`, lent in order of arrival within each lane. */
 export interface ConnectionPool<A> extends Observable {
   /**
    * Borrows a connection for the length of `f`.

@@ -8,6 +8,8 @@ const PoolErrorId = Symbol.for("effect-connection-pool/ConnectionPoolError")
 /** No connection became free within `waitTimeout`. `cause` is the last connect failure, if connects are failing. */
 export class WaitTimeoutError extends Data.TaggedError("WaitTimeoutError")<{
   readonly pool: string
+  /** The caller's lane, if it has one. */
+  readonly lane?: string
   readonly message: string
   readonly diagnosis: Diagnosis
   readonly cause?: unknown
@@ -16,6 +18,7 @@ export class WaitTimeoutError extends Data.TaggedError("WaitTimeoutError")<{
 /** Borrowers and waiters already number `maxSize + maxWait`, or the pool is overloaded and a wait would be in vain. */
 export class WaitQueueFullError extends Data.TaggedError("WaitQueueFullError")<{
   readonly pool: string
+  readonly lane?: string
   readonly message: string
 }> {}
 
@@ -26,9 +29,10 @@ export class ConnectError extends Data.TaggedError("ConnectError")<{
   readonly cause: unknown
 }> {}
 
-/** Every connection is held by a fiber that is waiting for another. */
+/** Every connection that the caller could have is held by a fiber that is waiting for another. */
 export class DeadlockError extends Data.TaggedError("DeadlockError")<{
   readonly pool: string
+  readonly lane?: string
   readonly message: string
   /** The line that holds a connection. */
   readonly heldAt: string

@@ -1,5 +1,6 @@
 import { Effect, Exit } from "effect"
 import { suspendWith } from "#effect"
+import { checkReserves } from "../options/lanes.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
 import type { ConnectionPool } from "./api.js"
@@ -73,11 +74,16 @@ export const expose = <A>(
     invalidateAll: change((now) => state.invalidate(state.slots, now)),
     resize: (sizes) =>
       Effect.gen(function* () {
-        const { maxSize, minSize } = yield* checkOptions(sizes, (plain) => readSizes(plain, state.limits.maxSize))
+        const { maxSize, minSize } = yield* checkOptions(sizes, (plain) => {
+          const read = readSizes(plain, state.limits.maxSize)
+          checkReserves(settings.lanes, read.maxSize, "maxSize would be")
+          return read
+        })
         chosenMinSize = minSize ?? chosenMinSize
         yield* permits.resize(maxSize)
-        if (lender.admission) yield* lender.admission.resize(maxSize + settings.maxWait)
+        if (lender.admission) yield* lender.admission.resize(maxSize)
         parts.transition((now) => state.resize(maxSize, Math.min(chosenMinSize ?? maxSize, maxSize), now))
+        parts.budget?.warnIfFloorsDoNotFit(parts.background)
       }).pipe(Effect.uninterruptible),
     suspend: change((now) => state.setSuspended(true, now)),
     resume: change((now) => state.setSuspended(false, now)),

@@ -1,10 +1,12 @@
 import { Option, type Tracer } from "effect"
 import { type Fiber, routeAround, spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
+import type { Lane } from "../core/Lane.js"
 import type { Loan, Slot } from "../core/model.js"
-import type { Diagnosis, Spender } from "../diagnostics/Diagnosis.js"
+import type { Diagnosis, LaneReport, Spender } from "../diagnostics/Diagnosis.js"
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
-import type { SitedLoan } from "../diagnostics/judge.js"
+import type { Evidence, SitedLoan } from "../diagnostics/judge.js"
+import { publicName } from "../diagnostics/lanes.js"
 import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
 import { describeCaller, describeLoanSite, describeSite, Unrecorded } from "../diagnostics/site.js"
 import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
@@ -39,7 +41,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const waited = state.waiters.longestWait(now)
   const isLate = ({ phase, taskSince }: Slot<CallerLoan>): boolean =>
     (phase === "connecting" || phase === "checking") && now - taskSince >= LONG_HOLD
-  const lacksSupply = state.lent === 0 || (hasRoom(parts) && [...state.slots].some(isLate))
+  const lacksSupply = state.lent === 0 || (hasRoom(parts) && state.demand > 0 && [...state.slots].some(isLate))
   if (lacksSupply && !state.share?.queue && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
     const borrowed =
       state.lent === 0 ? "No connection is" : `Only ${state.lent} of ${state.limits.maxSize} connections are`
@@ -71,6 +73,7 @@ export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | 
   const activity = loan.lent && parts.kind.activity?.(loan.lent.connection)
   const isLeak = leaksAt(parts, loan, now) <= now
   return {
+    ...(loan.laneName && { lane: loan.laneName }),
     site: describeLoanSite(loan.site, activity?.statementSite, activity?.latestStatement()),
     caller: describeCaller(loan.site),
     span: nameOf(loan.lent?.span),
@@ -115,8 +118,33 @@ export const reportSpending = (parts: Parts): Spender => {
   }
 }
 
-/** Diagnoses the pool as it is now. `turningAway` is true when the diagnosis is for the error of a refused caller. */
-export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => {
+/** It looks only at the lanes that hold or reserve a connection, since there may be thousands that wait. */
+const reportLanes = ({ state }: Parts, waiting: Lane<CallerLoan> | undefined): Pick<Evidence, "lanes" | "capped"> => {
+  const { lanes, limits, slots } = state
+  if (lanes.named.size === 0 && !limits.lanes && !waiting?.name) return {}
+  const holding = [...slots].flatMap(({ lane }) => lane?.name ?? [])
+  const names = new Set([...holding, ...lanes.withReserve, ...(waiting ? [waiting.name] : [])])
+  const report = ({ name, held, waiting, reserve, max }: Lane<CallerLoan>): LaneReport => ({
+    lane: publicName(name),
+    held,
+    pending: waiting,
+    reserve,
+    max: Math.min(max, limits.maxSize)
+  })
+  const all = [...names].map((name) => report(lanes.find(name))).sort((a, b) => b.held - a.held)
+  const own = waiting && all.find(({ lane }) => lane === publicName(waiting.name))
+  return { lanes: { all, waiting: own }, capped: waiting?.isAtMax ? own : undefined }
+}
+
+/**
+ * Diagnoses the pool as it is now. `turningAway` is true when the diagnosis is for the error of a refused caller, and `lane` is
+ * that caller's.
+ */
+export const readDiagnosis = (
+  parts: Parts,
+  turningAway: boolean,
+  lane: Lane<CallerLoan> | undefined = parts.state.waiters.oldest?.lane
+): Diagnosis => {
   const { state, settings, budget, monitor } = parts
   const now = parts.background.now()
   const blockedOn = new Map<Loan, CallerLoan>()
@@ -129,6 +157,7 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
       if (waiter.since - loan.since < settings.leakTimeout) blockedOn.set(loan, waiter)
     }
   }
+  const isHeldBack = lane !== undefined && !state.lanes.mayHave(lane, state.limits.maxSize)
   const seesQueries = parts.kind.activity !== undefined
   const stall = state.clock.latest
   const spansStall = (heldMillis: number, endedAt: number): boolean =>
@@ -145,6 +174,7 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
   )
   const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, blockedOn.get(loan), now))
   return diagnose({
+    ...reportLanes(parts, lane),
     loans: loans.map((loan) => ({ ...loan, earlier: earlier.get(lineOf(loan.site, loan.caller)) })),
     load: monitor.load.summary(now),
     ended: notable.filter(({ heldMillis }) => heldMillis >= LONG_HOLD),
@@ -152,13 +182,16 @@ export const readDiagnosis = (parts: Parts, turningAway: boolean): Diagnosis => 
     ceiling: settings.databaseCores && settings.databaseCores * 2 + settings.databaseDisks,
     untracedWaits: [...new Set(untraced.map(({ site }) => describeSite(site)))],
     seesQueries,
-    isFilling: hasRoom(parts) && state.connecting + state.checking > 0,
-    isAtMaxSize: state.open >= state.limits.maxSize,
+    isFilling: hasRoom(parts) && !isHeldBack && state.connecting + state.checking > 0,
+    isAtMaxSize: state.open + state.lanes.unused >= state.limits.maxSize,
     stalledMillis: stall && now - stall.endedAt < LONG_HOLD ? stall.millis : undefined,
     closed: state.closed,
     suspended: state.suspended,
     starved: turningAway || (state.lent > 0 && state.waiters.size > 0),
-    budget: budget && state.share!.queue && { maxSize: budget.maxSize, spenders: budget.spenders() },
+    budget:
+      budget && state.share!.queue && state.demand > 0 && !isHeldBack
+        ? { maxSize: budget.maxSize, spenders: budget.spenders() }
+        : undefined,
     outage: findOutage(parts, now, turningAway)
   })
 }

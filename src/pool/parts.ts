@@ -31,6 +31,8 @@ export class CallerLoan extends Loan {
   context: AsyncResource | undefined = undefined
   /** Set while the caller waits. */
   resume: ((next: AnyEffect) => void) | undefined = undefined
+  /** With `maxWait`: it counts against that. */
+  hasPermit = false
   refusal: ConnectionPoolError | undefined = undefined
   /** Set while the borrower has it, even if the connection has died. */
   lent: Lent | undefined = undefined
@@ -48,14 +50,15 @@ export class CallerLoan extends Loan {
     timeout: Timeout,
     owner: Fiber | undefined,
     endsWithOwner: boolean,
-    outer: Loan | undefined
+    outer: Loan | undefined,
+    laneName: string
   ) {
-    super(timeout, owner, endsWithOwner, outer)
+    super(timeout, owner, endsWithOwner, outer, laneName)
   }
 
   /** For Promise code and for a batch, which use their connection with no Effect to run. */
-  static withoutBorrower(site: Site | undefined, timeout: Timeout, owner?: Fiber): CallerLoan {
-    return new CallerLoan(site, Exit.succeed, false, timeout, owner, false, undefined)
+  static withoutBorrower(site: Site | undefined, timeout: Timeout, laneName: string, owner?: Fiber): CallerLoan {
+    return new CallerLoan(site, Exit.succeed, false, timeout, owner, false, undefined, laneName)
   }
 }
 

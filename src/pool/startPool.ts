@@ -4,22 +4,24 @@ import { PoolState } from "../core/PoolState.js"
 import { openMeters, type OpenSeries } from "../diagnostics/metrics.js"
 import { Monitor } from "../diagnostics/Monitor.js"
 import type { Stats } from "../diagnostics/Stats.js"
+import { checkReserves } from "../options/lanes.js"
 import type { Settings } from "../options/settings.js"
 import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
-import type { ConnectError } from "./errors.js"
+import type { ConnectError, PoolConfigError } from "./errors.js"
 import { expose, type PublicPool } from "./expose.js"
 import { readStats, reportSpending } from "./inspect.js"
 import { ConnectionWorkers } from "./ConnectionWorkers.js"
 import { Lender } from "./Lender.js"
 import type { CallerLoan, Parts } from "./parts.js"
+import { checkOptions } from "./readOptions.js"
 import { Recorder } from "./Recorder.js"
 import { connectError, Rejections } from "./Rejections.js"
 import { SharedBudget } from "./SharedBudget.js"
 import { SiteSampler } from "./SiteSampler.js"
 import { Timers } from "./Timers.js"
 
-export type { Taker } from "./Lender.js"
+export type { End, Taker } from "./Lender.js"
 
 /** All that the layers above may do with a pool. */
 export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take"> {
@@ -32,6 +34,8 @@ export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take
   readonly firstConnect: Effect.Effect<void, unknown>
   readonly stats: () => Stats
   readonly connections: () => Array<C>
+  /** How full it is for a caller of this lane. From 1 upwards the caller has to wait, the longer the higher it is. */
+  loadFor(lane: string): number
   /** How many borrowed connections are past their lifetime. */
   expired(): number
 }
@@ -99,6 +103,13 @@ class Running<C, A> implements RunningPool<C, A> {
 
   readonly connections = (): Array<C> => [...this.#workers.connections.values()] as Array<C>
 
+  loadFor(name: string): number {
+    const { lanes, lent, demand, limits } = this.#parts.state
+    const [lane, { maxSize }] = [lanes.find(name), limits]
+    const hasRoom = lent + demand < maxSize && !lanes.wouldHoldBack(lane, maxSize)
+    return hasRoom ? (lent + demand) / maxSize : 1 + lane.waiting / maxSize
+  }
+
   expired(): number {
     return this.#parts.state.loans.filter(({ slot }) => slot!.expiresAt <= this.background.now()).length
   }
@@ -107,7 +118,10 @@ class Running<C, A> implements RunningPool<C, A> {
   start(): Effect.Effect<void, ConnectError> {
     const { settings, state, transition, budget } = this.#parts
     const { name, maxSize, minSize = maxSize, connectTimeout } = settings
-    const keep = (minSize: number): void => transition((now) => state.resize(maxSize, minSize, now))
+    const keep = (minSize: number): void => {
+      transition((now) => state.resize(maxSize, minSize, now))
+      budget?.warnIfFloorsDoNotFit(this.background)
+    }
     if (!settings.failFast) return Effect.sync(() => keep(minSize))
     keep(1)
     const connected = Effect.interruptible(this.firstConnect)
@@ -135,11 +149,16 @@ export const startPool = <C, A>(
   settings: Settings,
   kind: ConnectionKind<C, A>,
   background: Background
-): Effect.Effect<RunningPool<C, A>, ConnectError, Scope.Scope> => {
+): Effect.Effect<RunningPool<C, A>, ConnectError | PoolConfigError, Scope.Scope> => {
+  const room = SharedBudget.of(settings.budget)?.core.forPools ?? Infinity
+  const check = checkOptions({}, () => checkReserves(settings.lanes, room, "its budget has room for"))
   // Only the kind looks inside a connection, and it gets back what it gave.
   const make = Effect.map(metrics, (series) => new Running<C, A>(settings, kind as ConnectionKind, background, series))
   return Effect.tap(
-    Effect.acquireRelease(make, (running) => running.close()),
+    Effect.andThen(
+      check,
+      Effect.acquireRelease(make, (running) => running.close())
+    ),
     // A pool that fails to start closes at once, rather than with the caller's scope.
     (running) => Effect.onError(running.start(), () => running.close())
   )

@@ -362,6 +362,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     return !this.pipeline.idle
   }
 
+  get isProving(): boolean {
+    return this.own.isProving
+  }
+
   get canBatch(): boolean {
     return this.planner.usesProofs && this.readWriter.isSupported && !this.pgClient.overridesQuery
   }

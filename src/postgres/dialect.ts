@@ -59,6 +59,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
     property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
   quoting,
   promiseMethods: ["query", "connect", "end"],
+  rolledBack: () => ({ command: "ROLLBACK", rowCount: null, oid: null, rows: [], fields: [] }),
   helpers: ["escapeLiteral", "escapeIdentifier", "getTypeParser"]
 }
 

@@ -6,7 +6,8 @@ import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
-import type { Taker } from "../pool/startPool.js"
+import type { End, Taker } from "../pool/startPool.js"
+import { abortErrorOf, onAbort } from "../session/cancel/signals.js"
 import { setUpReplacedQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
@@ -72,14 +73,15 @@ export class Lending<W extends Wire> {
   /** 1. The call joins the pool's queue. */
   borrow(request: Request, callback: Callback): void {
     const { take, readOf, context, settings } = this.backing.running
-    const { site, text } = request
+    const { site, text, terms, signals } = request
     const statement =
-      request.statement && request.settings ? { ...request.statement, settings: request.settings } : request.statement
+      request.statement && terms.settings ? { ...request.statement, settings: terms.settings } : request.statement
     const borrow = new Borrow(this, request, callback)
     this.calls.begun()
-    const refusal = text && checkStandalone(context, text, site, this.dropIn.remedies)
-    if (refusal) refuseSoon((error) => borrow.refused(error), refusal)
-    else take(site, settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
+    const refusal = abortErrorOf(signals) ?? (text && checkStandalone(context, text, site, this.dropIn.remedies))
+    if (refusal) return refuseSoon((error) => borrow.refused(error), refusal)
+    const leave = take(settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
+    if (signals) borrow.stopListening = onAbort(signals, (error) => borrow.abort(error, leave))
   }
 
   /** Calls that were made before this still get their turn. */
@@ -95,10 +97,12 @@ export class Lending<W extends Wire> {
  * them in its old heap, where they keep short-lived garbage alive.
  */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
+  stopListening: (() => void) | undefined = undefined
+  private phase: "waiting" | "setting-up" | "handed" | "refused" = "waiting"
   private connection!: LentConnection<W>
   private returnPermit!: () => void
   /** Set until the connection has gone back. */
-  private end: ((outcome: Outcome) => void) | undefined = undefined
+  private end: End | undefined = undefined
 
   constructor(
     private readonly lending: Lending<W>,
@@ -106,8 +110,17 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     readonly callback: Callback
   ) {}
 
+  get site(): Site | undefined {
+    return this.request.site
+  }
+
+  get lane(): string {
+    return this.request.terms.lane
+  }
+
   refused(error: unknown): void {
     const { calls, dropIn } = this.lending
+    this.stopListening?.()
     calls.served()
     calls.ended()
     this.request.runInAsyncScope(() =>
@@ -117,23 +130,24 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
 
   batched(error: Error | undefined, result: unknown): void {
     const { calls, dropIn } = this.lending
+    this.stopListening?.()
     calls.served()
     calls.ended()
     dropIn.batched!(this.callback, error?.cause, result)
   }
 
   /** 2. It has been given a connection. */
-  lent(connection: LentConnection<W>, end: (outcome: Outcome) => void, returnPermit: () => void): void {
+  lent(connection: LentConnection<W>, end: End, returnPermit: () => void): void {
     this.connection = connection
     this.returnPermit = returnPermit
-    connection.fixSettings(this.request.settings)
+    connection.fixTerms(this.request.terms.settings, this.request.signals)
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
     else this.setUp(end)
   }
 
   /** 3. Before a connection's first loan here, the `connect` listeners run on it. If one fails, it is closed. */
-  private setUp(end: (outcome: Outcome) => void): void {
+  private setUp(end: End): void {
     const { lending, connection } = this
     const { backing, dropIn } = lending
     const { session, client } = connection
@@ -143,21 +157,24 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     backing.reached?.()
     const hooks = dropIn.connectHooks()
     if (hooks.length === 0) return this.hand(known, end)
+    this.phase = "setting-up"
     const { background, settings } = backing.running
     const setUp = runConnectHooks(session, [(first) => (known.first = first), ...hooks], settings.connectTimeout)
     const goOn = (exit: Exit.Exit<unknown, unknown>): void => {
       connection.renewClient()
-      if (Exit.isSuccess(exit)) return this.hand(known, end)
-      session.discard()
+      if (Exit.isSuccess(exit) && this.phase === "setting-up") return this.hand(known, end)
+      if (Exit.isFailure(exit)) session.discard()
+      else known.holder = undefined
       end("failure")
-      this.refused(errorOf(exit.cause))
+      if (Exit.isFailure(exit) && this.phase === "setting-up") this.refused(errorOf(exit.cause))
     }
     background.fork(setUp).addObserver((exit) => this.request.runInAsyncScope(() => process.nextTick(goOn, exit)))
   }
 
   /** 4. The borrower gets its client. */
-  private hand(known: Known<W>, end: (outcome: Outcome) => void): void {
+  private hand(known: Known<W>, end: End): void {
     const { session, client } = this.connection
+    this.phase = "handed"
     this.end = end
     known.last = client
     known.holder = this
@@ -190,6 +207,23 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     running.background.fork(Effect.flatMap(watch, (isAbandoned) => (isAbandoned ? replace : Effect.void)))
   }
 
+  /**
+   * A signal has aborted. A borrower loses its connection, though it may not notice for a while, so that its locks go at
+   * once.
+   */
+  abort(error: Error, leaveQueue: () => void): void {
+    if (this.phase === "handed") {
+      const { session } = this.connection
+      this.connection.revoke()
+      session.abortLoan(error)
+      // Not at once, or the connection could go to another call that the same signal is about to end.
+      return process.nextTick(() => session.whenIdle(() => this.giveBack("cut-short")))
+    }
+    if (this.phase === "waiting") leaveQueue()
+    this.phase = "refused"
+    refuseSoon((error) => this.refused(error), error)
+  }
+
   private drop(): void {
     if (this.end) this.connection.session.discard()
     this.giveBack("failure")
@@ -200,12 +234,13 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const { end, lending } = this
     if (!end) return
     this.end = undefined
+    this.stopListening?.()
     const { session } = this.connection
     lending.known.get(session)!.holder = undefined
     if (outcome === "success" && !this.request.isPoolQuery) warnOfLostEffect(session, this.request.site)
     if (outcome === "success" && this.request.isPoolQuery && session.inTransaction())
       this.request.undone = leftOpen(lending.dropIn.remedies)
-    end(outcome)
+    end(outcome, outcome === "cut-short")
     lending.calls.ended()
   }
 }

@@ -1,9 +1,10 @@
 import { AsyncResource } from "node:async_hooks"
 import type { Site } from "../diagnostics/site.js"
 import { property } from "../diagnostics/words.js"
-import type { RequestSettings } from "../session/settings/requestSettings.js"
+import { type Signals, withSignalOf } from "../session/cancel/signals.js"
 import type { Session } from "../session/Session.js"
 import type { Statement } from "../session/Wire.js"
+import type { ViewTerms } from "./view.js"
 
 export type Callback = (...args: Array<any>) => void
 
@@ -20,7 +21,8 @@ export const textIn = (statement: unknown, field: string): string => {
 export class Request extends AsyncResource {
   /** Set if the call is one plain statement, which a batch may then run. */
   statement: Statement | undefined = undefined
-  settings: RequestSettings | undefined = undefined
+  /** The view's, and that of the query's config. */
+  readonly signals: Signals | undefined
   /** The session that it has borrowed. */
   session: Session | undefined = undefined
   /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
@@ -28,10 +30,13 @@ export class Request extends AsyncResource {
 
   constructor(
     readonly site: Site | undefined,
-    /** Set for `pool.query`, whose loan is for this one statement. */
-    readonly text?: string
+    readonly terms: ViewTerms,
+    /** Set for `pool.query`, whose loan is for this one statement. `query` is its first argument. */
+    readonly text?: string,
+    query?: unknown
   ) {
     super("pool.request")
+    this.signals = withSignalOf(query, terms.signals)
   }
 
   /** As opposed to a borrow, whose caller gets the client. */

@@ -93,7 +93,7 @@ export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
     const scope = Effect.runSync(Scope.make())
     const starting = start(
       { ...options, ...sizes, minSize: 0 },
-      { provesOnDemand: true, moreSeries: openTelemetrySeries }
+      { provesOnDemand: true, laterMinSize: minSize, moreSeries: openTelemetrySeries }
     )
     const started = Effect.runSyncExit(withLog(withSleep(inScope(starting, scope), sleepInBackground), log))
     if (Exit.isFailure(started)) throw errorOf(started.cause)

@@ -1,9 +1,31 @@
 // A view is a pool that shares its parent's connections, and carries a request's terms itself.
 import type { EventEmitter } from "node:events"
+import { UNNAMED } from "../core/Lane.js"
+import { readLaneName } from "../options/lanes.js"
+import { checkSignal, type Signals } from "../session/cancel/signals.js"
 import type { RequestSettings } from "../session/settings/requestSettings.js"
 
 export interface ViewTerms {
   readonly settings: RequestSettings | undefined
+  readonly lane: string
+  readonly signals: Signals | undefined
+}
+
+export const NO_TERMS: ViewTerms = { settings: undefined, lane: UNNAMED, signals: undefined }
+
+/** The views that both Promise pools have. Each shares the pool's connections, is cheap enough to make for each request, and need not be ended. */
+export interface Views {
+  /**
+   * A view whose calls wait in this lane. Lanes take fair turns, and the option `lanes` gives them limits.
+   * @example const rows = new Pool({ lanes: { reports: { max: 2 } } }).withLane("reports").query("SELECT 1")
+   */
+  withLane(name: string): this
+  /**
+   * A view whose calls end when the signal aborts. They leave the queue, or are stopped on the server and rolled back, and
+   * reject with the signal's reason.
+   * @example const rows = new Pool().withSignal(AbortSignal.timeout(500)).query("SELECT 1")
+   */
+  withSignal(signal: AbortSignal): this
 }
 
 type Listener = (...args: Array<any>) => void
@@ -47,15 +69,31 @@ const emitterMethods = {
   }
 } satisfies Partial<Record<keyof EventEmitter, unknown>>
 
-export const termsOf = (pool: View): ViewTerms | undefined => pool[state]?.terms
+export const isView = (pool: View): boolean => pool[state] !== undefined
 
-/** `methods` are those that must see the view as their `this`. */
-export const makeView = <Pool extends View>(parent: Pool, terms: ViewTerms, methods: ReadonlyArray<string>): Pool => {
-  const own: ViewState = { terms, root: parent[state]?.root ?? parent, listeners: [] }
+export const termsOf = (pool: View): ViewTerms => pool[state]?.terms ?? NO_TERMS
+
+/** It has the terms of its parent, but for `changes`. `methods` are those that must see the view as their `this`. */
+export const makeView = <Pool extends View>(
+  parent: Pool,
+  changes: Partial<ViewTerms>,
+  methods: ReadonlyArray<string>
+): Pool => {
+  const own: ViewState = {
+    terms: { ...termsOf(parent), ...changes },
+    root: parent[state]?.root ?? parent,
+    listeners: []
+  }
   const view = Object.defineProperty(Object.create(parent) as Pool, state, { value: own })
   // A wrapper that was assigned to the parent is often bound to it, and would run the view's calls without its terms.
   const ofClass = Object.getPrototypeOf(own.root) as Record<string, unknown>
   return Object.assign(view, emitterMethods, Object.fromEntries(methods.map((name) => [name, ofClass[name]])))
 }
+
+export const inLane = (name: unknown): Partial<ViewTerms> => ({ lane: readLaneName(name) })
+
+export const underSignal = (parent: View, signal: unknown): Partial<ViewTerms> => ({
+  signals: [...(termsOf(parent).signals ?? []), checkSignal(signal)]
+})
 
 export const endView = (view: View): void => void view.removeAllListeners()

@@ -2,6 +2,7 @@ import { AsyncResource } from "node:async_hooks"
 import { Effect, Exit } from "effect"
 import { callback, runningFiber, withFiber } from "#effect"
 import { refuse } from "../pool/fibers.js"
+import type { Signals } from "./cancel/signals.js"
 import { Guard } from "./guardClient.js"
 import { awaitLoss } from "./liveness/loss.js"
 import { judgeOutcome } from "./statements/outcome.js"
@@ -33,6 +34,7 @@ export class LentConnection<W extends Wire = Wire> {
   innerSettings = 0
   readonly #session: Session<W>
   #settings: RequestSettings | undefined
+  #signals: Signals | undefined = undefined
   #readOnly = false
   /** The loan itself: this object, or the one that it is a view of. */
   #loan: LentConnection<W> = this
@@ -68,7 +70,7 @@ export class LentConnection<W extends Wire = Wire> {
     const reader = this.#loan.#savepoints && runningFiber()
     const savepoint = reader && currentSavepoint.get(reader)
     if (savepoint) return this.#guardUnder(savepoint).client
-    this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement))
+    this.#guard ??= new Guard(this.#session, (statement) => this.#shapeRaw(statement), this.#signals)
     if (this.#revoked) this.#guard.revoke()
     return this.#guard.client
   }
@@ -83,8 +85,9 @@ export class LentConnection<W extends Wire = Wire> {
     return guard
   }
 
-  /** For Promise code: every statement has these settings, whoever sends it. */
-  fixSettings(settings: RequestSettings | undefined): void {
+  /** For Promise code: every statement has these settings and signals, whoever sends it. */
+  fixTerms(settings: RequestSettings | undefined, signals: Signals | undefined): void {
+    this.#signals = signals
     this.#settings = settings
     this.#ignoresFibers = true
   }

@@ -1,6 +1,6 @@
 import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Activity } from "../pool/ConnectionKind.js"
-import type { Traits } from "../sqltext/classify.js"
+import type { Classify, Traits } from "../sqltext/classify.js"
 import { redact } from "../sqltext/redact.js"
 import { nextSettingsUse, type SettingsUse } from "../sqltext/settingsUse.js"
 import { LocksAndChannels } from "./statements/LocksAndChannels.js"
@@ -33,7 +33,8 @@ export class LoanActivity implements Activity {
   constructor(
     private readonly session: Observed,
     private readonly queue: StatementQueue,
-    private readonly dialect: Dialect
+    private readonly dialect: Dialect,
+    private readonly classify: Classify
   ) {}
 
   /** A loan begins or ends. */
@@ -56,6 +57,12 @@ export class LoanActivity implements Activity {
   /** A recorded line is kept in preference to one that was skipped. */
   noteSite(site: Site | undefined): void {
     if (site && !(site instanceof Unrecorded && this.#statementSite instanceof Error)) this.#statementSite = site
+  }
+
+  /** Every transaction has the same BEGIN, so another call with that says nothing about this loan. */
+  noteCall(text: unknown, site: Site | undefined): void {
+    const isTelling = site instanceof Error || (typeof text === "string" && !this.classify(text).controlsTransaction)
+    if (isTelling) this.noteSite(site)
   }
 
   get statementSite(): Site | undefined {

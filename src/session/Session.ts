@@ -6,13 +6,15 @@ import { LoanActivity } from "./LoanActivity.js"
 import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./connect/Server.js"
 import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
-import type { Ask, Dialect, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
+import type { Ask, Dialect, RawCall, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
 
 /**
  * Behind a proxy a cancel cannot be confirmed, and so may cost the connection. A late batch is often only waiting
  * for one of the proxy's sessions, so it is left to run for this long.
  */
 const PROXY_PATIENCE = 500
+/** A statement that is sent behind a round of a proof gets this much longer, so that it does not time out for that. */
+const PROOF_ALLOWANCE = 250
 
 /** Call it when the cancelled statement has ended. False if a CancelRequest may still arrive, and hit the next statement. */
 export type Cancellation = (endedByCancel: boolean) => boolean
@@ -72,7 +74,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     password: string | undefined
   ) {
     this.queue = new StatementQueue((job) => this.start(job), context.now)
-    this.activity = new LoanActivity(this, this.queue, context.dialect)
+    this.activity = new LoanActivity(this, this.queue, context.dialect, context.classify)
     this.server = new Server(endpoint, context.seen)
     this.wire = context.dialect.createWire(endpoint, password, this, context)
   }
@@ -92,7 +94,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     const { classify, dialect, startTimer } = this.context
     const queryTimeout = statement.raw?.timeout ?? this.context.queryTimeout
     if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
-      this.stopTimer = startTimer(queryTimeout, () => {
+      this.stopTimer = startTimer(queryTimeout + (this.wire.isProving ? PROOF_ALLOWANCE : 0), () => {
         if (job !== this.queue.current) return
         this.overdue = job
         this.cancelRunning()
@@ -188,6 +190,22 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
   }
 
+  /** Takes a raw call out of the queue, or sets about stopping it. Gives its statement if that is still running. */
+  abortRaw(raw: RawCall, error: Error): Statement | undefined {
+    if (this.queue.remove(({ statement }) => statement.raw === raw).length > 0) raw.refuse(error)
+    if (this.running?.raw !== raw) return undefined
+    // A cursor, stream or COPY that is not being read would not hear of a cancel.
+    if (raw.streams) this.kill(error, true)
+    else this.interruptRunning()
+    return this.running
+  }
+
+  /** The same for all the loan's raw calls, except a ROLLBACK. */
+  abortLoan(error: Error): void {
+    for (const { statement } of [...this.queue.waiters, ...(this.queue.current ? [this.queue.current] : [])])
+      if (statement.raw && !this.context.classify(statement.text).rollsBack) this.abortRaw(statement.raw, error)
+  }
+
   /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
   interruptRunning(): void {
     const { current } = this.queue
@@ -258,8 +276,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   // The end of the connection.
 
   /** `retired` when the connection has no fault, so that an idle one's end is no error. */
-  kill(why: string, retired = false): void {
-    const error = new Error(why)
+  kill(why: string | Error, retired = false): void {
+    const error = typeof why === "string" ? new Error(why) : why
     this.died(error, true, retired)
     this.wire.destroy(error)
   }

@@ -156,6 +156,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly dirty: boolean
   /** A cleaning that was sent with no statement has not been answered yet. */
   readonly cleaning: boolean
+  /** A statement that is sent now has to wait on the server for a round of a proof. */
+  readonly isProving?: boolean
   /** `send` takes a statement with `batchedReads`. */
   readonly canBatch?: boolean
   /** Only for a read that is proved to change nothing. Reads with the same guard cost one check of the schema together. */
@@ -200,6 +202,8 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
 export interface Dialect<W extends Wire = Wire> {
   readonly syntax: Syntax
   readonly batchesReads?: boolean
+  /** A statement can be stopped only from another session. */
+  readonly cancelsByLogin?: boolean
   createWire(endpoint: Endpoint, password: string | undefined, events: WireEvents, context: WireContext): W
   /**
    * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.
@@ -226,6 +230,8 @@ export interface Dialect<W extends Wire = Wire> {
   quoting(error: unknown): Quoting
   /** The client's methods that return a promise when they are given no callback. */
   readonly promiseMethods: ReadonlyArray<string>
+  /** The driver's result for a ROLLBACK. */
+  rolledBack(): object
   /** The client's methods that leave the connection alone, and so work after the loan too. */
   readonly helpers: ReadonlyArray<string>
   /** The client's field that holds settings which borrowers change in place. */

@@ -2,6 +2,8 @@ import { EventEmitter } from "node:events"
 import { setImmediate } from "node:timers"
 import { types } from "node:util"
 import { property } from "../diagnostics/words.js"
+import { abortableCall } from "./cancel/abortableCall.js"
+import { abortErrorOf, reasonIn, type Signals, withSignalOf } from "./cancel/signals.js"
 import { released } from "./QueryError.js"
 import type { Session, Shape } from "./Session.js"
 import type { Wire } from "./Wire.js"
@@ -21,6 +23,7 @@ const commons = new WeakMap<Session, Common>()
 const GUARD = Symbol("guard")
 /** `once` calls one of these. */
 const addsListener = new Set<string | symbol>(["on", "addListener", "prependListener"])
+const runsStatement = new Set(["query", "execute", "beginTransaction", "commit"])
 
 const textIn = (query: unknown): unknown =>
   typeof query === "string" ? query : (property(query, "text") ?? property(query, "sql"))
@@ -31,7 +34,7 @@ const guardedMethod = (guard: Guard, name: string): unknown =>
     const own = this?.[GUARD] ?? guard
     const { activity } = own
     // Here, so that the next frame is the borrower's.
-    if (activity?.captureSite) activity.noteSite(activity.captureSite(textIn(args[0])))
+    if (activity?.captureSite) activity.noteCall(textIn(args[0]), activity.captureSite(textIn(args[0])))
     return own.invoke(name, args)
   }
 
@@ -53,7 +56,9 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   constructor(
     private readonly session: Session<W>,
-    private readonly shape: Shape
+    private readonly shape: Shape,
+    /** Those that end the loan. */
+    private readonly signals?: Signals | undefined
   ) {
     this.common = commons.get(session) ?? commons.set(session, {}).get(session)!
     this.common.latest = this
@@ -101,7 +106,12 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     // A method that the set-up has added keeps calling the set-up's client. Such a call belongs to the present loan.
     if (this.isSetUp && common.methods && common.latest !== this) return common.latest!.invoke(method, args)
     if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
-    const result = session.call(method, args, client, this.shape)
+    const signals = runsStatement.has(method) && withSignalOf(args[0], this.signals)
+    const result = signals
+      ? abortableCall(session, signals, this.signals, args, this.shape, (shape) =>
+          session.call(method, args, client, shape)
+        )
+      : session.call(method, args, client, this.shape)
     return result === this.real ? client : result
   }
 
@@ -143,11 +153,21 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
 
   /** Reports the refusal in the way that the caller expects to hear of errors, on a later turn in case it retries. */
   private refuse(method: string, args: Array<unknown>): unknown {
-    const callback = args.findLast((arg) => typeof arg === "function")
-    if (callback) return void setImmediate(callback as (error: unknown) => void, released())
-    const promised = this.session.context.dialect.promiseMethods.includes(method) && !property(args[0], "submit")
+    const { dialect, classify } = this.session.context
+    const text = method === "rollback" ? method : textIn(args[0])
+    const aborted = abortErrorOf(this.signals)
+    // The abort has rolled the transaction back, which the borrower's error handling is about to ask for.
+    const isDone = aborted && typeof text === "string" && classify(text).rollsBack
+    const error = aborted ?? released()
+    const callback = args.findLast((arg) => typeof arg === "function") as
+      ((...args: Array<unknown>) => void) | undefined
+    if (callback) return void setImmediate(callback, ...(isDone ? [null, dialect.rolledBack()] : [error]))
+    const promised = dialect.promiseMethods.includes(method) && !property(args[0], "submit")
     if (promised || types.isAsyncFunction(this.real[method]))
-      return new Promise((_, reject) => setImmediate(reject, released()))
-    throw released()
+      return new Promise((resolve, reject) =>
+        isDone ? resolve(dialect.rolledBack()) : setImmediate(reject, reasonIn(error))
+      )
+    if (!isDone) throw error
+    return undefined
   }
 }

@@ -85,10 +85,12 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const background = yield* currentSettings.update(makeBackground(settings.name), () => undefined)
 
     const budget = SharedBudget.of(settings.budget)
+    if (budget && dialect.cancelsByLogin) yield* budget.keepOneForCancels
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const canceller: Canceller = new Canceller(background, {
       dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
-      takePermit: (patience, insists) => budget?.permit(patience, insists) ?? Effect.succeed(true),
+      takePermit: (patience, isCancel) => budget?.permit(patience, isCancel) ?? Effect.succeed(true),
+      hasBudget: budget !== undefined,
       borrow: (f) =>
         running?.use(undefined, ({ session }) => f(session), CANCEL_WAIT) ?? Effect.fail("the pool has not started")
     })

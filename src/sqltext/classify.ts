@@ -46,6 +46,8 @@ export class Traits {
   readonly controlsTransaction: boolean
   /** Its first statement is a COMMIT. */
   readonly commits: boolean
+  /** It is one ROLLBACK of a whole transaction. */
+  readonly rollsBack: boolean
   /** It has nothing but queries, data changes and transaction control. */
   readonly ordinary: boolean
   /** Whether it sets something for the session, and then goes on to use that. */
@@ -76,6 +78,7 @@ export class Traits {
     this.single = heads.length === 1
     this.controlsTransaction = this.transaction === "unknown" || heads.some((head) => controls.test(head))
     this.commits = commits.test(heads[0] ?? this.verb)
+    this.rollsBack = this.single && this.transaction === "ended" && rollsBack.test(heads[0]!) && this.verb !== "xa"
     this.ordinary = parts !== undefined && heads.every((head) => ordinaryHeads[syntax].test(head))
     const sets = parts?.map((part) => setsSession(part, syntax)) ?? [false]
     this.onlySets = sets.every(Boolean)

@@ -89,13 +89,13 @@ describe("the callers of a batch", () => {
     const { state, loans, callers } = queued(1, [0, 0, 0, Infinity])
     const batch = new Loan("usual", {}, false, undefined)
     state.startBatch(batch, callers)
-    expect([state.lent, state.batched, state.waiters.size]).toEqual([1, 3, 1])
+    expect([state.lent, state.lanes.unnamed.batched, state.waiters.size]).toEqual([1, 3, 1])
     state.release(callers[0], "keep", false, 30)
     state.requeue(callers.slice(1), 30, 30)
     state.tick(100)
     expect(loans.map(({ phase }) => phase)).toEqual(["over", "waiting", "waiting", "over"])
     state.release(batch, "keep", false, 100)
-    expect([loans[1].phase, state.batched]).toEqual(["granted", 0])
+    expect([loans[1].phase, state.lanes.unnamed.batched]).toEqual(["granted", 0])
   })
 
   it("count for as many in the wait that a newcomer is told to expect", () => {
@@ -104,6 +104,6 @@ describe("the callers of a batch", () => {
     state.startBatch(batch, callers)
     state.release(batch, "keep", false, 11)
     // Two loans have served eleven callers in 11 ms.
-    expect(state.shedding.expectedWait(100, 1)).toBeCloseTo(100)
+    expect(state.lanes.unnamed.shedding.expectedWait(100, 1)).toBeCloseTo(100)
   })
 })

@@ -1,5 +1,6 @@
 import { describe, expect, it } from "@effect/vitest"
 import { Effect, Exit, Fiber, prometheus, Scope } from "#support/effect"
+import { ConnectionPool } from "effect-connection-pool"
 import { advance, borrowId, fakePool, hold, settle } from "../support/fakePool.js"
 
 /** Gives an Effect that scrapes a real exporter, and looks up one pool's series by name and label. */
@@ -23,6 +24,21 @@ const scraper = (poolName) =>
   )
 
 describe("metrics, through the Prometheus export", () => {
+  it.scoped("have series for configured lanes alone, which add up to the pool's figures", () =>
+    Effect.gen(function* () {
+      const scrape = yield* scraper("laned")
+      const { pool } = yield* fakePool({ name: "laned", closeTimeout: 0, lanes: { reports: { max: 2 } } })
+      for (const lane of ["reports", "reports", "reports", "tenant-7"]) yield* ConnectionPool.withLane(hold(pool), lane)
+      const ofReports = 'pool_lane="reports"'
+      expect((yield* scrape)("pending_requests", ofReports)).toBe(1)
+      yield* advance(3_000)
+      const value = yield* scrape
+      const series = ["count", "pending_requests", "timeouts_total", "wait_time_count"]
+      expect(series.map((name) => value(name, ofReports))).toEqual([2, 0, 1, 2])
+      expect([value("count", 'state="used"'), value("count", "tenant-7")]).toEqual([1, NaN])
+    })
+  )
+
   it.scoped("arrive under OpenTelemetry's names, with the pool's name as text", () =>
     Effect.gen(function* () {
       const name = 'or"ders\n} 1'

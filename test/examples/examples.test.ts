@@ -33,6 +33,7 @@ describe("the examples", () => {
     const [origin] = /http:[^ ]+\d/.exec(String(await once(service.stdout, "data")))
     const reports = [1, 2, 3].map(async () => (await fetch(`${origin}/report`)).status)
     expect(await Promise.race(reports)).toBe(503)
+    expect((await fetch(`${origin}/time`)).status).toBe(200)
     const diagnosis = await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()
     expect(diagnosis.holders[0]).toMatchObject({
       site: expect.stringContaining("express.ts"),
@@ -42,6 +43,15 @@ describe("the examples", () => {
       403,
       expect.arrayContaining([200])
     ])
+
+    const holders = async () => (await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()).holders
+    const client = new AbortController()
+    const leaving = [1, 2].map(() => fetch(`${origin}/report`, { signal: client.signal }).catch(() => {}))
+    await vi.waitFor(async () => expect(await holders()).toMatchObject([{ lane: "reports", count: 2 }]), 5_000)
+    client.abort()
+    await Promise.all(leaving)
+    // Were those two still running, this one would get a 503.
+    expect((await fetch(`${origin}/report`)).status).toBe(200)
     service.kill("SIGTERM")
     expect(await once(service, "exit")).toEqual([0, null])
   })

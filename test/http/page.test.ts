@@ -179,3 +179,13 @@ it.each(["light", "dark"])("fits 390 px with long names, and has AA contrast, in
   await soon(async () => expect(await verdicts()).toEqual(["unknown", "unknown"]))
   expect(await measure()).toEqual([true, true])
 })
+
+it("names the lanes, as text", async () => {
+  const pool = open({ max: 3, lanes: { web: { reserve: 1 } }, ...patient })
+  const name = "<img src=x>tenant-7"
+  const clients = await Promise.all([1, 2].map(() => pool.withLane(name).connect()))
+  const { texts, problems } = await visit(pool)
+  expect(await texts(".lane")).toEqual([`${name} holds 2 of 3 `, "web holds 0 of 3 reserve 1"])
+  expect([await texts(".holder p.soft"), problems]).toEqual([[expect.stringContaining(`lane ${name}`)], []])
+  for (const client of clients) client.release()
+})

@@ -1,10 +1,10 @@
 import fc from "fast-check"
-import { expect, it } from "@effect/vitest"
+import { describe, expect, it } from "@effect/vitest"
 import { Effect, Exit, Fiber, onTestClock, Scope, seeded, TestClock, withLogger } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
-import { advance, borrowId, failureOf, fakePool, hold, settle } from "../support/fakePool.js"
-import { here } from "../support/logs.js"
+import { advance, borrowId, failureOf, failuresOf, fakePool, hold, settle } from "../support/fakePool.js"
+import { here, withLogs } from "../support/logs.js"
 
 const poolsOn = (maxSize, names, options, behaviours) =>
   Effect.gen(function* () {
@@ -187,6 +187,79 @@ it.scoped("a pool whose last connection has gone runs no timer", () =>
   })
 )
 
+describe("a floor", () => {
+  const twoOn = (maxSize, web, jobs = {}) =>
+    Effect.gen(function* () {
+      const budget = yield* ConnectionPool.makeBudget({ maxSize })
+      const open = (name, options) =>
+        Effect.map(fakePool({ budget, name, closeTimeout: 0, ...options }), ({ pool }) => pool)
+      return [yield* open("web", web), yield* open("jobs", jobs)]
+    })
+  const served = (pool, count, lane = "") =>
+    Effect.map(
+      Effect.replicateEffect(ConnectionPool.withLane(hold(pool), lane), count),
+      (holders) => holders.filter(({ connection }) => connection).length
+    )
+
+  it.scoped("of minSize is not taken by another pool, even while its connections are being replaced", () =>
+    Effect.gen(function* () {
+      const [web, jobs] = yield* twoOn(5, { minSize: 2 })
+      expect(yield* served(jobs, 10)).toBe(3)
+      yield* Effect.zipRight(web.invalidateAll, advance(2_000))
+      expect([(yield* jobs.stats).total, yield* served(web, 3)]).toEqual([3, 2])
+    })
+  )
+
+  it.scoped("that is raised later is filled from the other pool's next releases", () =>
+    Effect.gen(function* () {
+      const [web, jobs] = yield* twoOn(4, {})
+      const tally = yield* load(jobs, 10, 10)
+      yield* Effect.all([advance(100), web.resize({ minSize: 3 }), advance(100)])
+      expect([(yield* web.stats).idle, (yield* jobs.stats).total, tally.failed]).toEqual([3, 1, 0])
+    })
+  )
+
+  it.scoped("keeps a lane's reserve from other pools, and from other lanes when the budget is what they lack", () =>
+    Effect.gen(function* () {
+      const [web, jobs] = yield* twoOn(6, { lanes: { checkout: { reserve: 2 } } })
+      expect([yield* served(web, 1, "reports"), yield* served(jobs, 6)]).toEqual([1, 3])
+      yield* advance(500)
+      expect([yield* served(web, 3, "reports"), yield* served(web, 3, "checkout")]).toEqual([0, 2])
+      const refusal = yield* Effect.flip(twoOn(2, { lanes: { checkout: { reserve: 2 } } }))
+      expect(refusal.message).toContain("its budget has room for 2")
+    })
+  )
+
+  it.scoped("is not kept when the floors do not all fit, which is warned of", () =>
+    withLogs(function* (logs) {
+      const [web, jobs] = yield* twoOn(3, { minSize: 3 }, { minSize: 3 })
+      expect([yield* served(jobs, 3), (yield* web.stats).total]).toEqual([3, 0])
+      expect(logs).toEqual([expect.stringContaining("too few for the minSize and reserves")])
+    })
+  )
+
+  const across = (outer, inner) => outer.use(() => Effect.delay(borrowId(inner), 10))
+
+  it.scoped("or else an error at once ends the deadlock of loans that need two pools of a spent budget", () =>
+    Effect.gen(function* () {
+      for (const crosses of [false, true]) {
+        const [web, jobs] = yield* twoOn(2, {})
+        const first = yield* Effect.zipLeft(Effect.fork(across(web, jobs)), settle)
+        const second = yield* Effect.fork(crosses ? across(jobs, web) : across(web, jobs))
+        yield* Effect.zipRight(advance(10), advance(60))
+        const message = expect.stringMatching(
+          /every connection that its budget allows is held.*give this one a minSize/
+        )
+        expect(yield* failuresOf([first, second])).toMatchObject([{ _tag: "DeadlockError", message }])
+      }
+      const [web, jobs] = yield* twoOn(3, {}, { minSize: 1 })
+      const all = yield* Effect.fork(Effect.replicateEffect(across(web, jobs), 6, { concurrency: 6 }))
+      yield* advance(100)
+      expect(yield* Fiber.join(all)).toHaveLength(6)
+    })
+  )
+})
+
 const step = (weight, kind) => ({ weight, arbitrary: fc.tuple(fc.constant(kind), fc.nat(3), fc.nat(20)) })
 const weights = { borrow: 10, release: 7, interrupt: 2, kill: 1, fault: 2, resize: 1, suspend: 1, close: 1, wait: 4 }
 const steps = fc.array(fc.oneof(...Object.entries(weights).map(([kind, weight]) => step(weight, kind))), {
@@ -248,7 +321,9 @@ const play = (maxSize, resets, steps) =>
           counts.reduce((sum, it) => sum + it.open, 0)
         )
       ).toBeLessThanOrEqual(maxSize)
-      if (waiting > 0) expect(open).toBe(maxSize)
+      // A permit is left unused only for the floor of the last pool.
+      const { total, connecting, closing } = all.at(-1)
+      if (waiting > 0) expect(open).toBeGreaterThanOrEqual(maxSize - (total + connecting + closing === 0 ? 1 : 0))
     }
 
     // With no deadline to rescue them, all who still wait are served once the holders let go.

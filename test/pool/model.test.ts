@@ -1,6 +1,7 @@
 import fc from "fast-check"
 import { expect, it } from "vitest"
 import { Cause, Effect, Exit, Fiber, onTestClock, Scope, seeded, Tracer, withLogger } from "#support/effect"
+import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
 import { advance, fakePool, oddValues, settle, stallableClock } from "../support/fakePool.js"
 
@@ -38,6 +39,9 @@ const options = fc.record({
   resets: fc.boolean(),
   isPermanent: fc.constantFrom(undefined, boom)
 })
+const LANES = { web: { reserve: 1 }, reports: { max: 2 }, both: { reserve: 1, max: 1 } }
+const NAMES = ["", "tenant-1", "tenant-2", ...Object.keys(LANES), "reports"]
+const withLanes = options.map((it) => ({ ...it, maxSize: it.maxSize + 2, lanes: LANES }))
 const faults = ["connect", "ping", "reset"].flatMap((name) =>
   [TestDriver.fail(), TestDriver.delay(300), TestDriver.crash, TestDriver.hang, ...oddValues.map(Effect.fail)].map(
     (behaviour) => [name, behaviour]
@@ -53,14 +57,15 @@ const play = (options, steps) =>
     const violations = []
     const live = () => callers.filter(({ over }) => !over)
     const pick = (items, index) => items[index % items.length]
-    let allowed = options.maxSize
+    let [allowed, claimed, admitted] = [options.maxSize, 0, 0]
 
     /** One in five borrows again the moment that it has released, and one in five inside its loan. */
     const borrow = (index) =>
       Effect.gen(function* () {
+        const lane = options.lanes ? pick(NAMES, index + callers.length) : ""
         const attempt = (inside) =>
           Effect.withFiberRuntime((fiber) => {
-            const caller = { fiber, ending: Effect.void, gate: Effect.unsafeMakeLatch() }
+            const caller = { fiber, lane, ending: Effect.void, gate: Effect.unsafeMakeLatch() }
             const body = (connection) => {
               if (!connection.isOpen) violations.push("lent a closed connection")
               if (callers.some((other) => other.holds === connection)) violations.push("lent twice")
@@ -89,7 +94,7 @@ const play = (options, steps) =>
           Effect.withParentSpan(work, Tracer.externalSpan({ spanId: "a", traceId: "b" })),
           brokenTracer
         )
-        yield* Effect.fork(index % 2 ? work : traced)
+        yield* Effect.fork(ConnectionPool.withLane(index % 2 ? work : traced, lane))
       })
     const end = (ending) => (index) => {
       const caller = pick(
@@ -118,7 +123,7 @@ const play = (options, steps) =>
       suspend: () => pool.suspend,
       resume: () => pool.resume,
       script: (index) => driver.next(...pick(faults, index)),
-      resize: (maxSize) => pool.resize({ maxSize }),
+      resize: (maxSize) => pool.resize({ maxSize: maxSize + (options.lanes ? 2 : 0) }),
       stall,
       wait: advance
     }
@@ -134,9 +139,28 @@ const play = (options, steps) =>
       const waiting = live().filter(({ got }) => !got)
       expect(stats.pending).toBe(waiting.length)
       expect(stats.active).toBe(callers.filter(({ holds }) => holds?.isOpen).length)
-      if (waiting[0]) expect(callers.slice(callers.indexOf(waiting[0])).filter(({ got }) => got)).toEqual([])
+      for (const waiter of waiting)
+        expect(callers.slice(callers.indexOf(waiter)).filter(({ got, lane }) => got && lane === waiter.lane)).toEqual(
+          []
+        )
+      const lent = (name) => callers.filter(({ holds, lane }) => holds?.isOpen && lane === name).length
+      const limits = Object.entries(options.lanes ?? {})
+      const unused = limits.reduce((sum, [name, { reserve = 0 }]) => sum + Math.max(0, reserve - lent(name)), 0)
+      for (const [name, { max = Infinity }] of limits) expect(lent(name)).toBeLessThanOrEqual(max)
+      // Nobody takes a reserve, though a resize may leave too little for it.
+      expect(stats.active + unused).toBeLessThanOrEqual(Math.max(claimed, stats.maxSize))
+      claimed = stats.active + unused
+      const mayBeServed = ({ lane }) => {
+        const { reserve = 0, max = Infinity } = options.lanes?.[lane] ?? {}
+        return lent(lane) < max && (lent(lane) < reserve || stats.active + unused < stats.maxSize)
+      }
       // An idle connection beside a waiter is one that needs a ping, when enough others are being checked already.
-      if (stats.idle > 0 && !stats.suspended) expect(stats.pending).toBeLessThanOrEqual(stats.checking)
+      const isIdle = stats.idle > 0 && !stats.suspended
+      if (isIdle && !options.lanes) expect(stats.pending).toBeLessThanOrEqual(stats.checking)
+      if (isIdle && stats.checking + stats.closing === 0) expect(waiting.filter(mayBeServed)).toEqual([])
+      if (options.maxWait !== undefined && !options.lanes)
+        expect(live().length).toBeLessThanOrEqual(Math.max(admitted, stats.maxSize + options.maxWait))
+      admitted = live().length
       expect(violations).toEqual([])
     }
 
@@ -149,3 +173,6 @@ const play = (options, steps) =>
 
 it("keeps its invariants under random borrows, releases, interrupts, faults, resizes, clock steps and stalls", () =>
   fc.assert(fc.asyncProperty(options, steps, play), { seed: 20261230, numRuns: 200 }))
+
+it("keeps them with lanes, each in order and within its limits, and leaves no connection idle that a waiter may use", () =>
+  fc.assert(fc.asyncProperty(withLanes, steps, play), { seed: 20270101, numRuns: 200 }))

@@ -474,6 +474,23 @@ describe("a batch", () => {
     })
   )
 
+  it.scoped("takes the reads of one lane only, and none that has been aborted", () =>
+    Effect.gen(function* () {
+      const { pool, act } = yield* open("PgPool.query", server.url)
+      const [promised, controller] = [Pool.from(pool), new AbortController()]
+      const config = { text: ACT, values: ["nothing"], signal: controller.signal }
+      const inLane = (lane) => PgPool.withLane(act("nothing"), lane)
+      const aborted = Effect.flip(attempt(() => promised.withLane("b").query(config)))
+      const withSignal = attempt(
+        async () => (await promised.withLane("a").query({ ...config, signal: new AbortController().signal })).rows[0]
+      )
+      yield* attempt(() => promised.query("SELECT 1"))
+      const abort = Effect.sync(() => controller.abort("gone"))
+      const all = yield* together(pool, [inLane("a"), inLane("b"), aborted, withSignal, inLane("c"), abort])
+      expect(all.map((row) => row?.batched ?? row)).toEqual([true, false, "gone", true, false, undefined])
+    })
+  )
+
   it.scoped("does not take a read of Promise code that has only ever failed", () =>
     Effect.gen(function* () {
       const { pool } = yield* start()

@@ -400,6 +400,21 @@ describe("a proof on a pool's only connection", () => {
       })
     )
 
+  it.scoped("does not make the statement behind it time out", () =>
+    Effect.gen(function* () {
+      const { pool, rows } = yield* start({ queryTimeout: 10 })
+      const { wire } = yield* pool.use(({ session }) => Effect.succeed(session))
+      while (!wire.isProving) yield* rows("TABLE totals LIMIT 1")
+      wire.socket.pause()
+      const next = yield* Effect.fork(rows("SELECT 1 AS n"))
+      yield* Effect.zipRight(
+        advance(100),
+        Effect.sync(() => wire.socket.resume())
+      )
+      expect(yield* Fiber.join(next)).toEqual([{ n: 1 }])
+    })
+  )
+
   it.scoped("leaves the statement behind it alone when it fails", () =>
     Effect.gen(function* () {
       const { pool, proxy, rows } = yield* start()

@@ -1,11 +1,11 @@
 import { once } from "node:events"
 import { createServer } from "node:net"
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, LayerMap } from "#support/effect"
+import { Effect, Fiber, LayerMap } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { PgPool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
-import { ask, bouncerTo, eventually, useServer, valueOf } from "../support/live.js"
+import { ask, bouncerTo, eventually, proxyTo, useServer, valueOf } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 
 describe("a server with max_connections of 30", () => {
@@ -49,9 +49,11 @@ describe("a server with max_connections of 30", () => {
 describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
   const server = useServer(db.start)
 
-  it.scopedLive("opens nothing beyond it to ask after a slow statement, nor on PostgreSQL to cancel one", () =>
+  it.scopedLive("opens nothing beyond it to ask after a slow statement, nor to cancel one", () =>
     Effect.gen(function* () {
-      const budget = yield* ConnectionPool.makeBudget({ maxSize: 2 })
+      // On MySQL one permit is kept for the login that cancels.
+      const maxSize = db === postgres ? 2 : 3
+      const budget = yield* ConnectionPool.makeBudget({ maxSize })
       const open = db.Pool.make({ url: server.url, budget, silenceCheckInterval: 100 })
       const [slow, other] = [yield* open, yield* open]
       const counts = []
@@ -70,8 +72,32 @@ describe.each([postgres, mariadb])("a spent budget on $name", (db) => {
         expect(all.filter(({ running }) => running?.includes("30"))).toEqual([])
       )
       expect(Number(yield* ask(slow, "SELECT 1 AS value"))).toBe(1)
-      // MySQL's KILL needs a login, which does not wait long for a permit.
-      expect(Math.max(...counts)).toBeLessThanOrEqual(db === postgres ? 2 : 3)
+      expect(Math.max(...counts)).toBeLessThanOrEqual(maxSize)
+    })
+  )
+
+  it.scopedLive("cancels within it, when several pools keep every connection busy", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const budget = yield* ConnectionPool.makeBudget({ maxSize: 4 })
+      const pools = yield* Effect.replicateEffect(db.Pool.make({ url: server.urlAt(proxy.port), budget }), 3)
+      const slow = Effect.all(
+        [...pools, ...pools].map((pool) => ask(pool, db.sleep(30))),
+        { concurrency: 6 }
+      )
+      const fiber = yield* Effect.fork(slow)
+      const running = (count) =>
+        eventually(server.sql(db.sessions), (all) =>
+          expect(all.filter(({ running }) => running?.includes("30"))).toHaveLength(count)
+        )
+      yield* running(db === postgres ? 4 : 3)
+      const open = []
+      const sample = Effect.map(budget.stats, (stats) =>
+        open.push(stats.open, db === postgres ? 0 : proxy.openSockets())
+      )
+      yield* Effect.forkScoped(Effect.forever(Effect.delay(sample, 1)))
+      yield* Effect.zipRight(Fiber.interrupt(fiber), running(0))
+      expect(Math.max(...open)).toBeLessThanOrEqual(4)
     })
   )
 

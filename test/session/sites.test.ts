@@ -59,8 +59,10 @@ describe("a database pool with thousands of calls a second", () => {
       }
       expect(sites[0]).toContain(line)
       expect(sites[30]).toMatch(new RegExp(`^/.*${here(-6)}.* \\(a statement of the loan\\)$`))
+      // One in four is recorded, since a loan that runs nothing would have no line at all.
+      expect(sites.slice(32, 36).filter((site) => site.startsWith("/"))).toEqual([expect.stringContaining(line)])
       expect(sites[39]).toMatch(/^an unrecorded line \(the same statement was seen at .+\)$/)
-      expect(sites[39]).toContain(here(-7))
+      expect(sites[39]).toContain(here(-9))
     })
   )
 

@@ -20,6 +20,21 @@ describe.each([pgSql, mysqlSql])("admission on $name", (db) => {
     })
   )
 
+  it.scopedLive("transactions that queue for one row, and streams, stay inside their lane", () =>
+    Effect.gen(function* () {
+      yield* server.during("INSERT INTO items VALUES (-1)", "DELETE FROM items")
+      const { sql, context } = yield* connect(db.ours, server.url, { maxSize: 3, lanes: { hot: { max: 2 } } })
+      const pool = Context.get(context, db.tag)
+      const update = sql.withTransaction(Effect.andThen(sql`UPDATE items SET id = -1 WHERE id = -1`, Effect.never))
+      for (let n = 0; n < 10; n++) yield* Effect.forkScoped(db.ours.withLane(update, "hot"))
+      yield* Effect.forkScoped(Stream.runDrain(db.ours.withLane(sql`SELECT 1`.stream, "hot")))
+      yield* eventually(pool.diagnose, ({ lanes }) =>
+        expect(lanes).toMatchObject([{ lane: "hot", held: 2, pending: 9 }])
+      )
+      expect(yield* sql`SELECT id FROM items WHERE id = -1`).toEqual([{ id: -1 }])
+    })
+  )
+
   it.scopedLive("a timeout ends a COMMIT that gets no answer", () =>
     Effect.gen(function* () {
       const proxy = yield* proxyTo(server)

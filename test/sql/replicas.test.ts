@@ -47,6 +47,25 @@ describe("read replicas", () => {
     })
   )
 
+  it.scopedLive("each replica has the lanes' limits, and a read goes to one that has room for its lane", () =>
+    Effect.gen(function* () {
+      const options = { maxSize: 4, minSize: 4, replicas: [replica.url, second.url], lanes: { reports: { max: 1 } } }
+      const { sql, provide, look } = yield* client(options)
+      const pools = yield* provide(PgSql.replicaPools)
+      const active = Effect.forEach(pools, (pool) => Effect.map(pool.stats, ({ active }) => active))
+      yield* eventually(pools[1].stats, ({ idle }) => expect(idle).toBe(4))
+      for (let n = 0; n < 3; n++) yield* pools[1].get
+      const report = sql`SELECT pg_sleep(30)`.pipe(PgSql.readOnly({ stale: true }), PgSql.withLane("reports"))
+      for (const expected of [1, 2]) {
+        yield* Effect.forkScoped(report)
+        yield* eventually(active, (counts) => expect(counts).toEqual([1, 2 + expected]))
+      }
+      yield* Effect.forkScoped(report)
+      expect(yield* PgSql.readOnly(look, { stale: true })).toMatchObject([{ port: replica.port }])
+      expect(yield* active).toEqual([1, 4])
+    })
+  )
+
   it.scopedLive("maxLag skips a replica that has fallen behind, and not one whose primary is idle", () =>
     Effect.gen(function* () {
       const { read, set, untilOnReplica } = yield* client()

@@ -37,6 +37,15 @@ export const borrowId = (pool, options) => pool.use((connection) => Effect.succe
 
 export const failureOf = (fiber) => Effect.flip(Fiber.join(fiber))
 
+/** The errors of those fibers that fail, once all have ended. */
+export const failuresOf = (fibers) =>
+  Effect.map(
+    Effect.forEach(fibers, (fiber) =>
+      Effect.match(Fiber.join(fiber), { onFailure: (it) => [it], onSuccess: () => [] })
+    ),
+    (all) => all.flat()
+  )
+
 /** What `String`, `in` or reading a property throws on. */
 export const oddValues = [
   Object.create(null),

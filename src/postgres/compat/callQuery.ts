@@ -32,7 +32,7 @@ export const callQuery = (
   client.query(query as pg.QueryConfig, callback)
 }
 
-const plainFields = new Set(["text", "values", "rowMode", "types"])
+const plainFields = new Set(["text", "values", "rowMode", "types", "signal"])
 
 /** The statement that `query(...args)` stands for, unless it has a name, a callback or ways of its own. */
 export const statementOf = ([first, given]: ReadonlyArray<unknown>): Statement | undefined => {

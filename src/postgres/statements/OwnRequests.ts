@@ -15,7 +15,7 @@ export class OwnRequests {
   #cleaner: Cleaner | undefined = undefined
   #link: Link = "proxied"
   /** A round of a proof is in flight. A borrower's statement may follow it, with a cleaning of its own. */
-  private isProving = false
+  #isProving = false
 
   constructor(
     private readonly pipeline: Pipeline,
@@ -25,6 +25,10 @@ export class OwnRequests {
   use(link: Link, cleaner: Cleaner | undefined): void {
     this.#link = link
     this.#cleaner = cleaner
+  }
+
+  get isProving(): boolean {
+    return this.#isProving
   }
 
   get link(): Link {
@@ -123,7 +127,7 @@ export class OwnRequests {
       if (failure?.step?.cleans) cleaner.failed(failure.error)
     }
     const ended: Request["done"] = (failure) => {
-      this.isProving = false
+      this.#isProving = false
       if (failure) cleaner.failed(failure.error)
       // To plan a statement, the server may have run one of the user's functions.
       this.distrustSession()
@@ -131,7 +135,7 @@ export class OwnRequests {
     }
     const before = [...this.cleaningSteps(pooled, "before-begin"), ...steps]
     const ending = [END_OUR_TRANSACTION, ...(pooled ? cleaner.steps("pooled", "hand-back") : [])]
-    this.isProving = true
+    this.#isProving = true
     this.pipeline.send({ before, done: asked }, { before: ending, done: ended })
   }
 

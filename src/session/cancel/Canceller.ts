@@ -16,7 +16,12 @@ export const CANCEL_WAIT = 4_000
 const PAUSES = [100, 200, 400, 800, 1_600]
 const PROBE_TIMEOUT = 10_000
 const PROBE_PERMIT_WAIT = 1_000
-const URGENT_PERMIT_WAIT = 250
+const CANCEL_PERMIT_WAIT = 1_500
+/** How long an unused side session stays open. Cancels come in bursts, and a login for each would add to the overload. */
+const LINGER = 1_000
+/** Under a budget, another pool may need its permit. */
+const SHORT_LINGER = 25
+const NO_PERMIT = "the budget has no permit for a login"
 /** For the drift between our clock and the server's. */
 const CLOCK_SLACK = 1_000
 const unreachableCodes = /^(EHOSTUNREACH|ENETUNREACH|EHOSTDOWN|ENETDOWN|ETIMEDOUT)$/
@@ -28,8 +33,9 @@ type Task<A = void> = Effect.Effect<A, unknown>
 /** Where the canceller gets a second session from. */
 export interface SessionSources {
   readonly dial: (peer: Endpoint, onSocket?: (socket: Socket) => void) => Effect.Effect<Session, unknown, Scope.Scope>
-  /** Under a budget, a login needs a permit. False if none comes in time, unless it `mayExceed` the budget. */
-  readonly takePermit: (patience: number, mayExceed?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
+  /** Under a budget, a login needs a permit. False if none comes in time. */
+  readonly takePermit: (patience: number, isCancel?: boolean) => Effect.Effect<boolean, never, Scope.Scope>
+  readonly hasBudget: boolean
   readonly borrow: (f: (session: Session) => Task) => Task
 }
 
@@ -66,7 +72,7 @@ export class Canceller {
     private readonly background: Background,
     private readonly sources: SessionSources
   ) {
-    this.sides = new SideSessions(background)
+    this.sides = new SideSessions(background, sources.hasBudget ? SHORT_LINGER : LINGER)
   }
 
   get close(): Effect.Effect<void> {
@@ -81,11 +87,11 @@ export class Canceller {
     this.silentServers.delete(addressOf(peer))
   }
 
-  /** Runs `f` on a session outside the pool. Under a budget that needs a free permit, unless it `isUrgent`. */
-  withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, isUrgent = false): Task<A> {
+  /** Runs `f` on a session outside the pool. Under a budget that needs a permit, which only a cancel waits for. */
+  withSideSession<A>(peer: Endpoint, f: (side: Session) => Task<A>, isCancel = false): Task<A> {
     const { takePermit, dial } = this.sources
-    const dialling = Effect.flatMap(takePermit(isUrgent ? URGENT_PERMIT_WAIT : 0, isUrgent), (hasPermit) =>
-      hasPermit ? dial(peer) : Effect.fail("the budget has no permit for a login")
+    const dialling = Effect.flatMap(takePermit(isCancel ? CANCEL_PERMIT_WAIT : 0, isCancel), (hasPermit) =>
+      hasPermit ? dial(peer) : Effect.fail(NO_PERMIT)
     )
     return this.sides.use(addressOf(peer), dialling, f)
   }
@@ -127,13 +133,20 @@ export class Canceller {
         await other.ask(session.context.dialect.stopSql(Number(identity[0]), what))
       })
     // MySQL has no CancelRequest, and a statement that is not stopped may commit after its caller has had an error. So
-    // there the login may exceed the budget, and if the server refuses it, one of the pool's own connections is used.
+    // if the server refuses a login there, one of the pool's own connections is used.
     const needsLogin = !session.wire.requestCancel
     let loggedIn = false
+    const otherwise = (error: unknown): Task => {
+      if (error !== NO_PERMIT) return Effect.mapError(this.sources.borrow(stopFrom), () => error)
+      if (what === "statement") return Effect.fail(error)
+      // The session is being closed, so its own permit will do once its socket is gone.
+      session.wire.destroy(new Error("the pool closed it"))
+      return Effect.scoped(Effect.flatMap(this.sources.dial(peer), stopFrom))
+    }
     return Effect.catchIf(
       this.withSideSession(peer, (side) => ((loggedIn = true), stopFrom(side)), needsLogin),
       () => needsLogin && !loggedIn && stillNeeded(),
-      (error) => Effect.mapError(this.sources.borrow(stopFrom), () => error)
+      otherwise
     )
   }
 

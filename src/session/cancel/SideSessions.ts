@@ -6,9 +6,6 @@ import type { Session } from "../Session.js"
 
 type Dial = Effect.Effect<Session, unknown, Scope.Scope>
 
-/** How long an unused session stays open. Cancels come in bursts, and a login for each would add to the overload. */
-const LINGER = 1_000
-
 interface Side {
   /** Opens the session, and closes it when it ends. */
   readonly owner: Fiber
@@ -24,7 +21,11 @@ interface Side {
 export class SideSessions {
   private readonly sides = new Map<string, Side>()
 
-  constructor(private readonly background: Background) {}
+  constructor(
+    private readonly background: Background,
+    /** How long an unused session stays open. */
+    private readonly linger: number
+  ) {}
 
   get close(): Effect.Effect<void> {
     return Effect.suspend(() => Fibers.interruptAll([...this.sides.values()].map(({ owner }) => owner)))
@@ -56,12 +57,13 @@ export class SideSessions {
   }
 
   private open(key: string, dial: Dial): Side {
+    const { linger } = this
     const keepOpen = Effect.gen(function* () {
       side.result = yield* Effect.exit(dial)
       side.dialled.open()
       while (Exit.isSuccess(side.result) && (side.wasUsed || side.users > 0)) {
         side.wasUsed = false
-        yield* Effect.sleep(LINGER)
+        yield* Effect.sleep(linger)
       }
     })
     const life = keepOpen.pipe(Effect.ensuring(Effect.sync(() => this.drop(key, side))), Effect.scoped)

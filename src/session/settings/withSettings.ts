@@ -2,7 +2,7 @@ import { Effect, Function, Predicate, type Stream } from "effect"
 import { type Fiber, keepRequestsApart, makeLocal, withFiber } from "#effect"
 import type { Local } from "../../effect/shapes.js"
 import { handlesAround } from "../../pool/lineage.js"
-import { applyWrapper } from "./wrappers.js"
+import { applyWrapper } from "../../pool/wrappers.js"
 import { type GivenSettings, RequestSettings } from "./requestSettings.js"
 
 export const currentSettings: Local<RequestSettings, Fiber> = makeLocal("effect-connection-pool/Settings")

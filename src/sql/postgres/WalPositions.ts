@@ -1,5 +1,6 @@
 import { Effect, Exit, Fiber as Fibers } from "effect"
 import { catchAll, exitOf, type Fiber } from "#effect"
+import { UNNAMED } from "../../core/Lane.js"
 import { describeError, property } from "../../diagnostics/words.js"
 import { awaiting, within } from "../../pool/fibers.js"
 import type { RunningPg } from "../../postgres/start.js"
@@ -23,13 +24,8 @@ export const formatPosition = (position: bigint): string =>
 export const isUnsupported = (error: unknown): boolean =>
   property(error, "reason") === "rejected" && /^(42|0A|55)/.test(String(property(error, "code")))
 
-/** Borrowers and waiters as a fraction of `maxSize`. From 1 upwards, the next caller has to wait. */
-export const loadOf = (running: RunningPg): number => {
-  const { active, pending, maxSize } = running.stats()
-  return (active + pending) / maxSize
-}
-
-export const hasRoom = (running: RunningPg): boolean => !running.stats().suspended && loadOf(running) < 1
+export const hasRoom = (running: RunningPg, lane: string = UNNAMED): boolean =>
+  !running.stats().suspended && running.loadFor(lane) < 1
 
 /** A replica is recent enough if it has replayed this position, or a commit from this time on the primary's clock. */
 export interface Recent {

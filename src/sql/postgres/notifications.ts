@@ -92,7 +92,15 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
     const listener = yield* RcRef.make({
       acquire: Effect.gen(function* () {
         const name = `${options.name ?? "default"}-listen`
-        const own = { name, maxSize: 1, minSize: 0, failFast: false, leakTimeout: Infinity, instances: undefined }
+        const own = {
+          name,
+          maxSize: 1,
+          minSize: 0,
+          failFast: false,
+          leakTimeout: Infinity,
+          instances: undefined,
+          lanes: undefined
+        }
         const running = yield* Effect.orDie(startPg({ ...options, ...own }))
         const afterFailure = (error: unknown): Effect.Effect<void> => {
           if (!isConnectionPoolError(error)) return Effect.void

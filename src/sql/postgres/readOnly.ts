@@ -1,18 +1,19 @@
 import { Effect, Exit, type Scope } from "effect"
-import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis } from "#effect"
+import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis, withFiber } from "#effect"
 import type { Site } from "../../diagnostics/site.js"
 import type { Local } from "../../effect/shapes.js"
 import { read, time } from "../../options/rules.js"
 import { isConnectionPoolError } from "../../pool/errors.js"
 import { closeOnError, refuse } from "../../pool/fibers.js"
 import { checkOptions } from "../../pool/readOptions.js"
+import { laneOf } from "../../pool/withLane.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { LentPg, PgSession, RunningPg } from "../../postgres/start.js"
 import { type QueryError, refused } from "../../session/QueryError.js"
 import { begin } from "../../session/transactions/transaction.js"
 import type { Route, Work } from "../Backend.js"
 import { admits, isKnownToAdmit, type Need } from "./admit.js"
-import { PRIMARY_ONLY, hasRoom, loadOf, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
+import { PRIMARY_ONLY, hasRoom, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<PgWire>
 
@@ -79,11 +80,12 @@ export const makeReadRoutes = (
 
   /** Tries each replica in turn. `borrow` must run `admit` before its work. A failure after that is the caller's own. */
   const onReplica = <A, R>(need: Need, borrow: Borrow<A, R>): Work<A, R> =>
-    Effect.suspend(() => {
+    withFiber((fiber) => {
+      const lane = laneOf(fiber)
       rotation.push(...rotation.splice(0, 1))
       const candidates = need.position === PRIMARY_ONLY ? [] : rotation.filter(isUp)
       const attempt = (): Work<A, R> => {
-        const replica = candidates.sort((a, b) => loadOf(a) - loadOf(b)).shift()
+        const replica = candidates.sort((a, b) => a.loadFor(lane) - b.loadFor(lane)).shift()
         if (!replica) return Effect.fail(new NoFitReplica())
         let admitted = false
         const admit: Admit = ({ session }) =>
@@ -124,8 +126,10 @@ export const makeReadRoutes = (
     Effect.flatMap(needOf(options), (need) =>
       catchAll(onReplica(need, borrow), (error) => {
         if (!(error instanceof NoFitReplica)) return Effect.fail(error)
-        const isRace = need.position !== PRIMARY_ONLY && !hasRoom(primary)
-        return isRace ? withLent(whicheverComesFirst(site, need)) : borrow(primary, admitAlways)
+        return withFiber((fiber) => {
+          const isRace = need.position !== PRIMARY_ONLY && !hasRoom(primary, laneOf(fiber))
+          return isRace ? withLent(whicheverComesFirst(site, need)) : borrow(primary, admitAlways)
+        })
       })
     )
 

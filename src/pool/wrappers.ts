@@ -1,8 +1,8 @@
-// `withSettings` and `readOnly` are wrappers: each sets something for the effect inside it. An HTTP server reads a
+// `withLane`, `withSettings` and `readOnly` are wrappers: each sets something for the effect inside it. An HTTP server reads a
 // streamed body after the handler has returned, outside those wrappers, so they have to be applied to the stream too.
 import { Effect, Predicate, type Stream } from "effect"
 import { type Fiber, isStream, makeLocal, pullOf, streamOf, withFiber } from "#effect"
-import type { Local } from "../../effect/shapes.js"
+import type { Local } from "../effect/shapes.js"
 
 type Wrapper = <A, E, R>(effect: Effect.Effect<A, E, R>) => Effect.Effect<A, E, R>
 type Body = Stream.Stream<unknown, unknown>

@@ -3,12 +3,12 @@ interface Entry {
 }
 
 /** A binary min-heap whose entries know their index, so that any of them can be removed. */
-export class DeadlineHeap<T extends Entry> {
+export class Heap<T extends Entry> {
   private readonly entries: Array<T> = []
 
-  constructor(private readonly deadline: (entry: T) => number) {}
+  constructor(private readonly isBefore: (a: T, b: T) => boolean) {}
 
-  get earliest(): T | undefined {
+  get first(): T | undefined {
     return this.entries[0]
   }
 
@@ -24,14 +24,14 @@ export class DeadlineHeap<T extends Entry> {
   }
 
   private settle(entry: T, start: number): void {
-    const { entries, deadline } = this
+    const { entries, isBefore } = this
     let index = start
-    while (index > 0 && deadline(entries[(index - 1) >> 1]!) > deadline(entry)) {
+    while (index > 0 && isBefore(entry, entries[(index - 1) >> 1]!)) {
       index = this.move((index - 1) >> 1, index)
     }
     for (let child = 2 * index + 1; child < entries.length; child = 2 * index + 1) {
-      if (child + 1 < entries.length && deadline(entries[child + 1]!) < deadline(entries[child]!)) child++
-      if (deadline(entries[child]!) >= deadline(entry)) break
+      if (child + 1 < entries.length && isBefore(entries[child + 1]!, entries[child]!)) child++
+      if (!isBefore(entries[child]!, entry)) break
       index = this.move(child, index)
     }
     entries[index] = entry
