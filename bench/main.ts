@@ -6,6 +6,7 @@ import { cpus } from "node:os"
 import { fileURLToPath } from "node:url"
 import { series, startMariadb } from "../test/support/mariadb.js"
 import { startPostgres } from "../test/support/postgres.js"
+import { runLanes } from "./lanes.js"
 import { runOverload } from "./overload.js"
 import { runPoolSize } from "./poolSize.js"
 import { type Race, runRace } from "./race.js"
@@ -204,6 +205,7 @@ const sections: Record<string, () => unknown> = {
     }
   }),
   overload: onPostgres(runOverload),
+  lanes: onPostgres(runLanes),
   size: onPostgres(runPoolSize)
 }
 

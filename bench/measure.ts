@@ -1,4 +1,4 @@
-import { Effect } from "effect"
+import { Effect, Exit, FiberSet } from "effect"
 
 /** One unit of work, built afresh each time as a program would. It calls `served` when its wait is over. */
 export type Operation = (served: () => void) => Effect.Effect<unknown, unknown>
@@ -57,3 +57,35 @@ export const closedLoop = (
     yield* Effect.all(Array<typeof caller>(callers).fill(caller), { concurrency: "unbounded", discard: true })
     return { perSecond, p50: quantile(waits, 0.5), p99: quantile(waits, 0.99) }
   })
+
+export interface Outcome {
+  readonly isServed: boolean
+  readonly millis: number
+  /** In milliseconds from the start. */
+  readonly endedAt: number
+}
+
+/** Starts `rate` requests a second, whether or not the earlier ones have ended. Gives those that end within `millis`. */
+export const openLoop = (
+  request: () => Effect.Effect<unknown, unknown>,
+  rate: number,
+  millis: number
+): Effect.Effect<Array<Outcome>> =>
+  Effect.gen(function* () {
+    const start = yield* FiberSet.makeRuntime()
+    const begin = performance.now()
+    const outcomes: Array<Outcome> = []
+    const timed = (askedAt: number) =>
+      Effect.map(Effect.exit(request()), (exit) => {
+        const now = performance.now()
+        outcomes.push({ isServed: Exit.isSuccess(exit), millis: now - askedAt, endedAt: now - begin })
+      })
+    for (let [offered, elapsed] = [0, 0]; elapsed < millis; elapsed = performance.now() - begin) {
+      for (; offered < (rate * elapsed) / 1_000; offered++) start(timed(performance.now()))
+      yield* Effect.sleep(1)
+    }
+    return outcomes.filter(({ endedAt }) => endedAt <= millis)
+  }).pipe(Effect.scoped)
+
+/** For pools that are overloaded on purpose. */
+export const logger = { warn() {}, info() {}, debug() {} }

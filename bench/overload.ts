@@ -1,9 +1,9 @@
 import { SqlClient } from "@effect/sql"
-import { Context, Effect, FiberSet, Layer, type Scope, Logger, LogLevel } from "effect"
+import { Context, Effect, Layer, type Scope, Logger, LogLevel } from "effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import pg from "pg"
-import { closedLoop } from "./measure.js"
+import { closedLoop, logger, openLoop } from "./measure.js"
 import { plot, printTable, type Series } from "./plot.js"
 
 const LOADS = [0.5, 0.9, 1.2, 2, 5, 10]
@@ -16,10 +16,10 @@ const PLOT = "docs/overload.svg"
 
 type Request = () => Effect.Effect<unknown, unknown>
 
-const promisePool = (pool: pg.Pool) =>
+const promisePool = (pool: pg.Pool, request: Request = () => Effect.tryPromise(() => pool.query(QUERY))) =>
   Effect.as(
     Effect.addFinalizer(() => Effect.promise(() => pool.end())),
-    () => Effect.tryPromise(() => pool.query(QUERY))
+    request
   )
 
 const contenders: Record<string, (url: string) => Effect.Effect<Request, unknown, Scope.Scope>> = {
@@ -30,26 +30,21 @@ const contenders: Record<string, (url: string) => Effect.Effect<Request, unknown
       Layer.build(PgSql.layer({ url })),
       (context) => () => Context.get(context, SqlClient.SqlClient).unsafe(QUERY)
     ),
-  Pool: (connectionString: string) => promisePool(new Pool({ connectionString })),
+  "Pool with signals": (connectionString: string) => {
+    const pool = new Pool({ connectionString, logger })
+    return promisePool(pool, () => Effect.tryPromise((signal) => pool.withSignal(signal).query(QUERY)))
+  },
+  Pool: (connectionString: string) => promisePool(new Pool({ connectionString, logger })),
   "pg.Pool": (connectionString: string) => promisePool(new pg.Pool({ connectionString }))
 }
-const colours = ["#2f6fde", "#1c9a63", "#8a4fd3", "#d9480f"]
+const colours = ["#2f6fde", "#1c9a63", "#b8860b", "#8a4fd3", "#d9480f"]
 
-/** Starts `rate` requests a second, whether or not the earlier ones have ended. Gives the successes a second. */
-const openLoop = (request: Request, rate: number) =>
-  Effect.gen(function* () {
-    const start = yield* FiberSet.makeRuntime()
-    const begin = performance.now()
-    let [offered, served] = [0, 0]
-    const count = () => performance.now() - begin >= SETTLING && served++
-    for (let elapsed = 0; elapsed < SETTLING + MEASURED; elapsed = performance.now() - begin) {
-      for (; offered < (rate * elapsed) / 1_000; offered++) {
-        start(Effect.ignore(Effect.map(Effect.timeout(request(), PATIENCE), count)))
-      }
-      yield* Effect.sleep(1)
-    }
-    return Math.round((1_000 * served) / (performance.now() - begin - SETTLING))
-  })
+const servedPerSecond = (request: Request, rate: number) =>
+  Effect.map(
+    openLoop(() => Effect.timeout(request(), PATIENCE), rate, SETTLING + MEASURED),
+    (all) =>
+      Math.round((1_000 * all.filter(({ isServed, endedAt }) => isServed && endedAt >= SETTLING).length) / MEASURED)
+  )
 
 export const runOverload = (url: string): Promise<void> =>
   Effect.gen(function* () {
@@ -57,7 +52,7 @@ export const runOverload = (url: string): Promise<void> =>
     const capacity = Math.round((yield* Effect.scoped(saturated)).perSecond)
     const series = yield* Effect.forEach(Object.entries(contenders), ([name, open], index) =>
       Effect.forEach(LOADS, (load) =>
-        Effect.scoped(Effect.flatMap(open(url), (request) => openLoop(request, load * capacity)))
+        Effect.scoped(Effect.flatMap(open(url), (request) => servedPerSecond(request, load * capacity)))
       ).pipe(Effect.map((rates): Series => [name, colours[index]!, rates]))
     )
     console.log(`\nOverload, plotted in ${PLOT}. The capacity is ${capacity} a second.\n`)
