@@ -6,6 +6,10 @@ export type Verdict =
   | "held-idle"
   /** The time goes to the database. */
   | "slow-queries"
+  /** Statements wait for a lock that another session holds. */
+  | "lock-wait"
+  /** One loan, or one request, sends a great many quick statements. */
+  | "many-statements"
   /** Connections are held for long, on purpose or in a generic pool, which cannot see what they are doing. */
   | "held-long"
   /** Loans have done nothing for their `leakTimeout`. */
@@ -41,6 +45,12 @@ export interface LoanReport {
   readonly inTransaction: boolean | undefined
   /** The statement that is running now, with its literals removed. */
   readonly statement: string | undefined
+  /** How many statements it has begun. For one of the many short loans of a request's loop, how many that request has. */
+  readonly statements: number | undefined
+  /** Where those are many: the one that it repeats most, with its literals removed. */
+  readonly repeatedStatement?: string
+  /** Set if the server has said that its statement waits for a lock. */
+  readonly waitsForLock?: true
   /** The holder, or a fiber that it started, is waiting for another connection. */
   readonly waitsForAnother: boolean
   /** The line at which it does so. */
@@ -92,6 +102,29 @@ export interface LaneReport {
   readonly max: number
 }
 
+/** A session on the server that holds a lock, or waits for one. What the server does not show is `undefined`. */
+export interface LockHolder {
+  /** PostgreSQL's process id, or MySQL's connection id. */
+  readonly pid: number
+  /** The line that borrowed it, if it is one of this process's connections. */
+  readonly site: string | undefined
+  /** Unless its user has set another, this library's names say which pool of which instance it is. */
+  readonly applicationName: string | undefined
+  /** The address that it has connected from. */
+  readonly client: string | undefined
+  /** The statement that it runs, or else ran last, with its literals removed. */
+  readonly statement: string | undefined
+  /** Set while it runs no statement: for how long. */
+  readonly idleMillis: number | undefined
+}
+
+export interface LockChainLink extends LockHolder {
+  /** The `pid` of the earlier link that it waits for. Only the root has none. */
+  readonly waitsFor: number | undefined
+  /** How many sessions this link stands for: those of one application that wait with the same statement are merged. */
+  readonly count: number
+}
+
 export interface Diagnosis {
   readonly verdict: Verdict
   /** What is wrong, at which line, and what to change. */
@@ -101,6 +134,12 @@ export interface Diagnosis {
   readonly sizing: Sizing
   /** While named lanes are in use: those that hold a connection, have a reserve or have waited longest. The largest comes first. */
   readonly lanes?: ReadonlyArray<LaneReport>
+  /** With `lock-wait`: the session at the root of the lock chain, unless the server hides it. */
+  readonly blocker?: LockHolder
+  /** That root, and the sessions that wait behind it. Each comes after the one that it waits for. */
+  readonly lockChain?: ReadonlyArray<LockChainLink>
+  /** An incident is still open, but nobody is kept waiting now. Any verdict but `healthy`, and its holders, are from its last bad moment. */
+  readonly recovering?: true
   /** With `budget-spent`: the pools that hold the budget, those with most first. */
   readonly spenders?: ReadonlyArray<Spender>
 }

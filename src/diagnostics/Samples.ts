@@ -33,6 +33,10 @@ export class Tally {
   holds = 0
   holdMillis = 0
   longestHold = 0
+  longestWait = 0
+  /** Once it has absorbed others: the most that any one of them had. */
+  mostTimeouts: number | undefined = undefined
+  mostRefusals: number | undefined = undefined
 
   constructor(
     readonly start: number,
@@ -42,6 +46,7 @@ export class Tally {
   waited(millis: number): void {
     this.waits++
     this.waitMillis += millis
+    if (millis > this.longestWait) this.longestWait = millis
   }
 
   held(millis: number): void {
@@ -68,6 +73,9 @@ export class Tally {
     this.end = next.end
     this.reached(next.total, next.active, next.pending)
     this.longestHold = Math.max(this.longestHold, next.longestHold)
+    this.longestWait = Math.max(this.longestWait, next.longestWait)
+    this.mostTimeouts = Math.max(this.mostTimeouts ?? this.timeouts, next.mostTimeouts ?? next.timeouts)
+    this.mostRefusals = Math.max(this.mostRefusals ?? this.refusals, next.mostRefusals ?? next.refusals)
     for (const field of ["borrows", "timeouts", "refusals", "waits", "waitMillis", "holds", "holdMillis"] as const) {
       this[field] += next[field]
     }
@@ -116,7 +124,10 @@ export class Samples {
       borrows: it.borrows,
       timeouts: it.timeouts,
       refusals: it.refusals,
+      mostTimeouts: it.mostTimeouts ?? it.timeouts,
+      mostRefusals: it.mostRefusals ?? it.refusals,
       meanWaitMillis: it.waits > 0 ? it.waitMillis / it.waits : undefined,
+      longestWaitMillis: it.longestWait,
       meanHoldMillis: it.holds > 0 ? it.holdMillis / it.holds : undefined,
       longestHoldMillis: it.longestHold
     }))
