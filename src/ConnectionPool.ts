@@ -9,9 +9,19 @@ import type { ConnectError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable, Lifecycle, PoolOptions } from "./pool/PoolOptions.js"
 import { checkOptions, layerFromConfig } from "./pool/readOptions.js"
 import { type ConnectionBudget, SharedBudget } from "./pool/SharedBudget.js"
-import { startPool } from "./pool/startPool.js"
+import { labelFor, startPool } from "./pool/startPool.js"
 
-export type { Diagnosis, Holder, LaneReport, LoanReport, Sizing, Spender, Verdict } from "./diagnostics/Diagnosis.js"
+export type {
+  Diagnosis,
+  Holder,
+  LaneReport,
+  LoanReport,
+  LockChainLink,
+  LockHolder,
+  Sizing,
+  Spender,
+  Verdict
+} from "./diagnostics/Diagnosis.js"
 export type { History, Incident, Sample } from "./diagnostics/History.js"
 export type { Stats } from "./diagnostics/Stats.js"
 export type { Observable } from "./pool/api.js"
@@ -34,7 +44,7 @@ export const make = <A, E = never, R = never>(
     })
     // The background runs the lifecycle in the present context, which has R.
     const kind = genericKind(options as Lifecycle<A, E>)
-    return (yield* startPool(settings, kind, yield* makeBackground(settings.name))).pool
+    return (yield* startPool(settings, kind, yield* makeBackground(settings.name), yield* labelFor(settings))).pool
   })
 
 /**

@@ -2,14 +2,21 @@ import type { Lane } from "../core/Lane.js"
 import type { CloseReason } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 import type { Sample } from "./History.js"
+import type { Tally } from "./Loops.js"
 import type { LaneMeters, Meters } from "./metrics.js"
-import { RecentLoad } from "./RecentLoad.js"
+import { RecentLoad, type Repeats } from "./RecentLoad.js"
 import { type Present, Samples } from "./Samples.js"
 import type { Site } from "./site.js"
 
 const publish = (gauge: Meters["used"], before: number, now: number): number => {
   if (now !== before) gauge.modify(now - before)
   return now
+}
+
+interface Returned {
+  readonly site: Site | undefined
+  readonly lane: Lane<any>
+  readonly tally?: Tally | undefined
 }
 
 /** What a lane's gauges show. */
@@ -85,15 +92,12 @@ export class Monitor {
     this.metersOf(lane).waitTime.update(waited / 1_000)
   }
 
-  returned(
-    { site, lane }: { readonly site: Site | undefined; readonly lane: Lane<any> },
-    held: number,
-    queryMillis: number,
-    now: number
-  ): void {
+  returned({ site, lane, tally }: Returned, held: number, queryMillis: number, now: number, repeats?: Repeats): void {
+    if (tally) tally.ended++
+    if (tally) tally.heldMillis += held
     this.totals.releases++
     this.totals.holdMillis += held
-    this.load.returned(site, held, queryMillis, now)
+    this.load.returned(site, held, queryMillis, now, repeats)
     this.samples.current.held(held)
     this.metersOf(lane).useTime.update(held / 1_000)
   }

@@ -5,6 +5,9 @@ const PERIOD = 5_000
 export const LONG_HOLD = 100
 /** Below this, the gaps between a loan's queries are scheduling, not work. */
 export const NOTICEABLE_IDLING = 2
+export const MANY_STATEMENTS = 50
+/** The span over which short loans are weighed against long ones, to tell a change of the load from a hiccup. */
+const MOMENT = 500
 const MOST_NOTABLE = 32
 /** With fewer borrows than this in a period, each can afford to capture a second stack frame. */
 const FEW = 5_000
@@ -18,7 +21,23 @@ class Period {
   constructor(readonly start: number) {}
 }
 
+class Moment {
+  shortMillis = 0
+  longMillis = 0
+
+  constructor(readonly start: number) {}
+}
+
+/** What a loan with many statements has sent. */
+export interface Repeats {
+  readonly statements: number
+  readonly repeatedStatement: string | undefined
+}
+
 export interface LoadSummary {
+  /** How many connections were kept busy, in the last second or less, by the short loans and by the long ones that ended. */
+  readonly shortConnections: number
+  readonly longConnections: number
   readonly arrivalsPerSecond: number
   /** Loans that have ended, and their totals. */
   readonly loans: number
@@ -32,7 +51,8 @@ export class NotableLoan {
     readonly site: Site | undefined,
     readonly heldMillis: number,
     readonly queryMillis: number,
-    readonly endedAt: number
+    readonly endedAt: number,
+    readonly repeats: Repeats | undefined
   ) {}
 }
 
@@ -40,6 +60,8 @@ export class NotableLoan {
 export class RecentLoad {
   private current = new Period(-Infinity)
   private previous: Period | undefined = undefined
+  private moment = new Moment(-Infinity)
+  private previousMoment: Moment | undefined = undefined
   private notable: Array<NotableLoan> | undefined = undefined
   private notableCount = 0
 
@@ -52,11 +74,19 @@ export class RecentLoad {
   }
 
   /** Long loans stay out of the totals, where one would outweigh thousands of other lines' short ones. */
-  returned(site: Site | undefined, holdMillis: number, queryMillis: number, now: number): void {
-    if (holdMillis >= LONG_HOLD || holdMillis - queryMillis >= Math.max(NOTICEABLE_IDLING, queryMillis)) {
-      ;(this.notable ??= [])[this.notableCount++ % MOST_NOTABLE] = new NotableLoan(site, holdMillis, queryMillis, now)
+  returned(site: Site | undefined, holdMillis: number, queryMillis: number, now: number, repeats?: Repeats): void {
+    if (repeats || holdMillis >= LONG_HOLD || holdMillis - queryMillis >= Math.max(NOTICEABLE_IDLING, queryMillis)) {
+      ;(this.notable ??= [])[this.notableCount++ % MOST_NOTABLE] = new NotableLoan(
+        site,
+        holdMillis,
+        queryMillis,
+        now,
+        repeats
+      )
     }
-    if (holdMillis >= LONG_HOLD) return
+    if (now - this.moment.start >= MOMENT) [this.previousMoment, this.moment] = [this.moment, new Moment(now)]
+    if (holdMillis >= LONG_HOLD) return void (this.moment.longMillis += holdMillis)
+    this.moment.shortMillis += holdMillis
     const period = this.period(now)
     period.loans++
     period.holdMillis += holdMillis
@@ -82,7 +112,12 @@ export class RecentLoad {
       periods.reduce((total, period) => total + period[field], 0)
     // A burst in one instant is not an infinite rate.
     const elapsed = Math.max(1_000, now - (periods[0]?.start ?? now))
+    const moments = [this.previousMoment, this.moment].flatMap((it) => (it && now - it.start < 3 * MOMENT ? it : []))
+    const connections = (field: "shortMillis" | "longMillis"): number =>
+      moments.reduce((total, it) => total + it[field], 0) / Math.max(MOMENT, now - (moments[0]?.start ?? now))
     return {
+      shortConnections: connections("shortMillis"),
+      longConnections: connections("longMillis"),
       arrivalsPerSecond: (sum("arrivals") * 1_000) / elapsed,
       loans: sum("loans"),
       holdMillis: sum("holdMillis"),

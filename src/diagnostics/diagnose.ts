@@ -1,18 +1,12 @@
 // Puts the verdict of judge.ts into a message that names the line to blame and the remedy.
-import type { Diagnosis, Holder, LoanReport, Sizing, Spender, Verdict } from "./Diagnosis.js"
-import {
-  connections,
-  type Evidence,
-  type Finding,
-  isSuspect,
-  judge,
-  type SitedLoan,
-  type Times,
-  timesOf
-} from "./judge.js"
-import { describeLane, describeLanes } from "./lanes.js"
+import type { Diagnosis, Holder, LoanReport, Sizing, Spender } from "./Diagnosis.js"
+import { connections, type Evidence, type Finding, judge, type SitedLoan, timesOf } from "./judge.js"
+import { describeLoan, describeTimes } from "./describeLoan.js"
+import { describeUnseen, explainLockWait } from "./explainLocks.js"
+import { describeLanes } from "./lanes.js"
 import { isUnrecorded } from "./site.js"
 import { adviseSize } from "./sizing.js"
+import { LONG_HOLD } from "./RecentLoad.js"
 import { formatMillis, plural } from "./words.js"
 
 const MOST_NAMED = 3
@@ -26,7 +20,17 @@ export const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyA
     (a, b) => Number(blamed.has(b)) - Number(blamed.has(a)) || b.heldMillis - a.heldMillis
   )
   const blame = (holder: Holder): number => connections(culprits.filter(({ site }) => site === holder.site))
-  const report = ({ site, isLeak, isKept, earlier, ...loan }: SitedLoan): LoanReport => loan
+  const report = ({
+    site,
+    isLeak,
+    isKept,
+    earlier,
+    isInLoop,
+    isBlocker,
+    mayWaitForLock,
+    stepMillis,
+    ...loan
+  }: SitedLoan): LoanReport => loan
   const groups = new Map<string, Array<SitedLoan>>()
   for (const loan of worstFirst) {
     const key = JSON.stringify([loan.site, loan.lane])
@@ -38,20 +42,6 @@ export const groupByLine = (loans: ReadonlyArray<SitedLoan>, culprits: ReadonlyA
     .map((loans) => ({ ...report(loans[0]!), site: loans[0]!.site, count: loans.length, loans: loans.map(report) }))
     .sort((a, b) => blame(b) - blame(a) || blameOfLane(b) - blameOfLane(a) || totalHeld(b.loans) - totalHeld(a.loans))
 }
-
-const describeTimes = ({ heldMillis, queryMillis }: Times): string =>
-  formatMillis(heldMillis) + (queryMillis === undefined ? "" : ` (${formatMillis(queryMillis)} of it in queries)`)
-
-/** "for 3 s (2 ms of it in queries), in span ..., with a transaction open" */
-export const describeLoan = (loan: LoanReport): string =>
-  `for ${describeTimes(loan)}` +
-  (loan.lane === undefined ? "" : `, in ${describeLane(loan.lane)}`) +
-  (loan.span === undefined ? "" : `, in span ${JSON.stringify(loan.span)}`) +
-  (loan.route === undefined ? "" : `, for ${loan.route}`) +
-  (loan.caller === undefined ? "" : `, called from ${loan.caller}`) +
-  (loan.inTransaction ? ", with a transaction open" : "") +
-  (loan.statement === undefined ? "" : `, running ${JSON.stringify(loan.statement)}`) +
-  (loan.waitsAt === undefined ? "" : `, waiting for another at ${loan.waitsAt}`)
 
 const describeSpenders = (spenders: ReadonlyArray<Spender>): string => {
   const named = spenders.slice(0, MOST_NAMED).map(({ pool, connections, connecting, holders: [worst] }) => {
@@ -87,20 +77,24 @@ const describeWaits = (worst: Holder | undefined, { untracedWaits }: Evidence): 
     : ` Callers wait at ${lines.join(", ")}; if that is inside this loan, use its client there instead of the pool.`
 }
 
-const describeLocker = ({ loans }: Evidence): string => {
-  const locker = loans.find((loan) => loan.inTransaction && loan.statement === undefined && isSuspect(loan))
-  return locker ? ` The lock may be that of ${locker.site}, which has held a connection ${describeLoan(locker)}.` : ""
+/** The count and the statement of the loan, or request, that has sent most. */
+const describeRepeats = ({ culprits }: Finding): string => {
+  const [most] = culprits.toSorted((a, b) => timesOf(b).statements! - timesOf(a).statements!)
+  const repeated = culprits.map((loan) => timesOf(loan).repeatedStatement).find((text) => text !== undefined)
+  const [sender, what] = most!.isInLoop ? ["request", "borrows"] : ["loan", "statements"]
+  const example = timesOf(most!).repeatedStatement ?? repeated
+  return `One ${sender} has made ${timesOf(most!).statements} quick ${what}${example ? `, repeating ${JSON.stringify(example)}` : ""}.`
 }
 
 const explain = (
-  verdict: Verdict,
+  finding: Finding,
   line: string,
   worst: Holder | undefined,
   evidence: Evidence,
   sizing: Sizing
 ): string => {
   const { budget, maxSize, ceiling = Infinity, loans } = evidence
-  switch (verdict) {
+  switch (finding.verdict) {
     case "healthy":
       return "Nobody is kept waiting."
     case "closed":
@@ -118,26 +112,31 @@ const explain = (
     case "held-idle":
       return `Connections are held far longer than their queries take.${line} Move network calls and other slow work out of that loan or transaction.${describeWaits(worst, evidence)}`
     case "slow-queries":
-      return `The time goes to the database.${line} Speed up that statement, or find the lock that it waits for.${describeLocker(evidence)}`
+      return `The time goes to the database.${line} Speed up that statement${evidence.locks?.unseen ? ", or find the lock that it waits for" : ""}.${describeUnseen(evidence)}`
+    case "lock-wait":
+      return explainLockWait(evidence)
+    case "many-statements":
+      return `${describeRepeats(finding)}${line} Replace that loop with one statement, such as a join or a list of keys.`
     case "held-long":
       return loans.some((loan) => loan.isKept)
         ? `Connections are held for long.${line} Shorten that loan, or give it a pool of its own if it is meant to last.`
         : `Connections are held for long; this pool cannot see their queries.${line} Shorten what runs inside that loan.`
     case "full":
+      if (finding.awaitsServer)
+        return "Callers wait behind statements that may be waiting for a lock. The pool is asking the server."
       if (evidence.isFilling) return "Callers wait for connections that are being opened or checked."
       if (evidence.stalledMillis)
         return `This process has just been stalled for ${formatMillis(evidence.stalledMillis)}. Look for work that blocks its event loop.`
       return `The connections have only just been borrowed, so the cause does not show yet.${line}`
     case "undersized": {
+      // More connections would only lengthen a queue for a lock.
+      const mayBeLocks = evidence.locks?.unseen !== undefined && loans.some((loan) => loan.mayWaitForLock)
+      const isAnyLong = loans.some((loan) => !loan.isKept && loan.heldMillis >= LONG_HOLD)
+      const shorten = `Send less, or shorten the loans.${mayBeLocks ? describeUnseen(evidence) : ""}`
       if (evidence.capped)
-        return `Its loans are short, and there are too many.${line} Send less, or raise that lane's max.`
-      const mayGrow = evidence.isAtMaxSize && maxSize < ceiling && !loans.some(isSuspect)
-      const unlessLocked = loans.some((loan) => loan.inTransaction)
-        ? ", unless these transactions wait for one another's locks"
-        : ""
-      const remedy = mayGrow
-        ? `Send less, or raise maxSize if the database has room${unlessLocked}.`
-        : "Send less, or shorten the loans."
+        return `Its loans are short, and there are too many.${line} ${mayBeLocks ? shorten : "Send less, or raise that lane's max."}`
+      const mayGrow = evidence.isAtMaxSize && maxSize < ceiling && !isAnyLong && !mayBeLocks
+      const remedy = mayGrow ? "Send less, or raise maxSize if the database has room." : shorten
       return `Loans are short, and there are too many.${line} ${sizing.advice} ${remedy}`
     }
   }
@@ -146,36 +145,19 @@ const explain = (
 export const diagnose = (evidence: Evidence): Diagnosis => {
   const finding = judge(evidence)
   const { verdict } = finding
+  const chain = evidence.locks?.chain
   const holders = groupByLine(evidence.loans, finding.culprits)
   const sizing = adviseSize(evidence, verdict)
   const lanes = /^(healthy|closed|suspended|unreachable)$/.test(verdict) ? "" : describeLanes(evidence)
   const message =
-    lanes + explain(verdict, describeLines(holders, finding, evidence.maxSize), holders[0], evidence, sizing)
+    lanes + explain(finding, describeLines(holders, finding, evidence.maxSize), holders[0], evidence, sizing)
   return {
     verdict,
     message,
     holders,
     sizing,
+    ...(verdict === "lock-wait" && chain && { blocker: chain.blocker, lockChain: chain.links }),
     ...(evidence.lanes && { lanes: evidence.lanes.all }),
     ...(verdict === "budget-spent" && { spenders: evidence.budget!.spenders })
   }
-}
-
-/** When one of these verdicts is gone, so is its cause. Any other may be gone only until the next burst. */
-const showsItsEnd = /^(leak|unreachable|suspended|closed)$/
-
-/**
- * Repeats the `last` diagnosis if the pool was turning callers away a moment ago, even though it has room right now.
- */
-export const withRecentTrouble = (
-  present: Diagnosis,
-  last: Diagnosis,
-  turnedAway: number,
-  millisAgo: number
-): Diagnosis => {
-  if (!/^(healthy|full)$/.test(present.verdict) || showsItsEnd.test(last.verdict) || last.verdict === present.verdict) {
-    return present
-  }
-  const opening = `Callers are being turned away: ${turnedAway} so far. This was the pool ${formatMillis(millisAgo)} ago.`
-  return { ...last, message: `${opening} ${last.message}` }
 }

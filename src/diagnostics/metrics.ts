@@ -23,30 +23,40 @@ interface Series {
 
 export type OpenSeries = (metric: Metric) => Series
 
-const metric = (kind: Metric["kind"], name: string, description: string, labels: Labels = {}): Metric => ({
+/** Effect's exporters take the unit from a label of that name. */
+const metric = (
+  kind: Metric["kind"],
+  name: string,
+  unit: string,
+  description: string,
+  labels: Labels = {}
+): Metric => ({
   kind,
   name: `db.client.connection.${name}`,
   description,
-  labels: kind === "histogram" ? { unit: "s" } : labels,
+  labels: { ...labels, unit },
   buckets: SECONDS
 })
 
-const closes = closeReasons.map((reason) => [reason, metric("counter", "closes", "Connections closed", { reason })])
+const closes = closeReasons.map((reason) => [
+  reason,
+  metric("counter", "closes", "{connection}", "Connections closed", { reason })
+])
 
 const metrics = {
-  waitTime: metric("histogram", "wait_time", "Time taken to get a connection"),
-  useTime: metric("histogram", "use_time", "Time between borrowing a connection and returning it"),
-  createTime: metric("histogram", "create_time", "Time taken to open a connection"),
-  timeouts: metric("counter", "timeouts", "Callers that waited in vain"),
-  refusals: metric("counter", "refusals", "Callers turned away at once, by maxWait or an overload"),
-  leaks: metric("counter", "leaks", "Loans held past leakTimeout"),
-  connectFailures: metric("counter", "connect_failures", "Attempts to connect that failed"),
+  waitTime: metric("histogram", "wait_time", "s", "Time taken to get a connection"),
+  useTime: metric("histogram", "use_time", "s", "Time between borrowing a connection and returning it"),
+  createTime: metric("histogram", "create_time", "s", "Time taken to open a connection"),
+  timeouts: metric("counter", "timeouts", "{timeout}", "Callers that waited in vain"),
+  refusals: metric("counter", "refusals", "{refusal}", "Callers turned away at once, by maxWait or an overload"),
+  leaks: metric("counter", "leaks", "{leak}", "Loans held past leakTimeout"),
+  connectFailures: metric("counter", "connect_failures", "{failure}", "Attempts to connect that failed"),
   ...(Object.fromEntries(closes) as Record<CloseReason, Metric>),
-  free: metric("gauge", "count", "Open connections", { [STATE]: "idle" }),
-  used: metric("gauge", "count", "Open connections", { [STATE]: "used" }),
-  pending: metric("gauge", "pending_requests", "Callers waiting for a connection"),
-  max: metric("gauge", "max", "The most connections allowed"),
-  min: metric("gauge", "idle.min", "The fewest connections kept open")
+  free: metric("gauge", "count", "{connection}", "Open connections", { [STATE]: "idle" }),
+  used: metric("gauge", "count", "{connection}", "Open connections", { [STATE]: "used" }),
+  pending: metric("gauge", "pending_requests", "{request}", "Callers waiting for a connection"),
+  max: metric("gauge", "max", "{connection}", "The most connections allowed"),
+  min: metric("gauge", "idle.min", "{connection}", "The fewest connections kept open")
 }
 
 /** How many open pools write to each series. */

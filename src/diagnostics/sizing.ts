@@ -9,7 +9,7 @@ export const adviseSize = (evidence: Evidence, verdict: Verdict): Sizing => {
   const open = loans.filter((loan) => !loan.isKept)
   const others: ReadonlyArray<Times & { sharedBy?: number }> =
     verdict === "undersized" ? [] : [...open, ...evidence.ended]
-  const mean = (short: number, field: keyof Times): number =>
+  const mean = (short: number, field: "heldMillis" | "queryMillis"): number =>
     others.reduce((sum, loan) => sum + (loan[field] ?? 0) / (loan.sharedBy ?? 1), short) /
     Math.max(1, load.loans + others.length)
   const meanHoldMillis = mean(load.holdMillis, "heldMillis")

@@ -1,7 +1,6 @@
 // What the routes answer, whichever server sends it.
-import { randomBytes } from "node:crypto"
-import { hostname } from "node:os"
 import { Effect } from "effect"
+import { instanceName } from "../diagnostics/names.js"
 import type { PoolReport } from "../diagnostics/PoolReport.js"
 import type { Observable } from "../pool/api.js"
 import { PoolConfigError } from "../pool/errors.js"
@@ -34,15 +33,10 @@ export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answe
     all.every(({ ready }) => ready) ? plain(200, "ready") : unavailable
   )
 
-/** Named on first use, since a Cloudflare Worker may draw no random number while it loads. */
-let instance: string | undefined
-
 const report = (pool: Observable): Effect.Effect<PoolReport> =>
   Effect.map(Effect.all({ stats: pool.stats, diagnosis: pool.diagnose, history: pool.history }), (parts) => {
-    // Containers share their host's name and their process's number often enough.
-    instance ??= `${hostname()} (${randomBytes(2).toString("hex")})`
     const latest = parts.history.samples.at(-1)!
-    return { ...parts, instance, now: latest.at + latest.millis }
+    return { ...parts, instance: instanceName(), now: latest.at + latest.millis }
   })
 
 /** The page, or the data that it asks its own URL for. */

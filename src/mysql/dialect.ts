@@ -1,6 +1,7 @@
 import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
+import { readLockWaits } from "./lockWaits.js"
 import { MysqlWire } from "./MysqlWire.js"
 
 /** Access denied, no such database, an unsupported login, an expired password, a locked account. */
@@ -20,8 +21,16 @@ export const mysqlDialect = (
 ): Dialect<MysqlWire> => ({
   cancelsByLogin: true,
   syntax: "mysql",
-  createWire: (endpoint, password, events, context) =>
-    new MysqlWire({ ...config, ...(password && { password }), ...amendments }, endpoint, events, context),
+  createWire: (endpoint, password, events, context) => {
+    const name = context.applicationName()
+    const named = name && { connectAttributes: { program_name: name, ...config.connectAttributes } }
+    return new MysqlWire(
+      { ...config, ...named, ...(password && { password }), ...amendments },
+      endpoint,
+      events,
+      context
+    )
+  },
   identitySql: (
     select
   ) => `SELECT ID, @@max_connections, HOST, ${server}, ${serverStart}, ${select.slice("SELECT".length)}
@@ -36,6 +45,7 @@ export const mysqlDialect = (
       END`
   },
   isolationSql: "SHOW SESSION VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')",
+  readLockWaits,
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",

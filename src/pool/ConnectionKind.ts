@@ -3,6 +3,7 @@ import { type Fiber, hasDies, hasFails, hasInterrupts } from "#effect"
 import type { Disposition } from "../core/model.js"
 import type { Batching } from "../batch/BatchedRead.js"
 import type { Lifecycle } from "./PoolOptions.js"
+import type { Locks } from "../diagnostics/judge.js"
 import type { Site } from "../diagnostics/site.js"
 
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
@@ -23,6 +24,13 @@ export interface Activity {
   readonly latestStatement: () => string | undefined
   /** The line of the latest statement of the loan that has one. */
   readonly statementSite?: Site | undefined
+  /** How many statements the loan has begun, and the most frequent of its latest ones, with its literals removed. */
+  readonly statements: number
+  readonly repeatedStatement: () => string | undefined
+  /** When the running statement began. */
+  readonly runningSince: number | undefined
+  /** The running statement is of a kind that takes locks. */
+  readonly mayWaitForLock: boolean
   readonly inTransaction: () => boolean
   /** When the loan last did anything. */
   readonly activeAt: (now: number) => number
@@ -30,6 +38,12 @@ export interface Activity {
   readonly isKept: boolean
   /** Starts checking, in the background, that `isKept` is still true. */
   readonly confirmKept: () => void
+}
+
+export interface LockReport<C> extends Locks {
+  /** The blocker's connection, if it is one of this process's. */
+  readonly root?: C | undefined
+  waits(connection: C): boolean
 }
 
 /** What the pool needs from a kind of connection `C`, whose borrowers are given an `A`. */
@@ -43,6 +57,7 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   /** Ends the borrower's access, and says what the connection needs next. It must not wait, since the borrower does. */
   readonly takeBack: (connection: C, handle: A, outcome: Outcome) => Disposition
   readonly activity: ((connection: C) => Activity) | undefined
+  readonly locks?: () => LockReport<C> | undefined
   /** The round trip to the server in milliseconds, measured while it connected. */
   readonly roundTrip?: (connection: C) => number
   /** Whether the server has said anything to a connection that is open or opening. */

@@ -7,6 +7,8 @@ import type { Disposition, Timeout } from "../core/model.js"
 import type { Read } from "../batch/BatchedRead.js"
 import { Batcher } from "../batch/Batcher.js"
 import { PendingRead } from "../batch/model.js"
+import { Loops, type Tally } from "../diagnostics/Loops.js"
+import { MANY_STATEMENTS } from "../diagnostics/RecentLoad.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
 import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
@@ -18,6 +20,7 @@ import type { ConnectionWorkers } from "./ConnectionWorkers.js"
 import { type AnyEffect, type Borrower, CallerLoan, type Parts } from "./parts.js"
 import { LONG_WAIT } from "./Recorder.js"
 import type { Rejections } from "./Rejections.js"
+import { requestSpan } from "./spans.js"
 import type { Timers } from "./Timers.js"
 import { laneOf } from "./withLane.js"
 
@@ -30,6 +33,8 @@ export type End = (outcome: Outcome, gaveUp?: boolean) => void
 export interface Taker<A> {
   readonly site: Site | undefined
   readonly lane: string
+  /** The pool sets it, and the taker passes it to `noteAnswer` as its caller goes on. */
+  tally: Tally | undefined
   /** `end` must be called, once. Before that, `returnPermit` may stop the caller from counting against `maxWait`. */
   lent(handle: A, end: End, returnPermit: () => void): void
   /** A batch has run its read, so it gets the error or the result, and no connection. */
@@ -59,6 +64,8 @@ const loanOf = (
 export class Lender<A> {
   readonly admission: Admission | undefined
   readonly batcher: Batcher<CallerLoan> | undefined
+  /** Made when a caller first waits. A generic pool cannot see statements, so it has none. */
+  private loops: Loops | undefined = undefined
   private flushing = false
 
   constructor(
@@ -139,6 +146,7 @@ export class Lender<A> {
     }
     const stepSoon = (): void => process.nextTick(step)
     this.request(loan)
+    taker.tally = loan.tally
     if (loan.phase === "lent") this.claim(loan)
     if (loan.lent || isAnswered(loan)) stepSoon()
     else loan.resume = stepSoon
@@ -165,10 +173,31 @@ export class Lender<A> {
     const { background, monitor, state } = this.parts
     const now = background.now()
     monitor.arrived(now)
-    if (this.admission?.admit(loan) === false) return void (loan.refusal = this.rejections.errorFor(loan, "full"))
+    if (this.admission?.admit(loan) === false) {
+      loan.refusal = this.rejections.errorFor(loan, "full")
+      return this.timers.wakeIfStarved()
+    }
     if (state.request(loan, now)) monitor.lent(0, loan.lane)
     else loan.context = new AsyncResource("pool.wait")
+    if (loan.context || this.loops) this.countInRequest(loan)
     this.flush()
+  }
+
+  private countInRequest(loan: CallerLoan): void {
+    if (!this.parts.kind.activity) return
+    const [loops, { owner }, waits] = [(this.loops ??= new Loops()), loan, loan.context !== undefined]
+    if (owner && !waits) return
+    const span = owner && requestSpan(spanOf(owner))
+    loan.tally = span
+      ? loops.ofSpan(span, span.kind === "server")
+      : owner
+        ? loops.ofFiber(owner)
+        : loops.ofPromise(waits)
+    if (loan.tally) loan.tally.borrows++
+  }
+
+  noteAnswer(tally: Tally): void {
+    this.loops!.noteAnswer(tally)
   }
 
   /** 3. The fiber sleeps. It has no timer: the alarm looks after its deadline. */
@@ -279,7 +308,10 @@ export class Lender<A> {
     if (lent) {
       const activity = kind.activity?.(lent.connection)
       leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
-      monitor.returned(loan, now - loan.since, activity?.queryMillis(now) ?? 0, now)
+      const statements = activity?.statements ?? 0
+      const repeats =
+        statements < MANY_STATEMENTS ? undefined : { statements, repeatedStatement: activity!.repeatedStatement() }
+      monitor.returned(loan, now - loan.since, activity?.queryMillis(now) ?? 0, now, repeats)
       if (lent.leaked) background.fork(Effect.logInfo(this.describe(loan, `after ${formatMillis(now - loan.since)}.`)))
       disposition = kind.takeBack(lent.connection, lent.handle, outcome)
       if (loan.pendingRead)

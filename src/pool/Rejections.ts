@@ -66,6 +66,11 @@ export class Rejections {
     return made
   }
 
+  /** More is known now, so the next error gets a new diagnosis. */
+  forget(): void {
+    this.cached = undefined
+  }
+
   errorFor(loan: CallerLoan, why: Rejection): ConnectionPoolError {
     const { settings, state } = this.parts
     const lane = state.lanes.find(loan.laneName)

@@ -48,7 +48,7 @@ export class SiteSampler {
 
   /** A second stack frame shows who called a helper. It costs a microsecond, so a busy and healthy pool does without. */
   get depth(): number {
-    return this.parts.monitor.load.isLight || this.recorder.isOpen ? 2 : 1
+    return this.parts.monitor.load.isLight || this.recorder.isSerious ? 2 : 1
   }
 
   /**
@@ -92,7 +92,7 @@ export class SiteSampler {
       if (this.showsTrouble(now) || this.others?.some((other) => other.showsTrouble(other.parts.background.now())))
         this.troubledAt = now
     }
-    return now - this.troubledAt >= PERIOD && !this.recorder.isOpen
+    return now - this.troubledAt >= PERIOD && !this.recorder.isSerious
   }
 
   /** A loan with no statement or callback may have nothing else to show, so one in each pool's worth is recorded. */
@@ -104,7 +104,7 @@ export class SiteSampler {
   private showsTrouble(now: number): boolean {
     const { waiters, loans } = this.parts.state
     return (
-      this.recorder.isOpen ||
+      this.recorder.isSerious ||
       waiters.longestWait(now) >= NOTICEABLE_WAIT ||
       loans.some((loan) => isLongAndUnrecorded(loan, now))
     )

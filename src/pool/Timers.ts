@@ -1,7 +1,7 @@
 import { Effect, Fiber as Fibers } from "effect"
 import { type Fiber, holdTestClock, interruptSoon } from "#effect"
 import type { Batcher } from "../batch/Batcher.js"
-import { describeLoan } from "../diagnostics/diagnose.js"
+import { describeLoan } from "../diagnostics/describeLoan.js"
 import type { Diagnosis } from "../diagnostics/Diagnosis.js"
 import { nextTurn, supervise } from "./fibers.js"
 import { leaksAt, readDiagnosis, reportLoan } from "./inspect.js"
@@ -23,6 +23,8 @@ export class Timers {
   private alarmAt = Infinity
   /** Opened by each change that leaves a loan or a connect under way. */
   private readonly active = new Latch()
+  /** Opened by each change that leaves callers waiting or turned away. */
+  private starved: Latch | undefined = undefined
   private leakAlarm: Latch | undefined = undefined
   private leaksAt = Infinity
   private readonly steps = new Map<string, () => Effect.Effect<void>>()
@@ -52,9 +54,20 @@ export class Timers {
     if (state.waiters.size > 0 && this.recorder.isAsleep && !this.recorder.isOpen && !state.suspended)
       this.recorder.wake()
     if (state.lent + state.connecting > 0) this.active.open()
+    if (state.waiters.size > 0) this.starved?.open()
     if (state.due >= this.alarmAt) return
     this.alarmAt = state.due
     this.wakeAlarm()
+  }
+
+  /** For a caller that has been turned away without waiting. */
+  wakeIfStarved(): void {
+    this.starved?.open()
+  }
+
+  /** Ends with the next change that leaves callers waiting or turned away. */
+  get nextStarvation(): Effect.Effect<void> {
+    return Effect.suspend(() => (this.starved = new Latch()).await)
   }
 
   /** Has the alarm work out again how long to sleep. */

@@ -1,5 +1,4 @@
-import { Option, type Tracer } from "effect"
-import { type Fiber, routeAround, spanOf } from "#effect"
+import { spanOf } from "#effect"
 import type { ConnectFailure } from "../core/Backoff.js"
 import type { Lane } from "../core/Lane.js"
 import type { Loan, Slot } from "../core/model.js"
@@ -7,11 +6,12 @@ import type { Diagnosis, LaneReport, Spender } from "../diagnostics/Diagnosis.js
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { Evidence, SitedLoan } from "../diagnostics/judge.js"
 import { publicName } from "../diagnostics/lanes.js"
-import { LONG_HOLD } from "../diagnostics/RecentLoad.js"
+import { LONG_HOLD, MANY_STATEMENTS } from "../diagnostics/RecentLoad.js"
 import { describeCaller, describeLoanSite, describeSite, Unrecorded } from "../diagnostics/site.js"
 import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import type { CallerLoan, Parts } from "./parts.js"
+import { routeOf, spanName } from "./spans.js"
 
 /** A connect or a wait that has lasted this long is not about to finish. */
 const OVERDUE = 1_000
@@ -19,6 +19,11 @@ const OVERDUE = 1_000
 const FAILURE_MEMORY = 10_000
 /** Formatting a stack is slow, so a diagnosis does it for only this many waiters. */
 const TRACED_WAITERS = 20
+/** A request that has borrowed this often is in a loop, if its loans are quick. */
+const MANY_BORROWS = 200
+/** Quick is this long beyond the round trip. Where the loop might be a worker's, which is meant to go on, it is far less. */
+const QUICK_IN_REQUEST = 25
+const QUICK_IN_LOOP = 2.5
 
 export const currentFailure = ({ state }: Parts, now: number): ConnectFailure | undefined => {
   const { failure } = state.backoff
@@ -50,23 +55,33 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   return undefined
 }
 
-const nameOf = (span: Tracer.AnySpan | undefined): string | undefined => (span?._tag === "Span" ? span.name : undefined)
-
-/** The pattern of the HTTP route, which unlike the path holds no value. */
-const routeOf = (innermost: Tracer.AnySpan | undefined, owner: Fiber | undefined): string | undefined => {
-  for (let span = innermost; span?._tag === "Span"; span = Option.getOrUndefined(span.parent)) {
-    const [method, route] = ["http.request.method", "http.route"].map((name) => span.attributes.get(name))
-    if (typeof route === "string") return typeof method === "string" ? `${method} ${route}` : route
-  }
-  // Effect 4 puts it on the span only for an exporter. The span comes first, since it outlives the request's fiber.
-  return owner && routeAround(owner)
-}
-
 /** When the loan will have been inactive for its `leakTimeout`, if it does nothing more. */
 export const leaksAt = ({ settings, kind }: Parts, loan: CallerLoan, now: number): number => {
   const activity = loan.lent && kind.activity?.(loan.lent.connection)
   const since = activity?.isKept ? now : Math.max(loan.since, activity?.activeAt(now) ?? loan.since)
   return since + (loan.leakTimeout ?? settings.leakTimeout)
+}
+
+const isInLoop = ({ kind, state }: Parts, { tally }: CallerLoan): boolean => {
+  if (!tally || tally.borrows < MANY_BORROWS || tally.ended === 0) return false
+  const roundTrip = Math.min(...state.loans.flatMap(({ lent }) => (lent ? kind.roundTrip!(lent.connection) : [])))
+  return tally.heldMillis / tally.ended <= roundTrip + (tally.isCertain ? QUICK_IN_REQUEST : QUICK_IN_LOOP)
+}
+
+/** How many statements the loan, or the request whose loop it is in, has sent. */
+const reportRepeats = (
+  parts: Parts,
+  loan: CallerLoan,
+  statements: number | undefined,
+  repeated: () => string | undefined
+): Pick<SitedLoan, "statements" | "repeatedStatement" | "isInLoop"> => {
+  const loops = isInLoop(parts, loan)
+  const repeatedStatement = loops || (statements ?? 0) >= MANY_STATEMENTS ? repeated() : undefined
+  return {
+    statements: loops ? loan.tally!.borrows : statements,
+    ...(repeatedStatement && { repeatedStatement }),
+    isInLoop: loops
+  }
 }
 
 export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | undefined, now: number): SitedLoan => {
@@ -76,12 +91,15 @@ export const reportLoan = (parts: Parts, loan: CallerLoan, waiter: CallerLoan | 
     ...(loan.laneName && { lane: loan.laneName }),
     site: describeLoanSite(loan.site, activity?.statementSite, activity?.latestStatement()),
     caller: describeCaller(loan.site),
-    span: nameOf(loan.lent?.span),
+    span: spanName(loan.lent?.span),
     route: routeOf(loan.lent?.span, loan.owner),
     heldMillis: now - loan.since,
     queryMillis: activity?.queryMillis(now),
     inTransaction: activity?.inTransaction(),
     statement: activity?.runningStatement(),
+    ...reportRepeats(parts, loan, activity?.statements, () => activity?.repeatedStatement()),
+    stepMillis: now - (activity?.runningSince ?? Math.max(loan.since, activity?.activeAt(now) ?? 0)),
+    mayWaitForLock: activity?.mayWaitForLock === true,
     waitsForAnother: waiter !== undefined,
     waitsAt: waiter && describeSite(waiter.site),
     isLeak,
@@ -99,11 +117,13 @@ const reportCallers = (
   const report = reportLoan(parts, loan, waiter, now)
   const callers = loan.batch?.callers
   if (!callers) return [report]
-  return callers.map(({ site, owner, pendingRead }) => {
+  return callers.map((caller) => {
+    const { site, owner, pendingRead } = caller
     const [statement, span] = [parts.kind.batching!.describe(pendingRead!.read), owner && spanOf(owner)]
     const origin = { site: describeSite(site, statement), caller: describeCaller(site) }
     const route = routeOf(span, owner)
-    return { ...report, ...origin, span: nameOf(span), route, statement, sharedBy: callers.length }
+    const repeats = reportRepeats(parts, caller, 1, () => statement)
+    return { ...report, ...origin, ...repeats, span: spanName(span), route, statement, sharedBy: callers.length }
   })
 }
 
@@ -167,15 +187,27 @@ export const readDiagnosis = (
   const earlier = new Map(
     notable
       .filter(({ site }) => !(site instanceof Unrecorded))
-      .map(({ site, heldMillis, queryMillis }) => [
+      .map(({ site, heldMillis, queryMillis, repeats }) => [
         lineOf(describeSite(site), describeCaller(site)),
-        { heldMillis, queryMillis: seesQueries ? queryMillis : undefined }
+        { heldMillis, queryMillis: seesQueries ? queryMillis : undefined, ...repeats }
       ])
   )
-  const loans = state.loans.flatMap((loan) => reportCallers(parts, loan, blockedOn.get(loan), now))
+  const starved = turningAway || (state.lent > 0 && state.waiters.size > 0)
+  const locks = starved ? parts.kind.locks?.() : undefined
+  const loans = state.loans.flatMap((loan) => {
+    const connection = loan.lent?.connection
+    const waits = connection !== undefined && locks?.waits(connection) && { waitsForLock: true as const }
+    const mayBlock = connection !== undefined && connection === locks?.root
+    return reportCallers(parts, loan, blockedOn.get(loan), now).map((report) => ({
+      ...report,
+      ...waits,
+      isBlocker: mayBlock && report.site === locks!.chain!.blocker.site
+    }))
+  })
   return diagnose({
     ...reportLanes(parts, lane),
     loans: loans.map((loan) => ({ ...loan, earlier: earlier.get(lineOf(loan.site, loan.caller)) })),
+    locks,
     load: monitor.load.summary(now),
     ended: notable.filter(({ heldMillis }) => heldMillis >= LONG_HOLD),
     maxSize: state.limits.maxSize,
@@ -187,7 +219,7 @@ export const readDiagnosis = (
     stalledMillis: stall && now - stall.endedAt < LONG_HOLD ? stall.millis : undefined,
     closed: state.closed,
     suspended: state.suspended,
-    starved: turningAway || (state.lent > 0 && state.waiters.size > 0),
+    starved,
     budget:
       budget && state.share!.queue && state.demand > 0 && !isHeldBack
         ? { maxSize: budget.maxSize, spenders: budget.spenders() }

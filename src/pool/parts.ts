@@ -4,6 +4,7 @@ import type { Fiber } from "#effect"
 import { Loan, type Timeout } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 import type { Batch, PendingRead } from "../batch/model.js"
+import type { Tally } from "../diagnostics/Loops.js"
 import type { Monitor } from "../diagnostics/Monitor.js"
 import type { Site } from "../diagnostics/site.js"
 import type { Settings } from "../options/settings.js"
@@ -33,6 +34,8 @@ export class CallerLoan extends Loan {
   resume: ((next: AnyEffect) => void) | undefined = undefined
   /** With `maxWait`: it counts against that. */
   hasPermit = false
+  /** Counts the borrows of its request, while the pool is full. */
+  tally: Tally | undefined = undefined
   refusal: ConnectionPoolError | undefined = undefined
   /** Set while the borrower has it, even if the connection has died. */
   lent: Lent | undefined = undefined

@@ -1,8 +1,11 @@
 import { Effect, Exit, type Scope } from "effect"
 import { metrics } from "#effect"
 import { PoolState } from "../core/PoolState.js"
+import type { SitedLoan } from "../diagnostics/judge.js"
+import type { Tally } from "../diagnostics/Loops.js"
 import { openMeters, type OpenSeries } from "../diagnostics/metrics.js"
 import { Monitor } from "../diagnostics/Monitor.js"
+import { takeLabel } from "../diagnostics/names.js"
 import type { Stats } from "../diagnostics/Stats.js"
 import { checkReserves } from "../options/lanes.js"
 import type { Settings } from "../options/settings.js"
@@ -10,7 +13,7 @@ import type { Background } from "./Background.js"
 import type { ConnectionKind } from "./ConnectionKind.js"
 import type { ConnectError, PoolConfigError } from "./errors.js"
 import { expose, type PublicPool } from "./expose.js"
-import { readStats, reportSpending } from "./inspect.js"
+import { readStats, reportLoan, reportSpending } from "./inspect.js"
 import { ConnectionWorkers } from "./ConnectionWorkers.js"
 import { Lender } from "./Lender.js"
 import type { CallerLoan, Parts } from "./parts.js"
@@ -26,7 +29,7 @@ export type { End, Taker } from "./Lender.js"
 /** All that the layers above may do with a pool. */
 export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take"> {
   readonly sites: SiteSampler
-  readonly timers: Pick<Timers, "add" | "pingIdle" | "untilActive">
+  readonly timers: Pick<Timers, "add" | "pingIdle" | "untilActive" | "nextStarvation" | "wakeIfStarved">
   readonly pool: PublicPool<A>
   readonly settings: Settings
   readonly background: Background
@@ -34,6 +37,14 @@ export interface RunningPool<C, A> extends Pick<Lender<A>, "use" | "get" | "take
   readonly firstConnect: Effect.Effect<void, unknown>
   readonly stats: () => Stats
   readonly connections: () => Array<C>
+  /** Callers wait, or have just been turned away. */
+  readonly isStarved: () => boolean
+  /** More is known about why they do. */
+  reviewIncident(): void
+  /** The loan that has this connection. */
+  reportOn(connection: C): SitedLoan | undefined
+  /** Promise code is getting the result of a borrow that had this tally. */
+  noteAnswer(tally: Tally): void
   /** How full it is for a caller of this lane. From 1 upwards the caller has to wait, the longer the higher it is. */
   loadFor(lane: string): number
   /** How many borrowed connections are past their lifetime. */
@@ -50,14 +61,17 @@ class Running<C, A> implements RunningPool<C, A> {
   readonly sites: SiteSampler
   readonly #parts: Parts
   readonly #workers: ConnectionWorkers
+  readonly #lender: Lender<A>
+  readonly #rejections: Rejections
 
   constructor(
     readonly settings: Settings,
     kind: ConnectionKind,
     readonly background: Background,
-    openSeries: OpenSeries
+    openSeries: OpenSeries,
+    label: string
   ) {
-    const { name, maxSize, minSize = maxSize, moreSeries } = settings
+    const { maxSize, minSize = maxSize, moreSeries } = settings
     const budget = SharedBudget.of(settings.budget)
     const sinks = moreSeries ? [openSeries, moreSeries] : [openSeries]
     const state = new PoolState<CallerLoan>({ ...settings, minSize, canPing: kind.ping !== undefined }, kind.isAnswered)
@@ -66,7 +80,7 @@ class Running<C, A> implements RunningPool<C, A> {
       kind,
       background,
       budget,
-      monitor: new Monitor(budget ? budget.meters.open(name, sinks) : openMeters(name, sinks), state),
+      monitor: new Monitor(budget ? budget.meters.open(label, sinks) : openMeters(label, sinks), state),
       state,
       transition: (change) => {
         const now = background.now()
@@ -78,8 +92,8 @@ class Running<C, A> implements RunningPool<C, A> {
     const recorder = new Recorder(parts)
     const workers = (this.#workers = new ConnectionWorkers(parts, recorder))
     const timers = (this.timers = new Timers(parts, recorder))
-    const rejections = new Rejections(parts, recorder)
-    const lender: Lender<A> = new Lender(parts, workers, timers, rejections)
+    const rejections = (this.#rejections = new Rejections(parts, recorder))
+    const lender: Lender<A> = (this.#lender = new Lender(parts, workers, timers, rejections))
     if (budget) {
       parts.state.join(budget.core, background.now, {
         flush: () => lender.flush(),
@@ -102,6 +116,22 @@ class Running<C, A> implements RunningPool<C, A> {
   readonly stats = (): Stats => readStats(this.#parts)
 
   readonly connections = (): Array<C> => [...this.#workers.connections.values()] as Array<C>
+
+  readonly isStarved = (): boolean => this.timers.recorder.isStarved(this.background.now())
+
+  reviewIncident(): void {
+    this.#rejections.forget()
+    this.timers.recorder.review(this.background.now())
+  }
+
+  reportOn(connection: C): SitedLoan | undefined {
+    const loan = this.#parts.state.loans.find(({ lent }) => lent?.connection === connection)
+    return loan && reportLoan(this.#parts, loan, undefined, this.background.now())
+  }
+
+  noteAnswer(tally: Tally): void {
+    this.#lender.noteAnswer(tally)
+  }
 
   loadFor(name: string): number {
     const { lanes, lent, demand, limits } = this.#parts.state
@@ -145,15 +175,29 @@ class Running<C, A> implements RunningPool<C, A> {
   }
 }
 
+/** What the pool is called in its metrics and on the server, until the scope closes. */
+export const labelFor = ({ name }: Settings): Effect.Effect<string, never, Scope.Scope> =>
+  Effect.map(
+    Effect.acquireRelease(
+      Effect.sync(() => takeLabel(name)),
+      ({ giveBack }) => Effect.sync(giveBack)
+    ),
+    ({ label }) => label
+  )
+
 export const startPool = <C, A>(
   settings: Settings,
   kind: ConnectionKind<C, A>,
-  background: Background
+  background: Background,
+  label: string
 ): Effect.Effect<RunningPool<C, A>, ConnectError | PoolConfigError, Scope.Scope> => {
   const room = SharedBudget.of(settings.budget)?.core.forPools ?? Infinity
   const check = checkOptions({}, () => checkReserves(settings.lanes, room, "its budget has room for"))
   // Only the kind looks inside a connection, and it gets back what it gave.
-  const make = Effect.map(metrics, (series) => new Running<C, A>(settings, kind as ConnectionKind, background, series))
+  const make = Effect.map(
+    metrics,
+    (series) => new Running<C, A>(settings, kind as ConnectionKind, background, series, label)
+  )
   return Effect.tap(
     Effect.andThen(
       check,

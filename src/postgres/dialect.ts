@@ -1,9 +1,10 @@
 import pg from "pg"
 import { property } from "../diagnostics/words.js"
-import type { Dialect } from "../session/Wire.js"
+import type { Dialect, WireContext } from "../session/Wire.js"
 import type { Quoting } from "../sqltext/redact.js"
 import { UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
+import { readLockWaits } from "./lockWaits.js"
 import { PgWire } from "./PgWire.js"
 import { Proofs } from "./proofs/Proofs.js"
 import type { Findings } from "./reset/tryCleaning.js"
@@ -47,6 +48,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
       ELSE 'unknown' END`
   },
   isolationSql: "SHOW transaction_isolation",
+  readLockWaits,
   stopSql: (id, what) => `SELECT pg_${what === "session" ? "terminate" : "cancel"}_backend(${id})`,
   isPermanent: (error) =>
     permanentCodes.test(String(property(error, "code"))) ||
@@ -63,12 +65,19 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
   helpers: ["escapeLiteral", "escapeIdentifier", "getTypeParser"]
 }
 
+/** pg prefers any other name to this one. The server would prefer it to one in `options`, so it is left out beside that. */
+const nameFor = (config: PgConfig, context: WireContext): PgConfig | undefined => {
+  const { fallback_application_name: given, options } = { ...pg.defaults, ...config }
+  const hasName = given || /application[_-]name/.test(options ?? process.env.PGOPTIONS ?? "")
+  return hasName ? undefined : { fallback_application_name: context.applicationName() }
+}
+
 export const pgDialect = (config: PgConfig): Dialect<PgWire> => {
   const findings: Findings = { garblesCleaning: false }
   const proofs = new Proofs()
   const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
     new PgWire(
-      { ...config, password: config.latestPassword?.() || password },
+      { ...config, ...nameFor(config, context), password: config.latestPassword?.() || password },
       endpoint,
       events,
       context,

@@ -2,6 +2,7 @@
 import { setImmediate } from "node:timers"
 import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
+import type { Tally } from "../diagnostics/Loops.js"
 import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
@@ -97,6 +98,7 @@ export class Lending<W extends Wire> {
  * them in its old heap, where they keep short-lived garbage alive.
  */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
+  tally: Tally | undefined = undefined
   stopListening: (() => void) | undefined = undefined
   private phase: "waiting" | "setting-up" | "handed" | "refused" = "waiting"
   private connection!: LentConnection<W>
@@ -133,6 +135,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     calls.served()
     calls.ended()
+    this.noteAnswer()
     dropIn.batched!(this.callback, error?.cause, result)
   }
 
@@ -193,6 +196,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const { session } = connection
     if (connection.revoked) return
     connection.revoke()
+    if (!this.request.isPoolQuery) this.noteAnswer()
     if (drop) return this.drop()
     if (!session.busy) return this.giveBack("success")
     this.returnPermit()
@@ -224,6 +228,11 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     refuseSoon((error) => this.refused(error), error)
   }
 
+  /** Its caller is about to go on, perhaps with the next borrow of a loop. */
+  private noteAnswer(): void {
+    if (this.tally) this.lending.backing.running.noteAnswer(this.tally)
+  }
+
   private drop(): void {
     if (this.end) this.connection.session.discard()
     this.giveBack("failure")
@@ -240,6 +249,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     if (outcome === "success" && !this.request.isPoolQuery) warnOfLostEffect(session, this.request.site)
     if (outcome === "success" && this.request.isPoolQuery && session.inTransaction())
       this.request.undone = leftOpen(lending.dropIn.remedies)
+    if (this.request.isPoolQuery) this.noteAnswer()
     end(outcome, outcome === "cut-short")
     lending.calls.ended()
   }

@@ -7,6 +7,8 @@ import { LocksAndChannels } from "./statements/LocksAndChannels.js"
 import type { StatementQueue } from "./statements/StatementQueue.js"
 import type { Ask, Dialect, Statement, Wire } from "./Wire.js"
 
+const KEPT_TEXTS = 16
+
 interface Observed {
   readonly wire: Wire
   readonly ask: Ask
@@ -21,6 +23,8 @@ export class LoanActivity implements Activity {
   #statementSite: Site | undefined = undefined
   #statements = 0
   #latestText: string | undefined = undefined
+  /** The texts of its latest statements, once it has more than one. */
+  #texts: Array<string> | undefined = undefined
   #settingsUse: SettingsUse = "none"
   private readonly locksAndChannels = new LocksAndChannels()
   /** How many callers wait on `connection.lost`. */
@@ -42,12 +46,13 @@ export class LoanActivity implements Activity {
     this.captureSite = this.#statementSite = undefined
     this.#statements = 0
     this.#settingsUse = "none"
-    this.#latestText = undefined
+    this.#latestText = this.#texts = undefined
     this.locksAndChannels.clear()
   }
 
   /** A borrower's statement begins. */
   note(statement: Statement, traits: Traits): void {
+    if (this.#latestText !== undefined) (this.#texts ??= [])[(this.#statements - 1) % KEPT_TEXTS] = this.#latestText
     this.#statements++
     this.#latestText = (statement.serves ?? statement).text
     this.#settingsUse = nextSettingsUse(this.#settingsUse, traits)
@@ -114,6 +119,28 @@ export class LoanActivity implements Activity {
 
   latestStatement(): string | undefined {
     return this.#latestText && redact(this.#latestText, this.dialect.syntax)
+  }
+
+  repeatedStatement(): string | undefined {
+    const texts = [...(this.#texts ?? []), ...(this.#latestText === undefined ? [] : [this.#latestText])]
+    const shown = texts
+      .filter((text) => !this.classify(text).controlsTransaction)
+      .map((text) => redact(text, this.dialect.syntax))
+    const count = (text: string): number => shown.filter((other) => other === text).length
+    return shown.toSorted((a, b) => count(b) - count(a))[0]
+  }
+
+  get runningSince(): number | undefined {
+    return this.queue.runningSince
+  }
+
+  /** A plain INSERT by itself seldom waits, and a busy pool of those is not worth a question. */
+  get mayWaitForLock(): boolean {
+    const running = this.queue.current?.statement
+    if (!running || running.internal || running.batchedReads) return false
+    const { mayWrite, verb } = this.classify(running.text)
+    if (verb === "insert" && !this.session.inTransaction()) return /\bon\s+(conflict|duplicate)\b/i.test(running.text)
+    return mayWrite || /advisory|get_lock/i.test(running.text)
   }
 
   activeAt(now: number): number {

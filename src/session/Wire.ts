@@ -1,6 +1,7 @@
 import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
 import type * as Core from "../batch/BatchedRead.js"
+import type { LockedSession } from "../diagnostics/lockChain.js"
 import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
@@ -102,6 +103,8 @@ export const IDENTITY_LENGTH = 5
 export interface WireContext {
   readonly reset: "auto" | "always" | "never"
   readonly resetTimeout: number
+  /** What to call its sessions on the server, unless the user has given them a name. */
+  readonly applicationName: () => string | undefined
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites: boolean
   /** Counts over all sessions. `writes` goes up whenever a write may have been committed. */
@@ -198,6 +201,13 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   destroy(error: Error): void
 }
 
+/** Who waits for whom, on the whole server. The statements are as the server shows them, with their literals. */
+export interface LockWaits {
+  readonly sessions: ReadonlyArray<LockedSession>
+  /** What the server would not show, and what it would take. It completes "The pool cannot see…". */
+  readonly unseen: string | undefined
+}
+
 /** What is the same for all wires to one family of servers. */
 export interface Dialect<W extends Wire = Wire> {
   readonly syntax: Syntax
@@ -223,6 +233,7 @@ export interface Dialect<W extends Wire = Wire> {
   readonly isolationSql: string
   /** One value: how many channels and locks of the session it holds. */
   readonly holdingsSql?: string
+  readLockWaits(run: Run): Promise<LockWaits>
   stopSql(id: number, what: "statement" | "session"): string
   isPermanent(error: unknown): boolean
   /** The statement ended because a cancel reached it. */

@@ -1,22 +1,25 @@
 import { Effect, type Scope } from "effect"
 import { callback, interruptSoon, suspendWith } from "#effect"
+import { applicationName } from "../diagnostics/names.js"
 import type { Site } from "../diagnostics/site.js"
 import { UnsupportedDriver } from "../options/installed.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
-import type { ConnectionKind } from "../pool/ConnectionKind.js"
+import type { ConnectionKind, LockReport } from "../pool/ConnectionKind.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
 import { awaiting, refuse, sleepAwake } from "../pool/fibers.js"
 import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
 import { SharedBudget } from "../pool/SharedBudget.js"
-import { type RunningPool, startPool } from "../pool/startPool.js"
+import { labelFor, type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
 import { CannotClean } from "./CannotClean.js"
 import { Connector, isCertificateError } from "./connect/Connector.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
 import { CANCEL_WAIT, Canceller } from "./cancel/Canceller.js"
 import { LentConnection } from "./LentConnection.js"
+import { LockWatch } from "./locks/LockWatch.js"
+import { addOwnSession } from "./locks/ownSessions.js"
 import type { QueryError } from "./QueryError.js"
 import { QueryStatsByText, batchingOf } from "./statements/batching.js"
 import { RefusedWrites } from "./connect/RefusedWrites.js"
@@ -84,6 +87,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
     const background = yield* currentSettings.update(makeBackground(settings.name), () => undefined)
 
+    const label = yield* labelFor(settings)
     const budget = SharedBudget.of(settings.budget)
     if (budget && dialect.cancelsByLogin) yield* budget.keepOneForCancels
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
@@ -99,6 +103,8 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const context: SessionContext<W> = {
       dialect,
       watchesWrites,
+      // `reset: "never"` is for servers and proxies that may take only what the plain driver sends.
+      applicationName: () => (own.reset === "never" ? undefined : applicationName(label)),
       now: background.now,
       counts: () => running?.stats() ?? { pending: 0, total: 0, idle: 0 },
       reset: own.reset,
@@ -134,6 +140,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
           error instanceof UnsupportedDriver ||
           isCertificateError(error)
 
+    let lockWatch: LockWatch | undefined
     const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {
         const session = yield* open
@@ -142,6 +149,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         const { identity } = session.server.info
         if (uncheckedInstances && identity) yield* warnIfCrowded(uncheckedInstances, settings.maxSize, identity)
         uncheckedInstances = undefined
+        addOwnSession({ session, report: () => running?.reportOn(session) })
         return session
       }),
       ping: (session) => awaiting(() => ping(session)),
@@ -152,12 +160,15 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       // A dead session refuses work anyway, and gives the better reason.
       takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
       activity: (session) => session.activity,
+      locks: () => lockWatch?.report() as LockReport<Session<W>> | undefined,
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
       batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect) : undefined
     }
-    running = yield* startPool(settings, kind, background)
+    running = yield* startPool(settings, kind, background, label)
+    lockWatch = new LockWatch(running, canceller, background.now)
+    running.timers.add("lock watch", () => lockWatch.step())
     const interval = own.silenceCheckInterval
     if (interval < Infinity) running.timers.add("silence watch", () => watchSilence(running!, canceller, interval))
 

@@ -37,7 +37,7 @@ export class StatementQueue {
   #current: Job | undefined = undefined
   private waiting: Array<Job> = []
   private holds = 0
-  private runningSince = 0
+  #runningSince = 0
   private spentMillis = 0
   #lastEndedAt = 0
   private readonly idleWaiters: Array<() => void> = []
@@ -49,6 +49,10 @@ export class StatementQueue {
 
   get current(): Job | undefined {
     return this.#current
+  }
+
+  get runningSince(): number | undefined {
+    return this.#current && this.#runningSince
   }
 
   get lastEndedAt(): number {
@@ -79,7 +83,7 @@ export class StatementQueue {
   /** The current job has ended. */
   next(): void {
     this.#lastEndedAt = this.now()
-    this.spentMillis += this.#lastEndedAt - this.runningSince
+    this.spentMillis += this.#lastEndedAt - this.#runningSince
     this.#current = undefined
     this.advance()
   }
@@ -121,12 +125,12 @@ export class StatementQueue {
   }
 
   queryMillis(now: number): number {
-    return this.spentMillis + (this.#current ? now - this.runningSince : 0)
+    return this.spentMillis + (this.#current ? now - this.#runningSince : 0)
   }
 
   private begin(job: Job): void {
     this.#current = job
-    this.runningSince = this.now()
+    this.#runningSince = this.now()
     this.start(job)
   }
 

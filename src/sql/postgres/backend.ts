@@ -44,8 +44,7 @@ export const startPgBackend = <E, R>(
       idleTimeout: given.idleTimeout ?? 10_000,
       maxLifetime: given.maxLifetime ?? ttl,
       user: given.user ?? given.username,
-      application_name: given.application_name ?? given.applicationName,
-      fallback_application_name: given.fallback_application_name ?? "@effect/sql-pg"
+      application_name: given.application_name ?? given.applicationName
     }
     const running = yield* startPg(options, { watchesWrites: standbys.length > 0 })
     const { plan } = running
