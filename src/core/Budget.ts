@@ -18,8 +18,10 @@ export const HUNG_CONNECT_MEMORY = 30_000
 /** What a budget needs from a pool, or from anything else that takes permits. Each has a clock of its own. */
 export interface Member {
   now(): number
-  /** A pool's slots. Anything else gives its permits back soon. */
-  readonly slots?: ReadonlySet<Slot<any>>
+  /** A pool's slots that it may yet give up. Anything else gives its permits back soon. */
+  yieldable?(): Iterable<Slot<any>>
+  /** The floors have changed, so a pool that waits may be able to serve a caller, or may be deadlocked. */
+  review?(): void
   /** The slot that it can best do without: its longest-idle connection, or a hung connect. */
   spare(): Slot<any> | undefined
   giveUp(slot: Slot<any>): void
@@ -85,6 +87,9 @@ export class Budget<Owner = unknown> {
   /** The logins that cancel a statement, while a permit is kept for them. */
   private cancels: Share<Owner> | undefined = undefined
 
+  /** The waiting members that have yet to hear of a change of the floors. */
+  private toReview: Array<Share<Owner>> = []
+
   constructor(readonly maxSize: number) {}
 
   /** The permits that pools can have. */
@@ -98,14 +103,17 @@ export class Budget<Owner = unknown> {
   }
 
   setFloor(share: Share<Owner>, floor: number | undefined): void {
+    const [floors, keptFloors] = [this.floors, this.keepsFloors]
     this.addToFloors(share, -1)
     share.floor = floor
     this.addToFloors(share, 1)
-    this.mayHaveSpare = true
+    if (floors !== this.floors || keptFloors !== this.keepsFloors) this.floorsChanged()
   }
 
   keepOneFor(cancels: Share<Owner> | undefined): void {
-    this.cancels = this.maxSize > 1 ? cancels : undefined
+    if (this.maxSize === 1 || cancels === this.cancels) return
+    this.cancels = cancels
+    this.floorsChanged()
   }
 
   isBelowFloor(share: Share<Owner>): boolean {
@@ -120,7 +128,7 @@ export class Budget<Owner = unknown> {
   /** The connections that could be closed for `asker`. A login outside any pool counts as one that nobody holds. */
   *slotsAboveFloors(asker: Share<Owner>): Iterable<Slot<any>> {
     for (const share of this.holders) {
-      if (share !== asker && share.permits > this.floorOf(share)) yield* share.member.slots ?? [new Slot(0)]
+      if (share !== asker && share.permits > this.floorOf(share)) yield* share.member.yieldable?.() ?? [new Slot(0)]
     }
   }
 
@@ -174,6 +182,8 @@ export class Budget<Owner = unknown> {
    * changed.
    */
   step(): Share<Owner> | undefined {
+    const unaware = this.toReview.pop()
+    if (unaware) return (unaware.member.review?.(), unaware)
     if (this.waiting === 0) return undefined
     const first = this.waiterAt(0)!
     if (!this.hasPermitFor(first)) return this.mayHaveSpare ? this.makeRoom() : undefined
@@ -224,6 +234,11 @@ export class Budget<Owner = unknown> {
     const login = slot.openedAt - slot.startedAt
     const fair = Math.max(login, (FULL_ROTATION * this.maxSize) / asker.queue!.size)
     return now - slot.openedAt >= Math.min(Math.max(TIME_SLICE, LOGINS_PER_SLICE * login), fair)
+  }
+
+  private floorsChanged(): void {
+    this.mayHaveSpare = true
+    this.toReview = this.queues.flatMap((queue) => [...queue])
   }
 
   private floorOf(share: Share<Owner>): number {

@@ -43,6 +43,8 @@ export class Lane<T extends { readonly since: number }> {
   /** From this time on it gets an extra connection, and while it has one that is `extra`. See `Lanes.isPassedOver`. */
   passedOverAt = Infinity
   extra: object | undefined = undefined
+  /** How long its latest loan that has ended held its connection. */
+  lastLength = 0
   /** When one of its waiters was last served, less any stall of the process. */
   grantedAt = -Infinity
   readonly shedding = new Shedding((time) => this.countSince(time))

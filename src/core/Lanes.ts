@@ -120,10 +120,12 @@ export class Lanes<T extends Loan> {
 
   /**
    * Beside many lanes that hold nothing, a lane with one lasting loan, such as a listener's, would never have a turn. So
-   * after a while it gets one extra connection, unless it has half the pool already.
+   * after a while it gets one extra connection, unless it has half the pool already and its loans are known to be long.
    */
-  private isPassedOver({ held, extra, passedOverAt }: Lane<T>): boolean {
-    return held > 0 && !extra && this.now >= passedOverAt && 2 * held < this.limits.maxSize
+  private isPassedOver({ held, extra, passedOverAt, lastLength }: Lane<T>): boolean {
+    return (
+      held > 0 && !extra && this.now >= passedOverAt && (2 * held < this.limits.maxSize || lastLength < this.patience)
+    )
   }
 
   private usedTime(lane: Lane<T>): number {
@@ -143,7 +145,6 @@ export class Lanes<T extends Loan> {
       // It cannot save up time that it has not asked for.
       lane.usedTime = Math.max(lane.usedTime, this.fairTime)
       lane.turn = this.turns++
-      lane.passedOverAt = this.now + this.patience
     }
     this.sortByLength(lane, lane.waiting - 1)
     this.putBack(lane)
@@ -184,12 +185,13 @@ export class Lanes<T extends Loan> {
     const lane = this.takeOut(slot.lane)
     slot.lane = undefined
     lane.held--
+    lane.lastLength = length
     // It owes at most this one loan, so that it is not punished later for using what nobody else wanted.
     const mostOwed = Math.min(length, Math.max(this.limits.waitTimeout, LONGEST_PASSED_OVER))
     lane.usedTime = Math.min(lane.usedTime + LOAN_OVERHEAD, this.fairTime + mostOwed)
     if (lane.extra === slot) {
       lane.extra = undefined
-      lane.passedOverAt = this.now + Math.min(this.patience, length * this.waiting)
+      lane.passedOverAt = this.now + Math.min(this.patience, (length * this.waiting) / this.limits.maxSize)
     }
     this.putBack(lane)
   }

@@ -82,14 +82,23 @@ export class PoolState<T extends Loan> implements Awaited {
 
   /** What the lanes' reserves are taken from. Under a budget, only the permits that the pool has are sure. */
   private get size(): number {
-    return Math.min(this.limits.maxSize, this.share?.permits ?? Infinity)
+    return this.reservesPermits ? Math.min(this.limits.maxSize, this.share!.permits) : this.limits.maxSize
+  }
+
+  /** A budget whose floors do not fit keeps nothing for reserves, or they could take all of it and leave it idle. */
+  private get reservesPermits(): boolean {
+    return this.lanes.reserved > 0 && this.share?.budget.keepsFloors === true
   }
 
   /** Puts the pool under a budget, which may then close its idle connections to make room for other pools. */
   join<Owner>(budget: Budget<Owner>, now: () => number, owner: Owner): void {
     const member = {
       now,
-      slots: this.slots,
+      yieldable: () => [...this.slots].filter((slot) => this.mayGiveUp(slot)),
+      review: () => {
+        this.balance(now())
+        this.breakDeadlock([...this.waiters].filter(({ outer }) => outer))
+      },
       spare: () => (this.hasUnreservedPermit ? (this.idle[0] ?? this.hungConnect(now())) : undefined),
       giveUp: (slot: Slot<T>) => {
         this.giveUp(slot, now())
@@ -149,7 +158,7 @@ export class PoolState<T extends Loan> implements Awaited {
       if (loan.outer) blockOuterLoans(loan)
     }
     this.balance(now)
-    if (loan.outer) this.breakDeadlock(loan)
+    if (loan.outer) this.breakDeadlock([loan])
     return slot !== undefined
   }
 
@@ -373,13 +382,24 @@ export class PoolState<T extends Loan> implements Awaited {
 
   private setFloor(): void {
     const { minSize, laterMinSize = 0 } = this.limits
-    const floor = Math.max(minSize, this.lanes.reserved, this.lastGoodConnectAt === -Infinity ? laterMinSize : 0)
+    const { reserved } = this.lanes
+    // Work outside the reserves needs a connection too.
+    const floor = Math.max(
+      minSize,
+      reserved > 0 ? reserved + 1 : 0,
+      this.lastGoodConnectAt === -Infinity ? laterMinSize : 0
+    )
     if (!this.closed) this.share?.budget.setFloor(this.share, floor)
   }
 
   /** Whether it could lose a permit, and still have one for each connection that a lane holds or has reserved. */
   private get hasUnreservedPermit(): boolean {
-    return this.lanes.reserved === 0 || this.share!.permits > this.lanes.held + this.lanes.unused
+    return !this.reservesPermits || this.share!.permits > this.lanes.held + this.lanes.unused
+  }
+
+  /** Whether the budget may have this slot, once it is free. */
+  private mayGiveUp({ lane }: Slot<T>): boolean {
+    return (lane !== undefined && lane.held > lane.reserve) || this.hasUnreservedPermit
   }
 
   /** If the alarm is late, moves the deadlines of all waiters and tasks by the length of the stall. */
@@ -455,7 +475,7 @@ export class PoolState<T extends Loan> implements Awaited {
     const { share, lanes } = this
     const { lane } = slot
     // The budget may not take a connection that needs a check: the reset may have to cancel a running statement.
-    const mayBeClaimed = share && !check && !fresh && ((lane && lane.held > lane.reserve) || this.hasUnreservedPermit)
+    const mayBeClaimed = share && !check && !fresh && this.mayGiveUp(slot)
     const reason =
       reasonToClose(slot, this.limits, this.open + (slot.phase === "connecting" ? 1 : 0), now) ??
       (mayBeClaimed && share.budget.claims(share, slot, now) ? "budget" : undefined)
@@ -504,7 +524,7 @@ export class PoolState<T extends Loan> implements Awaited {
       // For a waiter, a connect that is late does not stand in the way of another.
       const coming = demand > 0 ? this.countExpected("connect", now) : this.connecting
       // Under a budget the reserves need their permits before any other waiter can be served.
-      const wanted = demand + (share ? Math.max(0, lanes.spareReserve - idle.length) : 0)
+      const wanted = demand + (this.reservesPermits ? Math.max(0, lanes.spareReserve - idle.length) : 0)
       const unserved = demand > 0 ? wanted - this.countExpected("ping", now) - this.countExpected("reset", now) : 0
       if (coming >= backoff.parallel || (unserved <= coming && limits.minSize - this.open <= this.connecting)) break
       if (now < backoff.retryAt) {
@@ -723,13 +743,12 @@ export class PoolState<T extends Loan> implements Awaited {
     this.balance(now)
   }
 
-  /** Fails the request that has closed the circle: by default, the latest that a holder of this pool has made here. */
-  private breakDeadlock(request?: Loan): void {
-    let latest = request
-    for (const { blockedOn } of request ? [] : this.slots) {
-      const isWaitingHere = blockedOn?.pool === this && blockedOn.phase === "waiting"
-      if (isWaitingHere && blockedOn.arrival > (latest?.arrival ?? -1)) latest = blockedOn
-    }
-    if (latest?.phase === "waiting" && isDeadlocked(latest)) this.reject(latest as T, "deadlock")
+  /** Fails the latest of these requests that is deadlocked. By default they are those that the pool's own holders have made. */
+  private breakDeadlock(
+    requests: ReadonlyArray<Loan> = [...this.slots].flatMap(({ blockedOn }) => blockedOn ?? [])
+  ): void {
+    const waiting = requests.filter(({ pool, phase }) => pool === this && phase === "waiting")
+    const victim = waiting.sort((a, b) => b.arrival - a.arrival).find(isDeadlocked)
+    if (victim) this.reject(victim as T, "deadlock")
   }
 }

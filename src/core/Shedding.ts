@@ -2,7 +2,7 @@
  * Callers that time out or give up are "lost". They are counted in windows of at least this time and this many callers.
  */
 const SHORTEST_WINDOW = 250
-const FEWEST_CALLERS = 10
+export const FEWEST_CALLERS = 10
 const LONGEST_WINDOW = 5_000
 /** A caller that leaves sooner was cancelled for another reason, such as a lost race, and is not counted. */
 const SHORTEST_PATIENCE = 200
@@ -99,7 +99,7 @@ export class Shedding {
   }
 
   expectedWait(waiters: number, connections: number): number {
-    return (waiters * this.cycle) / (Math.max(1, connections) * this.callers)
+    return (waiters * this.cycle) / (connections * this.callers)
   }
 
   refuses(waiters: number, connections: number, now: number): boolean {
@@ -112,7 +112,7 @@ export class Shedding {
     return !this.trial || now > this.trial.until
   }
 
-  private isLimiting(now: number): boolean {
+  isLimiting(now: number): boolean {
     return now - this.neededAt <= Math.max(SHORTEST_MEMORY, this.patience, FEWEST_CALLERS * this.cycle)
   }
 

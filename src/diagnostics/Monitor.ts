@@ -39,6 +39,8 @@ export class Monitor {
     waitMillis: 0,
     holdMillis: 0
   }
+  /** When a loan last ended. */
+  returnedAt = -Infinity
   readonly load = new RecentLoad()
   /** The gauges' last values. Changes are published rather than values, so that pools with one name add up. */
   private readonly levels = { free: 0, used: 0, pending: 0, max: 0, min: 0 }
@@ -96,6 +98,7 @@ export class Monitor {
     if (tally) tally.ended++
     if (tally) tally.heldMillis += held
     this.totals.releases++
+    this.returnedAt = now
     this.totals.holdMillis += held
     this.load.returned(site, held, queryMillis, now, repeats)
     this.samples.current.held(held)

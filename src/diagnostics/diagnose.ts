@@ -104,7 +104,7 @@ const explain = (
     case "unreachable":
       return evidence.outage!
     case "budget-spent":
-      return `The budget of ${plural(budget!.maxSize, "connection")} has run out.${describeSpenders(budget!.spenders)} See to those, or lower their maxSize.`
+      return `The budget of ${plural(budget!.maxSize, "connection")} has run out.${describeSpenders(budget!.spenders)}${budget!.keptFree > 0 ? ` It keeps ${budget!.keptFree} free, for a pool's minSize or reserves, or for cancelling on MySQL.` : ""} See to those, or lower their maxSize.`
     case "leak":
       return `Loans have made no progress for leakTimeout.${line} Release the connection on every path from there, with use, a scope that closes, or release() in a finally.${describeWaits(worst, evidence)}`
     case "nested-acquire":
@@ -136,7 +136,8 @@ const explain = (
       if (evidence.capped)
         return `Its loans are short, and there are too many.${line} ${mayBeLocks ? shorten : "Send less, or raise that lane's max."}`
       const mayGrow = evidence.isAtMaxSize && maxSize < ceiling && !isAnyLong && !mayBeLocks
-      const remedy = mayGrow ? "Send less, or raise maxSize if the database has room." : shorten
+      const orReserve = evidence.lanes?.all.some(({ held, reserve }) => held < reserve) ? " reserve less," : ""
+      const remedy = mayGrow ? `Send less,${orReserve} or raise maxSize if the database has room.` : shorten
       return `Loans are short, and there are too many.${line} ${sizing.advice} ${remedy}`
     }
   }

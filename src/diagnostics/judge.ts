@@ -73,7 +73,8 @@ export interface Evidence {
   /** That lane, if it waits because it holds its `max`. Only its own loans can then be to blame. */
   readonly capped?: LaneReport | undefined
   /** Set while the pool waits for a permit from its budget. */
-  readonly budget?: { readonly maxSize: number; readonly spenders: ReadonlyArray<Spender> } | undefined
+  readonly budget?:
+    { readonly maxSize: number; readonly keptFree: number; readonly spenders: ReadonlyArray<Spender> } | undefined
 }
 
 export interface Finding {

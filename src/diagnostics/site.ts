@@ -34,11 +34,17 @@ export const sharedSites = new WeakSet<Site>()
 
 const isUsers = (frame: string | undefined): boolean => frame !== undefined && !/node_modules|^node:/.test(frame)
 
-const framesOf = (site: Error): Array<string> =>
-  stackOf(site)
+const fileOf = (frame: string): string => frame.replace(/:\d+:\d+$/, "")
+
+/** The first two frames are the pool's, and so is any other in their files, unless a bundler has put the user's code there too. */
+const framesOf = (site: Error): Array<string> => {
+  const all = stackOf(site)
     .split("\n")
     .flatMap((line) => location.exec(line)?.[1] ?? [])
-    .slice(2)
+  const [ours, later] = [all.slice(0, 2).map(fileOf), all.slice(2)]
+  const others = later.filter((frame) => !ours.includes(fileOf(frame)))
+  return others.some(isUsers) ? others : later
+}
 
 const UNRECORDED = "an unrecorded line"
 

@@ -21,6 +21,9 @@ export const adviseSize = (evidence: Evidence, verdict: Verdict): Sizing => {
   const besides = open.length < loans.length ? `, beside ${loans.length - open.length} kept for long` : ""
   const need = `${rate}, each held for ${formatMillis(meanHoldMillis)}, need ${plural(needed, "connection")}${besides}`
   const advice = (): string => {
+    const reserved = evidence.lanes?.all.reduce((sum, { held, reserve }) => sum + Math.max(0, reserve - held), 0)
+    if (verdict !== "healthy" && evidence.capped) return `${rate}; that lane's max is ${evidence.capped.max}.`
+    if (verdict === "undersized" && reserved) return `${need}; maxSize is ${maxSize}, less ${reserved} in reserve.`
     if (verdict === "healthy" && needed <= maxSize) return `${need}; maxSize is ${maxSize}.`
     if (verdict === "undersized" && !loans.some(isSuspect)) {
       const limit =

@@ -89,7 +89,7 @@ export const readSettings = (given: Given): Settings => {
   const hasBudget = given.budget !== undefined
   const options = hasBudget ? { ...given, minSize: given.minSize ?? 0 } : given
   const [sizes, lanes] = [readSizes(options, poolRules.maxSize.fallback), readLanes(options.lanes)]
-  checkReserves(lanes, sizes.maxSize, "maxSize is")
+  checkReserves(lanes, sizes.maxSize, given.name ? `the maxSize of ${JSON.stringify(given.name)} is` : "maxSize is")
   return {
     ...readAll(poolRules, { ...options, failFast: options.failFast ?? (!hasBudget && options.minSize !== 0) }),
     ...sizes,

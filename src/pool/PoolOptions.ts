@@ -72,5 +72,6 @@ export type Configurable<Options> =
         | WrapConfig<NonNullable<Options[K]>>
         | Config.Config<Options[K]>
         | (NonNullable<Options[K]> extends ReadonlyArray<infer Item> ? ReadonlyArray<Item | Configurable<Item>> : never)
+        | (K extends "lanes" ? Readonly<Record<string, Configurable<{ reserve?: number; max?: number }>>> : never)
         | (NonNullable<Options[K]> extends DurationInput ? Config.Config<string> : never)
     }

@@ -10,10 +10,9 @@ import { currentFailure, readDiagnosis } from "./inspect.js"
 import type { CallerLoan, Parts } from "./parts.js"
 import { NOTICEABLE_WAIT, type Recorder } from "./Recorder.js"
 
-/**
- * How long a diagnosis is reused. The verdict "full" means that the cause does not show yet, so it is renewed sooner.
- */
-const lifetimeOf = ({ verdict }: Diagnosis): number => (verdict === "full" ? 100 : 1_000)
+/** How long a diagnosis is reused, and how long if it shows no cause yet, or the long loans that it blames have all ended. */
+const LIFETIME = 1_000
+const SHORT_LIFETIME = 100
 
 /** One diagnosis, with the errors made from it. */
 interface CachedDiagnosis {
@@ -57,7 +56,7 @@ export class Rejections {
   /** Call it before expired waiters leave the queue: they are part of the evidence. */
   examine(now: number, lane: Lane<CallerLoan>): CachedDiagnosis {
     const all = (this.cached ??= new Map<string | undefined, CachedDiagnosis>())
-    const isFresh = ({ at, diagnosis }: CachedDiagnosis): boolean => now - at < lifetimeOf(diagnosis)
+    const isFresh = (cached: CachedDiagnosis): boolean => this.isFresh(cached, now)
     const known = all.get(causeOf(lane))
     if (known && isFresh(known)) return known
     for (const [cause, cached] of all) if (!isFresh(cached)) all.delete(cause)
@@ -81,7 +80,7 @@ export class Rejections {
     const full = (): string => `is full${forLane(lane)} (maxSize ${state.limits.maxSize}, maxWait ${settings.maxWait})`
     const overloaded = (): string =>
       `is overloaded${forLane(lane)}. Callers have been timing out or giving up, and a newcomer would wait ` +
-      `${formatMillis(state.overload.expectedWait(lane))} behind ${state.overload.ahead(lane)} others`
+      `${formatMillis(state.overload.expectedWait(lane, this.parts.background.now()))} behind ${state.overload.ahead(lane)} others`
     return this.refusal(why, lane, why === "full" ? full : overloaded)
   }
 
@@ -96,6 +95,13 @@ export class Rejections {
     const caller = loan.laneName ? `a caller of ${describeLane(loan.laneName)}` : "a caller"
     const message = this.explain(`lost ${caller} that gave up after ${formatMillis(now - loan.since)}`, diagnosis)
     this.recorder.report("abandoned", diagnosis, message, now)
+  }
+
+  private isFresh({ at, diagnosis: { verdict } }: CachedDiagnosis, now: number): boolean {
+    if (now - at < SHORT_LIFETIME) return true
+    if (now - at >= LIFETIME || verdict === "full") return false
+    if (!/^(held-idle|held-long|slow-queries|leak)$/.test(verdict)) return true
+    return this.parts.state.loans.some(({ since }) => since <= at)
   }
 
   private refusal(why: Rejection, lane: Lane<CallerLoan>, what: () => string): ConnectionPoolError {

@@ -78,7 +78,7 @@ export class SharedBudget implements ConnectionBudget {
     this.#hasWarned = true
     const warning =
       `A budget has room for ${this.#core.forPools} connections, too few for the minSize and reserves of all its pools. ` +
-      "So any pool may now take any other's. Lower those, or raise the budget's maxSize."
+      "So it keeps nothing for any pool. Lower those, or raise the budget's maxSize."
     background.fork(Effect.logWarning(warning))
   }
 

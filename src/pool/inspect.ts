@@ -46,7 +46,8 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const waited = state.waiters.longestWait(now)
   const isLate = ({ phase, taskSince }: Slot<CallerLoan>): boolean =>
     (phase === "connecting" || phase === "checking") && now - taskSince >= LONG_HOLD
-  const lacksSupply = state.lent === 0 || (hasRoom(parts) && state.demand > 0 && [...state.slots].some(isLate))
+  const isUnused = state.lent === 0 && now - parts.monitor.returnedAt >= LONG_HOLD
+  const lacksSupply = isUnused || (hasRoom(parts) && state.demand > 0 && [...state.slots].some(isLate))
   if (lacksSupply && !state.share?.queue && (waited >= OVERDUE || (turningAway && state.waiters.size > 0))) {
     const borrowed =
       state.lent === 0 ? "No connection is" : `Only ${state.lent} of ${state.limits.maxSize} connections are`
@@ -222,7 +223,7 @@ export const readDiagnosis = (
     starved,
     budget:
       budget && state.share!.queue && state.demand > 0 && !isHeldBack
-        ? { maxSize: budget.maxSize, spenders: budget.spenders() }
+        ? { maxSize: budget.maxSize, keptFree: budget.maxSize - budget.core.used, spenders: budget.spenders() }
         : undefined,
     outage: findOutage(parts, now, turningAway)
   })

@@ -1,6 +1,7 @@
 // Turns `Duration`, `Redacted` and `Config` options into plain values, and a bad option into a typed error.
 import { Config, Effect, type Layer, Redacted } from "effect"
 import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } from "#effect"
+import { laneRules } from "../options/lanes.js"
 import { BadOption, refusal, type Rule } from "../options/rules.js"
 import { allRules } from "../options/settings.js"
 import { configError, PoolConfigError } from "./errors.js"
@@ -58,12 +59,14 @@ const loadNumeric = (option: string, rule: Rule<unknown>, config: Config.Config<
   })
 
 const load = (value: unknown, option = ""): Loading<unknown> => {
-  const rule = allRules.get(option)
+  const limit = /^lanes\..*\.(reserve|max)$/s.exec(option)?.[1] as keyof typeof laneRules | undefined
+  const rule: Rule<unknown> | undefined = limit ? laneRules[limit] : allRules.get(option)
   if (Config.isConfig(value)) return rule?.fromText ? loadNumeric(option, rule, value) : value
   if (Array.isArray(value)) return Effect.forEach(value, (item) => load(item))
   if (!value || Object.getPrototypeOf(value) !== Object.prototype || Effect.isEffect(value))
     return Effect.succeed(value)
-  return Effect.all(Object.fromEntries(Object.entries(value).map(([key, field]) => [key, load(field, key)])))
+  const nameOf = (key: string): string => (/^lanes(\.|$)/.test(option) ? `${option}.${key}` : key)
+  return Effect.all(Object.fromEntries(Object.entries(value).map(([key, field]) => [key, load(field, nameOf(key))])))
 }
 
 /** Builds a layer from options in which every `Config` has been replaced by its value. */

@@ -110,6 +110,18 @@ describe("waiting lanes", () => {
     }
   })
 
+  for (const [maxSize, tenants] of [
+    [2, 1],
+    [10, 12]
+  ])
+    it(`are served beside their own lasting loan, on ${maxSize} connections with ${tenants} busy tenants`, () => {
+      const sim = simulate({ maxSize })
+      sim.call("", Infinity)
+      for (let n = 0; n < tenants; n++) sim.workers(3, `tenant ${n}`, 20)
+      sim.run(20_000, (now) => now % 100 || sim.call("", 20))
+      expect([sim.failures(""), sim.of("", "served").length > 190]).toEqual([[], true])
+    })
+
   it("take no memory once they are idle", () => {
     const sim = simulate({ waitTimeout: Infinity, maxWait: 20_000 })
     for (let n = 0; n < 10_000; n++) sim.call(`tenant ${n}`, 1)
@@ -139,7 +151,18 @@ describe("an overload", () => {
     })
   }
 
-  for (const count of [5, 100, 2_000, Infinity]) {
+  for (const lanes of [undefined, { noisy: { max: 1 } }])
+    it(`of an impatient lane gets no crowd of patient ones refused, with lanes ${JSON.stringify(lanes)}`, () => {
+      const sim = simulate({ maxSize: 4, lanes })
+      sim.run(15_000, (now) => {
+        if (now % 5 === 0) sim.call("noisy", 50, { patience: 300 })
+        if (now % 1_000 === 0) for (let n = 0; n < 30; n++) sim.call(`tenant ${n}`, 50)
+      })
+      expect(sim.of("noisy", "shed").length).toBeGreaterThan(1_000)
+      expect(sim.outcomes.filter(({ lane, kind }) => lane !== "noisy" && kind !== "served")).toEqual([])
+    })
+
+  for (const count of [5, 30, 100, 300, 2_000, Infinity]) {
     it(`that is spread over ${count} lanes still has most of the capacity served`, () => {
       const sim = simulate()
       let calls = 0

@@ -60,6 +60,16 @@ describe("options from the environment", () => {
     })
   )
 
+  it.scoped("a lane's limits", () =>
+    Effect.gen(function* () {
+      const lanes = { reports: { max: Config.string("REPORTS"), reserve: 1 } }
+      const pool = yield* fromEnv({ lanes }, { REPORTS: " 2" })
+      expect((yield* pool.diagnose).lanes).toMatchObject([{ lane: "reports", max: 2 }])
+      const error = yield* Effect.flip(fromEnv({ lanes }, { REPORTS: "two" }))
+      expect(Cause.pretty(Cause.fail(error))).toMatch(/REPORTS.*lanes.reports.max.*whole number of 1 or more/)
+    })
+  )
+
   it.scoped("an empty variable is not zero, and takes the default", () =>
     Effect.gen(function* () {
       const maxWait = Config.nested(Config.integer("WAIT"), "DB")

@@ -238,7 +238,34 @@ describe("a floor", () => {
     })
   )
 
+  it.scoped("never leaves work outside the reserves without a connection", () =>
+    Effect.gen(function* () {
+      const lanes = { vip: { reserve: 2 } }
+      const [web, jobs] = yield* twoOn(5, { minSize: 2, lanes })
+      expect([yield* served(jobs, 5), yield* served(web, 1)]).toEqual([2, 1])
+      const { pools } = yield* poolsOn(6, ["a", "b", "c", "d", "e"], { lanes })
+      const each = yield* Effect.fork(Effect.forEach(pools, (pool) => borrowId(pool)))
+      yield* advance(500)
+      expect(yield* Fiber.join(each)).toHaveLength(5)
+    })
+  )
+
   const across = (outer, inner) => outer.use(() => Effect.delay(borrowId(inner), 10))
+
+  it.scoped("that is idle, or is raised later, hides no deadlock", () =>
+    Effect.gen(function* () {
+      const [web, jobs] = yield* twoOn(4, { lanes: { vip: { reserve: 1 } } })
+      const fibers = yield* Effect.replicateEffect(Effect.fork(across(web, jobs)), 3)
+      yield* Effect.zipRight(advance(10), advance(100))
+      expect(yield* failuresOf(fibers)).toMatchObject([{ _tag: "DeadlockError" }])
+
+      const { pools } = yield* poolsOn(3, ["outer", "inner", "third"], { closeTimeout: 0 })
+      yield* Effect.replicateEffect(hold(pools[2]), 2)
+      const nested = yield* Effect.fork(across(pools[0], pools[1]))
+      yield* Effect.zipRight(advance(10), pools[2].resize({ minSize: 2 }))
+      expect((yield* failureOf(nested))._tag).toBe("DeadlockError")
+    })
+  )
 
   it.scoped("or else an error at once ends the deadlock of loans that need two pools of a spent budget", () =>
     Effect.gen(function* () {
