@@ -24,6 +24,17 @@ const scraper = (poolName) =>
   )
 
 describe("metrics, through the Prometheus export", () => {
+  it.scoped("have their units, and keep two pools without a name apart", () =>
+    Effect.gen(function* () {
+      const scrape = yield* prometheus
+      for (const maxSize of [17, 18]) yield* fakePool({ maxSize, minSize: 1 })
+      const lines = (yield* scrape).split("\n")
+      const sizes = lines.filter((line) => /^db_client_connection_max{.* 1[78]$/.test(line))
+      expect(sizes).toEqual(Array(2).fill(expect.stringMatching(/pool_name="default(-\d+)?".*unit="{connection}"/)))
+      expect(lines.find((line) => line.startsWith("db_client_connection_pending"))).toContain('unit="{request}"')
+    })
+  )
+
   it.scoped("have series for configured lanes alone, which add up to the pool's figures", () =>
     Effect.gen(function* () {
       const scrape = yield* scraper("laned")

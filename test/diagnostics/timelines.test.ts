@@ -25,7 +25,11 @@ describe("verdicts", () => {
       expect(verdictsOf(readings)).toEqual(["held-long"])
       for (const { message, holders } of readings)
         expect([message, holders[0].site]).toEqual(Array(2).fill(expect.stringContaining(line)))
-      expect(readings[0].message).toMatch(/^Callers are being turned away: 8 so far. This was the pool 800 ms ago/)
+      expect(readings[0].message).toMatch(/^Callers are being turned away. In incident 1, 8 timed out.*800 ms ago/)
+      expect(readings[1]).toMatchObject({
+        recovering: true,
+        message: expect.stringMatching(/^Recovering: nobody waits/)
+      })
 
       yield* Fiber.join(bursts)
       expect(verdictsOf(yield* watch(pool, 12, 1_000))).toEqual(["held-long", "healthy"])
@@ -205,6 +209,65 @@ describe("verdicts", () => {
 })
 
 describe("history", () => {
+  it.effect("two causes, one straight after the other, each keep their own line and counts", () =>
+    withLogs(function* (logs) {
+      const { pool } = yield* fakePool({ maxSize: 2, waitTimeout: 500 })
+      const [first, second] = [here(1), here(2)]
+      const report = pool.use(() => Effect.sleep(900))
+      const upload = pool.use(() => Effect.sleep(700))
+      const timeouts = []
+      for (const work of [report, upload]) {
+        const crowd = yield* workers(work === report ? 20 : 6, work)
+        yield* Effect.andThen(watch(pool, 24, 250), Fiber.interruptAll(crowd))
+        timeouts.push((yield* pool.stats).timeouts)
+      }
+      yield* watch(pool, 12, 1_000)
+      expect((yield* pool.history).incidents).toMatchObject([
+        { id: 1, timeouts: timeouts[0], holders: [{ site: expect.stringContaining(first) }] },
+        { id: 2, timeouts: timeouts[1] - timeouts[0], holders: [{ site: expect.stringContaining(second) }] }
+      ])
+      expect(logs.flatMap((log) => /Incident \d(?: begins| of)/.exec(log) ?? [])).toEqual([
+        "Incident 1 begins",
+        "Incident 1 of",
+        "Incident 2 begins",
+        "Incident 2 of"
+      ])
+    })
+  )
+
+  it.effect("steady queueing is one incident that is not logged, and a slow loan in it flips no verdict", () =>
+    withLogs(function* (logs) {
+      const { pool } = yield* fakePool({ maxSize: 3 })
+      let loans = 0
+      const request = pool.use(() => Effect.sleep(++loans % 200 < 3 && loans > 200 ? 150 : 20))
+      const crowd = yield* workers(8, request)
+      yield* advance(1_000)
+      expect(verdictsOf(yield* watch(pool, 160, 50))).toEqual(["undersized"])
+      expect((yield* pool.history).incidents).toMatchObject([
+        { verdict: "undersized", startedAt: 0, endedAt: undefined }
+      ])
+      yield* Fiber.interruptAll(crowd)
+      expect(yield* pool.diagnose).toMatchObject({ verdict: "healthy", recovering: true })
+      expect([(yield* watch(pool, 12, 1_000)).at(-1).recovering, logs]).toEqual([undefined, []])
+    })
+  )
+
+  it.scoped("keeps the peaks of samples that it merges", () =>
+    Effect.gen(function* () {
+      const { pool } = yield* fakePool({ maxSize: 1, waitTimeout: 4_000, heartbeatInterval: Infinity })
+      const holder = yield* hold(pool)
+      yield* Effect.all([start(7, borrowId(pool)), advance(15_000), holder.release])
+      yield* Effect.replicateEffect(Effect.andThen(borrowId(pool), advance(5_000)), 240)
+      const [oldest] = (yield* pool.history).samples
+      expect(oldest).toMatchObject({
+        millis: 60_000,
+        longestHoldMillis: 15_000,
+        longestWaitMillis: 4_000,
+        mostTimeouts: 7
+      })
+    })
+  )
+
   it.scoped("counts waits that timed out, and loans that are still out", () =>
     Effect.gen(function* () {
       const { pool } = yield* fakePool({ maxSize: 1, waitTimeout: 500, closeTimeout: 0 })

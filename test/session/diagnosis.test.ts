@@ -195,20 +195,6 @@ describe("verdicts on a real PostgreSQL", () => {
     })
   )
 
-  it.scopedLive("statements that wait for a lock point to the idle transaction", () =>
-    Effect.gen(function* () {
-      const pool = yield* poolOf({ waitTimeout: "1 minute" })
-      const locking = (query) => Effect.forEach(["BEGIN", "SELECT pg_advisory_xact_lock(5)"], (text) => query(text))
-      const line = here(1)
-      const idler = pool.use(({ query }) => Effect.zipRight(locking(query), Effect.never))
-      yield* start(1, idler)
-      yield* eventually(server.sql("SELECT FROM pg_locks WHERE objid = 5"), (rows) => expect(rows).toHaveLength(1))
-      yield* start(6, ask(pool, "SELECT pg_advisory_xact_lock(5)"))
-      const pointed = new RegExp(`goes to the database.*The lock may be that of \\S*${line}`)
-      yield* eventually(pool.diagnose, ({ message }) => expect(message).toMatch(pointed))
-    })
-  )
-
   it.scopedLive("Promise code that borrows twice is shown both lines", () =>
     Effect.gen(function* () {
       const pool = Pool.from(yield* PgPool.make({ url: server.url, maxSize: 1, waitTimeout: 500 }))

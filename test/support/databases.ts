@@ -1,5 +1,7 @@
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import { PgPool } from "effect-connection-pool/pg"
+import mysql from "mysql2/promise"
+import pg from "pg"
 import { startMariadb } from "./mariadb.js"
 import { startPostgres } from "./postgres.js"
 
@@ -26,6 +28,11 @@ export const postgres = {
   setVariable: (value: string) => `SET app.x = '${value}'`,
   getVariable: "SELECT nullif(current_setting('app.x', true), '') AS value",
   codes: { duplicate: "23505", wrongPassword: "28P01" },
+  connectAs: async (connectionString: string, application_name: string) => {
+    const client = new pg.Client({ connectionString, application_name })
+    await client.connect()
+    return client
+  },
   rawQuery: (client: any, sql: string): Promise<unknown> => client.query(sql)
 }
 
@@ -52,6 +59,8 @@ export const mariadb = {
   setVariable: (value: string) => `SET @x = '${value}'`,
   getVariable: "SELECT CAST(@x AS CHAR) AS value",
   codes: { duplicate: "ER_DUP_ENTRY", wrongPassword: "ER_ACCESS_DENIED_ERROR" },
+  connectAs: (uri: string, program_name: string) =>
+    mysql.createConnection({ uri, connectAttributes: { program_name } }),
   rawQuery: (client: any, sql: string): Promise<unknown> =>
     new Promise((resolve, reject) =>
       client.query(sql, (error: unknown, rows: unknown) => (error ? reject(error) : resolve(rows)))

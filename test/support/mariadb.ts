@@ -86,7 +86,7 @@ const mysqldIn = (folder: ServerFolder, program: Program) => {
   }
 }
 
-const startOwn = async () => {
+const startOwn = async (flags: ReadonlyArray<string> = []) => {
   const folder = makeServerFolder()
   const port = await freePort()
   const socket = join(folder.dir, "mysql.sock")
@@ -102,7 +102,8 @@ const startOwn = async () => {
     "--character-set-server=utf8mb4",
     "--skip-name-resolve",
     "--max-connect-errors=1000000",
-    "--innodb-flush-log-at-trx-commit=2"
+    "--innodb-flush-log-at-trx-commit=2",
+    ...flags
   ]
   const start = () => daemon.serve(args, () => asAdmin("SELECT 1"))
   await daemon.install()
@@ -166,4 +167,5 @@ export const series = (count: number) => {
 }
 
 /** A server with the user and database `app`. */
-export const startMariadb = () => (TEST_MYSQL_URL ? useRunning(TEST_MYSQL_URL) : startOwn())
+export const startMariadb = (flags?: ReadonlyArray<string>) =>
+  TEST_MYSQL_URL ? useRunning(TEST_MYSQL_URL) : startOwn(flags)
