@@ -77,6 +77,8 @@ const answering = (error: unknown, result: unknown): object => ({
 const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { release?: unknown }): void => {
   let isReleased = false
   const release = (client.release = (error?: unknown): void => {
+    // Knex releases twice after a stream has failed, and a client that disconnects must not end the process.
+    if (isReleased && borrowed.isAborted) return
     if (isReleased) throw new Error("Release called on client which has already been released to the pool.")
     isReleased = true
     try {

@@ -1,6 +1,7 @@
 import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
+import { isCancelled } from "./compat/internals.js"
 import { readLockWaits } from "./lockWaits.js"
 import { MysqlWire } from "./MysqlWire.js"
 
@@ -49,7 +50,7 @@ export const mysqlDialect = (
   stopSql: (id, what) => `KILL ${what === "session" ? "CONNECTION" : "QUERY"} ${id}`,
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
-  isCancelled: (error) => property(error, "errno") === 1317,
+  isCancelled,
   quoting: (error) =>
     quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")
       ? "data"

@@ -2,6 +2,7 @@ import pg from "pg"
 import { property } from "../diagnostics/words.js"
 import type { Dialect, WireContext } from "../session/Wire.js"
 import type { Quoting } from "../sqltext/redact.js"
+import { isCancelled } from "./connect/cancel.js"
 import { UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
 import { readLockWaits } from "./lockWaits.js"
@@ -56,9 +57,7 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
     property(error, "message") === UNBOUND,
   holdingsSql: `SELECT (SELECT pg_catalog.count(*) FROM pg_catalog.pg_listening_channels()) + pg_catalog.count(*)
     FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()`,
-  // A statement timeout has the same code. If the server speaks another language, a cancel is taken for such a timeout.
-  isCancelled: (error) =>
-    property(error, "code") === "57014" && /user request/.test(String(property(error, "message"))),
+  isCancelled,
   quoting,
   promiseMethods: ["query", "connect", "end"],
   rolledBack: () => ({ command: "ROLLBACK", rowCount: null, oid: null, rows: [], fields: [] }),

@@ -31,6 +31,8 @@ export interface Backing<W extends Wire> {
 export interface Borrowed {
   readonly request: Request
   readonly callback: Callback
+  /** A signal has taken the connection from its borrower. */
+  readonly isAborted: boolean
   /** With `drop`, it closes the connection. Only its first call counts. */
   release(drop: boolean): void
 }
@@ -99,6 +101,7 @@ export class Lending<W extends Wire> {
  */
 class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   tally: Tally | undefined = undefined
+  isAborted = false
   stopListening: (() => void) | undefined = undefined
   private phase: "waiting" | "setting-up" | "handed" | "refused" = "waiting"
   private connection!: LentConnection<W>
@@ -218,6 +221,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   abort(error: Error, leaveQueue: () => void): void {
     if (this.phase === "handed") {
       const { session } = this.connection
+      this.isAborted = true
       this.connection.revoke()
       session.abortLoan(error)
       // Not at once, or the connection could go to another call that the same signal is about to end.

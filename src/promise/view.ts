@@ -93,7 +93,7 @@ export const makeView = <Pool extends View>(
 export const inLane = (name: unknown): Partial<ViewTerms> => ({ lane: readLaneName(name) })
 
 export const underSignal = (parent: View, signal: unknown): Partial<ViewTerms> => ({
-  signals: [...(termsOf(parent).signals ?? []), checkSignal(signal)]
+  signals: [...(termsOf(parent).signals ?? []), checkSignal(signal, "withSignal")]
 })
 
 export const endView = (view: View): void => void view.removeAllListeners()

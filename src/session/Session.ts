@@ -61,6 +61,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private written = false
   /** Set during a borrower's call on the client. */
   private shapeRaw: Shape | undefined = undefined
+  /** Set when a signal has ended the latest loan. */
+  private abortedWith: Error | undefined = undefined
   private cleaningScheduled = false
   // These four belong to the running statement.
   private cancellation: Cancellation | undefined = undefined
@@ -172,7 +174,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   enqueueRaw(given: Statement): void {
-    const statement = this.shapeRaw?.(given) ?? given
+    const statement = this.abortedWith ?? this.shapeRaw?.(given) ?? given
     if (statement instanceof Error) return given.raw!.refuse(statement)
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
     this.submit(new Job(this.loan === "lent-for-one" ? { ...statement, last: true } : statement, undefined, context))
@@ -190,18 +192,26 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
   }
 
-  /** Takes a raw call out of the queue, or sets about stopping it. Gives its statement if that is still running. */
-  abortRaw(raw: RawCall, error: Error): Statement | undefined {
+  /**
+   * Takes a raw call out of the queue, or sets about stopping it. True if its caller may be told at once, because nothing of the
+   * running statement can last. Otherwise the caller waits for the server, and gets the real result if it was too late to stop.
+   */
+  abortRaw(raw: RawCall, error: Error): boolean {
     if (this.queue.remove(({ statement }) => statement.raw === raw).length > 0) raw.refuse(error)
-    if (this.running?.raw !== raw) return undefined
-    // A cursor, stream or COPY that is not being read would not hear of a cancel.
-    if (raw.streams) this.kill(error, true)
+    if (this.running?.raw !== raw) return false
+    const { isQuery, mayWrite } = this.context.classify(this.running.text)
+    const leavesNothing = isQuery && (!mayWrite || (this.abortedWith !== undefined && this.inTransaction()))
+    // A cursor or COPY that waits for its user would not hear of a cancel, and cannot commit either.
+    const endsWithConnection = raw.streams && (leavesNothing || (this.wire.paused && !raw.stream?.writableEnded))
+    raw.abort(error, leavesNothing || endsWithConnection === true)
+    if (endsWithConnection) this.kill(error, true)
     else this.interruptRunning()
-    return this.running
+    return leavesNothing
   }
 
-  /** The same for all the loan's raw calls, except a ROLLBACK. */
+  /** The same for all the loan's raw calls, except a ROLLBACK. Its transaction will be rolled back. */
   abortLoan(error: Error): void {
+    this.abortedWith = error
     for (const { statement } of [...this.queue.waiters, ...(this.queue.current ? [this.queue.current] : [])])
       if (statement.raw && !this.context.classify(statement.text).rollsBack) this.abortRaw(statement.raw, error)
   }
@@ -226,6 +236,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   beginLoan(): void {
     this.queue.restartClock()
     this.activity.clear()
+    this.abortedWith = undefined
     this.loan = "lent"
   }
 

@@ -13,12 +13,14 @@ export interface RawCall {
   start(): void
   /** Tells the borrower that it will never start. */
   refuse(error: unknown): void
+  /** The running call has been aborted. Its borrower gets `error` in place of the server's for a cancel, or `atOnce`. */
+  abort(error: Error, atOnce: boolean): void
   /** Calls back once the borrower has its answer, where the call has a callback or a promise that shows that. */
   readonly whenAnswered?: ((listener: () => void) => void) | undefined
   /** A cursor or COPY, which talks to the server by itself and ends only when its user sees to it. */
   readonly streams?: boolean
   /** The object through which its user reads or writes, where the wire can see that. */
-  readonly stream?: EventEmitter | undefined
+  readonly stream?: (EventEmitter & { readonly writableEnded?: boolean }) | undefined
   /** Takes the place of `queryTimeout`. */
   readonly timeout?: number | undefined
 }

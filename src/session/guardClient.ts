@@ -108,9 +108,7 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
     const signals = runsStatement.has(method) && withSignalOf(args[0], this.signals)
     const result = signals
-      ? abortableCall(session, signals, this.signals, args, this.shape, (shape) =>
-          session.call(method, args, client, shape)
-        )
+      ? abortableCall(session, signals, args, this.shape, (shape) => session.call(method, args, client, shape))
       : session.call(method, args, client, this.shape)
     return result === this.real ? client : result
   }

@@ -1,4 +1,4 @@
-import { getEventListeners } from "node:events"
+import { getEventListeners, once } from "node:events"
 import { setTimeout as pause } from "node:timers/promises"
 import { describe, expect, it, onTestFinished } from "vitest"
 import { sql as drizzleSql } from "drizzle-orm"
@@ -7,6 +7,9 @@ import { drizzle } from "drizzle-orm/node-postgres"
 import { createPool } from "effect-connection-pool/mysql2"
 import { Pool } from "effect-connection-pool/pg"
 import { Kysely, MysqlDialect, PostgresDialect, sql } from "kysely"
+import knex from "knex"
+import pg from "pg"
+import { from as copyFrom } from "pg-copy-streams"
 import QueryStream from "pg-query-stream"
 import { mariadb, postgres } from "../support/databases.js"
 import { useServer } from "../support/live.js"
@@ -210,6 +213,60 @@ describe.each(drivers)("an abort on $name", (db) => {
     await untilRunning(0)
   })
 
+  /** The abort comes when the write has been sent, and the server has answered it by the time that a cancel is there. */
+  const lateAbort = async () => {
+    const proxy = await startProxy(server.port)
+    onTestFinished(proxy.close)
+    proxy.delay = 20
+    const made = open({}, server.urlAt(proxy.port))
+    return { ...made, client: await db.borrow(made.view) }
+  }
+
+  if (db.name === "PostgreSQL") {
+    it("stores no COPY that it fails, and fails none that is stored", async () => {
+      for (const isComplete of [false, true]) {
+        const { client, abort, reason, pool } = await lateAbort()
+        const copy = client.query(copyFrom("COPY items FROM STDIN"))
+        const outcome = failure(once(copy, "finish"))
+        await new Promise((resolve) => copy.write("1\n", resolve))
+        if (isComplete) copy.end()
+        abort()
+        expect(await outcome).toBe(isComplete ? "it succeeded" : reason)
+        await pool.query("SELECT 1")
+        expect(await stored()).toEqual(isComplete ? [1] : [])
+      }
+    })
+
+    it("gives its reason to a query object, and to Knex's stream with a slow reader", async () => {
+      const { view, abort, reason } = open({ size: 2 })
+      const failed = once((await view.connect()).query(new pg.Query(SLOW)), "error")
+      await untilRunning(1)
+      const rows = knex({ client: "pg", connectionPool: view }).raw("SELECT generate_series(1, 100000)").stream()
+      const read = async () => {
+        for await (const _ of rows) await pause(20).then(() => abort())
+      }
+      expect([await failure(read()), await failed]).toEqual([reason, [reason]])
+    })
+  } else {
+    it("tells a write that has no callback its real outcome", async () => {
+      const { client, abort } = await lateAbort()
+      const write = client.connection.query("INSERT INTO items VALUES (1)")
+      abort()
+      expect([await failure(once(write, "end")), await stored()]).toEqual(["it succeeded", [1]])
+    })
+
+    it("gives its reason to a prepared statement, and to a write that has no callback", async () => {
+      const { view, abort, reason } = open({ size: 2 })
+      const [first, second] = [await db.borrow(view), await db.borrow(view)]
+      const prepared = await first.prepare(SLOW)
+      const write = second.connection.query(`INSERT INTO items ${SLOW} UNION ALL ${SLOW}`)
+      const outcomes = [failure(prepared.execute([])), failure(once(write, "end"))]
+      await untilRunning(2)
+      abort()
+      expect([...(await Promise.all(outcomes)), await failure(prepared.execute([]))]).toEqual([reason, reason, reason])
+    })
+  }
+
   it("does not wait for a connect listener, whose connection then serves the next caller", async () => {
     const { pool, view, abort, reason } = open()
     let finish
@@ -253,5 +310,8 @@ describe.each(drivers)("an abort on $name", (db) => {
     await expect(web.query("SELECT 1")).rejects.toThrow(/closed|after calling end/)
     await pool.query("SELECT 1")
     expect(() => pool.withSignal(new AbortController())).toThrow("withSignal needs an AbortSignal")
+    await expect(async () => pool.query(db.config("SELECT 1", new AbortController()))).rejects.toThrow(
+      "needs an AbortSignal"
+    )
   })
 })

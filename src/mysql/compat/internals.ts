@@ -316,6 +316,23 @@ export const failCommand = (command: Command, error: unknown): void => {
   else if (command.listenerCount("error") > 0) command.emit("error", error)
 }
 
+/** ER_QUERY_INTERRUPTED */
+export const isCancelled = (error: unknown): boolean => (error as { errno?: unknown } | undefined)?.errno === 1317
+
+/** Has a running command's caller get `error` in place of the server's for a cancel. A callback can also have it `atOnce`. */
+export const abortCommand = (command: Command, error: Error, atOnce: boolean): void => {
+  const target = command as CommandInternals
+  const { onResult } = target
+  const emit = command.emit.bind(command)
+  const reworded = <A>(given: A): A | Error => (isCancelled(given) ? error : given)
+  command.emit = (event: string, first: unknown, ...rest: Array<unknown>) =>
+    emit(event, event === "error" ? reworded(first) : first, ...rest)
+  if (!onResult) return
+  target.onResult = (given, ...results) => onResult(reworded(given), ...results)
+  // The callback is the one of `watchErrors` by now, which passes only the first answer on.
+  if (atOnce) process.nextTick(onResult, error)
+}
+
 /** The statement that `prepare` gives would add its commands to the client directly. This hands them to `add`. */
 export const divertPrepared = (preparing: Command, config: object, add: (command: Command) => void): void => {
   const target = preparing as CommandInternals

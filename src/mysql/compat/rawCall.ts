@@ -2,7 +2,7 @@
 import type mysql from "mysql2"
 import { property } from "../../diagnostics/words.js"
 import type { Statement, WireEvents } from "../../session/Wire.js"
-import { collectCommands, type Command, divertPrepared, failCommand, hasCallback } from "./internals.js"
+import { abortCommand, collectCommands, type Command, divertPrepared, failCommand, hasCallback } from "./internals.js"
 
 export interface RawStatement extends Statement {
   readonly commands: ReadonlyArray<Command>
@@ -32,7 +32,12 @@ const enqueue = (events: WireEvents, commands: ReadonlyArray<Command>, text: unk
     values: values as Array<unknown> | undefined,
     // The session may set this in a copy, which is much faster to make if it has the same fields.
     last: false,
-    raw: { start: () => (isWaiting = false), refuse, streams: !hasCallback(last) }
+    raw: {
+      start: () => (isWaiting = false),
+      refuse,
+      abort: (error, atOnce) => abortCommand(last, error, atOnce),
+      streams: !hasCallback(last)
+    }
   }
   events.enqueueRaw(statement)
 }

@@ -3,6 +3,7 @@ import { AsyncResource } from "node:async_hooks"
 import { EventEmitter } from "node:events"
 import pg from "pg"
 import type { Statement } from "../../session/Wire.js"
+import { isCancelled } from "../connect/cancel.js"
 import type { NamedStatements } from "./NamedStatements.js"
 import { watchStream } from "./watchStream.js"
 
@@ -67,13 +68,21 @@ export const queueQuery = (
     else onAnswer = listener
   }
   const sendsItself = query.submit !== undefined && !((query as object) instanceof pg.Query)
-  if (sendsItself) watchStream(query, client)
+  let abortedWith: Error | undefined
+  // A callback or promise has been wrapped by whoever has the signal. A query object hears of errors by itself.
+  const abort = (error: Error): void => {
+    const tell = query.handleError?.bind(query)
+    abortedWith = error
+    if (tell) query.handleError = (given, connection) => tell(isCancelled(given) ? error : given, connection)
+  }
+  if (sendsItself) watchStream(query, client, () => abortedWith)
   enqueue({
     text: typeof text === "string" ? text : "",
     values: Array.isArray(args[1]) ? args[1] : Array.isArray(values) ? values : undefined,
     raw: {
       start,
       refuse,
+      abort,
       whenAnswered: query.submit || query.callback ? undefined : whenAnswered,
       stream: query instanceof EventEmitter ? query : undefined,
       streams: sendsItself || !!query.rows,

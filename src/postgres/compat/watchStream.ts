@@ -11,14 +11,17 @@ interface Query {
 }
 
 /** Once its connection has gone, a COPY stream throws at its next use. */
-const destroy = (query: object): void => {
+const destroy = (query: object, error: Error): void => {
   if (!(query instanceof Readable || query instanceof Writable)) return
   query._destroy = (cause, done) => done(cause)
-  query.on("error", () => {}).destroy(new Error("the connection has ended"))
+  query.on("error", () => {}).destroy(error)
 }
 
-/** Sees to it that a cursor or COPY ends, also if it is closed before its turn has come, or its connection is lost. */
-export const watchStream = (given: object, client: pg.Client): void => {
+/**
+ * Sees to it that a cursor or COPY ends, also if it is closed before its turn has come, or its connection is lost.
+ * It then fails with the error that `cause` gives, if any.
+ */
+export const watchStream = (given: object, client: pg.Client, cause: () => Error | undefined): void => {
   const query = (given as Query).cursor ?? (given as Query)
   const { submit, close } = query
   let state: "queued" | "closed-early" | "running" | "lost" = "queued"
@@ -27,7 +30,7 @@ export const watchStream = (given: object, client: pg.Client): void => {
   const lost = (): void => {
     state = "lost"
     for (const closed of closing) closed()
-    destroy(given)
+    destroy(given, cause() ?? new Error("the connection has ended"))
   }
   query.submit = (connection) => {
     client.once("end", lost).once("drain", () => client.off("end", lost))

@@ -1,5 +1,10 @@
 import type { Socket } from "node:net"
+import { property } from "../../diagnostics/words.js"
 import { cancelRequest } from "../protocol/messages.js"
+
+/** A statement timeout has the same code. If the server speaks another language, a cancel is taken for such a timeout. */
+export const isCancelled = (error: unknown): boolean =>
+  property(error, "code") === "57014" && /user request/.test(String(property(error, "message")))
 
 /**
  * Sends a CancelRequest, which needs no login and so works on a full server. The socket closes when the request has

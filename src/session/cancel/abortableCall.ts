@@ -23,20 +23,9 @@ const wrapCallback = (args: Array<unknown>, wrap: (callback: Callback) => Callba
   return true
 }
 
-/**
- * Whether the caller can be told of the abort at once, because nothing of the running statement can last. Otherwise it waits
- * for the server, and gets the real result if the statement has succeeded all the same.
- */
-const leavesNothing = (session: Session, { text }: Statement, endsLoan: boolean): boolean => {
-  const traits = session.context.classify(text)
-  return traits.isQuery && (!traits.mayWrite || (endsLoan && session.inTransaction()))
-}
-
-/** `ofLoan` are those of `signals` that end the whole loan, and so roll its transaction back. */
 export const abortableCall = (
   session: Session,
   signals: Signals,
-  ofLoan: Signals | undefined,
   args: Array<unknown>,
   shape: Shape,
   call: (shape: Shape) => unknown
@@ -54,9 +43,7 @@ export const abortableCall = (
     })
   }
   const abort = (error: Error): void => {
-    const running = session.abortRaw(statement!.raw!, error)
-    if (running && answer && leavesNothing(session, running, abortErrorOf(ofLoan) !== undefined))
-      process.nextTick(answer, error)
+    if (session.abortRaw(statement!.raw!, error) && answer) process.nextTick(answer, error)
   }
 
   const hasCallback = wrapCallback(args, once)

@@ -8,15 +8,16 @@ export type Signals = ReadonlyArray<AbortSignal>
 const isSignal = (value: unknown): value is AbortSignal =>
   typeof property(value, "aborted") === "boolean" && typeof property(value, "addEventListener") === "function"
 
-export const checkSignal = (value: unknown): AbortSignal => {
+export const checkSignal = (value: unknown, what: string): AbortSignal => {
   if (isSignal(value)) return value
-  throw new TypeError("withSignal needs an AbortSignal, such as the signal of an AbortController.")
+  throw new TypeError(`${what} needs an AbortSignal, such as the signal of an AbortController.`)
 }
 
 /** Adds the `signal` of a query's config, if it has one. */
 export const withSignalOf = (query: unknown, signals: Signals | undefined): Signals | undefined => {
   const signal = typeof query === "object" ? property(query, "signal") : undefined
-  return isSignal(signal) && !signals?.includes(signal) ? [...(signals ?? []), signal] : signals
+  if (!signal || signals?.includes(signal as AbortSignal)) return signals
+  return [...(signals ?? []), checkSignal(signal, "A query's signal")]
 }
 
 /** The drivers write a stack into each error, so a reason such as a string passes through them in one of these. */
