@@ -37,6 +37,9 @@ export class Feed {
   /** The instance that was shown before this one. */
   replaced: string | undefined = undefined
 
+  /** `wanted` names the instance to change to as soon as it answers. */
+  constructor(private readonly wanted: () => string | undefined) {}
+
   get instance(): string | undefined {
     return this.reports[0]?.instance
   }
@@ -66,11 +69,13 @@ export class Feed {
   }
 
   private accept(reports: ReadonlyArray<PoolReport>): void {
-    const isOther = this.instance !== undefined && reports[0]?.instance !== this.instance
+    const instance = reports[0]?.instance
+    const isOther = this.instance !== undefined && instance !== this.instance
+    const isWanted = instance !== undefined && instance === this.wanted()
     this.failure = undefined
-    this.other = isOther && this.age! < LOYALTY ? reports : undefined
+    this.other = isOther && !isWanted && this.age! < LOYALTY ? reports : undefined
     if (this.other) return
-    if (isOther) this.replaced = this.instance
+    if (isOther) this.replaced = isWanted ? undefined : this.instance
     this.reports = reports
     this.receivedAt = Date.now()
   }

@@ -1,30 +1,16 @@
-import uPlot from "uplot"
-import type { Incident, Sample } from "../src/diagnostics/History.js"
+import type uPlot from "uplot"
+import type { Sample } from "../src/diagnostics/History.js"
+import { chartData, makeChart, type Picture } from "./chart.js"
 import { draw, view } from "./dom.js"
-import { formatTime } from "./words.js"
+import type { Kind } from "./plotKinds.js"
+import { formatInterval } from "./words.js"
 
-export interface Line {
-  readonly label: string
-  readonly colour: "blue" | "red" | "amber" | "green"
-  readonly of: (sample: Sample) => number | undefined
-}
+/**
+ * What the caption reads. The plot slides as time passes, so a mouse, which stays where it is, has a `fraction` of the
+ * width, while a key or a tap picks a `time`, which the cursor then follows.
+ */
+type Choice = { readonly fraction: number } | { readonly time: number; readonly isExact: boolean } | "latest"
 
-export interface Kind {
-  readonly title: string
-  readonly lines: ReadonlyArray<Line>
-  readonly format: (value: number) => string
-  /** The steps that its axis may take, where fractions mean nothing. */
-  readonly steps?: Array<number>
-}
-
-export interface Picture {
-  readonly samples: ReadonlyArray<Sample>
-  readonly incidents: ReadonlyArray<Incident>
-  readonly from: number
-  readonly to: number
-}
-
-const HEIGHT = 140
 const moves: Readonly<Record<string, number>> = {
   ArrowLeft: -1,
   ArrowRight: 1,
@@ -34,130 +20,103 @@ const moves: Readonly<Record<string, number>> = {
   End: Infinity
 }
 
-const colourOf = (name: string) => (): string =>
-  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`)
+const endOf = ({ at, millis }: Sample): number => at + millis
 
 /** One plot over time. Its caption has the values under the pointer or the arrow keys, or else the latest. */
 export class Plot {
   readonly element = document.createElement("figure")
   private readonly caption = this.element.appendChild(document.createElement("figcaption"))
+  private readonly cursor = Object.assign(document.createElement("div"), { className: "cursor" })
   private readonly chart: uPlot
   private picture: Picture = { samples: [], incidents: [], from: 0, to: 1 }
-  private chosenAt: number | undefined = undefined
+  private choice: Choice = "latest"
 
   constructor(private readonly kind: Kind) {
     const { element } = this
-    const axis = { stroke: colourOf("soft"), grid: { stroke: colourOf("line"), width: 1 }, ticks: { show: false } }
-    const clock = (_: uPlot, times: Array<number>, __: number, ___: number, step: number): Array<string> =>
-      times.map((time) =>
-        new Date(time).toLocaleTimeString([], { timeStyle: step < 60_000 ? "medium" : "short", hourCycle: "h23" })
-      )
-    const options: uPlot.Options = {
-      width: 300,
-      height: HEIGHT,
-      ms: 1,
-      padding: [10, 26, 0, 0],
-      legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { x: false, y: false } },
-      scales: {
-        x: { range: () => [this.picture.from, this.picture.to] },
-        y: { range: (_, __, most) => [0, Math.max(1, (most ?? 0) * 1.05)] }
-      },
-      axes: [
-        { ...axis, size: 24, space: 80, values: clock },
-        {
-          ...axis,
-          size: 52,
-          space: 28,
-          values: (_, values) => values.map(kind.format),
-          ...(kind.steps && { incrs: kind.steps })
-        }
-      ],
-      series: [
-        {},
-        ...kind.lines.map(({ colour }) => ({
-          stroke: colourOf(colour),
-          width: 1.5,
-          points: { show: false },
-          paths: uPlot.paths.stepped!({ align: 1, extend: false })
-        }))
-      ],
-      hooks: { drawClear: [() => this.shadeIncidents()] }
-    }
-    this.chart = new uPlot(options, [[]], element)
+    this.chart = makeChart(kind, element, () => this.picture)
     const { over } = this.chart
-    const point = ({ clientX }: PointerEvent): void =>
-      this.choose(this.chart.posToVal(clientX - over.getBoundingClientRect().left, "x"))
-    over.onpointermove = over.onpointerdown = point
-    over.onpointerleave = ({ pointerType }) => pointerType === "mouse" && this.choose(undefined)
+    over.append(this.cursor)
+    over.onpointermove = over.onpointerdown = (event) => this.point(event)
+    over.onpointerleave = ({ pointerType }) => pointerType === "mouse" && this.choose("latest")
     element.tabIndex = 0
     element.ariaLabel = `${kind.title}. The arrow keys read its values.`
     element.onkeydown = (event) => this.press(event)
-    element.onfocus = () => (this.caption.ariaLive = "polite")
-    element.onblur = () => ((this.caption.ariaLive = "off"), this.choose(undefined))
-    new ResizeObserver(() => this.chart.setSize({ width: Math.max(100, element.clientWidth), height: HEIGHT })).observe(
-      element
-    )
+    element.onblur = () => this.choose("latest")
   }
 
   show(picture: Picture): void {
     const { from, to } = picture
-    const samples = picture.samples.filter(({ at, millis }) => at + millis >= from && at <= to)
+    const samples = picture.samples.filter((sample) => endOf(sample) > from && sample.at < to)
     this.picture = { ...picture, samples }
-    // A value lasts from the start of its sample to the end, and there is none where no sample follows.
-    const points = samples.flatMap((sample, index): Array<readonly [number, Sample | undefined]> => {
-      const end = sample.at + Math.max(1, sample.millis)
-      const gap = (samples[index + 1]?.at ?? Infinity) > end + 1 ? ([[end, undefined]] as const) : []
-      return [[sample.at, sample], [end - 0.5, sample], ...gap]
-    })
-    const values = this.kind.lines.map(({ of }) => points.map(([, sample]) => (sample && of(sample)) ?? null))
-    this.chart.setData([points.map(([time]) => time), ...values])
+    this.chart.setData(chartData(this.kind, samples))
+    // A screen reader announces what a key has chosen, and not each new second.
+    this.caption.ariaLive = "off"
     this.describe()
   }
 
-  private get chosen(): Sample | undefined {
-    const { chosenAt, picture } = this
-    // The last sample has only just begun.
-    if (chosenAt === undefined)
-      return picture.samples.findLast(({ millis }) => millis >= 1_000) ?? picture.samples.at(-1)
-    return picture.samples.find(({ at, millis }) => at <= chosenAt && chosenAt <= at + Math.max(0, millis - 1))
+  private timeAt(fraction: number): number {
+    return this.picture.from + fraction * (this.picture.to - this.picture.from)
   }
 
-  private choose(time: number | undefined): void {
-    this.chosenAt = time && Math.floor(time)
+  /** A time that has slid out of the plot gives way to the nearest that has not. */
+  private get chosenTime(): number | undefined {
+    const { choice, picture } = this
+    if (choice === "latest") return undefined
+    return Math.max(picture.from, Math.min(picture.to, "time" in choice ? choice.time : this.timeAt(choice.fraction)))
+  }
+
+  /** The last sample has only just begun. */
+  private get latest(): Sample | undefined {
+    const { samples } = this.picture
+    return samples.findLast(({ millis }) => millis >= 1_000) ?? samples.at(-1)
+  }
+
+  /** A pointer reads all the samples within a pixel of it, or it could never hit a peak that is narrower than that. */
+  private get chosen(): ReadonlyArray<Sample> {
+    const { choice, chosenTime: time, latest } = this
+    const { samples, from, to } = this.picture
+    if (choice === "latest" || time === undefined) return latest ? [latest] : []
+    const reach = "time" in choice && choice.isExact ? 0 : (to - from) / Math.max(1, this.chart.over.clientWidth)
+    const isUnder = (sample: Sample): boolean => sample.at <= time && time < endOf(sample)
+    return samples.filter((it) => isUnder(it) || Math.abs(it.at + it.millis / 2 - time) < reach)
+  }
+
+  private choose(choice: Choice): void {
+    this.choice = choice
     this.describe()
+  }
+
+  private point({ clientX, pointerType }: PointerEvent): void {
+    const { left, width } = this.chart.over.getBoundingClientRect()
+    const fraction = (clientX - left) / width
+    this.choose(pointerType === "mouse" ? { fraction } : { time: this.timeAt(fraction), isExact: false })
   }
 
   private press(event: KeyboardEvent): void {
-    const [move, { samples, from }] = [moves[event.key], this.picture]
-    if (move === undefined || samples.length === 0) return
+    const [move, { samples }, { latest }] = [moves[event.key], this.picture, this]
+    if (move === undefined || !latest || event.altKey || event.metaKey) return
     event.preventDefault()
-    const index = Math.max(0, Math.min(samples.length - 1, samples.indexOf(this.chosen ?? samples.at(-1)!) + move))
-    this.choose(Math.max(from, samples[index]!.at))
-    this.chart.setCursor({ left: this.chart.valToPos(this.chosenAt!, "x"), top: 0 })
+    this.caption.ariaLive = "polite"
+    const index = Math.max(0, samples.indexOf(this.chosen[0] ?? latest) + move)
+    const sample = index < samples.indexOf(latest) ? samples[index] : undefined
+    this.choose(sample ? { time: sample.at + sample.millis / 2, isExact: true } : "latest")
   }
 
   private describe(): void {
-    const { chosen, chosenAt = chosen?.at, kind } = this
+    const { chosen, chosenTime, kind, picture, cursor } = this
+    cursor.hidden = chosenTime === undefined
+    cursor.style.left = `${(100 * ((chosenTime ?? picture.to) - picture.from)) / (picture.to - picture.from)}%`
     const values = kind.lines.map(({ label, colour, of }) => {
-      const value = chosen && of(chosen)
-      return view("span", { class: colour }, `${label} ${value === undefined ? "–" : kind.format(value)}`)
+      const known = chosen.flatMap((sample) => of(sample) ?? [])
+      return view("span", { class: colour }, `${label} ${known.length > 0 ? kind.format(Math.max(...known)) : "–"}`)
     })
-    const time = view("time", { class: "soft" }, chosenAt === undefined ? "no data" : formatTime(chosenAt))
-    draw(this.caption, [view("div", {}, view("strong", {}, kind.title), time), ...values])
-  }
-
-  private shadeIncidents(): void {
-    // The first drawing comes before the constructor has returned.
-    if (!this.chart) return
-    const { chart, picture } = this
-    const x = (time: number): number => chart.valToPos(Math.max(picture.from, Math.min(picture.to, time)), "x", true)
-    chart.ctx.save()
-    chart.ctx.fillStyle = colourOf("red")()
-    chart.ctx.globalAlpha = 0.1
-    for (const { startedAt, endedAt = picture.to } of picture.incidents) {
-      chart.ctx.fillRect(x(startedAt), chart.bbox.top, x(endedAt) - x(startedAt), chart.bbox.height)
-    }
-    chart.ctx.restore()
+    const [first, last] = [chosen[0], chosen.at(-1)]
+    const time = first && last ? formatInterval(first.at, endOf(last)) : "no data"
+    const note = first && first === last && kind.note?.(first)
+    draw(this.caption, [
+      view("strong", {}, kind.title),
+      view("div", { class: "reading" }, ...values),
+      view("div", { class: "soft" }, view("time", {}, time), note && ` · ${note}`)
+    ])
   }
 }

@@ -37,6 +37,11 @@ const isSelected = (node: Node): boolean => {
   return selection !== null && !selection.isCollapsed && selection.containsNode(node, true)
 }
 
+/** What a reader is about to copy stays, marked as gone, until they let go of it. */
+const isInUse = (node: HTMLElement): boolean =>
+  node.matches("p, li, .lock-chain") &&
+  (isSelected(node) || node.contains(document.activeElement) || node.querySelector("button:hover") !== null)
+
 /** Updates text word by word, so that a selection survives changes around it. */
 const setText = (node: Text, text: string): void => {
   if (node.data === text) return
@@ -78,7 +83,7 @@ export const draw = (parent: HTMLElement, children: ReadonlyArray<Child>): void 
   })
   for (const node of known.values()) {
     if (nodes.includes(node)) continue
-    if (node instanceof HTMLElement && node.matches("p, li") && isSelected(node)) node.classList.add("gone")
+    if (node instanceof HTMLElement && isInUse(node)) node.classList.add("gone")
     else node.remove()
   }
   // To move a node would drop its selection or focus, so the others move round it.
