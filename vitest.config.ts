@@ -13,7 +13,7 @@ const runOnce = [
   "test/{core,protocol,sqltext,examples}/**",
   "test/options/urls.test.ts",
   "test/*/internals.test.ts",
-  "test/http/page.test.ts"
+  "test/http/page*.test.ts"
 ]
 /**
  * These test how the pool talks to servers and drivers, which is the same code on both versions. Other suites cover

@@ -21,12 +21,23 @@ const program = Effect.gen(function* () {
     databaseCores: 2
   })
 
+  yield* pool.query("CREATE TABLE stock (id int PRIMARY KEY, count int); INSERT INTO stock VALUES (1, 0)")
+
   const browse = pool.use(({ query }) => query("SELECT pg_sleep(0.01)")).pipe(Effect.withSpan("browse"))
   const callPaymentProvider = Effect.sleep("1 second")
   const checkout = pool.use(({ query }) => Effect.all([query("BEGIN"), callPaymentProvider, query("COMMIT")]))
   const report = pool.use(({ query }) => query("SELECT pg_sleep(1.5), 'private' AS region"))
   const forgetful = Effect.scoped(Effect.zipRight(pool.get, Effect.never))
   const nested = pool.use(() => Effect.all([browse, browse], { concurrency: 2 }))
+  const takeOne = "UPDATE stock SET count = count - 1 WHERE id = 1"
+  const reserve = pool.transaction(({ query }) =>
+    Effect.zipRight(query(takeOne), Effect.repeatN(callPaymentProvider, 1))
+  )
+  const buy = pool.query(takeOne)
+  const audit = pool.transaction(({ query }) => Effect.zipRight(query("SELECT * FROM stock"), Effect.never))
+  const migrate = pool.query("ALTER TABLE stock ALTER count SET DEFAULT 0")
+  const lookUp = (id: number) => pool.query("SELECT count FROM stock WHERE id = $1", [id])
+  const listing = Effect.forEach([...Array(3_000).keys()], (id) => lookUp(id), { concurrency: 20 })
   const outage = Effect.acquireRelease(Effect.promise(database.stop), () => Effect.promise(database.start))
 
   /** Callers that repeat `work` until the scope closes. */
@@ -36,6 +47,13 @@ const program = Effect.gen(function* () {
     healthy: Effect.void,
     "held-idle": crowd(40, Effect.withSpan(checkout, "checkout")),
     "slow-queries": crowd(15, Effect.withSpan(report, "report")),
+    "lock-wait": Effect.all([crowd(1, Effect.withSpan(reserve, "reserve")), crowd(30, Effect.withSpan(buy, "buy"))]),
+    migration: Effect.all([
+      crowd(1, Effect.withSpan(audit, "audit")),
+      Effect.delay(crowd(1, Effect.withSpan(migrate, "migrate")), "100 millis"),
+      Effect.delay(crowd(30, lookUp(1)), "100 millis")
+    ]),
+    "many-statements": crowd(3, Effect.withSpan(listing, "listing", { kind: "server" })),
     leak: crowd(10, Effect.withSpan(forgetful, "export")),
     "nested-acquire": crowd(15, Effect.withSpan(nested, "order")),
     unreachable: outage,

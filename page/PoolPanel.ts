@@ -25,10 +25,10 @@ export class PoolPanel {
   view(report: PoolReport, chosen: Incident | undefined, age: number | undefined): View {
     this.chosen = chosen
     const { stats, diagnosis, history, now } = report
-    const { verdict, recovering = false, holders, lanes } = diagnosis
+    const { recovering = false, ageMillis, holders, lanes } = diagnosis
     const isStale = age !== undefined
     const ago = isStale ? ` ${formatLength(age)} ago` : ""
-    const when = recovering && verdict !== "healthy" ? " at the last bad moment" : ago
+    const when = ageMillis !== undefined ? " at the last bad moment" : ago
     const tense = when ? "past" : "present"
     const heading = (key: string, text: string): View => view("h3", { key }, text)
     return view(

@@ -138,8 +138,10 @@ export interface Diagnosis {
   readonly blocker?: LockHolder
   /** That root, and the sessions that wait behind it. Each comes after the one that it waits for. */
   readonly lockChain?: ReadonlyArray<LockChainLink>
-  /** An incident is still open, but nobody is kept waiting now. Any verdict but `healthy`, and its holders, are from its last bad moment. */
+  /** An incident is still open, but nobody is kept waiting now. */
   readonly recovering?: true
+  /** Set when the pool has room now, and this is how it was when it last turned a caller away: that long ago. */
+  readonly ageMillis?: number
   /** With `budget-spent`: the pools that hold the budget, those with most first. */
   readonly spenders?: ReadonlyArray<Spender>
 }

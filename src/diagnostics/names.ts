@@ -32,6 +32,7 @@ export const takeLabel = (name: string): { readonly label: string; readonly give
   if (!/^default(-listen|-replica-\d+)?$/.test(name)) return { label: name, giveBack: () => {} }
   const numbered = Array.from({ length: MOST_NUMBERED }, (_, n) => (n === 0 ? name : `${name}-${n + 1}`))
   const label = numbered.find((each) => !labelsInUse.has(each))
-  if (label) labelsInUse.add(label)
-  return { label: label ?? `${name}-others`, giveBack: () => void (label && labelsInUse.delete(label)) }
+  if (!label) return { label: `${name}-others`, giveBack: () => {} }
+  labelsInUse.add(label)
+  return { label, giveBack: () => void labelsInUse.delete(label) }
 }

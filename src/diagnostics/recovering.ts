@@ -27,5 +27,10 @@ export const duringIncident = (
   const isRecovering = isCalm && millisAgo >= STILL_REFUSING
   const state = isRecovering ? "Recovering: nobody waits now." : "Callers are being turned away."
   const past = `In incident ${incident.id}, ${describeCounts(incident)}. This was the pool ${formatMillis(millisAgo)} ago.`
-  return { ...last, message: `${state} ${past} ${last.message}`, ...(isRecovering && { recovering: true }) }
+  return {
+    ...last,
+    ageMillis: millisAgo,
+    message: `${state} ${past} ${last.message}`,
+    ...(isRecovering && { recovering: true })
+  }
 }

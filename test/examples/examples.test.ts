@@ -68,16 +68,25 @@ describe("the examples", () => {
     for (const cause of [
       "undersized",
       "held-idle",
+      "lock-wait",
       "slow-queries",
+      "migration",
+      "many-statements",
       "leak",
       "nested-acquire",
       "unreachable",
       "healthy"
     ]) {
       demo.stdin.write(`${cause}\n`)
-      await vi.waitFor(async () => expect((await (await fetch(`${url}/diagnosis`)).json()).verdict).toBe(cause), {
-        timeout: 30_000
-      })
+      await vi.waitFor(
+        async () =>
+          expect((await (await fetch(`${url}/diagnosis`)).json()).verdict).toBe(
+            cause === "migration" ? "lock-wait" : cause
+          ),
+        {
+          timeout: 30_000
+        }
+      )
     }
     demo.stdin.end()
     expect(await once(demo, "exit")).toEqual([0, null])

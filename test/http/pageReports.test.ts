@@ -30,7 +30,7 @@ describe("the present", () => {
     const incidents = [incident(1, { endedAt: undefined })]
     const calm = [
       report({ name: "well" }),
-      report({ name: "mending", diagnosis: { ...lockWait, recovering: true }, incidents }),
+      report({ name: "mending", diagnosis: { ...lockWait, recovering: true, ageMillis: 3_000 }, incidents }),
       report({ name: "mended", diagnosis: { recovering: true, holders: lockWait.holders } })
     ]
     const { page, texts, verdicts, send } = await show(calm)

@@ -243,7 +243,7 @@ describe.each(drivers)("an abort on $name", (db) => {
       await untilRunning(1)
       const rows = knex({ client: "pg", connectionPool: view }).raw("SELECT generate_series(1, 100000)").stream()
       const read = async () => {
-        for await (const _ of rows) await pause(20).then(() => abort())
+        for await (const row of rows) await pause(20, row).then(() => abort())
       }
       expect([await failure(read()), await failed]).toEqual([reason, [reason]])
     })

@@ -503,7 +503,7 @@ describe("sql-pg 4", () => {
         [{ startupParameters: { Work_Mem: "9MB", application_name: "c" } }, ["app", "c", "9MB"]],
         [
           { startupOptions: "-c work_mem=7MB", url: url("options=-cwork_mem%3D8MB"), keepAlive: "2 seconds" },
-          ["app", "@effect/sql-pg", "7MB"]
+          ["app", expect.stringMatching(/^default.*@/), "7MB"]
         ],
         ...[
           { url: Redacted.make(server.urlAt(1)), port: server.port },
@@ -516,7 +516,7 @@ describe("sql-pg 4", () => {
           { url: Redacted.make(server.urlAt(1)), stream: socket },
           { url: Redacted.make(server.urlAt(1)), stream: duplex },
           { multiplex: true, preparedStatementCacheSize: 1, acquireTimeout: "5 seconds" }
-        ].map((options) => [options, ["app", "@effect/sql-pg", "4MB"]])
+        ].map((options) => [options, ["app", expect.stringMatching(/^default.*@/), "4MB"]])
       ]
       for (const [options, expected] of cases) expect(yield* same(where, options)).toEqual([expected])
       for (const options of [
