@@ -194,7 +194,8 @@ export class Incidents {
   }
 
   private mergeNext(): void {
-    if (this.next) this.open!.absorb(this.next)
+    // Brief queueing for another reason is no part of it.
+    if (this.next?.isSerious) this.open!.absorb(this.next)
     this.next = undefined
   }
 }

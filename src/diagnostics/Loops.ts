@@ -1,5 +1,8 @@
 // Tells a request that borrows thousands of times from thousands of requests. Only a pool in which callers wait counts.
 
+/** A request that has borrowed this often is in a loop, if its loans are quick. */
+export const MANY_BORROWS = 200
+
 /** The borrows of one request. */
 export class Tally {
   borrows = 0

@@ -2,7 +2,7 @@ import type { Lane } from "../core/Lane.js"
 import type { CloseReason } from "../core/model.js"
 import type { PoolState } from "../core/PoolState.js"
 import type { Sample } from "./History.js"
-import type { Tally } from "./Loops.js"
+import { MANY_BORROWS, type Tally } from "./Loops.js"
 import type { LaneMeters, Meters } from "./metrics.js"
 import { RecentLoad, type Repeats } from "./RecentLoad.js"
 import { type Present, Samples } from "./Samples.js"
@@ -41,6 +41,8 @@ export class Monitor {
   }
   /** When a loan last ended. */
   returnedAt = -Infinity
+  /** When one did whose request had borrowed many times. */
+  sawLoopAt = -Infinity
   readonly load = new RecentLoad()
   /** The gauges' last values. Changes are published rather than values, so that pools with one name add up. */
   private readonly levels = { free: 0, used: 0, pending: 0, max: 0, min: 0 }
@@ -95,8 +97,11 @@ export class Monitor {
   }
 
   returned({ site, lane, tally }: Returned, held: number, queryMillis: number, now: number, repeats?: Repeats): void {
-    if (tally) tally.ended++
-    if (tally) tally.heldMillis += held
+    if (tally) {
+      tally.ended++
+      tally.heldMillis += held
+      if (tally.borrows >= MANY_BORROWS) this.sawLoopAt = now
+    }
     this.totals.releases++
     this.returnedAt = now
     this.totals.holdMillis += held

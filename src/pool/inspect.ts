@@ -6,6 +6,7 @@ import type { Diagnosis, LaneReport, Spender } from "../diagnostics/Diagnosis.js
 import { diagnose, groupByLine } from "../diagnostics/diagnose.js"
 import type { Evidence, SitedLoan } from "../diagnostics/judge.js"
 import { publicName } from "../diagnostics/lanes.js"
+import { MANY_BORROWS } from "../diagnostics/Loops.js"
 import { LONG_HOLD, MANY_STATEMENTS } from "../diagnostics/RecentLoad.js"
 import { describeCaller, describeLoanSite, describeSite, Unrecorded } from "../diagnostics/site.js"
 import { describeConnectFailure, formatMillis } from "../diagnostics/words.js"
@@ -19,8 +20,9 @@ const OVERDUE = 1_000
 const FAILURE_MEMORY = 10_000
 /** Formatting a stack is slow, so a diagnosis does it for only this many waiters. */
 const TRACED_WAITERS = 20
-/** A request that has borrowed this often is in a loop, if its loans are quick. */
-const MANY_BORROWS = 200
+/** Just after a long loop, the next is recognised from this many borrows on. */
+const FIRST_BORROWS = 10
+const LOOP_MEMORY = 2_000
 /** Quick is this long beyond the round trip. Where the loop might be a worker's, which is meant to go on, it is far less. */
 const QUICK_IN_REQUEST = 25
 const QUICK_IN_LOOP = 2.5
@@ -63,10 +65,11 @@ export const leaksAt = ({ settings, kind }: Parts, loan: CallerLoan, now: number
   return since + (loan.leakTimeout ?? settings.leakTimeout)
 }
 
-const isInLoop = ({ kind, state }: Parts, { tally }: CallerLoan): boolean => {
-  if (!tally || tally.borrows < MANY_BORROWS || tally.ended === 0) return false
+const isInLoop = ({ kind, state, monitor, background }: Parts, { tally }: CallerLoan): boolean => {
+  const enough = background.now() - monitor.sawLoopAt < LOOP_MEMORY ? FIRST_BORROWS : MANY_BORROWS
+  if (!tally || tally.borrows < enough || (tally.ended === 0 && enough === MANY_BORROWS)) return false
   const roundTrip = Math.min(...state.loans.flatMap(({ lent }) => (lent ? kind.roundTrip!(lent.connection) : [])))
-  return tally.heldMillis / tally.ended <= roundTrip + (tally.isCertain ? QUICK_IN_REQUEST : QUICK_IN_LOOP)
+  return tally.heldMillis / Math.max(1, tally.ended) <= roundTrip + (tally.isCertain ? QUICK_IN_REQUEST : QUICK_IN_LOOP)
 }
 
 /** How many statements the loan, or the request whose loop it is in, has sent. */
