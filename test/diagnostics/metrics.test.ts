@@ -1,5 +1,5 @@
 import { describe, expect, it } from "@effect/vitest"
-import { Effect, Exit, Fiber, prometheus, Scope } from "#support/effect"
+import { Effect, Exit, Fiber, prometheus, Scope, version } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { advance, borrowId, fakePool, hold, settle } from "../support/fakePool.js"
 
@@ -30,8 +30,12 @@ describe("metrics, through the Prometheus export", () => {
       for (const maxSize of [17, 18]) yield* fakePool({ maxSize, minSize: 1 })
       const lines = (yield* scrape).split("\n")
       const sizes = lines.filter((line) => /^db_client_connection_max{.* 1[78]$/.test(line))
-      expect(sizes).toEqual(Array(2).fill(expect.stringMatching(/pool_name="default(-\d+)?".*unit="{connection}"/)))
-      expect(lines.find((line) => line.startsWith("db_client_connection_pending"))).toContain('unit="{request}"')
+      expect(sizes).toEqual(Array(2).fill(expect.stringMatching(/pool_name="default(-\d+)?"/)))
+      // Effect 4 gives the unit to OTLP, and leaves it out of Prometheus's labels.
+      const units = [sizes[0], lines.find((line) => line.startsWith("db_client_connection_pending"))].map(
+        (line) => /unit="(.*?)"/.exec(line)?.[1]
+      )
+      expect(units).toEqual(version === 3 ? ["{connection}", "{request}"] : [undefined, undefined])
     })
   )
 

@@ -39,7 +39,7 @@ export const postgres = {
 /** Oracle's MySQL too, where the environment chooses that. */
 export const mariadb = {
   name: "MariaDB",
-  start: startMariadb,
+  start: () => startMariadb(),
   Pool: MysqlPool,
   tag: MysqlPool.MysqlPool,
   parameter: () => "?",
