@@ -134,9 +134,12 @@ export class Budget<Owner = unknown> {
 
   take(share: Share<Owner>): boolean {
     if (!this.hasPermitFor(share) || (this.waiterAt(0) ?? share) !== share) return false
+    const fillsFloor = this.isBelowFloor(share)
     this.used++
     this.setWaiting(share, false)
     this.add(share, 1)
+    // Another member may have counted on this permit, and be deadlocked without it.
+    if (fillsFloor) this.floorsChanged()
     return true
   }
 

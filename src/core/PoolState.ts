@@ -99,7 +99,11 @@ export class PoolState<T extends Loan> implements Awaited {
         this.balance(now())
         this.breakDeadlock([...this.waiters].filter(({ outer }) => outer))
       },
-      spare: () => (this.hasUnreservedPermit ? (this.idle[0] ?? this.hungConnect(now())) : undefined),
+      // Beside a reserve, a connection can be idle for the moment until a waiter gets it. Two pools would take those from each other.
+      spare: () =>
+        this.hasUnreservedPermit
+          ? ((this.reservesPermits && this.demand > 0 ? undefined : this.idle[0]) ?? this.hungConnect(now()))
+          : undefined,
       giveUp: (slot: Slot<T>) => {
         this.giveUp(slot, now())
         this.balance(now())

@@ -87,6 +87,8 @@ export class Shedding {
   /** A borrower was interrupted. */
   leftLoan(waited: number, held: number, now: number): void {
     this.returnedAt = now
+    // If no loan has ever been let run to its end, this is the only sign of how long they take.
+    if (this.cycles === 0) this.cycle = Math.max(this.cycle, held)
     if (waited > held) this.lose(waited + held, now)
   }
 

@@ -153,7 +153,7 @@ export class Rejections {
     const remedy =
       holder?.pool === state
         ? "Pass the first connection down instead of borrowing again."
-        : `Release the first before borrowing from another pool${isOfBudget ? ", or give this one a minSize, which the budget keeps for it" : ""}.`
+        : `Release the first before borrowing from another pool${isOfBudget ? ", or raise this one's minSize, which the budget keeps for it" : ""}.`
     const message =
       `Pool "${pool}" is deadlocked: every connection${which} is held by a fiber that waits for another. ` +
       `This one holds a connection from ${heldAt} and asked again at ${askedAt}. ${remedy}`

@@ -267,6 +267,28 @@ describe("a floor", () => {
     })
   )
 
+  it.scoped("for a reserve does not have two pools take a freed permit from each other", () =>
+    Effect.gen(function* () {
+      const budget = yield* ConnectionPool.makeBudget({ maxSize: 5 })
+      let connects = 0
+      const acquire = Effect.acquireRelease(
+        Effect.sync(() => connects++),
+        () => Effect.sleep(5)
+      ).pipe(Effect.tap(() => Effect.sleep(5)))
+      const lanes = { vip: { reserve: 1 } }
+      const make = (lanes) => ConnectionPool.make({ acquire, budget, lanes, closeTimeout: 0 })
+      const [a, b, c] = yield* Effect.forEach([lanes, lanes, undefined], make)
+      const pass = (millis) => Effect.replicateEffect(advance(5), millis / 5)
+      const use = (pool, millis) => Effect.forkScoped(pool.use(() => Effect.sleep(millis)))
+      yield* Effect.all([use(a, 800), use(b, 800), use(c, 200), pass(100)])
+      const late = yield* Effect.all([use(a, 10), use(b, 10)])
+      yield* pass(800)
+      yield* Fiber.joinAll(late)
+      expect(connects).toBe(7)
+      yield* Effect.zipRight(Effect.all([a.invalidateAll, b.invalidateAll, c.invalidateAll]), pass(50))
+    })
+  )
+
   it.scoped("or else an error at once ends the deadlock of loans that need two pools of a spent budget", () =>
     Effect.gen(function* () {
       for (const crosses of [false, true]) {
@@ -275,7 +297,7 @@ describe("a floor", () => {
         const second = yield* Effect.fork(crosses ? across(jobs, web) : across(web, jobs))
         yield* Effect.zipRight(advance(10), advance(60))
         const message = expect.stringMatching(
-          /every connection that its budget allows is held.*give this one a minSize/
+          /every connection that its budget allows is held.*raise this one.s minSize/
         )
         expect(yield* failuresOf([first, second])).toMatchObject([{ _tag: "DeadlockError", message }])
       }
