@@ -16,6 +16,9 @@ const PROXY_PATIENCE = 500
 /** A statement that is sent behind a round of a proof gets this much longer, so that it does not time out for that. */
 const PROOF_ALLOWANCE = 250
 
+/** The server commits this whether or not anybody reads its rows. */
+const copiesOutOfWrite = /\bcopy\s*\([^]*\b(insert|update|delete|merge)\b/i
+
 /** Call it when the cancelled statement has ended. False if a CancelRequest may still arrive, and hit the next statement. */
 export type Cancellation = (endedByCancel: boolean) => boolean
 
@@ -174,7 +177,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   enqueueRaw(given: Statement): void {
-    const statement = this.abortedWith ?? this.shapeRaw?.(given) ?? given
+    const shaped = this.shapeRaw?.(given) ?? given
+    const statement = shaped instanceof Error ? shaped : (this.abortedWith ?? shaped)
     if (statement instanceof Error) return given.raw!.refuse(statement)
     const context = this.queue.busy ? new AsyncResource("pool.statement") : undefined
     this.submit(new Job(this.loan === "lent-for-one" ? { ...statement, last: true } : statement, undefined, context))
@@ -202,7 +206,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     const { isQuery, mayWrite } = this.context.classify(this.running.text)
     const leavesNothing = isQuery && (!mayWrite || (this.abortedWith !== undefined && this.inTransaction()))
     // A cursor or COPY that waits for its user would not hear of a cancel, and cannot commit either.
-    const endsWithConnection = raw.streams && (leavesNothing || (this.wire.paused && !raw.stream?.writableEnded))
+    const commitsUnread = copiesOutOfWrite.test(this.running.text) && !this.inTransaction()
+    const isHeldUp = this.wire.paused && !raw.stream?.writableEnded && !commitsUnread
+    const endsWithConnection = raw.streams && (leavesNothing || isHeldUp)
     raw.abort(error, leavesNothing || endsWithConnection === true)
     if (endsWithConnection) this.kill(error, true)
     else this.interruptRunning()

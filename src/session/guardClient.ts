@@ -165,7 +165,9 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
       return new Promise((resolve, reject) =>
         isDone ? resolve(dialect.rolledBack()) : setImmediate(reject, reasonIn(error))
       )
-    if (!isDone) throw error
-    return undefined
+    if (isDone) return undefined
+    // A stream hears of the abort as of any error. Knex would miss one that is thrown, and wait for ever.
+    if (aborted && method === "query") return this.session.call(method, args, this.client, () => aborted)
+    throw error
   }
 }

@@ -247,6 +247,12 @@ describe.each(drivers)("an abort on $name", (db) => {
       }
       expect([await failure(read()), await failed]).toEqual([reason, [reason]])
     })
+
+    it("gives its reason to a Knex stream that is only starting", async () => {
+      const { view, abort, reason } = open()
+      const rows = knex({ client: "pg", connectionPool: view }).on("query", abort).raw("SELECT 1").stream()
+      expect(await failure(rows.toArray())).toBe(reason)
+    })
   } else {
     it("tells a write that has no callback its real outcome", async () => {
       const { client, abort } = await lateAbort()

@@ -8,6 +8,27 @@ interface Query {
   readonly cursor?: Query
   submit: (connection: pg.Connection) => unknown
   close?: Close
+  read?: (rows: number, callback?: (error: unknown, ...results: Array<unknown>) => void) => unknown
+  handleError: (error: unknown, connection: pg.Connection) => void
+}
+
+/** Between its last row and the ReadyForQuery, a cursor ignores errors, and its `read` would wait for ever. */
+const failReadsOnError = (cursor: Query): void => {
+  const { read, handleError } = cursor
+  const reading = new Set<(error: unknown) => void>()
+  cursor.read = (rows, callback) => {
+    if (!callback)
+      return new Promise((resolve, reject) =>
+        cursor.read!(rows, (error, all) => (error ? reject(error) : resolve(all)))
+      )
+    const answer: typeof callback = (...results) => void (reading.delete(answer) && callback(...results))
+    reading.add(answer)
+    return read!.call(cursor, rows, answer)
+  }
+  cursor.handleError = (error, connection) => {
+    handleError.call(cursor, error, connection)
+    for (const fail of reading) fail(error)
+  }
 }
 
 /** Once its connection has gone, a COPY stream throws at its next use. */
@@ -41,6 +62,7 @@ export const watchStream = (given: object, client: pg.Client, cause: () => Error
     return refusal
   }
   if (typeof close !== "function") return
+  if (query.read && !(query instanceof Readable)) failReadsOnError(query)
   // A cursor's close waits for the server's ReadyForQuery.
   query.close = (callback) => {
     if (!callback) return new Promise<void>((resolve) => query.close!(resolve))
