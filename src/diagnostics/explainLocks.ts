@@ -34,7 +34,8 @@ export const describeUnseen = ({ locks, loans }: Evidence): string => {
 const remedyFor = (blocker: LockHolder, blocked: ReadonlyArray<SitedLoan>): string => {
   if (!isResting(blocker) && blocked.some(({ site }) => site === blocker.site))
     return "These take turns at the same rows. Take the lock later and commit sooner, spread the writes over more rows, or cap them with a lane."
-  if (!blocker.site) return "Look at that client's status page or log, and have it end its transaction sooner."
+  if (!blocker.site)
+    return "Look at that client's status page or log, and have it end its transaction, or release its lock, sooner."
   return isResting(blocker)
     ? "Move network calls and other slow work out of that transaction, or end it sooner."
     : "Shorten that statement or its transaction."
@@ -48,7 +49,9 @@ export const explainLockWait = (evidence: Evidence): string => {
   if (!locks!.chain) {
     const { longestWaiter: first } = locks!
     const longest =
-      first && first.statement !== example ? ` The longest wait is that of ${who(first)}${doing(first)}.` : ""
+      first && locks!.unseen && first.statement !== example
+        ? ` The longest wait is that of ${who(first)}${doing(first)}.`
+        : ""
     return `${opening}${longest}${describeUnseen(evidence)} Find the transaction that holds it, and end that sooner.`
   }
   const { blocker, between } = locks!.chain

@@ -91,9 +91,9 @@ export const connections = (loans: ReadonlyArray<LoanReport>): number =>
 const idleMillis = ({ heldMillis, queryMillis = 0 }: Times): number => heldMillis - queryMillis
 const isIdle = (times: Times): boolean => idleMillis(times) > Math.max(NOTICEABLE_IDLING, times.queryMillis ?? 0)
 
-/** A loan that has only just begun is taken to be like the last one of its line. */
+/** A loan that has only just begun is taken to be like the last one of its line, unless it is one of a loop. */
 export const timesOf = (loan: SitedLoan): Times =>
-  loan.earlier && loan.heldMillis < Math.min(LONG_HOLD, loan.earlier.heldMillis) ? loan.earlier : loan
+  loan.earlier && !loan.isInLoop && loan.heldMillis < Math.min(LONG_HOLD, loan.earlier.heldMillis) ? loan.earlier : loan
 
 /** A loan that may turn out to be a leak. While there is one, a larger pool is not advised. */
 export const isSuspect = (loan: SitedLoan): boolean => !loan.isKept && loan.heldMillis >= LONG_HOLD && isIdle(loan)

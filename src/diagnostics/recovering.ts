@@ -9,7 +9,7 @@ const showsItsEnd = /^(leak|unreachable|suspended|closed)$/
 const STILL_REFUSING = 1_000
 
 export const describeCounts = ({ timeouts, refusals, abandoned }: Incident): string =>
-  `${timeouts} timed out, ${refusals} were refused and ${abandoned} gave up`
+  `${timeouts} timed out, ${refusals} ${refusals === 1 ? "was" : "were"} refused and ${abandoned} gave up`
 
 /** If the pool has room now, this repeats the `last` diagnosis with which it turned a caller away, `millisAgo`. */
 export const duringIncident = (

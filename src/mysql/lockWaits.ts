@@ -5,15 +5,23 @@ const sessionsSql = (server: "mariadb" | "mysql"): string =>
   `SELECT /* effect-connection-pool: who blocks whom? */ ID, HOST, COMMAND, STATE, LEFT(INFO, 2000),
     ${server === "mariadb" ? "TIME_MS" : "TIME * 1000"} FROM information_schema.PROCESSLIST`
 
-/** Each of these gives the ids of a waiter and of its blocker. */
+// Each of these gives the ids of a waiter and of its blocker. The lock of an uncommitted INSERT is listed under the thread that
+// first waited for it, so on MySQL the blocker is found by its transaction.
 const ROW_WAITS = {
   mariadb: `SELECT w.trx_mysql_thread_id, b.trx_mysql_thread_id FROM information_schema.INNODB_LOCK_WAITS
     JOIN information_schema.INNODB_TRX w ON w.trx_id = requesting_trx_id
     JOIN information_schema.INNODB_TRX b ON b.trx_id = blocking_trx_id LIMIT 20000`,
-  mysql: `SELECT w.PROCESSLIST_ID, b.PROCESSLIST_ID FROM performance_schema.data_lock_waits
+  mysql: `SELECT w.PROCESSLIST_ID, COALESCE(trx_mysql_thread_id, b.PROCESSLIST_ID) FROM performance_schema.data_lock_waits
     JOIN performance_schema.threads w ON w.THREAD_ID = REQUESTING_THREAD_ID
-    JOIN performance_schema.threads b ON b.THREAD_ID = BLOCKING_THREAD_ID LIMIT 20000`
+    LEFT JOIN information_schema.INNODB_TRX ON trx_id = BLOCKING_ENGINE_TRANSACTION_ID
+    LEFT JOIN performance_schema.threads b ON b.THREAD_ID = BLOCKING_THREAD_ID LIMIT 20000`
 }
+
+/** Without the privilege PROCESS, a transaction's lock on the table shows its thread. That reads every lock, and so comes second. */
+const ROW_WAITS_WITHOUT_PROCESS = `SELECT DISTINCT w.PROCESSLIST_ID, b.PROCESSLIST_ID FROM performance_schema.data_lock_waits
+  JOIN performance_schema.threads w ON w.THREAD_ID = REQUESTING_THREAD_ID
+  JOIN performance_schema.data_locks l ON l.ENGINE_TRANSACTION_ID = BLOCKING_ENGINE_TRANSACTION_ID AND l.LOCK_TYPE = 'TABLE'
+  JOIN performance_schema.threads b ON b.THREAD_ID = l.THREAD_ID LIMIT 20000`
 
 const STRONG = "'EXCLUSIVE', 'SHARED_NO_READ_WRITE'"
 const KEEPS_WRITERS_OUT = `${STRONG}, 'SHARED_NO_WRITE', 'SHARED_READ_ONLY'`
@@ -53,14 +61,17 @@ export const readLockWaits = async (run: Run): Promise<LockWaits> => {
   const ifAllowed = (text: string): Promise<ReadonlyArray<TextRow> | undefined> =>
     run({ text }).catch((error) => (isRejected(error) ? undefined : Promise.reject(error)))
   const server = (await run({ text: "SELECT VERSION()" }))[0]![0]!.includes("MariaDB") ? "mariadb" : "mysql"
-  const rowWaits = await ifAllowed(ROW_WAITS[server])
+  const withProcess = await ifAllowed(ROW_WAITS[server])
+  const rowWaits = withProcess ?? (server === "mysql" ? await ifAllowed(ROW_WAITS_WITHOUT_PROCESS) : undefined)
   const listed = new Map((await run({ text: sessionsSql(server) })).map((row) => [Number(row[0]), row]))
   const atTables = [...listed].flatMap(([id, [, , , state]]) => (waitsForTable.test(state ?? "") ? id : []))
   const tableWaits = atTables.length > 0 ? await ifAllowed(TABLE_WAITS) : []
 
   const blockers = new Map(atTables.map((id) => [id, new Set<number>()]))
-  for (const [waiter, blocker] of [...(rowWaits ?? []), ...(tableWaits ?? [])])
-    blockers.set(Number(waiter), (blockers.get(Number(waiter)) ?? new Set<number>()).add(Number(blocker)))
+  for (const [waiter, blocker] of [...(rowWaits ?? []), ...(tableWaits ?? [])]) {
+    const known = blockers.get(Number(waiter)) ?? new Set<number>()
+    blockers.set(Number(waiter), blocker ? known.add(Number(blocker)) : known)
+  }
   const involved = new Set([...blockers].flatMap(([id, others]) => [id, ...others]))
   const named =
     involved.size === 0
@@ -85,7 +96,9 @@ export const readLockWaits = async (run: Run): Promise<LockWaits> => {
   })
   const hidesTables = atTables.length > 0 && !tableWaits?.length
   const hidesOthers =
-    sessions.some(({ pid }) => !listed.has(pid)) && "what other users' sessions do, without GRANT PROCESS"
+    !withProcess &&
+    sessions.some(({ pid }) => !listed.has(pid)) &&
+    "what other users' sessions do, without GRANT PROCESS"
   return {
     sessions,
     unseen: hidesTables ? NEEDS[server].tables : rowWaits ? hidesOthers || undefined : NEEDS[server].rows

@@ -86,6 +86,17 @@ describe.each(databases)("lock-wait on $name", (db) => {
     })
   )
 
+  it.scopedLive("names the line whose INSERT is not committed yet", () =>
+    Effect.gen(function* () {
+      const [pool, insert] = [yield* open(), "INSERT INTO stock (id, n) VALUES (9999, 0)"]
+      const line = here(1)
+      yield* holdLock((f) => pool.transaction(f), insert)
+      yield* workers(8, ask(pool, insert))
+      const { blocker } = yield* timeline(pool, "lock-wait", /^(healthy|full|held-idle)$/)
+      expect(blocker.site).toContain(line)
+    })
+  )
+
   it.scopedLive("finds the idle transaction behind a migration that reads queue behind", () =>
     Effect.gen(function* () {
       const [pool, migrations] = [yield* open(), yield* open({ maxSize: 1, name: "migrations" })]

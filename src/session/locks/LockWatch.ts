@@ -29,6 +29,10 @@ const SAMPLES = 3
 const SAMPLE_INTERVAL = 15
 /** A blocker that has been idle this long is no part of a moving queue. */
 const LASTING = 1_000
+/** A statement that was not blocked is in doubt again once it takes this many times as long, and at least this time. */
+const SLOWDOWN = 3
+const LEAST_DOUBTFUL = 5
+const MOST_CLEARED = 100
 
 /** `long`: a statement has run for a while. `short`: many quick statements could be taking turns at a lock. */
 type Suspicion = "long" | "short"
@@ -38,11 +42,15 @@ interface Finding extends Answer {
   readonly suspicion: Suspicion
   /** Most of the suspects were blocked, so later statements like them are taken to be. */
   readonly isWidespread: boolean
+  /** The statements that have been found not to be blocked, each with the longest that it had run by then. */
+  readonly cleared: ReadonlyMap<string | undefined, number>
 }
 
 type Watched = Pick<RunningPool<Session, unknown>, "connections" | "timers" | "isStarved" | "reviewIncident">
 
-const isLong = ({ activity }: Session, now: number): boolean => now - (activity.runningSince ?? now) >= LONG_HOLD
+const runningMillis = ({ activity }: Session, now: number): number => now - (activity.runningSince ?? now)
+
+const isLong = (session: Session, now: number): boolean => runningMillis(session, now) >= LONG_HOLD
 
 const isSuspect = (session: Session, now: number): boolean => isLong(session, now) || session.activity.mayWaitForLock
 
@@ -112,7 +120,22 @@ export class LockWatch {
     const isOld = now - finding.at > this.intervalAfter(finding) + SOON
     const hasLetGo = (finding.chain?.blocker.idleMillis ?? 0) + now - finding.at >= SOON + LASTING
     const isOfShort = finding.suspicion === "short" && suspicion === "long" && !finding.isWidespread && !finding.unseen
-    return isOld || (finding.blocked > 0 && hasLetGo) || isOfShort ? undefined : finding
+    return isOld || (finding.blocked > 0 && hasLetGo) || isOfShort || this.isOutgrown(finding, now)
+      ? undefined
+      : finding
+  }
+
+  /** The answer found no lock, but most connections now run other statements, or far slower ones. */
+  private isOutgrown({ blocked, unseen, cleared }: Finding, now: number): boolean {
+    if (blocked > 0 || unseen) return false
+    const lent = this.lent()
+    const isInDoubt = (session: Session): boolean => {
+      const millis = runningMillis(session, now)
+      if (millis < LEAST_DOUBTFUL || !isSuspect(session, now)) return false
+      const known = cleared.get(session.activity.runningStatement()) ?? 0
+      return known < LONG_HOLD && millis > SLOWDOWN * known
+    }
+    return 2 * lent.filter(isInDoubt).length > lent.length
   }
 
   private ask(suspicion: Suspicion, now: number): Effect.Effect<void> {
@@ -131,13 +154,20 @@ export class LockWatch {
     const asking = identity
       ? this.canceller.withSideSession(peer, sample)
       : Effect.succeed(unanswered("a pooler or proxy hides which of the server's sessions are its own"))
+    const earlier = this.finding?.cleared
+    const cleared = new Map(earlier && earlier.size < MOST_CLEARED ? earlier : [])
+    for (const session of suspects) {
+      const statement = session.activity.runningStatement()
+      cleared.set(statement, Math.max(cleared.get(statement) ?? 0, runningMillis(session, now)))
+    }
     this.askingSince = now
     return Effect.map(within(ASK_TIMEOUT, "The question", asking), (exit) => {
       const answer = Exit.isSuccess(exit)
         ? exit.value
         : unanswered(`it could not ask the server (${describeError(errorOf(exit.cause))})`)
       const isWidespread = answer.blocked > 0 && 2 * answer.blocked >= suspects.length
-      this.finding = { ...answer, at: this.now(), suspicion, isWidespread }
+      if (answer.blocked > 0 || answer.unseen) cleared.clear()
+      this.finding = { ...answer, at: this.now(), suspicion, isWidespread, cleared }
       this.askingSince = undefined
       this.pool.reviewIncident()
     })
