@@ -151,6 +151,8 @@ export class Budget<Owner = unknown> {
   giveBack(share: Share<Owner>, slot?: Slot<any>): void {
     this.used--
     if (!slot || !(this.closingForOthers.delete(slot) || this.slowToClose.delete(slot))) this.add(share, -1)
+    // The permit may be kept free for a floor, though a waiting member had counted on it.
+    if (this.belowFloors > 0 && this.waiting > 0) this.floorsChanged()
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {

@@ -8,6 +8,9 @@ import { RecentLoad, type Repeats } from "./RecentLoad.js"
 import { type Present, Samples } from "./Samples.js"
 import type { Site } from "./site.js"
 
+/** Many loans that take longer than this are workers at their jobs, and no sign that loops are about. */
+const QUICK_LOAN = 10
+
 const publish = (gauge: Meters["used"], before: number, now: number): number => {
   if (now !== before) gauge.modify(now - before)
   return now
@@ -100,7 +103,7 @@ export class Monitor {
     if (tally) {
       tally.ended++
       tally.heldMillis += held
-      if (tally.borrows >= MANY_BORROWS) this.sawLoopAt = now
+      if (tally.borrows >= MANY_BORROWS && tally.heldMillis <= QUICK_LOAN * tally.ended) this.sawLoopAt = now
     }
     this.totals.releases++
     this.returnedAt = now
