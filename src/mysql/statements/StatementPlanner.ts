@@ -23,6 +23,8 @@ export class StatementPlanner {
   private prover: Prover | undefined = undefined
   /** Sends the statement that waits for a cleaning. */
   private afterCleaning: (() => void) | undefined = undefined
+  /** A cleaning is on its way that will call `afterCleaning`. One that the pool runs between loans does not. */
+  private isCleaning = false
 
   constructor(
     private readonly client: mysql.Connection,
@@ -47,8 +49,7 @@ export class StatementPlanner {
     if (!this.cleaner?.owed) return this.start(outgoing)
     // Tracers take the async context in which mysql2 is given a statement for that of its caller.
     this.afterCleaning = AsyncResource.bind(() => this.start(outgoing), "pool.statement")
-    // Otherwise `cleanInBackground` has sent the cleaning already.
-    if (this.pipeline.idle) this.clean()
+    if (!this.isCleaning) this.clean()
   }
 
   /** The server has answered the statement. */
@@ -116,7 +117,9 @@ export class StatementPlanner {
   }
 
   private clean(attempts = CLEANING_ATTEMPTS): void {
+    this.isCleaning = true
     this.cleaner!.send((error) => {
+      this.isCleaning = false
       if (error) return attempts > 1 ? this.clean(attempts - 1) : this.fail(cleaningFailed(error))
       const next = this.afterCleaning
       this.afterCleaning = undefined
