@@ -10,6 +10,7 @@ import type { QueryError } from "./session/QueryError.js"
 import type { TransactionOptions } from "./session/transactions/transaction.js"
 
 export { withLane } from "./pool/withLane.js"
+export { sandbox } from "./session/sandbox/tests.js"
 export type { TransactionOptions, MysqlConnection as Connection, MysqlOptions as Options, QueryResult }
 
 /** A pool of MySQL or MariaDB connections. */

@@ -12,6 +12,7 @@ import { connectionOn, type Transaction, transactionOn } from "./sql/transaction
 export type { TransactionOptions } from "./session/transactions/transaction.js"
 export type { Options } from "#effect/sql/mysql"
 export { withLane } from "./pool/withLane.js"
+export { sandbox } from "./session/sandbox/tests.js"
 export { unwrapPoolError } from "./sql/unwrapPoolError.js"
 
 /** What `layer` provides. */

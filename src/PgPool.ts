@@ -11,6 +11,7 @@ import type { TransactionOptions } from "./session/transactions/transaction.js"
 
 export type { GivenSettings as Settings } from "./session/settings/requestSettings.js"
 export { withLane } from "./pool/withLane.js"
+export { sandbox } from "./session/sandbox/tests.js"
 export { withSettings } from "./session/settings/withSettings.js"
 export type { TransactionOptions, PgConnection as Connection, PgOptions as Options }
 

@@ -15,6 +15,7 @@ import { connectionOn, type Transaction, transactionOn } from "./sql/transaction
 
 export type { TransactionOptions } from "./session/transactions/transaction.js"
 export { withLane } from "./pool/withLane.js"
+export { sandbox } from "./session/sandbox/tests.js"
 export { withSettings } from "./session/settings/withSettings.js"
 export type { Options } from "#effect/sql/postgres"
 export { unwrapPoolError } from "./sql/unwrapPoolError.js"

@@ -102,6 +102,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   static from(pool: PgPool): unknown {
     const running = runningPools.get(pool)
     if (!running) throw configError(new BadOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql."))
+    running.sandboxes.sharesWithPromises = true
     return new Pool({ [shared]: running } as PoolConfig)
   }
 
@@ -123,7 +124,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
         set: resizeTo.bind(null, pool)
       }
     })
-    addTools(this, pool)
+    addTools(this, pool, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
       lent: (borrowed, client) => lend(this, borrowed, client),

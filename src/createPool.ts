@@ -148,7 +148,7 @@ const DropIn = class Pool extends BasePool {
       maxIdle: settings.maxIdle ?? settings.maxSize,
       idleTimeout: settings.idleTimeout
     })
-    addTools(this, pool)
+    addTools(this, pool, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
       lent: (borrowed, connection) => lend(this, borrowed, connection),
@@ -202,7 +202,7 @@ const DropIn = class Pool extends BasePool {
       withLane: { value: (name: string) => this.withLane(name).promise(kind) },
       withSignal: { value: (signal: AbortSignal) => this.withSignal(signal).promise(kind) }
     }
-    return addTools(Object.defineProperties(wrapper, views), this[own].running.pool)
+    return addTools(Object.defineProperties(wrapper, views), this[own].running.pool, () => this[own].lending.sandbox())
   }
 }
 

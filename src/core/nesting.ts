@@ -12,7 +12,9 @@ export const innermostLoan = (start: Loan | undefined): Loan | undefined => {
 /** Marks the loans that cannot end until `waiter` is served, because the same fiber holds them. */
 export const blockOuterLoans = (waiter: Loan): void => {
   for (let loan = waiter.outer; loan; loan = loan.outer) {
-    if (loan.phase === "lent" && loan.endsWithOwner && loan.owner === waiter.owner) loan.slot!.blockedOn = waiter
+    // A loan in a sandbox has no slot.
+    if (loan.phase === "lent" && loan.slot && loan.endsWithOwner && loan.owner === waiter.owner)
+      loan.slot.blockedOn = waiter
   }
 }
 

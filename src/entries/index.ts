@@ -3,3 +3,4 @@ export { ConnectError, type ConnectionPoolError, DeadlockError } from "../pool/e
 export { findConnectionPoolError, isConnectionPoolError } from "../pool/errors.js"
 export { PoolClosedError, PoolConfigError, WaitQueueFullError, WaitTimeoutError } from "../pool/errors.js"
 export { QueryError } from "../session/QueryError.js"
+export { type Outcome, outcomeOf } from "../session/outcomeOf.js"

@@ -1,6 +1,7 @@
 import type { Socket } from "node:net"
 import type mysql from "mysql2"
 import type { Endpoint } from "../options/target.js"
+import type { Imitator, Send } from "../session/sandbox/Imitator.js"
 import type { Ask, Done, Link, Run, ServerState } from "../session/Wire.js"
 import type { Statement, TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
 import type { Traits } from "../sqltext/classify.js"
@@ -18,6 +19,7 @@ import { ROLE_COLUMN } from "./reset/baseline.js"
 import { Cleaner } from "./reset/Cleaner.js"
 import { HiddenChanges } from "./reset/HiddenChanges.js"
 import { keepSetUp } from "./reset/keepSetUp.js"
+import { MysqlImitator } from "./sandbox/MysqlImitator.js"
 import { StatementPlanner } from "./statements/StatementPlanner.js"
 import { TransactionTracker } from "./statements/TransactionTracker.js"
 
@@ -88,8 +90,12 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
     mysqlClient.run(statement, traits, done)
   }
 
-  call(method: string, args: Array<unknown>, guard: mysql.Connection): unknown {
-    return rawCall(this.client, this.events, method, args, guard)
+  call(method: string, args: Array<unknown>, guard: mysql.Connection, events: WireEvents): unknown {
+    return rawCall(this.client, events, method, args, guard)
+  }
+
+  imitator(send: Send): Imitator {
+    return new MysqlImitator(send as Send<MysqlResult>)
   }
 
   textRows({ result }: MysqlResult): ReadonlyArray<TextRow> {
@@ -165,6 +171,10 @@ export class MysqlWire implements Wire<mysql.Connection, MysqlResult> {
 
   get transaction(): "none" | "open" | "unknown" {
     return this.tracker.state
+  }
+
+  get hasCommittedPart(): boolean {
+    return this.tracker.hasCommittedPart
   }
 
   get paused(): boolean {

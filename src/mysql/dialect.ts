@@ -2,6 +2,7 @@ import mysql from "mysql2"
 import { property } from "../diagnostics/words.js"
 import type { Dialect } from "../session/Wire.js"
 import { isCancelled } from "./compat/internals.js"
+import { imitateError, kindOfError } from "./errors.js"
 import { readLockWaits } from "./lockWaits.js"
 import { MysqlWire } from "./MysqlWire.js"
 
@@ -51,6 +52,9 @@ export const mysqlDialect = (
   isPermanent: (error) =>
     permanentErrors.has(property(error, "errno")) || property(error, "code") === "HANDSHAKE_NO_SSL_SUPPORT",
   isCancelled,
+  kindOfError,
+  imitateError,
+  sleepSql: (seconds) => `SELECT SLEEP(${seconds})`,
   quoting: (error) =>
     quotingErrors.has(property(error, "errno")) || String(property(error, "sqlState")).startsWith("22")
       ? "data"

@@ -38,7 +38,8 @@ export const databaseRules = {
   harmlessFunctions: anything<ReadonlyArray<string>>([]),
   queryTimeout: time("above zero", Infinity),
   silenceCheckInterval: time("above zero", 5_000),
-  instances: count(1, undefined)
+  instances: count(1, undefined),
+  faults: anything<unknown>(undefined)
 }
 
 /** Options that come from the stock `@effect/sql` clients and from mysql2. */

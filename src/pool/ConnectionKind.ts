@@ -9,7 +9,7 @@ import type { Site } from "../diagnostics/site.js"
 /** How a loan ended. After an interruption or a defect, nobody knows what the borrower was in the middle of. */
 export type Outcome = "success" | "failure" | "cut-short"
 
-export const outcomeOf = (cause: Cause.Cause<unknown> | undefined): Outcome =>
+export const loanOutcome = (cause: Cause.Cause<unknown> | undefined): Outcome =>
   !cause ? "success" : hasInterrupts(cause) || hasDies(cause) ? "cut-short" : "failure"
 
 /** True if the borrower was only interrupted, as by its own timeout. Load shedding learns from those alone. */
@@ -65,6 +65,11 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   /** Called when the pool has no connection and no caller, so that caches can be dropped. */
   readonly rest?: () => void
   readonly batching?: Batching<C, A> | undefined
+  /**
+   * Lets a test answer a borrow in the pool's place: with a connection that takes no slot, or with a `ConnectionPoolError`.
+   * `undefined` leaves the borrow to the pool.
+   */
+  readonly divert?: (borrower: Fiber | undefined) => Promise<C> | undefined
 }
 
 /** Lends the connection itself, and cannot see what is done with it. */

@@ -11,7 +11,7 @@ import { Loops, type Tally } from "../diagnostics/Loops.js"
 import { MANY_STATEMENTS } from "../diagnostics/RecentLoad.js"
 import { describeSite, type Site } from "../diagnostics/site.js"
 import { formatMillis } from "../diagnostics/words.js"
-import { isGivingUp, type Outcome, outcomeOf } from "./ConnectionKind.js"
+import { type Activity, isGivingUp, loanOutcome, type Outcome } from "./ConnectionKind.js"
 import { Admission } from "./Admission.js"
 import { BatchHost } from "./BatchHost.js"
 import type { ConnectionPoolError } from "./errors.js"
@@ -48,6 +48,9 @@ const wasBatched = (loan: CallerLoan): boolean => loan.pendingRead?.status === "
 /** True once a waiter has a connection, an error or its rows. */
 const isAnswered = (loan: CallerLoan): boolean =>
   loan.phase === "granted" || loan.refusal !== undefined || wasBatched(loan)
+
+const leftTransactionOpen = (activity: Activity | undefined, outcome: Outcome): boolean =>
+  outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
 
 const exitOf = ({ error, result }: PendingRead): AnyEffect => (error ? Exit.fail(error) : Exit.succeed(result))
 
@@ -170,7 +173,9 @@ export class Lender<A> {
 
   /** 2. A caller beyond `maxWait` is refused. For any other, the core lends an idle connection, or puts the loan in its queue. */
   private request(loan: CallerLoan): void {
-    const { background, monitor, state } = this.parts
+    const { background, kind, monitor, state } = this.parts
+    const diverted = kind.divert?.(loan.owner)
+    if (diverted) return this.awaitDiverted(loan, diverted)
     const now = background.now()
     monitor.arrived(now)
     if (this.admission?.admit(loan) === false) {
@@ -275,8 +280,9 @@ export class Lender<A> {
 
   private claim(loan: CallerLoan): A {
     const { kind, state } = this.parts
-    state.claim(loan)
-    const connection = this.workers.connections.get(loan.slot!)!
+    if (loan.diverted) loan.phase = "lent"
+    else state.claim(loan)
+    const connection = loan.diverted?.connection ?? this.workers.connections.get(loan.slot!)!
     const handle = kind.lend(connection, loan.owner)
     loan.lent = { connection, handle, span: loan.owner && spanOf(loan.owner) }
     if (loan.pendingRead) this.batcher!.startAlone(loan.pendingRead)
@@ -288,10 +294,11 @@ export class Lender<A> {
   private readonly release = (loan: CallerLoan, cause: Cause.Cause<unknown> | undefined): Error | undefined => {
     if (loan.phase === "waiting")
       this.trace(loan, this.parts.background.now() - loan.since, cause && Exit.failCause(cause))
-    return this.end(loan, outcomeOf(cause), cause !== undefined && isGivingUp(cause))
+    return this.end(loan, loanOutcome(cause), cause !== undefined && isGivingUp(cause))
   }
 
   private end(loan: CallerLoan, outcome: Outcome, gaveUp: boolean): Error | undefined {
+    if (loan.diverted) return this.endDiverted(loan, outcome)
     const { background, kind, monitor, state } = this.parts
     const { lent } = loan
     this.admission?.leave(loan)
@@ -307,7 +314,7 @@ export class Lender<A> {
     if (loan.phase === "granted") monitor.returned(loan, 0, 0, now)
     if (lent) {
       const activity = kind.activity?.(lent.connection)
-      leftOpen = outcome === "success" && activity?.inTransaction() === true && !activity.runningStatement()
+      leftOpen = leftTransactionOpen(activity, outcome)
       const statements = activity?.statements ?? 0
       const repeats =
         statements < MANY_STATEMENTS ? undefined : { statements, repeatedStatement: activity!.repeatedStatement() }
@@ -319,6 +326,30 @@ export class Lender<A> {
     }
     state.release(loan, disposition, gaveUp, now)
     this.flush()
+    return leftOpen ? new Error(this.describe(loan, LEFT_OPEN)) : undefined
+  }
+
+  // A borrow that a test has diverted passes the core by, and counts in no statistics.
+
+  private awaitDiverted(loan: CallerLoan, connection: Promise<unknown>): void {
+    loan.diverted = {}
+    loan.phase = "waiting"
+    loan.pendingRead = undefined
+    loan.context = new AsyncResource("pool.wait")
+    const grant = (connection: unknown): void => {
+      if (loan.phase === "waiting") Object.assign(loan, { phase: "granted", diverted: { connection } })
+    }
+    void connection.then(grant, (error: ConnectionPoolError) => (loan.refusal = error)).then(() => this.wake(loan))
+  }
+
+  private endDiverted(loan: CallerLoan, outcome: Outcome): Error | undefined {
+    const { kind } = this.parts
+    const { lent } = loan
+    loan.phase = "over"
+    loan.lent = loan.resume = undefined
+    if (!lent) return undefined
+    const leftOpen = leftTransactionOpen(kind.activity?.(lent.connection), outcome)
+    kind.takeBack(lent.connection, lent.handle, outcome)
     return leftOpen ? new Error(this.describe(loan, LEFT_OPEN)) : undefined
   }
 

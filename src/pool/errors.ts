@@ -62,19 +62,25 @@ export const isConnectionPoolError = (error: unknown): error is ConnectionPoolEr
 
 const MOST_WRAPPERS = 100
 
-/** Searches the errors that SQL clients and query builders wrap round one another, in whichever field or `Cause`. */
-export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => {
+/**
+ * Searches the errors that SQL clients and query builders wrap round one another, in whichever field or `Cause`. It does not
+ * look inside those that pass the test.
+ */
+export const findAllInside = (error: unknown, test: (inner: unknown) => boolean): Array<unknown> => {
   const found = new Set([error])
+  const matches: Array<unknown> = []
   for (const wrapper of found) {
-    if (test(wrapper)) return wrapper
+    if (test(wrapper) && matches.push(wrapper)) continue
     if (!Predicate.isObject(wrapper) || found.size > MOST_WRAPPERS) continue
     const fields = Object.values(Object.getOwnPropertyDescriptors(wrapper)).flatMap(({ value }): unknown => value)
     for (const inner of fields) if (inner instanceof Error || Cause.isCause(inner)) found.add(inner)
     if ("cause" in wrapper) found.add(wrapper.cause)
     for (const inner of Cause.isCause(wrapper) ? errorsOf(wrapper) : thrownBy(wrapper)) found.add(inner)
   }
-  return undefined
+  return matches
 }
+
+export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => findAllInside(error, test)[0]
 
 /**
  * Finds a pool error inside any wrapper, such as a query builder's.

@@ -1,4 +1,4 @@
-import { setImmediate } from "node:timers"
+import { clearTimeout, setImmediate, setTimeout } from "node:timers"
 import { type Cause, Effect, Exit, Fiber as Fibers, Scope } from "effect"
 import { callback, catchCause, type Fiber, forkDetach, forkScope, inScope, interruptSoon, TimeoutError } from "#effect"
 import { STEPS } from "../core/StallClock.js"
@@ -69,6 +69,13 @@ export const closeOnError = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Ef
 
 /** Ends after the event loop has next read its sockets. It takes real time, whatever the `Clock`. */
 export const nextTurn: Effect.Effect<void> = callback((resume) => void setImmediate(resume, Effect.void))
+
+/** For a pause that waits for the server rather than for the program. It takes real time, whatever the `Clock`. */
+export const sleepInRealTime = (millis: number): Effect.Effect<void> =>
+  callback((resume) => {
+    const timer = setTimeout(resume, millis, Effect.void)
+    return Effect.sync(() => clearTimeout(timer))
+  })
 
 const REFUSALS_IN_A_TURN = 50
 let refusals = 0

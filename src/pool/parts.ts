@@ -45,6 +45,8 @@ export class CallerLoan extends Loan {
   batch: Batch<this> | undefined = undefined
   /** Set if it differs from the pool's. */
   declare leakTimeout?: number
+  /** Set if a test has taken the borrow from the pool. It has the connection once that is ready. */
+  declare diverted?: { connection?: unknown }
 
   constructor(
     readonly site: Site | undefined,

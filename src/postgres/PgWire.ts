@@ -2,6 +2,7 @@ import type { Socket } from "node:net"
 import { TLSSocket } from "node:tls"
 import type pg from "pg"
 import type { Endpoint } from "../options/target.js"
+import type { Imitator, Send } from "../session/sandbox/Imitator.js"
 import type { RequestSettings } from "../session/settings/requestSettings.js"
 import type { Ask, Done, Link, RawCall, Run, ServerState, Statement, Terms } from "../session/Wire.js"
 import type { TextRow, Wire, WireContext, WireEvents } from "../session/Wire.js"
@@ -22,18 +23,21 @@ import type { PgConfig } from "./connect/PgConfig.js"
 import type { Proofs } from "./proofs/Proofs.js"
 import { Pipeline } from "./protocol/Pipeline.js"
 import { readChannel, readParameterStatus, Reply } from "./protocol/replies.js"
+import type { Step } from "./protocol/Request.js"
 import { describeUnexplained, type Given, newSession, readGiven } from "./reset/baseline.js"
 import { Cleaner, type CleanerEvents } from "./reset/Cleaner.js"
 import { keepSetUp } from "./reset/keepSetUp.js"
 import { ALLOWS_DO } from "./reset/PooledCleaning.js"
 import { COUNT_SEQUENCES } from "./reset/Sequences.js"
 import { type Findings, tryCleaning } from "./reset/tryCleaning.js"
+import { PgImitator } from "./sandbox/PgImitator.js"
 import { READ_ONLY_TRANSACTION } from "./statements/frame.js"
 import { OwnRequests } from "./statements/OwnRequests.js"
 import { OwnStatement } from "./statements/OwnStatement.js"
 import { ProofSender } from "./statements/ProofSender.js"
 import { ProvedLoan } from "./statements/ProvedLoan.js"
 import { StatementPlanner } from "./statements/StatementPlanner.js"
+import { GIVES_TRANSACTION_IDS } from "./statements/TransactionId.js"
 import { HAS_WRITTEN } from "./statements/WriteCheck.js"
 
 export const lastResult = (result: PgResult): pg.QueryResult => (Array.isArray(result) ? result.at(-1)! : result)
@@ -105,8 +109,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     // What the server said last is worth more than pg's "terminated unexpectedly".
     client.on("error", (error) => {
       this.isEndKnown = true
+      events.noteError(error, true)
       events.died(pipeline.lastError ?? error)
     })
+    client.connection.prependListener("errorMessage", (error) => events.noteError(error))
     client.on("end", () => {
       events.died(new Error("the connection has ended"))
       this.own.pin.clear()
@@ -174,12 +180,26 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.planner.beginLater(terms)
   }
 
+  commitCheck(): string | undefined {
+    return this.transaction === "open" ? this.planner.transactionId.statusSql : undefined
+  }
+
+  imitator(send: Send): Imitator {
+    const runSteps = (steps: ReadonlyArray<Step>): Promise<void> =>
+      this.unlessClosed(
+        new Promise((resolve, reject) =>
+          this.pipeline.sendSteps(steps, (failure) => (failure ? reject(failure.error) : resolve()))
+        )
+      )
+    return new PgImitator(send, runSteps, this.planner, this.cleaner!)
+  }
+
   textRows(result: PgResult): ReadonlyArray<TextRow> {
     return lastResult(result).rows as Array<TextRow>
   }
 
-  call(method: string, args: Array<unknown>, guard: pg.Client): unknown {
-    const { client, events } = this
+  call(method: string, args: Array<unknown>, guard: pg.Client, events: WireEvents): unknown {
+    const { client } = this
     if (method === "query") return queueQuery(this.pgClient, args, (statement) => events.enqueueRaw(statement))
     // pg would report a transaction of the pool's own too, such as the one that keeps a pooler's session.
     if (method === "getTransactionStatus" && this.planner.transaction === "none") return "I"
@@ -207,8 +227,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
   }
 
   timeOut(raw: RawCall, isRunning: boolean): void {
-    if (isRunning) this.pgClient.answerEarly(Object.assign(new Error(READ_TIMEOUT), { code: CANCELLED }))
-    else raw.refuse(new Error(READ_TIMEOUT))
+    const error = Object.assign(new Error(READ_TIMEOUT), isRunning && { code: CANCELLED })
+    if (isRunning) this.pgClient.answerEarly(error)
+    // It does nothing to a call that has started.
+    raw.refuse(error)
   }
 
   requestCancel(peer: Endpoint, signal: AbortSignal): Promise<void> {
@@ -267,11 +289,13 @@ export class PgWire implements Wire<pg.Client, PgResult> {
       ranIn: (pid) => pid !== (this.pid ??= pid) && this.link === "proxied" && this.use("pooled", cleaner)
     }
     const cleaner = new Cleaner(this.context, events, link === "routed" || this.findings.garblesCleaning)
-    const [snapshot, sequences, written] = await askEach(run, [newSession(atLogin), COUNT_SEQUENCES, HAS_WRITTEN])
+    const questions = [newSession(atLogin), COUNT_SEQUENCES, HAS_WRITTEN, GIVES_TRANSACTION_IDS]
+    const [snapshot, sequences, written, ids] = await askEach(run, questions)
     this.given = await readGiven(run, snapshot, this.login.settings)
     this.allowsDo = link !== "direct" && (await askEach(run, [ALLOWS_DO]))[0]?.[0] === "1"
     if (sequences) cleaner.sequences.counted(sequences)
     this.planner.writeCheck.isSupported = written !== undefined
+    this.planner.transactionId.isSupported = ids !== undefined
     this.use(link, (this.cleaner = cleaner))
     const loss = (): unknown => this.socket.destroyed && (this.pipeline.lastError ?? true)
     await tryCleaning({ cleaner, link, run, clean: () => this.clean(), loss })
@@ -344,6 +368,10 @@ export class PgWire implements Wire<pg.Client, PgResult> {
 
   get transaction(): "none" | "open" {
     return this.planner.transaction === "none" ? "none" : "open"
+  }
+
+  get hasFailed(): boolean {
+    return this.planner.transaction === "failed"
   }
 
   get paused(): boolean {

@@ -5,6 +5,7 @@ import type { Quoting } from "../sqltext/redact.js"
 import { isCancelled } from "./connect/cancel.js"
 import { UNBOUND } from "./connect/Login.js"
 import type { PgConfig } from "./connect/PgConfig.js"
+import { imitateError, kindOfError } from "./errors.js"
 import { readLockWaits } from "./lockWaits.js"
 import { PgWire } from "./PgWire.js"
 import { Proofs } from "./proofs/Proofs.js"
@@ -58,6 +59,9 @@ const common: Omit<Dialect<PgWire>, "createWire"> = {
   holdingsSql: `SELECT (SELECT pg_catalog.count(*) FROM pg_catalog.pg_listening_channels()) + pg_catalog.count(*)
     FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()`,
   isCancelled,
+  kindOfError,
+  imitateError,
+  sleepSql: (seconds) => `SELECT pg_catalog.pg_sleep(${seconds})`,
   quoting,
   promiseMethods: ["query", "connect", "end"],
   rolledBack: () => ({ command: "ROLLBACK", rowCount: null, oid: null, rows: [], fields: [] }),

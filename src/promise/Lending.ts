@@ -11,6 +11,8 @@ import type { End, Taker } from "../pool/startPool.js"
 import { abortErrorOf, onAbort } from "../session/cancel/signals.js"
 import { setUpReplacedQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
+import { markOutcome } from "../session/outcomeMarks.js"
+import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
@@ -18,7 +20,8 @@ import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
-import { type Callback, type Request, SITE_DEPTH } from "./Request.js"
+import { type Callback, Request, SITE_DEPTH } from "./Request.js"
+import { NO_TERMS } from "./view.js"
 
 /** The pool behind a drop-in, which may be its own or an Effect program's. */
 export interface Backing<W extends Wire> {
@@ -87,6 +90,21 @@ export class Lending<W extends Wire> {
     if (signals) borrow.stopListening = onAbort(signals, (error) => borrow.abort(error, leave))
   }
 
+  /** The sandbox's connection is borrowed like any other, so that the `connect` listeners have set it up. */
+  sandbox(): Promise<OpenSandbox> {
+    const request = Object.assign(new Request(undefined, NO_TERMS), { isForSandbox: true })
+    return this.backing.running.sandboxes.openForAll(
+      () =>
+        new Promise((resolve, reject) =>
+          this.borrow(request, (error, borrowed: Borrowed) =>
+            error
+              ? reject(error)
+              : resolve({ session: request.session as Session<W>, release: () => borrowed.release(false) })
+          )
+        )
+    )
+  }
+
   /** Calls that were made before this still get their turn. */
   async end(): Promise<void> {
     await this.calls.close(() => Effect.runPromise(this.backing.close))
@@ -128,9 +146,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     calls.served()
     calls.ended()
-    this.request.runInAsyncScope(() =>
-      dropIn.refused(this.callback, error instanceof ConnectError ? error.cause : error)
-    )
+    const shown = error instanceof ConnectError ? markOutcome(error.cause, "not-stored") : error
+    this.request.runInAsyncScope(() => dropIn.refused(this.callback, shown))
   }
 
   batched(error: Error | undefined, result: unknown): void {
@@ -161,7 +178,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     lending.known.set(session, known)
     known.stopWatching = watchForDeath(session, known, dropIn)
     backing.reached?.()
-    const hooks = dropIn.connectHooks()
+    const hooks = session.sandbox ? [] : dropIn.connectHooks()
     if (hooks.length === 0) return this.hand(known, end)
     this.phase = "setting-up"
     const { background, settings } = backing.running
@@ -190,7 +207,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     if (this.request.isPoolQuery) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
-    this.lending.dropIn.lent(this, client)
+    if (this.request.isForSandbox) this.callback(undefined, this)
+    else this.lending.dropIn.lent(this, client)
   }
 
   /** 5. As with the drivers' own pools, statements that were sent before the release still run to their end. */
@@ -250,7 +268,8 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     const { session } = this.connection
     lending.known.get(session)!.holder = undefined
-    if (outcome === "success" && !this.request.isPoolQuery) warnOfLostEffect(session, this.request.site)
+    if (outcome === "success" && !this.request.isPoolQuery && !this.request.isForSandbox)
+      warnOfLostEffect(session, this.request.site)
     if (outcome === "success" && this.request.isPoolQuery && session.inTransaction())
       this.request.undone = leftOpen(lending.dropIn.remedies)
     if (this.request.isPoolQuery) this.noteAnswer()
@@ -266,6 +285,6 @@ const watchForDeath = <W extends Wire>(session: Session, known: Known<W>, dropIn
     // On a later turn, so that the borrower's statements fail first.
     setImmediate(() => {
       known.holder?.giveBack("failure")
-      dropIn.lost?.(known.first, known.last, diedIdle)
+      if (!session.sandbox) dropIn.lost?.(known.first, known.last, diedIdle)
     })
   })

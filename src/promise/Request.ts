@@ -27,6 +27,8 @@ export class Request extends AsyncResource {
   session: Session | undefined = undefined
   /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
   undone: Error | undefined = undefined
+  /** Set if the pool itself borrows, for a sandbox. The drop-in then shows the client to nobody. */
+  declare isForSandbox?: true
 
   constructor(
     readonly site: Site | undefined,

@@ -6,6 +6,7 @@ import type { Stats } from "../diagnostics/Stats.js"
 import { BadOption } from "../options/rules.js"
 import type { ConnectionPool, Observable } from "../pool/api.js"
 import { configError } from "../pool/errors.js"
+import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 
 /** What the Promise pools have beyond the pools that they replace. */
 export interface PoolTools {
@@ -17,6 +18,11 @@ export interface PoolTools {
   history(): Promise<History>
   /** Changes the size while running. A surplus closes as it is released. */
   resize(sizes: Parameters<ConnectionPool<never>["resize"]>[0]): Promise<void>
+  /**
+   * For tests: until that object's `end()`, everything on this pool runs in one transaction, which is then rolled back.
+   * @example const ended = new Pool().sandbox().then((sandbox) => sandbox.end())
+   */
+  sandbox(): Promise<OpenSandbox>
   /** For `PoolHttp`, in an Effect program. */
   readonly observable: Observable
 }
@@ -36,7 +42,8 @@ export const resizeTo = (pool: Pick<ConnectionPool<never>, "resize">, size: unkn
 /** They are not enumerable, as methods are not. */
 export const addTools = <Pool extends object>(
   target: Pool,
-  pool: Observable & Pick<ConnectionPool<never>, "resize">
+  pool: Observable & Pick<ConnectionPool<never>, "resize">,
+  sandbox: PoolTools["sandbox"]
 ): Pool & PoolTools => {
   const tools: PoolTools = {
     stats: () => run(pool.stats),
@@ -47,6 +54,7 @@ export const addTools = <Pool extends object>(
       if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))
       return run(pool.resize(sizes))
     },
+    sandbox,
     observable: pool
   }
   for (const [name, value] of Object.entries(tools)) {

@@ -3,6 +3,7 @@ import type { DurationInput } from "#effect"
 import type { ServerRole } from "../options/target.js"
 import type { PoolOptions } from "../pool/PoolOptions.js"
 import type { Secret } from "../pool/readOptions.js"
+import type { Faults } from "./faults/Faults.js"
 
 /** The options that `PgPool` and `MysqlPool` share. */
 export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
@@ -29,4 +30,6 @@ export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
   readonly silenceCheckInterval?: DurationInput | undefined
   /** How many pools like this one use the server. Start-up warns if they cannot all fit. */
   readonly instances?: number | undefined
+  /** For tests: `Faults.make()`, through which a test makes the database fail. */
+  readonly faults?: Faults | undefined
 }

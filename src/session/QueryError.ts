@@ -2,6 +2,7 @@ import { Data, Option } from "effect"
 import { describeError, formatMillis, property } from "../diagnostics/words.js"
 import { type Quoting, redact, redactMessage, type Sent } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
+import { markOutcome } from "./outcomeMarks.js"
 import { SettingsRefusal } from "./settings/requestSettings.js"
 
 /** A statement did not succeed. Neither this error nor its `cause` prints a query value. */
@@ -73,6 +74,15 @@ export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
         : "The statement was not sent. Borrow another connection.")
   })
 
+export const commitAborted = (cause: unknown): QueryError =>
+  new QueryError({
+    reason: "connection-lost",
+    mayBeStored: false,
+    code: codeOf(cause),
+    cause,
+    message: `The connection was lost at COMMIT: ${describeError(cause)}. The server says that the transaction was rolled back, so it is safe to repeat.`
+  })
+
 /** For `connection.lost`, where no statement has failed. */
 export const sessionLost = (cause: unknown): QueryError =>
   new QueryError({
@@ -96,5 +106,7 @@ export const released = (): QueryError =>
   })
 
 /** The pool itself refuses a statement, without sending it. */
-export const refused = (message: string, code?: string): QueryError =>
-  new QueryError({ reason: "rejected", message, code, cause: Object.assign(new Error(message), code && { code }) })
+export const refused = (message: string, code?: string): QueryError => {
+  const cause = markOutcome(Object.assign(new Error(message), code && { code }), "not-stored")
+  return new QueryError({ reason: "rejected", message, code, cause })
+}

@@ -2,11 +2,16 @@
 import { AsyncResource } from "node:async_hooks"
 import { setImmediate } from "node:timers"
 import type { Endpoint } from "../options/target.js"
+import type { Traits } from "../sqltext/classify.js"
 import { LoanActivity } from "./LoanActivity.js"
-import { connectionLost, rejected, released, scrub, timedOut } from "./QueryError.js"
+import { markOutcome } from "./outcomeMarks.js"
+import { connectionLost, type QueryError, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./connect/Server.js"
+import { LostStatement } from "./statements/LostStatement.js"
+import { judgeDriverError, mayCommit } from "./statements/outcome.js"
 import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
-import type { Ask, Dialect, RawCall, Run, Statement, Wire, WireContext, WireEvents } from "./Wire.js"
+import type { Ask, CommitCheck, CommitStatus, Dialect, Done, RawCall, Run, Statement } from "./Wire.js"
+import type { Wire, WireContext, WireEvents } from "./Wire.js"
 
 /**
  * Behind a proxy a cancel cannot be confirmed, and so may cost the connection. A late batch is often only waiting
@@ -31,6 +36,20 @@ export interface SessionContext<W extends Wire = Wire> extends WireContext {
   readonly startTimer: (millis: number, expire: () => void) => () => void
   /** Sets about stopping the running statement on the server. */
   readonly cancel: (session: Session, queue: Pick<StatementQueue, "hold" | "letGo">) => Cancellation
+  /** Finds out what has become of a COMMIT whose session has died. It never rejects. */
+  readonly settleCommit: (session: Session, check: CommitCheck) => Promise<CommitStatus>
+  /** With the option `faults`, it takes the place of `wire.send` for a borrower's statement. */
+  readonly sendWithFaults:
+    ((session: Session, statement: Statement, traits: Traits, done: Done<unknown>) => void) | undefined
+}
+
+/** Makes a session that serves one loan inside a sandbox. */
+export interface InSandbox<W extends Wire> {
+  /** The sandbox's real session. */
+  readonly parent: Session<W>
+  /** The test that the sandbox belongs to. */
+  readonly test: object | undefined
+  createWire(session: Session<W>): W
 }
 
 /** Gives a raw statement the terms of its loan, or else the error that refuses it. */
@@ -45,6 +64,8 @@ export interface Failure {
   readonly leftRunning: boolean
   /** The pool, rather than a fault, has ended it. */
   readonly retired: boolean
+  /** Set with `leftRunning`. */
+  readonly lost: LostStatement | undefined
 }
 
 /** Takes a connection's statements from its borrowers to its wire, and their answers back. */
@@ -67,7 +88,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** Set when a signal has ended the latest loan. */
   private abortedWith: Error | undefined = undefined
   private cleaningScheduled = false
-  // These four belong to the running statement.
+  // These belong to the running statement.
+  /** While it runs, a transaction that the pool has put round it for a pooler can pass for the borrower's. */
+  private beganInTransaction = false
+  private commitCheck: CommitCheck | undefined = undefined
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
   private overdue: Job | undefined = undefined
@@ -76,12 +100,13 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   constructor(
     readonly context: SessionContext<W>,
     readonly endpoint: Endpoint,
-    password: string | undefined
+    password: string | undefined,
+    readonly sandbox?: InSandbox<W>
   ) {
     this.queue = new StatementQueue((job) => this.start(job), context.now)
     this.activity = new LoanActivity(this, this.queue, context.dialect, context.classify)
-    this.server = new Server(endpoint, context.seen)
-    this.wire = context.dialect.createWire(endpoint, password, this, context)
+    this.server = sandbox?.parent.server ?? new Server(endpoint, context.seen)
+    this.wire = sandbox?.createWire(this) ?? context.dialect.createWire(endpoint, password, this, context)
   }
 
   /** 1. It joins the queue, and starts at once if it is alone there. */
@@ -96,9 +121,10 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** 2. The wire sends it, with any cleaning that is owed. */
   private start(job: Job): void {
     const { statement } = job
-    const { classify, dialect, startTimer } = this.context
+    const { classify, dialect, sendWithFaults, startTimer } = this.context
+    const isBorrowers = !statement.internal && !statement.forwarded
     const queryTimeout = statement.raw?.timeout ?? this.context.queryTimeout
-    if (queryTimeout < Infinity && !statement.internal && !statement.onRow) {
+    if (queryTimeout < Infinity && isBorrowers && !statement.onRow) {
       this.stopTimer = startTimer(queryTimeout + (this.wire.isProving ? PROOF_ALLOWANCE : 0), () => {
         if (job !== this.queue.current) return
         this.overdue = job
@@ -111,7 +137,11 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.bytesWrittenBefore = this.wire.socket.bytesWritten
     const traits = classify(statement.text)
     if (!statement.internal && !this.settingUp) this.activity.note(statement, traits)
-    this.wire.send(statement, traits, (error, result) => this.finish(job, error, result))
+    this.beganInTransaction = this.wire.transaction === "open"
+    if (isBorrowers && traits.isCommit) this.commitCheck = this.wire.commitCheck?.()
+    const done: Done<unknown> = (error, result) => this.finish(job, error, result)
+    if (sendWithFaults && isBorrowers && !this.settingUp) sendWithFaults(this, statement, traits, done)
+    else this.wire.send(statement, traits, done)
   }
 
   /** On a stalled socket a raw call would wait for ever behind one that has timed out, so its own timeout starts at once. */
@@ -130,11 +160,13 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     const { statement } = job
     const { dialect } = this.context
     const shown = statement.serves ?? statement
+    if (error) this.noteError(error)
     const isSafe = this.settle(dialect.isCancelled(error))
     if (!error && !statement.internal) this.#record?.push(statement)
     if (!isSafe) this.queue.hold()
     this.queue.next()
     if (!isSafe) this.kill("a cancel that was meant for an earlier statement may still be on its way", true)
+    if (statement.forwarded) return job.answer(error as QueryError | undefined, result)
     // The driver has answered a raw call already.
     if (statement.raw) return
     if (!error) job.answer(undefined, result)
@@ -145,7 +177,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private settle(byCancel: boolean): boolean {
     const { cancellation } = this
     this.stopTimer?.()
-    this.stopTimer = this.cancellation = this.overdue = undefined
+    this.stopTimer = this.cancellation = this.overdue = this.commitCheck = undefined
     if (this.written) this.context.seen.writes++
     this.written &&= this.wire.transaction !== "none"
     return cancellation?.(byCancel) ?? true
@@ -170,7 +202,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   call(method: string, args: Array<unknown>, guard: W["client"], shape: Shape): unknown {
     this.shapeRaw = shape
     try {
-      return this.wire.call(method, args, guard)
+      return this.wire.call(method, args, guard, this)
     } finally {
       this.shapeRaw = undefined
     }
@@ -204,9 +236,9 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (this.queue.remove(({ statement }) => statement.raw === raw).length > 0) raw.refuse(error)
     if (this.running?.raw !== raw) return false
     const { isQuery, mayWrite } = this.context.classify(this.running.text)
-    const leavesNothing = isQuery && (!mayWrite || (this.abortedWith !== undefined && this.inTransaction()))
+    const leavesNothing = isQuery && (!mayWrite || (this.abortedWith !== undefined && this.beganInTransaction))
     // A cursor or COPY that waits for its user would not hear of a cancel, and cannot commit either.
-    const commitsUnread = copiesOutOfWrite.test(this.running.text) && !this.inTransaction()
+    const commitsUnread = copiesOutOfWrite.test(this.running.text) && !this.beganInTransaction
     const isHeldUp = this.wire.paused && !raw.stream?.writableEnded && !commitsUnread
     const endsWithConnection = raw.streams && (leavesNothing || isHeldUp)
     raw.abort(error, leavesNothing || endsWithConnection === true)
@@ -233,7 +265,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   private cancelRunning(): void {
     if (this.cancellation || !this.running || this.running.internal) return
-    this.cancellation = this.context.cancel(this, this.queue)
+    this.cancellation = this.wire.interrupt ? () => true : this.context.cancel(this, this.queue)
+    this.wire.interrupt?.()
     this.setPaused(false)
   }
 
@@ -303,23 +336,40 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (this.#failure) return
     const { current } = this.queue
     const leftRunning = sent && current !== undefined && !current.statement.internal
-    this.#failure = { cause, leftRunning, retired }
+    const lost = leftRunning ? this.lose(current.statement, cause, retired) : undefined
+    this.#failure = { cause, leftRunning, retired, lost }
     this.written ||= leftRunning
     this.settle(false)
     const waiting = this.queue.close()
     if (current) {
-      const { raw } = current.statement
-      const error = connectionLost(raw ? cause : scrub(cause, current.statement, this.context.dialect), sent)
-      raw?.refuse(error)
-      current.answer(error)
+      const { dialect } = this.context
+      const shown = current.statement.raw ? cause : scrub(cause, current.statement, dialect)
+      if (lost) lost.answer(current, shown, dialect)
+      else {
+        const error = connectionLost(shown, sent)
+        current.statement.raw?.refuse(error)
+        current.answer(error)
+      }
     }
     for (const job of waiting) this.turnAway(job)
     for (const listener of this.closeListeners) listener()
     this.closeListeners.clear()
   }
 
+  private lose(statement: Statement, cause: unknown, retired: boolean): LostStatement {
+    const { classify, dialect, settleCommit } = this.context
+    this.noteError(cause, true)
+    return new LostStatement(
+      mayCommit(statement, classify(statement.text), dialect.syntax, this.beganInTransaction),
+      this.commitCheck && !retired ? settleCommit(this, this.commitCheck) : undefined
+    )
+  }
+
   private turnAway(job: Job): void {
     const error = connectionLost(this.#failure!.cause, false)
+    // After a failed COMMIT, query builders send ROLLBACK, and report that one's error instead.
+    if (this.#failure!.lost?.mayBeStored && this.context.classify(job.statement.text).rollsBack)
+      markOutcome(error, "unknown")
     // On a later turn, in case its caller retries at once.
     if (job.statement.raw) setImmediate(() => job.statement.raw!.refuse(error))
     job.answer(error)
@@ -341,6 +391,14 @@ export class Session<W extends Wire = Wire> implements WireEvents {
 
   closeAfterLoan(): void {
     if (this.#fate === "reuse") this.#fate = "close-when-idle"
+  }
+
+  noteError(error: unknown, isLoss = false): void {
+    const { current } = this.queue
+    if (current?.statement.forwarded) return current.onError?.(error)
+    // The caller of a statement that is out of time gets an error while it may still succeed.
+    if (current && (isLoss || !this.overdue))
+      judgeDriverError(error, current.statement, this, this.beganInTransaction, isLoss)
   }
 
   wrote(): void {

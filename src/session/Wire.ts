@@ -6,6 +6,7 @@ import type { Endpoint, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
+import type { Imitator, Send } from "./sandbox/Imitator.js"
 import type { RequestSettings } from "./settings/requestSettings.js"
 
 /** A call that a borrower made on the driver's own client, held back until its turn. The driver answers it. */
@@ -15,6 +16,8 @@ export interface RawCall {
   refuse(error: unknown): void
   /** The running call has been aborted. Its borrower gets `error` in place of the server's for a cancel, or `atOnce`. */
   abort(error: Error, atOnce: boolean): void
+  /** On MySQL, gives the borrower this result, and never starts. */
+  answer?(result: unknown): void
   /** Calls back once the borrower has its answer, where the call has a callback or a promise that shows that. */
   readonly whenAnswered?: ((listener: () => void) => void) | undefined
   /** A cursor or COPY, which talks to the server by itself and ends only when its user sees to it. */
@@ -52,6 +55,8 @@ export interface Statement {
   /** On PostgreSQL, it runs with these or not at all. */
   readonly settings?: RequestSettings | undefined
   readonly raw?: RawCall
+  /** A sandbox sends it on its real session. Timeouts, faults and the wording of errors are left to the loan's own session. */
+  readonly forwarded?: boolean
   /** It stands for a batch of these reads. */
   readonly batchedReads?: ReadonlyArray<BatchedRead>
 }
@@ -138,9 +143,19 @@ export interface WireEvents {
   closeAfterLoan(): void
   /** The running statement has written, or may have. */
   wrote(): void
+  /** The driver is about to give this error to the running statement's caller. `isLoss` if the connection is gone. */
+  noteError(error: unknown, isLoss?: boolean): void
   /** `sent` is false when the running statement is known not to have run. */
   died(error: unknown, sent?: boolean): void
 }
+
+export type CommitStatus = "committed" | "aborted" | "unknown"
+
+/**
+ * How to learn whether a COMMIT took effect, should its reply be lost. It is either a query for another session, whose one
+ * value is a `CommitStatus` or `in progress`, or a function that knows.
+ */
+export type CommitCheck = string | (() => CommitStatus)
 
 export type Done<Result> = (error: unknown, result?: Result) => void
 
@@ -153,6 +168,10 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   readonly link: Link
   /** The borrower's transaction. */
   readonly transaction: "none" | "open" | "unknown"
+  /** That transaction has failed, and takes nothing but a rollback. */
+  readonly hasFailed?: boolean
+  /** The server has committed that transaction half way, as MySQL does at DDL, and the borrower has not ended it yet. */
+  readonly hasCommittedPart?: boolean
   /** A statement is open, but its reader is not asking for more. */
   readonly paused: boolean
   /** A count that grows whenever a cursor or stream sends or gets anything. */
@@ -177,14 +196,20 @@ export interface Wire<Client extends EventEmitter = EventEmitter, Result = unkno
   send(statement: Statement, traits: Traits, done: Done<Result>): void
   /** Opens a transaction along with the next statement, for protocols that can. */
   beginLater?(terms: Terms): void
+  /** For the open transaction, if anything can tell. */
+  commitCheck?(): CommitCheck | undefined
+  /** What a sandbox needs of this connection, which it has borrowed. `send` runs a statement on its session. */
+  imitator(send: Send): Imitator
+  /** Stops the running statement, on a wire that needs no help from another session for that. */
+  interrupt?(): void
   textRows(result: Result): ReadonlyArray<TextRow>
   /** The driver's result as `query` gives it. */
   present(this: void, result: Result): unknown
   /** Tells the borrower, in the driver's words, that this raw call is out of time. It may be running or waiting. */
   timeOut?(raw: RawCall, isRunning: boolean): void
   setPaused?(paused: boolean): void
-  /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds. */
-  call(method: string, args: Array<unknown>, guard: Client): unknown
+  /** Makes a borrower's call on the client. `guard` is the stand-in that the borrower holds, and `events` is its session. */
+  call(method: string, args: Array<unknown>, guard: Client, events: WireEvents): unknown
   /** A borrower reads this field of the client. */
   onRead?(field: string | symbol): void
   /** Asks for the running statement to be stopped, for protocols that can. Nothing confirms that it has arrived. */
@@ -240,6 +265,12 @@ export interface Dialect<W extends Wire = Wire> {
   isPermanent(error: unknown): boolean
   /** The statement ended because a cancel reached it. */
   isCancelled(error: unknown): boolean
+  /** `refusal` when the server has undone the statement and goes on, `fatal` when it ends the session. Otherwise nothing is known. */
+  kindOfError(error: unknown): "refusal" | "fatal" | undefined
+  /** The driver's errors, for a test that imitates them. */
+  imitateError(kind: "conflict" | "cancelled" | "lost"): Error
+  /** A query that takes this long. */
+  sleepSql(seconds: number): string
   quoting(error: unknown): Quoting
   /** The client's methods that return a promise when they are given no callback. */
   readonly promiseMethods: ReadonlyArray<string>

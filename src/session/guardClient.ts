@@ -6,6 +6,7 @@ import { abortableCall } from "./cancel/abortableCall.js"
 import { abortErrorOf, reasonIn, type Signals, withSignalOf } from "./cancel/signals.js"
 import { released } from "./QueryError.js"
 import type { Session, Shape } from "./Session.js"
+import { isCheckedCommit, settlingCommit } from "./transactions/lostCommit.js"
 import type { Wire } from "./Wire.js"
 
 type Fields = Record<string | symbol, unknown>
@@ -60,7 +61,8 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     /** Those that end the loan. */
     private readonly signals?: Signals | undefined
   ) {
-    this.common = commons.get(session) ?? commons.set(session, {}).get(session)!
+    const owner = session.sandbox?.parent ?? session
+    this.common = commons.get(owner) ?? commons.set(owner, {}).get(owner)!
     this.common.latest = this
     this.isSetUp = session.settingUp
     this.real = session.wire.client as unknown as Fields
@@ -108,9 +110,16 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     if (this.revoked && !session.context.dialect.helpers.includes(method)) return this.refuse(method, args)
     const signals = runsStatement.has(method) && withSignalOf(args[0], this.signals)
     const result = signals
-      ? abortableCall(session, signals, args, this.shape, (shape) => session.call(method, args, client, shape))
-      : session.call(method, args, client, this.shape)
+      ? abortableCall(session, signals, args, this.shape, (shape) => this.call(method, args, shape))
+      : this.call(method, args, this.shape)
     return result === this.real ? client : result
+  }
+
+  private call(method: string, args: Array<unknown>, shape: Shape): unknown {
+    const { session, client } = this
+    return method === "query" && isCheckedCommit(session, textIn(args[0]))
+      ? settlingCommit(session, args, () => session.call(method, args, client, shape))
+      : session.call(method, args, client, shape)
   }
 
   revoke(): void {

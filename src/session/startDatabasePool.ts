@@ -17,18 +17,23 @@ import { CannotClean } from "./CannotClean.js"
 import { Connector, isCertificateError } from "./connect/Connector.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
 import { CANCEL_WAIT, Canceller } from "./cancel/Canceller.js"
+import { FaultList } from "./faults/Faults.js"
+import { refuseBorrow, sendWithFaults } from "./faults/inject.js"
 import { LentConnection } from "./LentConnection.js"
 import { LockWatch } from "./locks/LockWatch.js"
 import { addOwnSession } from "./locks/ownSessions.js"
 import type { QueryError } from "./QueryError.js"
 import { QueryStatsByText, batchingOf } from "./statements/batching.js"
 import { RefusedWrites } from "./connect/RefusedWrites.js"
+import { Sandboxes } from "./sandbox/Sandboxes.js"
+import { outsideSandbox, testOf } from "./sandbox/tests.js"
 import type { Session, SessionContext } from "./Session.js"
 import { setUpSession } from "./connect/setUp.js"
 import { watchSilence } from "./liveness/silence.js"
 import { checkStandalone, type Remedies } from "./statements/standalone.js"
 import { transact, type TransactionOptions } from "./transactions/transaction.js"
-import { ping, reset, takeBack } from "./upkeep.js"
+import { settleCommit } from "./transactions/lostCommit.js"
+import { ping, reset, takeBack, takeBackInSandbox } from "./upkeep.js"
 import type { Plan, Read, Statement, TextRow, Wire } from "./Wire.js"
 import { currentSettings } from "./settings/withSettings.js"
 
@@ -37,6 +42,7 @@ export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends Runnin
   readonly plan: P
   readonly context: SessionContext<W>
   readonly canceller: Canceller
+  readonly sandboxes: Sandboxes<W>
   readonly pool: RunningPool<Session<W>, LentConnection<W>>["pool"] & {
     readonly query: Query
     readonly transaction: Transaction<W>
@@ -49,6 +55,8 @@ export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends Runnin
 export interface Tuning extends Hidden {
   /** Somebody needs to know when a write is committed. */
   readonly watchesWrites?: boolean
+  /** It lends real connections inside a sandbox too. */
+  readonly ignoresSandboxes?: boolean
 }
 
 type Transaction<W extends Wire> = <A, E, R>(
@@ -73,19 +81,20 @@ const warnIfCrowded = (instances: number, maxSize: number, identity: TextRow): E
 export const startDatabasePool = <W extends Wire, P, R, Options>(
   options: Options & DatabaseOptions<LentConnection<W>, R>,
   makePlan: (plain: Plain<Options>) => P & Plan<W>,
-  { watchesWrites = false, ...tuning }: Tuning = {}
+  { watchesWrites = false, ignoresSandboxes = false, ...tuning }: Tuning = {}
 ): Effect.Effect<DatabasePool<W, P>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
-    const { plan, settings, own } = yield* checkOptions(options as Options & object, (plain) => {
+    const { plan, settings, own, faults } = yield* checkOptions(options as Options & object, (plain) => {
       const plan = makePlan(plain)
       const all = { ...plan.urlOptions, ...definedFields<object>(plain) }
-      return { plan, settings: { ...readSettings(all), ...definedFields(tuning) }, own: readAll(databaseRules, all) }
+      const [settings, own] = [{ ...readSettings(all), ...definedFields(tuning) }, readAll(databaseRules, all)]
+      return { plan, settings, own, faults: FaultList.of(own.faults) }
     })
     const { dialect } = plan
     // The background runs these two in the present context, which has R.
     const { password = plan.urlPassword, onConnect } = options as DatabaseOptions<LentConnection<W>>
     const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
-    const background = yield* currentSettings.update(makeBackground(settings.name), () => undefined)
+    const background = yield* currentSettings.update(outsideSandbox(makeBackground(settings.name)), () => undefined)
 
     const label = yield* labelFor(settings)
     const budget = SharedBudget.of(settings.budget)
@@ -116,6 +125,11 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
         queryStatsByText.of(context.classify((statement.serves ?? statement).text)) !== undefined,
       warnOnce: warningsOnce(background),
       cancel: canceller.cancel,
+      settleCommit: (session, check) =>
+        faults?.isDown(session.sandbox?.test)
+          ? Promise.resolve("unknown")
+          : settleCommit(session, check, canceller, background),
+      sendWithFaults: faults && sendWithFaults.bind(null, faults),
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
@@ -141,6 +155,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
           isCertificateError(error)
 
     let lockWatch: LockWatch | undefined
+    let sandboxes: Sandboxes<W> | undefined
     const kind: ConnectionKind<Session<W>, LentConnection<W>> = {
       acquire: Effect.gen(function* () {
         const session = yield* open
@@ -158,15 +173,27 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       isPermanent,
       lend: (session, fiber) => (session.beginLoan(), new LentConnection(session, fiber && currentSettings.get(fiber))),
       // A dead session refuses work anyway, and gives the better reason.
-      takeBack: (session, lent, outcome) => (session.failure ?? lent.revoke(), takeBack(session, outcome)),
+      takeBack: (session, lent, outcome) => {
+        if (!session.failure) lent.revoke()
+        return session.sandbox ? takeBackInSandbox(session, outcome) : takeBack(session, outcome)
+      },
+      divert: (fiber) =>
+        !sandboxes || ignoresSandboxes || sandboxes.isClaiming
+          ? undefined
+          : ((faults && refuseBorrow(faults, running!, plan.target, testOf(fiber))) ?? sandboxes.lend(fiber)),
       activity: (session) => session.activity,
       locks: () => lockWatch?.report() as LockReport<Session<W>> | undefined,
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
       isAnswered: () => connector.isAnswered,
-      batching: dialect.batchesReads && own.shareReads && own.reset === "auto" ? batchingOf(dialect) : undefined
+      // A fault strikes one caller's statement, so reads are not batched beside those.
+      batching:
+        dialect.batchesReads && own.shareReads && own.reset === "auto" && !faults ? batchingOf(dialect) : undefined
     }
     running = yield* startPool(settings, kind, background, label)
+    sandboxes = new Sandboxes(running)
+    // It runs before the pool closes, which would wait for their connections.
+    yield* Effect.addFinalizer(() => sandboxes.close())
     lockWatch = new LockWatch(running, canceller, background.now)
     running.timers.add("lock watch", () => lockWatch.step())
     const interval = own.silenceCheckInterval
@@ -195,6 +222,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       plan,
       context,
       canceller,
+      sandboxes,
       readOf
     })
   })

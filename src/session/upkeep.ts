@@ -20,6 +20,13 @@ export const takeBack = (session: Session, outcome: Outcome): Disposition => {
   return "keep"
 }
 
+/** A session in a sandbox serves one loan. Its wire rolls back what that has left open. */
+export const takeBackInSandbox = (session: Session, outcome: Outcome): Disposition => {
+  if (takeBack(session, outcome) === "close") session.kill("the pool closed it", true)
+  else session.whenIdle(() => session.wire.endLoan())
+  return "close"
+}
+
 /** Also fails when the server has been demoted, or the session is not as it was when first lent. */
 export const ping = async ({ wire, server, ask }: Session): Promise<void> => {
   const problem = await server.review(await wire.readState(ask))

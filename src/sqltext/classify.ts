@@ -97,6 +97,11 @@ export class Traits {
     return this.single && queryVerbs.has(this.verb)
   }
 
+  /** It is one COMMIT, after which no transaction is open. */
+  get isCommit(): boolean {
+    return this.commits && this.single && this.transaction === "ended" && this.verb !== "prepare"
+  }
+
   /** It shows no sign of leaving anything in the session. */
   get plain(): boolean {
     return this.ordinary && !this.contents.mayChangeSession

@@ -10,7 +10,7 @@ const { urls } = useExampleServers()
 /** What the examples in the source's comments take for granted. */
 const prelude = (root) => `
 import { Config, Effect, Stream } from "effect"
-import { ConnectionPool, findConnectionPoolError, isConnectionPoolError } from "${root}"
+import { ConnectionPool, findConnectionPoolError, isConnectionPoolError, outcomeOf } from "${root}"
 import { PoolHttp } from "${root}/http"
 import { createPool, MysqlPool } from "${root}/mysql2"
 import { statusHandler } from "${root}/node"
@@ -19,7 +19,7 @@ import whole from "${root}/mysql2"
 const rowsOfWhole = whole.createPool("").promise().query<Array<whole.RowDataPacket>>(whole.format(""))
 import { MysqlSql } from "${root}/sql-mysql2"
 import { PgSql } from "${root}/sql-pg"
-import { TestDriver } from "${root}/testing"
+import { Faults, TestDriver } from "${root}/testing"
 import type { PgClient } from "@effect/sql-pg/PgClient"
 import type { Key } from "#effect"
 import type * as Http from "#effect/http"

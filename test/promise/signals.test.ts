@@ -250,7 +250,10 @@ describe.each(drivers)("an abort on $name", (db) => {
 
     it("gives its reason to a Knex stream that is only starting", async () => {
       const { view, abort, reason } = open()
-      const rows = knex({ client: "pg", connectionPool: view }).on("query", abort).raw("SELECT 1").stream()
+      const rows = knex({ client: "pg", connectionPool: view })
+        .on("query", () => abort())
+        .raw("SELECT 1")
+        .stream()
       expect(await failure(rows.toArray())).toBe(reason)
     })
   } else {

@@ -42,11 +42,14 @@ describe.each([pgSql, mysqlSql])("a failed statement on $name", (db) => {
   // The stock MySQL client never calls a lost connection retryable.
   const lost = isPg && "ConnectionError"
 
-  it.scopedLive("is not retryable when the reply to its COMMIT, or to itself, is lost", () =>
+  it.scopedLive("is never run twice when the reply to its COMMIT, or to itself, is lost", () =>
     Effect.gen(function* () {
       const { sql, run, loseReplyTo } = yield* open()
       const commit = Effect.sync(() => loseReplyTo("COMMIT"))
-      expectUnsafe(yield* Effect.flip(retried(sql.withTransaction(Effect.andThen(run(pay), commit)))))
+      const transaction = retried(sql.withTransaction(Effect.andThen(run(pay), commit)))
+      // PostgreSQL is asked, and says that it has committed.
+      if (isPg) yield* transaction
+      else expectUnsafe(yield* Effect.flip(transaction))
       yield* eventually(stored, (count) => expect(count).toBe(1))
       loseReplyTo(pay)
       expectUnsafe(yield* Effect.flip(retried(run(pay))))

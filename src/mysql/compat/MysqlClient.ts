@@ -2,7 +2,9 @@ import type mysql from "mysql2"
 import { property } from "../../diagnostics/words.js"
 import type { Done, Statement, WireEvents } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
+import { closedByServer } from "../errors.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
+import { explainInSandbox } from "../sandbox/MysqlImitator.js"
 import type { StatementPlanner } from "../statements/StatementPlanner.js"
 import type { TransactionTracker } from "../statements/TransactionTracker.js"
 import { commandsFor, unprepareIfLong } from "./commands.js"
@@ -15,13 +17,6 @@ import type { MysqlResult } from "./results.js"
 const readOnlyErrors = new Set<unknown>([1290, 1792, 1836])
 
 const NO_RESULT: MysqlResult = { result: undefined, fields: undefined }
-
-/** The error that mysql2 would give a moment later. Programs retry on these fields. */
-const closedByServer = (): Error =>
-  Object.assign(new Error("Connection lost: The server closed the connection."), {
-    fatal: true,
-    code: "PROTOCOL_CONNECTION_LOST"
-  })
 
 /** Its caller has given neither a callback nor an error listener. The one listener is that of `watchErrors`. */
 const ignoresErrors = (command: Command): boolean => !hasCallback(command) && command.listenerCount("error") === 1
@@ -71,6 +66,8 @@ export class MysqlClient {
     const isRawSetUp = events.settingUp && statement.raw !== undefined
     const onError = (error: unknown): void => {
       failure ??= error
+      if (statement.forwarded) explainInSandbox(error)
+      events.noteError(error)
       // This cannot wait for `finish`: a raw call gets its error before the cleaning behind it has been answered.
       if (readOnlyErrors.has(property(error, "errno"))) events.server.refusedWrite()
       // A set-up that ignores its error would go on, and every loan would lack what it was to set.

@@ -316,6 +316,14 @@ export const failCommand = (command: Command, error: unknown): void => {
   else if (command.listenerCount("error") > 0) command.emit("error", error)
 }
 
+/** Gives a command that was never started the result of a statement without rows. */
+export const answerCommand = (command: Command, header: unknown): void => {
+  const { onResult } = command as CommandInternals
+  if (onResult) onResult.call(command, null, header, undefined)
+  else command.emit("result", header, 0)
+  command.emit("end")
+}
+
 /** ER_QUERY_INTERRUPTED */
 export const isCancelled = (error: unknown): boolean => (error as { errno?: unknown } | undefined)?.errno === 1317
 

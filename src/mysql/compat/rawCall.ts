@@ -2,7 +2,8 @@
 import type mysql from "mysql2"
 import { property } from "../../diagnostics/words.js"
 import type { Statement, WireEvents } from "../../session/Wire.js"
-import { abortCommand, collectCommands, type Command, divertPrepared, failCommand, hasCallback } from "./internals.js"
+import { abortCommand, answerCommand, collectCommands, type Command, divertPrepared } from "./internals.js"
+import { failCommand, hasCallback } from "./internals.js"
 
 export interface RawStatement extends Statement {
   readonly commands: ReadonlyArray<Command>
@@ -35,6 +36,10 @@ const enqueue = (events: WireEvents, commands: ReadonlyArray<Command>, text: unk
     raw: {
       start: () => (isWaiting = false),
       refuse,
+      answer: (result) => {
+        if (isWaiting) process.nextTick(answerCommand, last, result)
+        isWaiting = false
+      },
       abort: (error, atOnce) => abortCommand(last, error, atOnce),
       streams: !hasCallback(last)
     }

@@ -7,6 +7,10 @@ import { EndedTransaction } from "./EndedTransaction.js"
 
 /** Follows the borrower's transaction through the server's status flags. */
 export class TransactionTracker {
+  /** A statement such as DDL has ended a transaction that the borrower has not. */
+  hasCommittedPart = false
+  /** As far as its text shows, the latest statement has left a transaction open. */
+  private shouldBeOpen = false
   /** A transaction was open when the latest statement began. */
   private wasOpen = false
   /** The open transaction has had a statement other than a read. */
@@ -34,6 +38,9 @@ export class TransactionTracker {
   }
 
   noteStart(traits: Traits): void {
+    const staysAsItIs = traits.transaction === "same"
+    this.hasCommittedPart = staysAsItIs && (this.hasCommittedPart || (this.shouldBeOpen && !this.isOpen))
+    this.shouldBeOpen = staysAsItIs && this.isOpen
     this.wasOpen = this.isOpen
     // The verb counts too, because a write with RETURNING is answered as a read is.
     this.hasWritten = (this.hasWritten && this.wasOpen) || changesData.has(traits.verb)
@@ -51,6 +58,7 @@ export class TransactionTracker {
   }
 
   endLoan(): void {
+    this.hasCommittedPart = this.shouldBeOpen = false
     this.ended = undefined
   }
 }

@@ -9,6 +9,7 @@ import { negotiatesDirectly, type PgConfig } from "../connect/PgConfig.js"
 import { closesPortal, Sent, textOf, withParameters } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
 import { errorResponse } from "../protocol/replies.js"
+import { explainInSandbox, imitate } from "../sandbox/imitate.js"
 import type { StatementPlanner } from "../statements/StatementPlanner.js"
 import { type ClientParts, ClientRequest } from "./ClientRequest.js"
 import { ClientStream } from "./ClientStream.js"
@@ -110,7 +111,9 @@ export class PgClient {
       stream,
       named: this.named,
       reword: (error) =>
-        events.rawIsOverdue && error.code === CANCELLED ? Object.assign(new Error(READ_TIMEOUT), error) : error,
+        events.rawIsOverdue && error.code === CANCELLED
+          ? Object.assign(new Error(READ_TIMEOUT), error)
+          : explainInSandbox(error, this.call?.statement),
       onEnd: (error, isFromPool) => {
         if (this.call?.statement.raw) this.call.error = error
         this.endRequest(isFromPool ? error : undefined)
@@ -211,7 +214,8 @@ export class PgClient {
     const traits = statement.text === call?.statement.text ? call.traits : this.classify(statement.text)
     this.written = []
     this.request = new ClientRequest(statement, traits, written, this.parts, call?.rowReader)
-    this.planner.send(this.request)
+    if (statement.forwarded) imitate(this.request, this.planner, this.pipeline, this.classify)
+    else this.planner.send(this.request)
   }
 
   /** A tracer may add a comment to the caller's text, or send a statement of its own first. So may a subclass. */

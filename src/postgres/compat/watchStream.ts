@@ -21,7 +21,7 @@ const failReadsOnError = (cursor: Query): void => {
       return new Promise((resolve, reject) =>
         cursor.read!(rows, (error, all) => (error ? reject(error) : resolve(all)))
       )
-    const answer: typeof callback = (...results) => void (reading.delete(answer) && callback(...results))
+    const answer: typeof callback = (...results) => (reading.delete(answer) ? callback(...results) : undefined)
     reading.add(answer)
     return read!.call(cursor, rows, answer)
   }

@@ -148,7 +148,12 @@ export class Cleaner {
   }
 
   keepSetUp({ before, after, prepares, settings }: SetUpSteps): void {
-    this.setUp = { before: before.map(cleaning), after: [...after.map(cleaning), ...restoring(settings)], prepares }
+    this.setUp = {
+      before: before.map(cleaning),
+      after: [...after.map(cleaning), ...restoring(settings)],
+      prepares,
+      settings
+    }
   }
 
   /** Notes a borrower's statement as it is sent. */
@@ -220,6 +225,19 @@ export class Cleaner {
     if (this.changes.size > 0) this.changes.clear()
     if (link === "pooled") this.sequences.endLoan()
     return steps
+  }
+
+  /** For a sandbox, whose transaction must stay open. Their failure is not one of a cleaning. */
+  stepsInTransaction(what: "settings" | "session"): Array<Step> {
+    const { given, setUp } = this
+    const { login, usual, sequences } = UNNAMED
+    const reset = statements.step(false, "settings")
+    const seeded = { ...usual, bytes: withNewSeed(usual.bytes) }
+    const steps =
+      what === "settings"
+        ? [reset, login, statements.step(false, "role"), ...given, ...restoring(setUp.settings)]
+        : [reset, login, DEALLOCATE, ...setUp.before, seeded, sequences, ...given, ...setUp.after]
+    return steps.map(({ bytes, count }) => ({ bytes, count }))
   }
 
   /** Some servers take `DISCARD ALL` only by itself. A transaction pooler would then send it to any session. */

@@ -1,6 +1,6 @@
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
-import type { Protocol, Receiver } from "../protocol/Request.js"
+import type { Protocol, Receiver, Step } from "../protocol/Request.js"
 
 /** A statement that has been turned into messages, and waits to be sent. */
 export interface Outgoing extends Receiver {
@@ -13,6 +13,8 @@ export interface Outgoing extends Receiver {
   readonly parse?: Buffer | undefined
   /** Its Bind, if that is for the unnamed statement and portal. */
   readonly bind?: Buffer | undefined
+  /** A sandbox's steps, which must succeed too before the caller has its answer. */
+  after?: ReadonlyArray<Step> | undefined
   /** Asked for each attempt. `dropsNames` is true when a cleaning ahead of them will drop every prepared statement. */
   messages(dropsNames: boolean, proof: object | undefined): ReadonlyArray<Buffer>
   onSent?(): void

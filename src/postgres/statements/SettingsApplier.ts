@@ -82,6 +82,11 @@ export class SettingsApplier {
     this.lasting = false
   }
 
+  /** A sandbox has reset the session's settings inside the transaction. */
+  forget(): void {
+    this.originals = this.current = undefined
+  }
+
   before(statement: Statement, traits: Traits, situation: Situation): Applying | Error | undefined {
     const { settings, text } = statement
     const stage = situation.isFresh ? "blank" : this.stage

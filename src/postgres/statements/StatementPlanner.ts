@@ -1,5 +1,6 @@
 import { cleaningFailed, type Statement, type Terms, type WireContext, type WireEvents } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
+import { rolledBack } from "../errors.js"
 import type { Entry } from "../proofs/Proofs.js"
 import { simpleQuery, textOf, toExtended } from "../protocol/messages.js"
 import type { Pipeline } from "../protocol/Pipeline.js"
@@ -11,6 +12,7 @@ import type { PreparedRead } from "./PreparedRead.js"
 import type { ProvedLoan, Shortcut } from "./ProvedLoan.js"
 import { isHeld, type PinState } from "./SessionPin.js"
 import { SettingsApplier } from "./SettingsApplier.js"
+import { TransactionId } from "./TransactionId.js"
 import { WriteCheck } from "./WriteCheck.js"
 
 const NO_STEPS: ReadonlyArray<Step> = []
@@ -18,11 +20,6 @@ const COMMIT_FIRST = "COMMIT;"
 
 /** The prepared statement is gone, or its result has other types now. */
 const isOutdated = ({ code }: Failure["error"]): boolean => code === "26000" || code === "0A000"
-
-const rolledBack = (): Error =>
-  Object.assign(new Error("COMMIT became a rollback, because a statement in the transaction had failed"), {
-    code: "25P02"
-  })
 
 /** One try at sending a statement. There is another if the cleaning in front of it fails. */
 interface Attempt {
@@ -38,7 +35,8 @@ interface Attempt {
 /** Decides what is sent with each statement: the cleaning that is owed, BEGIN, settings, guards, and what a pooler needs. */
 export class StatementPlanner {
   readonly writeCheck: WriteCheck
-  private readonly settings = new SettingsApplier()
+  readonly transactionId = new TransactionId()
+  readonly settings = new SettingsApplier()
   /** A BEGIN that waits for the transaction's first statement. */
   private opener: Step | undefined = undefined
 
@@ -77,8 +75,9 @@ export class StatementPlanner {
     const refusal = statement.internal ? undefined : cleaner?.sequences.refusal(traits)
     const applying = refusal ?? this.settings.before(statement, traits, situation)
     if (applying instanceof Error) return pipeline.sync(() => outgoing.done(applying, true))
-    const framed = frame(statement, traits, situation, applying?.needsTransaction)
-    const isProvable = situation.sharesRequest && !statement.internal && this.usesProofs
+    const usual = frame(statement, traits, situation, applying?.needsTransaction)
+    const framed = outgoing.after ? { ...usual, after: [...usual.after, ...outgoing.after] } : usual
+    const isProvable = situation.sharesRequest && !statement.internal && !statement.forwarded && this.usesProofs
     const entry = isProvable ? this.proved.entryOf(outgoing) : undefined
     const isClean = isProvable && this.own.link === "direct" && !cleaner!.isUsed && !this.settings.isInSession
     const shortcut = isClean && mayUseProof ? this.proved.shortcut(outgoing, entry, situation) : undefined
@@ -97,11 +96,15 @@ export class StatementPlanner {
     if (applying && !applying.needsTransaction) before.push(...applying.steps)
     for (const step of framed.before) before.push(step)
     if (applying?.needsTransaction) before.push(...applying.steps)
+    const askId = this.transactionId.question(statement, traits, situation)
+    if (askId?.isBefore) before.push(askId.step)
     if (shortcut?.check) before.push(shortcut.check)
 
     // The guard of a prepared read fails if that has come to write.
     const check = shortcut?.read ? undefined : this.writeCheck.after(statement, traits, situation.sharesRequest)
-    const checks = check ? [check, ...(shortcut?.guards ?? [])] : (shortcut?.guards ?? NO_STEPS)
+    let checks = shortcut?.guards ?? NO_STEPS
+    if (check) checks = [check, ...checks]
+    if (askId?.isBefore === false && !shortcut?.read) checks = [askId.step, ...checks]
     const hasFollowers = checks.length > 0 || framed.after.length > 0 || framed.releases === true
     const sharesRequest = situation.sharesRequest && (before.length > 0 || hasFollowers)
     const payload = shortcut?.read?.payload ?? payloadOf(outgoing, dropsNames, sharesRequest, shortcut?.proof)
@@ -247,6 +250,7 @@ export class StatementPlanner {
     // Behind a pooler, a session that is no longer ours was cleaned as it was handed back.
     this.own.cleaner?.endLoan(this.own.link === "pooled" ? leftOpen : undefined)
     this.settings.endLoan()
+    this.transactionId.forget()
     this.own.pin.clear()
     this.opener = undefined
     if (leftOpen) this.own.transactionOwner = "pool"

@@ -64,6 +64,7 @@ const checkReachable = (
 
 /** Checks on a session, or stops it, from a second session on the same server. */
 export class Canceller {
+  #isClosed = false
   private readonly sides: SideSessions
   /** The servers that did not answer a probe. The next successful login removes one. */
   private readonly silentServers = new Set<string>()
@@ -76,7 +77,11 @@ export class Canceller {
   }
 
   get close(): Effect.Effect<void> {
-    return this.sides.close
+    return Effect.suspend(() => ((this.#isClosed = true), this.sides.close))
+  }
+
+  get isClosed(): boolean {
+    return this.#isClosed
   }
 
   isSilent(peer: Endpoint): boolean {

@@ -5,13 +5,13 @@ import type { Session, Shape } from "../Session.js"
 import type { Statement } from "../Wire.js"
 import { abortErrorOf, onAbort, reasonIn, type Signals } from "./signals.js"
 
-type Callback = (this: unknown, error?: unknown, ...results: Array<unknown>) => void
+export type Callback = (this: unknown, error?: unknown, ...results: Array<unknown>) => void
 
 /** A query of mysql2's has its callback in the first, and a config or query of pg's may have one in the second. */
 const callbackFields = ["onResult", "callback"]
 
 /** Puts what `wrap` makes in the place of the call's callback. False if it has none. */
-const wrapCallback = (args: Array<unknown>, wrap: (callback: Callback) => Callback): boolean => {
+export const wrapCallback = (args: Array<unknown>, wrap: (callback: Callback) => Callback): boolean => {
   const index = args.findLastIndex((arg) => typeof arg === "function")
   if (index >= 0) return Boolean((args[index] = wrap(args[index] as Callback)))
   const query = args[0] as Record<string, unknown>

@@ -5,6 +5,9 @@ import type { Statement } from "../Wire.js"
 export type Answer = (error: QueryError | undefined, result?: unknown) => void
 
 export class Job {
+  /** For a forwarded statement: gets the driver's error before a raw caller does. */
+  declare onError?: (error: unknown) => void
+
   constructor(
     readonly statement: Statement,
     /** Gone once the caller has its answer, or no longer wants it. A raw call never has one. */

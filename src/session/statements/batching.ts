@@ -5,6 +5,7 @@ import type { Batching } from "../../batch/BatchedRead.js"
 import { redact } from "../../sqltext/redact.js"
 import type { Traits } from "../../sqltext/classify.js"
 import type { LentConnection } from "../LentConnection.js"
+import { markOutcome } from "../outcomeMarks.js"
 import { rejected, scrub } from "../QueryError.js"
 import type { Session } from "../Session.js"
 import { Job } from "./StatementQueue.js"
@@ -51,6 +52,7 @@ export const batchingOf = (dialect: Dialect): Batching<Session, LentConnection> 
   },
   errorOf: ({ read, owner, error }) => {
     const { statement } = read as Read
+    markOutcome(error, "not-stored")
     // Promise code gets the cause, which is the driver's own error.
     return owner
       ? rejected(scrub(error, statement, dialect), statement, dialect.syntax)

@@ -1,6 +1,7 @@
-// Decides `QueryError.mayBeStored`: whether a failed statement may have stored something, and so is unsafe to repeat.
+// Decides whether a failed statement may have stored something, and so is unsafe to repeat.
 import type { Traits } from "../../sqltext/classify.js"
 import type { Syntax } from "../../sqltext/tokens.js"
+import { markOutcome } from "../outcomeMarks.js"
 import { QueryError } from "../QueryError.js"
 import type { Session } from "../Session.js"
 import type { Statement } from "../Wire.js"
@@ -14,7 +15,7 @@ const withOutcome = (error: QueryError, mayBeStored: boolean): QueryError => {
 }
 
 /** Outside a transaction even a SELECT may commit a write, through a function. On MySQL, DDL commits inside one too. */
-const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTransaction: boolean): boolean => {
+export const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTransaction: boolean): boolean => {
   if (statement.readOnly && !traits.controlsTransaction) return false
   if (inTransaction) return traits.transaction !== "same" || (syntax === "mysql" && !traits.ordinary)
   return !(traits.single && traits.transaction === "open")
@@ -22,9 +23,27 @@ const mayCommit = (statement: Statement, traits: Traits, syntax: Syntax, inTrans
 
 /** A procedure or script can commit one part and fail in the next, so its error does not mean that nothing was stored. */
 const commitsInParts = ({ text }: Statement, traits: Traits, syntax: Syntax): boolean => {
-  // A DO block can commit only through COMMIT or CALL. The functions that it uses cannot.
-  if (traits.single && traits.verb === "do") return syntax === "postgres" && /\b(commit|call)\b/i.test(text)
-  return traits.verb === "call" || (!traits.single && (syntax === "mysql" || traits.controlsTransaction))
+  // A DO block can commit only through COMMIT or CALL, which an escape could hide. The functions that it uses cannot.
+  if (traits.single && traits.verb === "do") return syntax === "postgres" && /\b(commit|call)\b|\\|\bu&/i.test(text)
+  if (traits.verb === "call" || (traits.verb === "execute" && syntax === "mysql")) return true
+  return !traits.single && (syntax === "mysql" || traits.controlsTransaction)
+}
+
+/** Marks the driver's own error for `outcomeOf`. */
+export const judgeDriverError = (
+  error: unknown,
+  statement: Statement,
+  { context: { classify, dialect }, wire }: Session,
+  inTransaction: boolean,
+  isLoss: boolean
+): void => {
+  const [{ syntax }, traits] = [dialect, classify(statement.text)]
+  const kind = isLoss ? "fatal" : dialect.kindOfError(error)
+  const commits = mayCommit(statement, traits, syntax, inTransaction)
+  const hasCommittedEarlier = syntax === "mysql" && inTransaction && !traits.ordinary
+  const isRefusedWhole = kind === "refusal" && !hasCommittedEarlier && !commitsInParts(statement, traits, syntax)
+  const isSafe = (!commits || isRefusedWhole) && !wire.hasCommittedPart
+  if (kind) markOutcome(error, isSafe ? "not-stored" : "unknown")
 }
 
 /** Returns `error` with the right `mayBeStored`. `inTransaction` is the state in which the statement started. */

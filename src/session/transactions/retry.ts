@@ -2,6 +2,7 @@ import { type Cause, Effect, Random } from "effect"
 import { catchCause, errorsOf, hasInterrupts } from "#effect"
 import { property } from "../../diagnostics/words.js"
 import { findInside } from "../../pool/errors.js"
+import { sleepInRealTime } from "../../pool/fibers.js"
 
 const FIRST_PAUSE = 10
 const LONGEST_PAUSE = 1_000
@@ -14,7 +15,8 @@ const isConflict = (cause: Cause.Cause<unknown>): boolean =>
 
 /**
  * Runs a whole transaction again after a conflict. `attempt` includes its borrow, so no connection is held during a
- * pause. The pause is random, so that two transactions that have collided do not collide again.
+ * pause. The pause is random, so that two transactions that have collided do not collide again. It takes real time,
+ * since the other transaction does not follow a `TestClock`.
  */
 export const retryConflicts = <A, E, R>(
   attempt: Effect.Effect<A, E, R>,
@@ -22,7 +24,7 @@ export const retryConflicts = <A, E, R>(
   maxPause = FIRST_PAUSE
 ): Effect.Effect<A, E, R> => {
   if (retries === 0) return attempt
-  const pause = Effect.flatMap(Random.next, (random) => Effect.sleep(random * maxPause))
+  const pause = Effect.flatMap(Random.next, (random) => sleepInRealTime(random * maxPause))
   return catchCause(attempt, (cause) =>
     isConflict(cause)
       ? Effect.flatMap(pause, () => retryConflicts(attempt, retries - 1, Math.min(2 * maxPause, LONGEST_PAUSE)))

@@ -22,7 +22,7 @@ const changeWords = words("insert update delete merge into")
 const ABORTED = "25P02"
 /** The wait has a limit, because a nested transaction that has caught its error may itself be waiting for the stream. */
 const ROLLBACK_WAIT = 5_000
-const cursorNames = new WeakMap<LentPg, NamePool>()
+const cursorNames = new WeakMap<object, NamePool>()
 
 /** A cursor takes queries only, not statements that change data. */
 const isQuery = (sql: string): boolean => {
@@ -58,7 +58,9 @@ export const cursorStream = (lent: LentPg, statement: Statement, route: PgRoute)
   if (!isQuery(statement.text)) return Effect.map(rowsOf(statement), handOutAll)
 
   return Effect.gen(function* () {
-    const names = cursorNames.get(lent) ?? cursorNames.set(lent, new NamePool("stream")).get(lent)!
+    // The loans of a sandbox share one session, and so its cursors' names.
+    const owner = lent.session.sandbox?.parent ?? lent
+    const names = cursorNames.get(owner) ?? cursorNames.set(owner, new NamePool("stream")).get(owner)!
     const name = names.take()
     const savepoint = yield* withFiber((fiber) => Exit.succeed(currentSavepoint.get(fiber)))
     const ownsTransaction = !lent.session.inTransaction()

@@ -99,9 +99,10 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
           failFast: false,
           leakTimeout: Infinity,
           instances: undefined,
-          lanes: undefined
+          lanes: undefined,
+          faults: undefined
         }
-        const running = yield* Effect.orDie(startPg({ ...options, ...own }))
+        const running = yield* Effect.orDie(startPg({ ...options, ...own }, { ignoresSandboxes: true }))
         const afterFailure = (error: unknown): Effect.Effect<void> => {
           if (!isConnectionPoolError(error)) return Effect.void
           // Subscribers that were listening wait for the server to return. Those that never got that far fail.

@@ -63,9 +63,11 @@ export const makeReadRoutes = (
   const rotation = [...replicas]
 
   const needOf = ({ stale, after, maxLag }: ReadOptions): Effect.Effect<Need, unknown> =>
-    Effect.suspend((): Effect.Effect<Need, unknown> => {
+    withFiber((fiber): Effect.Effect<Need, unknown> => {
       const token = after === undefined ? 0n : parsePosition(after)
       if (token === undefined) return Effect.fail(badToken())
+      // No replica has what a sandbox has written.
+      if (primary.sandboxes.covers(fiber)) return Effect.succeed({ position: PRIMARY_ONLY })
       const own = stale ? Effect.succeed(0n) : positions.required
       const need = (recent?: Recent): Effect.Effect<Need> =>
         Effect.map(own, (own) => ({ position: own > token ? own : token, recent }))

@@ -29,6 +29,7 @@ export const startReplica = <R>(
       url: undefined,
       overrides: undefined,
       budget: undefined,
+      faults: undefined,
       ssl: undefined,
       inherits: plan.config,
       password: url?.password ?? primary.password ?? plan.urlPassword,

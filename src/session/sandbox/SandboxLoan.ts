@@ -1,0 +1,169 @@
+import { describeError } from "../../diagnostics/words.js"
+import type { Traits } from "../../sqltext/classify.js"
+import { readOnlyByDefault, type Script } from "../../sqltext/transactionControl.js"
+import type { Statement } from "../Wire.js"
+import type { Sandbox } from "./Sandbox.js"
+import { Transaction } from "./Turns.js"
+
+const UNDOES_OTHERS =
+  "a transaction was rolled back after another loan had written while it was open, and that write would be undone too. " +
+  "Make the write inside the transaction or after it, or test this outside a sandbox"
+
+/** Turns one loan's transactions into savepoints. Each method runs in a turn of that loan. */
+export class SandboxLoan {
+  transaction: Transaction | undefined = undefined
+  /** Whether its latest transaction was committed. */
+  hasCommitted = false
+  /** On MySQL, `SET TRANSACTION` is for the next one. */
+  private isNextReadOnly: boolean | undefined = undefined
+  private isReadOnlyByDefault = false
+
+  constructor(private readonly sandbox: Sandbox) {}
+
+  begin(readOnly: boolean | undefined): void {
+    this.transaction ??= new Transaction(readOnly ?? this.isReadOnly)
+    this.hasCommitted = false
+    this.isNextReadOnly = undefined
+  }
+
+  private get isReadOnly(): boolean {
+    return this.transaction?.readOnly ?? this.isNextReadOnly ?? this.isReadOnlyByDefault
+  }
+
+  async run(
+    statement: Statement,
+    traits: Traits,
+    script: Script,
+    isStopped: () => Error | undefined
+  ): Promise<unknown> {
+    const { imitator } = this.sandbox
+    const before = this.transaction
+    // The server itself answers in a failed transaction, where it gets to see the statement.
+    const isAborted = before?.state === "undone" || (before?.state === "failed" && script.body === "")
+    const state = !before ? "none" : isAborted ? "aborted" : "open"
+    const refusal = imitator.refusal({ ...statement, readOnly: statement.readOnly || this.isReadOnly }, traits, state)
+    if (!script.begins && !script.setsTerms && (refusal || script.body === "")) this.isNextReadOnly = undefined
+    if (refusal && traits.commits) await this.end("rollback")
+    if (refusal) throw refusal
+    // On MySQL, BEGIN commits the open transaction.
+    if (script.begins && !imitator.abortsOnError) await this.end("commit")
+    if (script.begins) this.begin(script.readOnly)
+    // Under a savepoint of the borrower's, the server itself undoes READ ONLY at its end.
+    const isRealSet = script.setsTerms && script.readOnly && before?.hasOwnSavepoints && imitator.abortsOnError
+    if (script.setsTerms && !isRealSet) this.setReadOnly(script.readOnly)
+    const rest = isRealSet ? { ...script, body: undefined } : script
+    const result = rest.body === "" ? undefined : await this.forward(statement, traits, rest, isStopped)
+    const readOnly = this.transaction?.readOnly
+    if (script.ends) await this.end(script.ends)
+    if (script.chains) this.begin(readOnly)
+    return rest.body === "" ? imitator.answer(statement, script) : result
+  }
+
+  private setReadOnly(readOnly: boolean | undefined): void {
+    if (readOnly === undefined) return
+    if (this.transaction) this.transaction.readOnly = readOnly
+    else if (!this.sandbox.imitator.abortsOnError) this.isNextReadOnly = readOnly
+  }
+
+  private async forward(
+    statement: Statement,
+    traits: Traits,
+    script: Script,
+    isStopped: () => Error | undefined
+  ): Promise<unknown> {
+    const { sandbox, transaction } = this
+    const { imitator, turns, real } = sandbox
+    await this.makeRoom()
+    const needsSavepoint = transaction ? !transaction.savepoint : imitator.abortsOnError
+    const savepoint = needsSavepoint ? sandbox.nameSavepoint() : undefined
+    sandbox.users.delete(this)
+    if (transaction?.state !== "failed") await this.own(imitator.enter(this, sandbox.users, savepoint))
+    sandbox.users.add(this)
+    if (transaction && savepoint) turns.stack.push(Object.assign(transaction, { savepoint }))
+    const stopped = isStopped()
+    if (stopped) throw stopped
+    if (traits.verb === "rollback" && transaction?.undoesOthers === "savepoint") throw this.failAll(UNDOES_OTHERS)
+
+    const isCommitted = transaction ? script.ends === "commit" : traits.mayWrite
+    const isAlone = turns.stack.every((open) => open === transaction)
+    const readOnly = statement.readOnly || this.isReadOnly
+    const passage = {
+      script,
+      isStandalone: !transaction,
+      checksConstraints: isCommitted && isAlone,
+      releases: transaction ? undefined : savepoint
+    }
+    if (transaction) transaction.hasWritten ||= traits.mayWrite && !readOnly
+    if (transaction) transaction.hasOwnSavepoints ||= traits.controlsTransaction && script.body === undefined
+    try {
+      const result = await imitator.forward(this, readOnly ? { ...statement, readOnly } : statement, traits, passage)
+      if (!transaction && traits.mayWrite && !readOnly) this.noteStored()
+      this.isReadOnlyByDefault =
+        readOnlyByDefault(statement.text, real.context.dialect.syntax) ?? this.isReadOnlyByDefault
+      return result
+    } catch (error) {
+      if (imitator.endsAll(error) || real.wire.transaction === "none")
+        sandbox.fail(`the server has rolled back its transaction (${describeError(error)})`)
+      else if (!transaction && real.wire.hasFailed) await this.undo(savepoint!)
+      throw error
+    } finally {
+      if (traits.isQuery) this.isNextReadOnly = undefined
+      if (transaction) transaction.state = real.wire.hasFailed ? "failed" : "open"
+    }
+  }
+
+  /** The newer transactions leave the stack where they can, so that their rollback undoes nothing of this loan's. */
+  private async makeRoom(): Promise<void> {
+    const { imitator, turns } = this.sandbox
+    for (let top = turns.stack.at(-1); top && top !== this.transaction; top = turns.stack.at(-1)) {
+      if (top.state === "failed" && !top.canStepAside) throw this.failAll(UNDOES_OTHERS)
+      if (!top.canStepAside) return
+      if (top.state === "failed") await this.undo(top.savepoint!)
+      else await this.own(imitator.run(`RELEASE SAVEPOINT ${top.savepoint}`))
+      Object.assign(turns.stack.pop()!, { savepoint: undefined, state: top.state === "failed" ? "undone" : "open" })
+    }
+  }
+
+  async end(how: "commit" | "rollback"): Promise<void> {
+    const { transaction, sandbox } = this
+    const { imitator, turns } = sandbox
+    if (!transaction) return
+    if (transaction.savepoint) await this.makeRoom()
+    const { savepoint, undoesOthers, hasWritten } = transaction
+    if (savepoint && how === "commit" && turns.stack.length === 1) {
+      await imitator.checkConstraints().catch(async (error) => {
+        await this.end("rollback")
+        throw error
+      })
+    }
+    this.transaction = undefined
+    if (savepoint) turns.stack.pop()
+    if (savepoint && how === "rollback" && undoesOthers !== "never") throw this.failAll(UNDOES_OTHERS)
+    if (savepoint)
+      await (how === "commit" ? this.own(imitator.run(`RELEASE SAVEPOINT ${savepoint}`)) : this.undo(savepoint))
+    if (how === "commit" && hasWritten) this.noteStored()
+    this.hasCommitted = how === "commit"
+    await this.own(imitator.endTransaction(this, how))
+  }
+
+  /** Outside a sandbox this write would now last, whatever becomes of the open transactions. */
+  private noteStored(): void {
+    for (const open of this.sandbox.turns.stack) open.undoesOthers = open.hasOwnSavepoints ? "savepoint" : "whole"
+  }
+
+  private undo(savepoint: string): Promise<void> {
+    return this.own(this.sandbox.imitator.run(`ROLLBACK TO SAVEPOINT ${savepoint}`, `RELEASE SAVEPOINT ${savepoint}`))
+  }
+
+  /** After one of the sandbox's own statements has failed, nobody knows what state its transaction is in. */
+  private own(work: Promise<void>): Promise<void> {
+    return work.catch((error) =>
+      Promise.reject(this.failAll(`one of its own statements failed (${describeError(error)})`))
+    )
+  }
+
+  private failAll(why: string): Error {
+    this.sandbox.fail(why)
+    return new Error(this.sandbox.refusal)
+  }
+}

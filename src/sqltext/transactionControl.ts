@@ -1,0 +1,83 @@
+// Reads the BEGIN, COMMIT and ROLLBACK in a text, for a sandbox, which must do something else in their place.
+import type { Traits } from "./classify.js"
+import { type Part, split } from "./split.js"
+import { Scanner, type Syntax } from "./tokens.js"
+
+/** A text that may open with BEGIN, may close with COMMIT or ROLLBACK, and has neither in between. */
+export interface Script {
+  readonly begins: boolean
+  readonly ends: "commit" | "rollback" | undefined
+  /** It ends `AND CHAIN`. */
+  readonly chains: boolean
+  /** It is one `SET TRANSACTION`. */
+  readonly setsTerms: boolean
+  /** What its BEGIN or SET TRANSACTION says, if it does. */
+  readonly readOnly: boolean | undefined
+  /** What is left of it: `undefined` if that is all of it, and empty if nothing is. Its statements keep their positions. */
+  readonly body: string | undefined
+  /** The tags with which PostgreSQL would answer the statements before and after the body. */
+  readonly tags: readonly [first: string | undefined, last: string | undefined]
+}
+
+const WHOLE: Script = {
+  begins: false,
+  ends: undefined,
+  chains: false,
+  setsTerms: false,
+  readOnly: undefined,
+  body: undefined,
+  tags: [undefined, undefined]
+}
+
+const begins = /^(begin(?! not atomic)|start transaction)\b/
+const ends = /^(commit|end|rollback|abort)\b(?! (\w+ )?to\b)/
+const setsTerms = /^set (local )?transaction (?!snapshot)|^set local transaction_isolation /
+const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
+
+const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
+  const all: Array<string> = []
+  for (const token = new Scanner(text, syntax); token.nextSignificant();) all.push(token.folded)
+  return all.includes("only") || (all.includes("write") ? false : undefined)
+}
+
+const setsDefaultAccess =
+  /^\s*set\s+(?:session\s+(?:characteristics\s+as\s+)?transaction\b[^;]*\bread\s+(only|write)|(?:session\s+|@@session\.)?(?:default_transaction|transaction|tx)_read_only\s*(?:=|to)\s*'?(\w+))/i
+
+/** Whether this statement makes the session's later transactions read-only, if it says anything about that. */
+export const readOnlyByDefault = (text: string, syntax: Syntax): boolean | undefined => {
+  const [, mode, value] = setsDefaultAccess.exec(text) ?? []
+  // On PostgreSQL, `transaction_read_only` is about the present transaction.
+  if (syntax === "postgres" && value && !/default_/i.test(text)) return undefined
+  return (mode ?? value) === undefined ? undefined : /^(only|on|true|yes|1)$/i.test((mode ?? value)!)
+}
+
+/** Gives the reason instead, for a text that cannot be imitated. */
+export const readScript = (text: string, traits: Traits, syntax: Syntax): Script | string => {
+  if (!traits.controlsTransaction && traits.verb !== "set") return WHOLE
+  const parts = split(text, syntax)
+  // The body of a function has BEGIN and END of its own. Should the text commit after all, the server refuses that.
+  if (!parts && traits.verb === "create" && !/\b(rollback|abort)\b/i.test(text)) return WHOLE
+  if (!parts) return traits.transaction === "unknown" ? "it cannot tell whether this text commits" : WHOLE
+  if (parts.some(({ head }) => twoPhase.test(head))) return "a two-phase commit cannot be undone"
+  const [first, last] = [parts[0]!, parts.at(-1)!]
+  if (parts.length === 1 && setsTerms.test(first.head))
+    return { ...WHOLE, setsTerms: true, readOnly: saysReadOnly(first, syntax), body: "", tags: ["SET", undefined] }
+  const [opens, closes] = [begins.test(first.head), ends.test(last.head)]
+  const inner = parts.slice(Number(opens), parts.length - Number(closes))
+  if (inner.some(({ head }) => begins.test(head) || ends.test(head)))
+    return "this text begins or ends a transaction in its middle. Send that statement by itself"
+  if (!opens && !closes) return WHOLE
+  if (syntax === "mysql" && parts.length > 1) return "on MySQL, BEGIN, COMMIT and ROLLBACK must be sent by themselves"
+  const end = closes ? (/^(commit|end)/.test(last.head) ? "commit" : "rollback") : undefined
+  const start = opens ? text.indexOf(first.text) + first.text.length + 1 : 0
+  return {
+    begins: opens,
+    ends: end,
+    chains: closes && / and chain/.test(last.head),
+    setsTerms: false,
+    readOnly: opens ? saysReadOnly(first, syntax) : undefined,
+    body:
+      inner.length === 0 ? "" : " ".repeat(start) + text.slice(start, closes ? text.lastIndexOf(last.text) : undefined),
+    tags: [opens ? (first.head.startsWith("start") ? "START TRANSACTION" : "BEGIN") : undefined, end?.toUpperCase()]
+  }
+}
