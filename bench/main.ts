@@ -1,4 +1,4 @@
-// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql realistic statements scale budget overload size].
+// npm run bench [-- borrow postgres mysql promise-postgres promise-mysql realistic statements scale budget overload lanes sandbox size].
 // ONLY=text picks the races whose titles have that text. TEST_MYSQLD=path runs the MySQL sections on Oracle's mysqld.
 import { execFileSync, fork } from "node:child_process"
 import { once } from "node:events"
@@ -10,6 +10,7 @@ import { runLanes } from "./lanes.js"
 import { runOverload } from "./overload.js"
 import { runPoolSize } from "./poolSize.js"
 import { type Race, runRace } from "./race.js"
+import { runSandbox } from "./sandbox.js"
 import { SHOP } from "./shop/schema.js"
 import { LOGGING, runStatements } from "./statements.js"
 import { ROWS, type Through, type Work } from "./Work.js"
@@ -205,6 +206,7 @@ const sections: Record<string, () => unknown> = {
     }
   }),
   overload: onPostgres(runOverload),
+  sandbox: () => onPostgres(runSandbox)().then(onMysql(runSandbox)),
   lanes: onPostgres(runLanes),
   size: onPostgres(runPoolSize)
 }

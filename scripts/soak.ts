@@ -3,10 +3,12 @@ import { SqlClient } from "@effect/sql"
 import { Array as Arr, Cause, Context, Effect, Exit, Fiber, Layer, Logger, LogLevel, Random } from "effect"
 import { MysqlSql } from "effect-connection-pool/sql-mysql2"
 import { PgSql } from "effect-connection-pool/sql-pg"
-import type { ConnectionPool } from "effect-connection-pool"
+import { type ConnectionPool, outcomeOf } from "effect-connection-pool"
 import { mariadb, postgres } from "../test/support/databases.js"
 import { startProxy } from "../test/support/proxy.js"
 
+/** What the caller of a transfer was told. */
+const [ACKNOWLEDGED, NOT_STORED] = [1, 2]
 const FIBERS = 200
 const READERS = 100
 const ACCOUNTS = 1_000
@@ -57,11 +59,11 @@ const soak = Effect.gen(function* () {
   let lastBegan: unknown
 
   // A typed array lies outside the heap, so that the record does not look like a leak.
-  const acknowledged = new Uint8Array(MOST_TRANSFERS)
-  const counts = { started: 0, acknowledged: 0, failed: 0, interrupted: 0, defects: 0 }
+  const told = new Uint8Array(MOST_TRANSFERS)
+  const counts = { started: 0, acknowledged: 0, notStored: 0, unknown: 0, interrupted: 0, defects: 0 }
   const reads = { reads: 0, shared: 0, wrong: 0 }
   let lastAcknowledged: number | undefined
-  const injected = { kills: 0, stalls: 0, restarts: 0, partitions: 0, freezes: 0 }
+  const injected = { kills: 0, stalls: 0, restarts: 0, partitions: 0, freezes: 0, cutCommits: 0 }
   let longestCall = 0
   let running = true
 
@@ -84,11 +86,15 @@ const soak = Effect.gen(function* () {
     const call = sql.withTransaction(work)
     const exit = yield* Effect.exit(impatient ? Effect.timeout(call, yield* Random.nextIntBetween(1, 300)) : call)
     longestCall = Math.max(longestCall, performance.now() - start)
-    if (Exit.isSuccess(exit)) acknowledged[(lastAcknowledged = id)] = 1
+    if (Exit.isSuccess(exit)) told[(lastAcknowledged = id)] = ACKNOWLEDGED
     if (Exit.isSuccess(exit)) counts.acknowledged++
     else if (Cause.isDie(exit.cause)) counts.defects++
     else if (Cause.isTimeoutException(Cause.squash(exit.cause))) counts.interrupted++
-    else counts.failed++
+    else if (outcomeOf(exit.cause) === "unknown") counts.unknown++
+    else {
+      told[id] = NOT_STORED
+      counts.notStored++
+    }
   })
   const worker = Effect.repeat(transfer, { while: () => running && counts.started < MOST_TRANSFERS })
 
@@ -115,6 +121,11 @@ const soak = Effect.gen(function* () {
     injected.kills++
   }).pipe(Effect.ignore)
   const stall = Effect.sync(() => (proxy.stall(1), injected.stalls++))
+  // By turns, the server never gets the COMMIT, or its reply is lost.
+  const cutCommit = Effect.sync(() => {
+    const sent = db === postgres ? /^P.{4}\0COMMIT\0|^Q.{4}COMMIT\0/s : /^.{5,7}COMMIT/s
+    proxy.cutAt = { sent, delivers: injected.cutCommits++ % 2 === 0 }
+  })
   const restart = Effect.promise(async () => {
     await server.stop()
     await server.start()
@@ -143,11 +154,13 @@ const soak = Effect.gen(function* () {
   const faults = yield* Effect.all([
     every(700, kill),
     every(4_000, stall),
+    every(300, cutCommit),
     every(Math.min(25_000, seconds * 400), restart),
     every(Math.min(17_000, seconds * 550), freeze)
   ])
   const heaps = yield* Effect.replicateEffect(Effect.delay(heapAfterCollection, seconds * 100), 10)
   yield* Fiber.interruptAll(faults)
+  proxy.cutAt = undefined
   yield* Effect.zipRight(partition, Effect.sleep(2_000))
   running = false
   const allReturned = yield* Effect.isSuccess(Effect.timeout(Fiber.joinAll(workers), HANG))
@@ -169,7 +182,8 @@ const soak = Effect.gen(function* () {
     "the total is unchanged": accounts.reduce((sum, { balance }) => sum + balance, 0) === ACCOUNTS * BALANCE,
     "every balance matches the stored transfers": accounts.every(({ id, balance }) => balance === expected[id]),
     "every acknowledged transfer is stored":
-      transfers.filter(({ id }) => acknowledged[id]).length === counts.acknowledged,
+      transfers.filter(({ id }) => told[id] === ACKNOWLEDGED).length === counts.acknowledged,
+    'no transfer that was "not-stored" is stored': transfers.every(({ id }) => told[id] !== NOT_STORED),
     "every read had its own, current answer": reads.reads > 0 && reads.wrong === 0,
     ...(db === postgres && { "reads were batched": reads.shared > 0 }),
     "every failure is typed": counts.defects === 0,
@@ -178,6 +192,7 @@ const soak = Effect.gen(function* () {
     "the heap is flat": late - early < HEAP_GROWTH_ALLOWED,
     "there was work, and every kind of fault": [
       counts.acknowledged,
+      counts.notStored,
       counts.interrupted,
       ...Object.values(injected)
     ].every(Boolean)

@@ -25,6 +25,8 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
     answered: true,
     /** Changes what clients send, as text of the same length. */
     rewrite: undefined as ((sent: string) => string) | undefined,
+    /** Drops the next connection whose client sends this. If it `delivers` that, the server's reply is what gets lost. */
+    cutAt: undefined as { readonly sent: RegExp; readonly delivers: boolean } | undefined,
     /** Everything that clients have sent, when it is set to a string. */
     sent: undefined as string | undefined
   }
@@ -42,6 +44,11 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
       from?.on("error", () => {})
       from?.on("close", () => later(() => to?.end()))
       from?.on("data", (data: Buffer) => {
+        if (from === client && !link.stalled && controls.cutAt?.sent.test(data.toString("latin1"))) {
+          if (controls.cutAt.delivers) server!.write(data)
+          controls.cutAt = undefined
+          return void client.destroy()
+        }
         if (from === client) controls.writes++
         if (from === client && controls.rewrite) data = Buffer.from(controls.rewrite(data.toString("latin1")), "latin1")
         if (from === client && controls.sent !== undefined) controls.sent += data.toString("latin1")
