@@ -26,6 +26,14 @@ describe("the examples", () => {
     ["replicas", /just written.*just written/s]
   ])("%s", async (name, output) => expect(await run(`examples/${name}.ts`)).toMatch(output))
 
+  it("their own test suites pass, and leave no table behind", async () => {
+    const env = { PATH: process.env.PATH, NO_COLOR: "1", ...urls() }
+    const args = ["node_modules/vitest/vitest.mjs", "run", "--config", "examples/vitest.config.ts"]
+    const { stdout, stderr } = await promisify(execFile)(process.execPath, args, { env }).catch((failure) => failure)
+    expect(stdout, stderr).toMatch(/Test Files +2 passed \(2\)/)
+    expect(await primary.admin("SELECT relname FROM pg_stat_user_tables")).toEqual([{ relname: "users" }])
+  })
+
   it("the Express service answers 503 on a full pool, and its status page says why", async () => {
     const env = { ...process.env, DATABASE_URL: primary.url, ADMIN_TOKEN: "token", PORT: "0" }
     const service = spawn(process.execPath, ["--import", "tsx", "examples/express.ts"], { env })
