@@ -31,7 +31,11 @@ const WHOLE: Script = {
 
 const begins = /^(begin(?! not atomic)|start transaction)\b/
 const ends = /^(commit|end|rollback|abort)\b(?! (\w+ )?to\b)/
-const setsTerms = /^set (local )?transaction (?!snapshot)|^set local transaction_isolation /
+/** On MySQL, LOCAL means the session. */
+const setsTerms: Record<Syntax, RegExp> = {
+  postgres: /^set (local )?transaction (?!snapshot)|^set local transaction_isolation /,
+  mysql: /^set transaction /
+}
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
 const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
@@ -40,34 +44,22 @@ const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
   return all.includes("only") || (all.includes("write") ? false : undefined)
 }
 
-const setsDefaultAccess =
-  /^\s*set\s+(?:session\s+(?:characteristics\s+as\s+)?transaction\b[^;]*\bread\s+(only|write)|(?:session\s+|@@session\.)?(?:default_transaction|transaction|tx)_read_only\s*(?:=|to)\s*'?(\w+))/i
-
-/** Whether this statement makes the session's later transactions read-only, if it says anything about that. */
-export const readOnlyByDefault = (text: string, syntax: Syntax): boolean | undefined => {
-  const [, mode, value] = setsDefaultAccess.exec(text) ?? []
-  // On PostgreSQL, `transaction_read_only` is about the present transaction.
-  if (syntax === "postgres" && value && !/default_/i.test(text)) return undefined
-  return (mode ?? value) === undefined ? undefined : /^(only|on|true|yes|1)$/i.test((mode ?? value)!)
-}
-
 /** Gives the reason instead, for a text that cannot be imitated. */
 export const readScript = (text: string, traits: Traits, syntax: Syntax): Script | string => {
   if (!traits.controlsTransaction && traits.verb !== "set") return WHOLE
   const parts = split(text, syntax)
-  // The body of a function has BEGIN and END of its own. Should the text commit after all, the server refuses that.
-  if (!parts && traits.verb === "create" && !/\b(rollback|abort)\b/i.test(text)) return WHOLE
   if (!parts) return traits.transaction === "unknown" ? "it cannot tell whether this text commits" : WHOLE
   if (parts.some(({ head }) => twoPhase.test(head))) return "a two-phase commit cannot be undone"
+  if (syntax === "mysql" && parts.length > 1 && traits.controlsTransaction)
+    return "on MySQL, BEGIN, COMMIT, ROLLBACK and savepoints must be sent by themselves"
   const [first, last] = [parts[0]!, parts.at(-1)!]
-  if (parts.length === 1 && setsTerms.test(first.head))
+  if (parts.length === 1 && setsTerms[syntax].test(first.head))
     return { ...WHOLE, setsTerms: true, readOnly: saysReadOnly(first, syntax), body: "", tags: ["SET", undefined] }
   const [opens, closes] = [begins.test(first.head), ends.test(last.head)]
   const inner = parts.slice(Number(opens), parts.length - Number(closes))
   if (inner.some(({ head }) => begins.test(head) || ends.test(head)))
     return "this text begins or ends a transaction in its middle. Send that statement by itself"
   if (!opens && !closes) return WHOLE
-  if (syntax === "mysql" && parts.length > 1) return "on MySQL, BEGIN, COMMIT and ROLLBACK must be sent by themselves"
   const end = closes ? (/^(commit|end)/.test(last.head) ? "commit" : "rollback") : undefined
   const start = opens ? text.indexOf(first.text) + first.text.length + 1 : 0
   return {

@@ -18,6 +18,8 @@ const kinds = [
     texts: [
       "START TRANSACTION",
       "END",
+      "SET default_transaction_read_only = on",
+      "RESET ALL",
       "SET LOCAL idle_in_transaction_session_timeout = 60000",
       "SET LOCAL app.x = 'local'",
       "SELECT set_config('app.x', 'function', true) AS value",
@@ -32,7 +34,12 @@ const kinds = [
     open: (uri) => createPool({ uri, logger: silent }).promise(),
     borrow: (pool) => pool.getConnection(),
     shown: ([result]) => (Array.isArray(result) ? result : result.affectedRows),
-    texts: ["START TRANSACTION READ ONLY", "SET SESSION div_precision_increment = 2", "SELECT 1 / 3 AS value"]
+    texts: [
+      "START TRANSACTION READ ONLY",
+      "SET SESSION TRANSACTION READ ONLY",
+      "SET SESSION div_precision_increment = 2",
+      "SELECT 1 / 3 AS value"
+    ]
   }
 ]
 
@@ -143,6 +150,7 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     const sandbox = await pool.sandbox()
     await pool.query("INSERT INTO items VALUES (1)")
     const client = await pool.connect()
+    await client.query("CLOSE ALL")
     const hidden = Object.assign(new pg.Query("SELECT 1"), { submit: (connection) => connection.query("COMMIT") })
     const error = await new Promise((resolve) => client.query(hidden).on("error", resolve).on("end", resolve))
     client.release()

@@ -13,7 +13,7 @@ const NOT_ROLLED_BACK = "1196"
 /** A deadlock, and MariaDB's conflict under snapshot isolation. */
 const rollsBackAll = new Set<unknown>([1213, 1020])
 const LAST_INSERT_ID = "@@SESSION.last_insert_id"
-const NAME = "((?:`[^`]+`|[\\w$.])+)"
+const NAME = "((?:`[^`]+`|[\\w$.\\u0080-\\uffff])+)"
 const startsWith = (pattern: string): RegExp => new RegExp(`^\\s*${pattern.replaceAll(" ", "\\s+")}`, "i")
 const createsTemporary = startsWith(`create (?:or replace )?temporary table (?:if not exists )?${NAME}`)
 /** For what outlasts a statement in the session, how to remove it. */
@@ -136,13 +136,12 @@ export class MysqlImitator implements Imitator {
       if (at >= 0) own.add(at)
     }
     if (traits.takesLock) this.removals.add("DO RELEASE_ALL_LOCKS()")
-    const result = await this.send(statement)
     for (const [pattern, removal] of removals) {
       const name = pattern.exec(statement.text)?.[1]
       if (name) this.removals.add(removal(name))
     }
     this.hasTemporaryTables ||= createsTemporary.test(statement.text)
-    return result
+    return this.send(statement)
   }
 
   /** A savepoint replaces any older one of its name, so each transaction gets names of its own. */
@@ -167,6 +166,12 @@ export class MysqlImitator implements Imitator {
     const answer = await this.send({ text, internal: true })
     raw?.answer!(answer.result)
     return answer
+  }
+
+  async isReadOnlyByDefault(): Promise<boolean> {
+    const text = "SHOW SESSION VARIABLES WHERE Variable_name IN ('transaction_read_only', 'tx_read_only')"
+    const rows = (await this.send({ text, internal: true })).result as Array<Array<string>>
+    return rows[0]?.[1] === "ON"
   }
 
   async checkConstraints(): Promise<void> {}

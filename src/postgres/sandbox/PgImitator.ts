@@ -121,7 +121,8 @@ export class PgImitator implements Imitator {
   async forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown> {
     const { script, isStandalone, checksConstraints, releases } = passage
     const after = [...(checksConstraints ? CHECK_CONSTRAINTS : []), ...(releases ? [step(`RELEASE ${releases}`)] : [])]
-    if (traits.maySet || traits.verb === "reset" || statement.settings) after.push(NO_TRANSACTION_TIMEOUTS)
+    if (traits.maySet || !traits.plain || statement.settings) after.push(NO_TRANSACTION_TIMEOUTS)
+    if (traits.single && /^\s*close\s+all\b/i.test(statement.text)) after.push(step(FORBID_COMMIT))
     const imitated: Imitated = { ...statement, script, after, isStandalone }
     const result = await this.send(imitated)
     const state = this.stateOf(loan)
@@ -139,6 +140,13 @@ export class PgImitator implements Imitator {
   answer(statement: Statement, script: Script): Promise<unknown> {
     const imitated: Imitated = { ...statement, script }
     return statement.internal ? Promise.resolve({ rows: [] }) : this.send(imitated)
+  }
+
+  async isReadOnlyByDefault(): Promise<boolean> {
+    let isOn = false
+    const ask = step("SHOW default_transaction_read_only")
+    await this.runSteps([{ ...ask, onRow: ([value]) => void (isOn = value === "on") }])
+    return isOn
   }
 
   checkConstraints(): Promise<void> {

@@ -38,6 +38,8 @@ export interface Imitator {
   forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown>
   /** Gives the caller of a BEGIN, COMMIT or the like its usual result. */
   answer(statement: Statement, script: Script): Promise<unknown>
+  /** Whether the session's settings make a new transaction read-only. */
+  isReadOnlyByDefault(): Promise<boolean>
   /** Fails if the deferred constraints are violated. */
   checkConstraints(): Promise<void>
   /** The loan's transaction has ended. `run` has released its savepoint, or rolled back to it. */

@@ -1,9 +1,12 @@
 import { describeError } from "../../diagnostics/words.js"
 import type { Traits } from "../../sqltext/classify.js"
-import { readOnlyByDefault, type Script } from "../../sqltext/transactionControl.js"
+import { words } from "../../sqltext/tokens.js"
+import type { Script } from "../../sqltext/transactionControl.js"
 import type { Statement } from "../Wire.js"
 import type { Sandbox } from "./Sandbox.js"
 import { Transaction } from "./Turns.js"
+
+const mayChangeSettings = words("reset execute do")
 
 const UNDOES_OTHERS =
   "a transaction was rolled back after another loan had written while it was open, and that write would be undone too. " +
@@ -17,10 +20,13 @@ export class SandboxLoan {
   /** On MySQL, `SET TRANSACTION` is for the next one. */
   private isNextReadOnly: boolean | undefined = undefined
   private isReadOnlyByDefault = false
+  /** As it was before the open transaction. On PostgreSQL a rollback puts that back. */
+  private wasReadOnlyByDefault = false
 
   constructor(private readonly sandbox: Sandbox) {}
 
   begin(readOnly: boolean | undefined): void {
+    if (!this.transaction) this.wasReadOnlyByDefault = this.isReadOnlyByDefault
     this.transaction ??= new Transaction(readOnly ?? this.isReadOnly)
     this.hasCommitted = false
     this.isNextReadOnly = undefined
@@ -48,8 +54,9 @@ export class SandboxLoan {
     // On MySQL, BEGIN commits the open transaction.
     if (script.begins && !imitator.abortsOnError) await this.end("commit")
     if (script.begins) this.begin(script.readOnly)
-    // Under a savepoint of the borrower's, the server itself undoes READ ONLY at its end.
-    const isRealSet = script.setsTerms && script.readOnly && before?.hasOwnSavepoints && imitator.abortsOnError
+    // Under a savepoint of the borrower's, PostgreSQL itself undoes READ ONLY at its end. MySQL refuses it in a transaction.
+    const isRealSet =
+      script.setsTerms && before && (!imitator.abortsOnError || (script.readOnly && before.hasOwnSavepoints))
     if (script.setsTerms && !isRealSet) this.setReadOnly(script.readOnly)
     const rest = isRealSet ? { ...script, body: undefined } : script
     const result = rest.body === "" ? undefined : await this.forward(statement, traits, rest, isStopped)
@@ -98,8 +105,8 @@ export class SandboxLoan {
     try {
       const result = await imitator.forward(this, readOnly ? { ...statement, readOnly } : statement, traits, passage)
       if (!transaction && traits.mayWrite && !readOnly) this.noteStored()
-      this.isReadOnlyByDefault =
-        readOnlyByDefault(statement.text, real.context.dialect.syntax) ?? this.isReadOnlyByDefault
+      if (traits.maySet || mayChangeSettings.has(traits.verb))
+        this.isReadOnlyByDefault = await this.own(imitator.isReadOnlyByDefault())
       return result
     } catch (error) {
       if (imitator.endsAll(error) || real.wire.transaction === "none")
@@ -143,6 +150,7 @@ export class SandboxLoan {
       await (how === "commit" ? this.own(imitator.run(`RELEASE SAVEPOINT ${savepoint}`)) : this.undo(savepoint))
     if (how === "commit" && hasWritten) this.noteStored()
     this.hasCommitted = how === "commit"
+    if (how === "rollback" && imitator.abortsOnError) this.isReadOnlyByDefault = this.wasReadOnlyByDefault
     await this.own(imitator.endTransaction(this, how))
   }
 
@@ -156,7 +164,7 @@ export class SandboxLoan {
   }
 
   /** After one of the sandbox's own statements has failed, nobody knows what state its transaction is in. */
-  private own(work: Promise<void>): Promise<void> {
+  private own<A>(work: Promise<A>): Promise<A> {
     return work.catch((error) =>
       Promise.reject(this.failAll(`one of its own statements failed (${describeError(error)})`))
     )
