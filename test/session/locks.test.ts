@@ -11,6 +11,7 @@ import { mariadb, postgres } from "../support/databases.js"
 import { ask, bouncerTo, eventually, proxyTo, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
 import { startMariadb } from "../support/mariadb.js"
+import { startProxy } from "../support/proxy.js"
 import { silent } from "../support/promisePools.js"
 import { connect } from "../support/sqlClients.js"
 
@@ -291,7 +292,12 @@ describe.each([
 ])("Promise code on $name", (db, make) => {
   const server = useServer(db.start, SCHEMA)
   const verdictsUnder = async (request, callers, isEnough) => {
-    const pool = make(server.url)
+    // What counts as quick grows with the round trip at login. So this holds on a busy machine too.
+    const proxy = Object.assign(await startProxy(server.port), { delay: 25 })
+    const pool = make(server.urlAt(proxy.port))
+    const clients = await Promise.all([1, 2].map(() => (db === mariadb ? pool.getConnection() : pool.connect())))
+    proxy.hurry()
+    for (const client of clients) client.release()
     const verdicts = []
     let isOver = false
     const load = Array.from({ length: callers }, async () => {
@@ -301,6 +307,7 @@ describe.each([
       verdicts.push((await pause(10).then(() => pool.diagnose())).verdict)
     isOver = true
     await Promise.all(load).then(() => pool.end())
+    proxy.close()
     return verdicts
   }
   const isFound = (verdicts) => verdicts.includes("many-statements")

@@ -5,6 +5,7 @@ interface Link {
   readonly client: Socket
   readonly server: Socket | undefined
   stalled: boolean
+  delay: number
 }
 
 /** A loopback proxy to a port or a Unix socket, which can stall, cut and delay. */
@@ -32,14 +33,13 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
   }
 
   const listener = createServer({ noDelay: true }, (client) => {
-    const { delay } = controls
     const target = controls.targetPort
     const address = typeof target === "string" ? { path: target } : { port: target, host: "127.0.0.1" }
     const server = controls.silent ? undefined : connect({ ...address, noDelay: true })
-    const link: Link = { client, server, stalled: !server }
+    const link: Link = { client, server, stalled: !server, delay: controls.delay }
     controls.accepted++
     links.add(link)
-    const later = (act: () => unknown) => link.stalled || (delay ? setTimeout(act, delay) : act())
+    const later = (act: () => unknown) => link.stalled || (link.delay ? setTimeout(act, link.delay) : act())
     const forward = (from: Socket | undefined, to: Socket | undefined) => {
       from?.on("error", () => {})
       from?.on("close", () => later(() => to?.end()))
@@ -83,6 +83,10 @@ export const startProxy = async (targetPort: number | string, host = "127.0.0.1"
       for (const link of [...links].filter(({ stalled }) => !stalled).slice(0, count)) link.stalled = true
     },
     cut,
+    /** Ends the delay of open sockets. Call it while nothing is on its way, or bytes would overtake each other. */
+    hurry: () => {
+      for (const link of links) link.delay = 0
+    },
     openSockets: () => [...links].filter(({ client }) => !client.destroyed).length,
     close: () => {
       cut()
