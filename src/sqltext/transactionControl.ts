@@ -36,6 +36,11 @@ const setsTerms: Record<Syntax, RegExp> = {
   postgres: /^set (local )?transaction (?!snapshot)|^set local transaction_isolation /,
   mysql: /^set transaction /
 }
+/** For a text that cannot be split, as after `'it\'s'`. The server refuses a commit, unless one of these has removed its guard. */
+const mayEscape: Record<Syntax, RegExp> = {
+  postgres: /^\s*(begin|start)\b|\b(commit|rollback|abort|close|atomic)\b/i,
+  mysql: /\bxa\s+end\b/i
+}
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
 const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
@@ -46,9 +51,14 @@ const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
 
 /** Gives the reason instead, for a text that cannot be imitated. */
 export const readScript = (text: string, traits: Traits, syntax: Syntax): Script | string => {
+  if (syntax === "mysql" && !traits.isQuery && /\/\*M?!/.test(text))
+    return "it cannot tell what the server does with a version comment"
   if (!traits.controlsTransaction && traits.verb !== "set") return WHOLE
   const parts = split(text, syntax)
-  if (!parts) return traits.transaction === "unknown" ? "it cannot tell whether this text commits" : WHOLE
+  if (!parts)
+    return traits.transaction === "unknown" && mayEscape[syntax].test(text)
+      ? "it cannot tell whether this text commits"
+      : WHOLE
   if (parts.some(({ head }) => twoPhase.test(head))) return "a two-phase commit cannot be undone"
   if (syntax === "mysql" && parts.length > 1 && traits.controlsTransaction)
     return "on MySQL, BEGIN, COMMIT, ROLLBACK and savepoints must be sent by themselves"

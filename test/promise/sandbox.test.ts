@@ -20,6 +20,8 @@ const kinds = [
       "END",
       "SET default_transaction_read_only = on",
       "RESET ALL",
+      "SET LOCAL default_transaction_read_only = on",
+      "SELECT 'C:\\' AS folder, 'done; end of story' AS value",
       "SET LOCAL idle_in_transaction_session_timeout = 60000",
       "SET LOCAL app.x = 'local'",
       "SELECT set_config('app.x', 'function', true) AS value",
@@ -36,6 +38,8 @@ const kinds = [
     shown: ([result]) => (Array.isArray(result) ? result : result.affectedRows),
     texts: [
       "START TRANSACTION READ ONLY",
+      "SAVEPOINT a; -- again",
+      "SELECT 'it\\'s done; start again' AS value",
       "SET SESSION TRANSACTION READ ONLY",
       "SET SESSION div_precision_increment = 2",
       "SELECT 1 / 3 AS value"
@@ -113,6 +117,16 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     await expect(first.query("INSERT INTO items (id) VALUES (1)")).rejects.toThrow(/read.only/i)
     await second.query("INSERT INTO items (id) VALUES (1)")
     for (const client of [first, second]) client.release()
+    await sandbox.end()
+  })
+
+  it("cleans up after a loan whose last statement has failed", async () => {
+    const pool = open()
+    const sandbox = await pool.sandbox()
+    const client = await db.borrow(pool)
+    await client.query("CREATE TEMPORARY TABLE scratch (id int)")
+    await client.query("SELECT nothing").catch(() => client.release())
+    await expect(pool.query("SELECT * FROM scratch")).rejects.toThrow(/exist/)
     await sandbox.end()
   })
 

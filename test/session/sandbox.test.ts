@@ -91,7 +91,14 @@ describe.each([pgSql, mysqlSql])("a sandbox on $name", (db) => {
           "SELECT 1; COMMIT; SELECT 2",
           "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1; END; COMMIT"
         ]
-      : ["CREATE TABLE other (id int)", "TRUNCATE items", "XA START 'x'", "SET autocommit = 0", "SAVEPOINT a; SELECT 1"]
+      : [
+          "CREATE TABLE other (id int)",
+          "TRUNCATE items",
+          "XA START 'x'",
+          "SET `autocommit` = 0",
+          "COMMIT /*!50000 AND CHAIN */",
+          "SAVEPOINT a; SELECT 1"
+        ]
     for (const text of texts)
       expect((yield* Effect.flip(pool.use((it) => it.query(text)))).message, text).toContain("sandbox")
     expect(yield* ids(pool)).toEqual([0, 1])

@@ -3,6 +3,8 @@ import { property } from "../../diagnostics/words.js"
 import type { Imitator, Passage, Send } from "../../session/sandbox/Imitator.js"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
+import { split } from "../../sqltext/split.js"
+import { Scanner } from "../../sqltext/tokens.js"
 import type { MysqlResult } from "../compat/results.js"
 import { serverError } from "../errors.js"
 import { changesData } from "../reset/repeats.js"
@@ -22,9 +24,20 @@ const removals: ReadonlyArray<readonly [RegExp, (name: string) => string]> = [
   [startsWith(`prepare ${NAME}`), (name) => `DEALLOCATE PREPARE ${name}`],
   [startsWith(`handler ${NAME} open\\s*$`), (name) => `HANDLER ${name} CLOSE`]
 ]
-const namesSavepoint = startsWith(`(savepoint|release savepoint|rollback (?:work )?to(?: savepoint)?) ${NAME}[\\s;]*$`)
+const savepointCommands: Record<string, string> = {
+  savepoint: "SAVEPOINT",
+  release: "RELEASE SAVEPOINT",
+  rollback: "ROLLBACK TO"
+}
+
+/** The last word of a statement, without its quotes. */
+const lastName = (text: string): string => {
+  let name = ""
+  for (const token = new Scanner(text, "mysql"); token.nextSignificant();) if (!token.is(";")) name = token.text
+  return name.replace(/[`"]/g, "")
+}
 const changesSession =
-  /^\s*(use\s|set\s+role\s|set\s[^;]*\bcompletion_type\b|set\s[^;]*\bautocommit\s*=\s*(?!\s|1\b|on\b|true\b))/i
+  /^\s*(use\s|set\s+role\s|set\s[^;]*\bcompletion_type\b|set\s[^;]*\bautocommit`?\s*:?=\s*(?!\s|1\b|on\b|true\b))/i
 
 /** Inside an XA transaction the server refuses whatever would commit, with a message that does not say so. */
 export const explainInSandbox = (error: unknown): void => {
@@ -119,8 +132,8 @@ export class MysqlImitator implements Imitator {
   }
 
   async forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown> {
-    const [, command, savepoint] = namesSavepoint.exec(statement.text) ?? []
-    if (command) return this.onSavepoint(loan, statement, command, savepoint!, passage.isStandalone)
+    const command = traits.single && traits.controlsTransaction && savepointCommands[traits.verb]
+    if (command) return this.onSavepoint(loan, statement, command, passage.isStandalone)
     const own = this.loans.get(loan)!.variables
     if (traits.mayWrite) own.add(0)
     for (const name of traits.plain ? [] : variablesIn(statement.text)) {
@@ -136,25 +149,21 @@ export class MysqlImitator implements Imitator {
       if (at >= 0) own.add(at)
     }
     if (traits.takesLock) this.removals.add("DO RELEASE_ALL_LOCKS()")
-    for (const [pattern, removal] of removals) {
-      const name = pattern.exec(statement.text)?.[1]
-      if (name) this.removals.add(removal(name))
+    for (const { text } of traits.plain ? [] : (split(statement.text, "mysql") ?? [statement])) {
+      for (const [pattern, removal] of removals) {
+        const name = pattern.exec(text)?.[1]
+        if (name) this.removals.add(removal(name))
+      }
+      this.hasTemporaryTables ||= createsTemporary.test(text)
     }
-    this.hasTemporaryTables ||= createsTemporary.test(statement.text)
     return this.send(statement)
   }
 
   /** A savepoint replaces any older one of its name, so each transaction gets names of its own. */
-  private onSavepoint(
-    loan: object,
-    statement: Statement,
-    command: string,
-    name: string,
-    isStandalone: boolean
-  ): Promise<unknown> {
+  private onSavepoint(loan: object, statement: Statement, command: string, isStandalone: boolean): Promise<unknown> {
     const { id, transactions } = this.loans.get(loan)!
-    const own = `${command} \`${name.replaceAll("`", "")}_${id}_${transactions}\``
-    return this.answerWith(statement, isStandalone && /^savepoint/i.test(command) ? "DO 0" : own)
+    const own = `${command} \`${lastName(statement.text)}_${id}_${transactions}\``
+    return this.answerWith(statement, isStandalone && command === "SAVEPOINT" ? "DO 0" : own)
   }
 
   /** Any statement without rows gives the same result as BEGIN and COMMIT do. */

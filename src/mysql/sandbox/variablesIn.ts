@@ -12,9 +12,7 @@ const TRANSACTION_TERMS = ["transaction_isolation", "transaction_read_only", "tx
 export const variablesIn = (sql: string): Array<string> => {
   const found: Array<string> = []
   let [isSet, expectsName, isFirst, depth] = [false, false, true, 0]
-  // The server runs what is inside these comments.
-  const code = sql.replace(/\/\*M?!\d*([^]*?)\*\//g, " $1 ")
-  for (const token = new Scanner(code, "mysql"); token.nextSignificant();) {
+  for (const token = new Scanner(sql, "mysql"); token.nextSignificant();) {
     const word = token.folded
     const wasFirst = isFirst
     isFirst = token.is(";")

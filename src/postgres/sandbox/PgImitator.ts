@@ -120,7 +120,10 @@ export class PgImitator implements Imitator {
 
   async forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown> {
     const { script, isStandalone, checksConstraints, releases } = passage
-    const after = [...(checksConstraints ? CHECK_CONSTRAINTS : []), ...(releases ? [step(`RELEASE ${releases}`)] : [])]
+    const checks = checksConstraints
+      ? CHECK_CONSTRAINTS.map((check) => ({ ...check, onError: passage.onViolation }))
+      : []
+    const after: Array<Step> = [...checks, ...(releases ? [step(`RELEASE ${releases}`)] : [])]
     if (traits.maySet || !traits.plain || statement.settings) after.push(NO_TRANSACTION_TIMEOUTS)
     if (traits.single && /^\s*close\s+all\b/i.test(statement.text)) after.push(step(FORBID_COMMIT))
     const imitated: Imitated = { ...statement, script, after, isStandalone }

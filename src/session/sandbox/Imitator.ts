@@ -11,6 +11,8 @@ export interface Passage {
   readonly isStandalone: boolean
   /** It ends a transaction, as a standalone statement does, and no other one is open. So deferred constraints are due. */
   readonly checksConstraints: boolean
+  /** Called if one of those is what fails. */
+  readonly onViolation: () => void
   /** The savepoint to release once it has succeeded. */
   readonly releases: string | undefined
 }

@@ -1,12 +1,9 @@
 import { describeError } from "../../diagnostics/words.js"
 import type { Traits } from "../../sqltext/classify.js"
-import { words } from "../../sqltext/tokens.js"
 import type { Script } from "../../sqltext/transactionControl.js"
 import type { Statement } from "../Wire.js"
 import type { Sandbox } from "./Sandbox.js"
 import { Transaction } from "./Turns.js"
-
-const mayChangeSettings = words("reset execute do")
 
 const UNDOES_OTHERS =
   "a transaction was rolled back after another loan had written while it was open, and that write would be undone too. " +
@@ -20,20 +17,27 @@ export class SandboxLoan {
   /** On MySQL, `SET TRANSACTION` is for the next one. */
   private isNextReadOnly: boolean | undefined = undefined
   private isReadOnlyByDefault = false
-  /** As it was before the open transaction. On PostgreSQL a rollback puts that back. */
-  private wasReadOnlyByDefault = false
+  /** `stale` when the server must be asked about that again. */
+  private settings: "untouched" | "known" | "stale" = "untouched"
 
   constructor(private readonly sandbox: Sandbox) {}
 
   begin(readOnly: boolean | undefined): void {
-    if (!this.transaction) this.wasReadOnlyByDefault = this.isReadOnlyByDefault
-    this.transaction ??= new Transaction(readOnly ?? this.isReadOnly)
+    this.transaction ??= new Transaction(readOnly ?? this.isNextReadOnly)
     this.hasCommitted = false
     this.isNextReadOnly = undefined
   }
 
-  private get isReadOnly(): boolean {
-    return this.transaction?.readOnly ?? this.isNextReadOnly ?? this.isReadOnlyByDefault
+  /** Call it once the session has this loan's settings. */
+  private async isReadOnly(): Promise<boolean> {
+    const { transaction, sandbox } = this
+    if (transaction?.readOnly !== undefined) return transaction.readOnly
+    if (this.settings === "stale") {
+      this.isReadOnlyByDefault = await this.own(sandbox.imitator.isReadOnlyByDefault())
+      this.settings = "known"
+    }
+    if (transaction) transaction.readOnly = this.isReadOnlyByDefault
+    return transaction?.readOnly ?? this.isNextReadOnly ?? this.isReadOnlyByDefault
   }
 
   async run(
@@ -47,8 +51,8 @@ export class SandboxLoan {
     // The server itself answers in a failed transaction, where it gets to see the statement.
     const isAborted = before?.state === "undone" || (before?.state === "failed" && script.body === "")
     const state = !before ? "none" : isAborted ? "aborted" : "open"
-    const refusal = imitator.refusal({ ...statement, readOnly: statement.readOnly || this.isReadOnly }, traits, state)
-    if (!script.begins && !script.setsTerms && (refusal || script.body === "")) this.isNextReadOnly = undefined
+    const refusal = imitator.refusal(statement, traits, state)
+    if (script.ends) this.isNextReadOnly = undefined
     if (refusal && traits.commits) await this.end("rollback")
     if (refusal) throw refusal
     // On MySQL, BEGIN commits the open transaction.
@@ -87,17 +91,24 @@ export class SandboxLoan {
     if (transaction?.state !== "failed") await this.own(imitator.enter(this, sandbox.users, savepoint))
     sandbox.users.add(this)
     if (transaction && savepoint) turns.stack.push(Object.assign(transaction, { savepoint }))
-    const stopped = isStopped()
+    const readOnly = (await this.isReadOnly()) || statement.readOnly === true
+    if (traits.isQuery) this.isNextReadOnly = undefined
+    // On MySQL a question would change ROW_COUNT() and the warnings, so it is asked only after these.
+    if (traits.maySet || (imitator.abortsOnError ? !traits.plain : traits.verb === "execute")) this.settings = "stale"
+    const stopped =
+      isStopped() ??
+      (readOnly ? imitator.refusal({ ...statement, readOnly }, traits, transaction ? "open" : "none") : undefined)
     if (stopped) throw stopped
     if (traits.verb === "rollback" && transaction?.undoesOthers === "savepoint") throw this.failAll(UNDOES_OTHERS)
 
     const isCommitted = transaction ? script.ends === "commit" : traits.mayWrite
     const isAlone = turns.stack.every((open) => open === transaction)
-    const readOnly = statement.readOnly || this.isReadOnly
+    let isViolated = false
     const passage = {
       script,
       isStandalone: !transaction,
       checksConstraints: isCommitted && isAlone,
+      onViolation: () => void (isViolated = true),
       releases: transaction ? undefined : savepoint
     }
     if (transaction) transaction.hasWritten ||= traits.mayWrite && !readOnly
@@ -105,16 +116,15 @@ export class SandboxLoan {
     try {
       const result = await imitator.forward(this, readOnly ? { ...statement, readOnly } : statement, traits, passage)
       if (!transaction && traits.mayWrite && !readOnly) this.noteStored()
-      if (traits.maySet || mayChangeSettings.has(traits.verb))
-        this.isReadOnlyByDefault = await this.own(imitator.isReadOnlyByDefault())
       return result
     } catch (error) {
       if (imitator.endsAll(error) || real.wire.transaction === "none")
         sandbox.fail(`the server has rolled back its transaction (${describeError(error)})`)
       else if (!transaction && real.wire.hasFailed) await this.undo(savepoint!)
+      // It is the script's COMMIT that has failed, which ends the transaction.
+      else if (isViolated) await this.end("rollback")
       throw error
     } finally {
-      if (traits.isQuery) this.isNextReadOnly = undefined
       if (transaction) transaction.state = real.wire.hasFailed ? "failed" : "open"
     }
   }
@@ -150,7 +160,7 @@ export class SandboxLoan {
       await (how === "commit" ? this.own(imitator.run(`RELEASE SAVEPOINT ${savepoint}`)) : this.undo(savepoint))
     if (how === "commit" && hasWritten) this.noteStored()
     this.hasCommitted = how === "commit"
-    if (how === "rollback" && imitator.abortsOnError) this.isReadOnlyByDefault = this.wasReadOnlyByDefault
+    if (this.settings === "known") this.settings = "stale"
     await this.own(imitator.endTransaction(this, how))
   }
 

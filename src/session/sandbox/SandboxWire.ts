@@ -53,18 +53,24 @@ export class SandboxWire implements Wire {
   send(statement: Statement, traits: Traits, done: Done<unknown>): void {
     const { sandbox, session, loan } = this
     const { dialect } = session.context
-    const fail = (error: unknown): void => {
+    const refuse = (error: unknown): void => {
       session.noteError(error)
       // It does nothing to a call that the driver has answered.
       statement.raw?.refuse(error)
+    }
+    const fail = (error: unknown): void => {
+      refuse(error)
       process.nextTick(done, error)
     }
     const script = readScript(statement.text, traits, dialect.syntax)
     if (typeof script === "string") return fail(cannotRun(script))
     const isStopped = (): Error | undefined =>
       session.cancelling || session.failure ? dialect.imitateError("cancelled") : undefined
-    const run = (): Promise<void> =>
-      this.inTurn(() => loan.run(statement, traits, script, isStopped)).then((result) => done(undefined, result), fail)
+    const finish: Done<unknown> = (error, result) => {
+      if (error) refuse(error)
+      done(error, result)
+    }
+    const run = (): Promise<void> => this.inTurn(() => loan.run(statement, traits, script, isStopped), finish)
     const waiter: Waiter = {
       transaction: loan.transaction,
       kind: script.body === "" && !loan.transaction?.savepoint ? "begin" : "statement",
@@ -76,14 +82,18 @@ export class SandboxWire implements Wire {
     else sandbox.turns.join(waiter)
   }
 
-  private async inTurn<A>(work: () => Promise<A>): Promise<A> {
+  /** `done` is called before the next turn begins, so that a loan which ends with it is gone by then. */
+  private async inTurn(work: () => Promise<unknown>, done: Done<unknown>): Promise<void> {
     const { sandbox } = this
     sandbox.current = this.session
+    const [error, result] = await (sandbox.refusal ? Promise.reject(new Error(sandbox.refusal)) : work()).then(
+      (result) => [undefined, result],
+      (error: unknown) => [error]
+    )
+    sandbox.current = undefined
     try {
-      if (sandbox.refusal) throw new Error(sandbox.refusal)
-      return await work()
+      done(error, result)
     } finally {
-      sandbox.current = undefined
       sandbox.turns.endTurn()
     }
   }
@@ -124,7 +134,7 @@ export class SandboxWire implements Wire {
       },
       kind: "clean-up",
       // If it fails, the sandbox has failed, and its end says why.
-      start: () => void this.inTurn(() => loan.end("rollback").finally(forget)).catch(() => {}),
+      start: () => void this.inTurn(() => loan.end("rollback"), forget),
       refuse: forget
     })
     return true

@@ -28,7 +28,8 @@ export class Transaction {
   /** It has kept others waiting before, as a stream's does whose reader borrows for each row. */
   hasBeenIdle = false
 
-  constructor(public readOnly: boolean) {}
+  /** Without a mode of its own, it gets the session's default at its first statement. */
+  constructor(public readOnly: boolean | undefined) {}
 
   /** It can leave the stack for now, or for good, and nothing is lost. */
   get canStepAside(): boolean {
