@@ -40,6 +40,10 @@ describe.each([postgres, mariadb])("$name", (db) => {
       expect(withoutIds(theirs.answers).includes("traceparent")).toBe(/DBM|comments/.test(name))
 
       expect(withoutIds(ours.answers)).toBe(withoutIds(theirs.answers))
+      // A full pool may log in once more, to ask who blocks whom.
+      const isLogin = (span) => described(span).startsWith("pg.connect")
+      expect(ours.spans.some(isLogin)).toBe(theirs.spans.some(isLogin))
+      for (const run of [ours, theirs]) run.spans = run.spans.filter((span) => !isLogin(span))
       expect(ours.spans.map(described).sort()).toEqual(theirs.spans.map(described).sort())
       expect(misplaced(ours.spans)).toEqual([])
       // On mysql2's own pool, OpenTelemetry loses the parent of a statement that had to wait.

@@ -14,11 +14,14 @@ let mark: string | undefined
 /** Containers share their host's name and their process's number often enough, so a random part follows. */
 const processMark = (): string => (mark ??= `(${process.pid}-${randomBytes(2).toString("hex")})`)
 
-export const instanceName = (): string => `${hostname()} ${processMark()}`
+/** Deno would ask for a permission that the drivers do not need. */
+const hostName = (): string => ("Deno" in globalThis ? (process.env.HOSTNAME ?? "deno") : hostname())
+
+export const instanceName = (): string => `${hostName()} ${processMark()}`
 
 /** `shop@web-2 (71-a3f0)`: the pool, and the instance as its status page names it. */
 export const applicationName = (label: string): string => {
-  const start = `${label.slice(0, LONGEST_POOL_PART)}@${hostname()}`.replace(/[^ -~]/g, "?")
+  const start = `${label.slice(0, LONGEST_POOL_PART)}@${hostName()}`.replace(/[^ -~]/g, "?")
   return `${start.slice(0, LONGEST_APPLICATION_NAME - processMark().length - 1)} ${processMark()}`
 }
 

@@ -156,7 +156,9 @@ describe("where Pool goes further", () => {
     else stream.destroy()
     client.release()
     expect(await value(pool, "SELECT 1 AS value")).toBe(1)
-    expect(warnings).toEqual([expect.stringContaining("left open at its release")])
+    // On a busy machine the new connection may be slow enough to be logged too.
+    const others = warnings.filter((line) => !line.includes("has kept a caller waiting"))
+    expect(others).toEqual([expect.stringContaining("left open at its release")])
   })
 
   it.each([

@@ -33,6 +33,7 @@ const kinds = [
   {
     ...mariadb,
     schema: "CREATE TABLE items (id int PRIMARY KEY, other int)",
+    grants: "/*!80014 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */",
     open: (uri) => createPool({ uri, logger: silent }).promise(),
     borrow: (pool) => pool.getConnection(),
     shown: ([result]) => (Array.isArray(result) ? result : result.affectedRows),
@@ -48,7 +49,7 @@ const kinds = [
 ]
 
 describe.each(kinds)("pool.sandbox() on $name", (db) => {
-  const server = useServer(db.start, db.schema)
+  const server = useServer(db.start, db.schema, db.grants ?? "SELECT 1")
   const open = () => {
     const pool = db.open(server.url)
     onTestFinished(() => pool.end())

@@ -12,7 +12,8 @@ describe.each([pgSql, mysqlSql])("a sandbox on $name", (db) => {
   const isPg = db === pgSql
   const server = useServer(
     db.start,
-    `${isPg ? "SET ROLE app;" : ""} CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (0)`
+    `${isPg ? "SET ROLE app;" : ""} CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (0)`,
+    isPg ? "SELECT 1" : "/*!80014 GRANT SESSION_VARIABLES_ADMIN ON *.* TO app */"
   )
   const { sandbox } = db.Pool
   const make = (options) => db.Pool.make({ url: server.url, minSize: 1, ...options })

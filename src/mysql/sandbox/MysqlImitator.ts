@@ -10,7 +10,6 @@ import { serverError } from "../errors.js"
 import { changesData } from "../reset/repeats.js"
 import { variablesIn } from "./variablesIn.js"
 
-const XA_REFUSAL = 1399
 const NOT_ROLLED_BACK = "1196"
 /** A deadlock, and MariaDB's conflict under snapshot isolation. */
 const rollsBackAll = new Set<unknown>([1213, 1020])
@@ -39,12 +38,19 @@ const lastName = (text: string): string => {
 const changesSession =
   /^\s*(use\s|set\s+role\s|set\s[^;]*\bcompletion_type\b|set\s[^;]*\bautocommit`?\s*:?=\s*(?!\s|1\b|on\b|true\b))/i
 
-/** Inside an XA transaction the server refuses whatever would commit, with a message that does not say so. */
+const refusals = new Map<unknown, string>([
+  [
+    1399,
+    "on MySQL, DDL, LOCK TABLES and a procedure's own transaction would commit it. Run it before the sandbox begins"
+  ],
+  [4091, "on MySQL, a temporary table there needs GRANT SESSION_VARIABLES_ADMIN"]
+])
+
+/** The server refuses these inside an XA transaction, with messages that would mean nothing to a test's author. */
 export const explainInSandbox = (error: unknown): void => {
-  if (!(error instanceof Error) || property(error, "errno") !== XA_REFUSAL) return
-  const message =
-    "This cannot run in a sandbox: on MySQL, DDL, LOCK TABLES and a procedure's own transaction would commit it. " +
-    "Run it before the sandbox begins"
+  const why = refusals.get(property(error, "errno"))
+  if (!(error instanceof Error) || !why) return
+  const message = `This cannot run in a sandbox: ${why}`
   error.stack = error.stack?.replace(error.message, message) ?? message
   Object.assign(error, { message, sqlMessage: message })
 }
@@ -74,7 +80,9 @@ export class MysqlImitator implements Imitator {
   /** READ COMMITTED takes no gap locks, on which sandboxes side by side would wait for each other. */
   async open(): Promise<void> {
     // Not as a statement of the pool's own, so that the session is cleaned afterwards.
-    await this.send({ text: `SET ${copyOf(0, 0)} = 0 /*!80029 , SESSION xa_detach_on_prepare = OFF */` })
+    await this.send({ text: `SET ${copyOf(0, 0)} = 0` })
+    // It takes a privilege, and only temporary tables need it.
+    await this.run("/*!80029 SET SESSION xa_detach_on_prepare = OFF */").catch(() => {})
     await this.run("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", `XA START ${this.xid}`)
   }
 
