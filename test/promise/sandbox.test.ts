@@ -80,6 +80,8 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     }
     const programs = fc.array(fc.array(fc.constantFrom(...texts), { maxLength: 12, size: "max" }), { maxLength: 3 })
     const property = fc.asyncProperty(programs, async (loans) => {
+      // Oracle's MySQL and MariaDB disagree on whether a BEGIN inside a read-only transaction stays read-only.
+      fc.pre(!loans.some((loan) => /START TRANSACTION READ ONLY.*BEGIN/.test(loan.join())))
       const sandbox = await pool.sandbox()
       const inside = await run(loans).finally(() => sandbox.end())
       expect(await stored()).toEqual([])
