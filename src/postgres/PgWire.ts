@@ -295,7 +295,7 @@ export class PgWire implements Wire<pg.Client, PgResult> {
     this.allowsDo = link !== "direct" && (await askEach(run, [ALLOWS_DO]))[0]?.[0] === "1"
     if (sequences) cleaner.sequences.counted(sequences)
     this.planner.writeCheck.isSupported = written !== undefined
-    this.planner.transactionId.isSupported = ids !== undefined
+    this.planner.transactionId.atLogin = ids
     this.use(link, (this.cleaner = cleaner))
     const loss = (): unknown => this.socket.destroyed && (this.pipeline.lastError ?? true)
     await tryCleaning({ cleaner, link, run, clean: () => this.clean(), loss })
