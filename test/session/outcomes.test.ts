@@ -98,6 +98,41 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       })
     )
 
+  it.each([
+    ["down", "unreachable", {}],
+    ["full", expect.any(String), {}],
+    ["full", undefined, { maxWait: 0 }]
+  ])("%s gives the error of the real fault, with its fields", async (fault, verdict, options) => {
+    const [relay, faults] = [await startRelay(server), Faults.make()]
+    const fieldsOf = (error) => [Object.keys(error).sort(), error._tag, error.pool, error.cause?.code, outcomeOf(error)]
+    const program = Effect.gen(function* () {
+      const pool = yield* db.Pool.make({ url: relay.url, maxSize: 1, waitTimeout: 1_500, faults, ...options })
+      faults.next(fault)
+      const imitated = yield* Effect.flip(pool.query(INSERT))
+      yield* fault === "full" ? pool.get : Effect.andThen(Effect.sync(relay.close), Effect.sleep(100))
+      const real = yield* Effect.flip(pool.query(INSERT))
+      expect(fieldsOf(imitated)).toEqual(fieldsOf(real))
+      expect(real.diagnosis?.verdict).toEqual(verdict)
+    })
+    await Effect.runPromise(Effect.scoped(program))
+    expect(await takeStored()).toBe(0)
+  })
+
+  it("a borrowed client emits the same events for a lost connection as for a real one", async () => {
+    const [relay, faults] = [await startRelay(server), Faults.make()]
+    const eventsAt = async (arm) => {
+      const options = { url: relay.url, logger: silent, faults }
+      const pool = isPg ? new Pool(options) : createPool(options).promise()
+      const [client, events] = [await (isPg ? pool.connect() : pool.getConnection()), []]
+      client.on("error", ({ message }) => events.push(message))
+      arm()
+      await expect(client.query(INSERT)).rejects.toThrow(/Connection (lost|terminated)/)
+      await pool.end()
+      return events
+    }
+    expect(await eventsAt(() => faults.next("connection-lost"))).toEqual(await eventsAt(() => (relay.text = /INSERT/)))
+  })
+
   describe.each([
     ["Effect", effectUser],
     ["Kysely", kyselyUser]

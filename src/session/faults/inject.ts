@@ -1,4 +1,5 @@
 // Where a planned fault strikes. As much as can be is real: the rollback, the commit, the sleep and the closed socket.
+import { setImmediate } from "node:timers"
 import { Effect } from "effect"
 import { describeConnectFailure } from "../../diagnostics/words.js"
 import type { Target } from "../../options/target.js"
@@ -27,11 +28,16 @@ export const sendWithFaults = (
     done(error)
   }
   const loseConnection = (): void => {
-    const error = dialect.imitateError("lost")
-    statement.raw?.refuse(error)
-    if (sandbox) return session.kill(error)
-    session.died(error)
-    wire.socket.destroy()
+    // A sandbox must keep its connection.
+    if (sandbox) {
+      const error = dialect.imitateError("lost")
+      statement.raw?.refuse(error)
+      return session.kill(error)
+    }
+    // The statement is written, but never leaves the process. So the driver reports the loss as it does a real one.
+    wire.socket.write = () => true
+    wire.send(statement, traits, done)
+    setImmediate(() => wire.socket.destroy())
   }
   const send = (): void =>
     session.cancelling ? fail(dialect.imitateError("cancelled")) : wire.send(statement, traits, done)
