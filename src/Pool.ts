@@ -14,10 +14,11 @@ import { type Hook, listenersOf } from "./promise/connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
-import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
+import { type Callback, Request, SITE_DEPTH } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
 import { reasonIn } from "./session/cancel/signals.js"
+import { textIn } from "./session/guardClient.js"
 import { type GivenSettings, RequestSettings } from "./session/settings/requestSettings.js"
 import type { Remedies } from "./session/statements/standalone.js"
 
@@ -169,7 +170,7 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
   }
 
   override query(first: unknown, ...rest: [values?: unknown, callback?: unknown]): unknown {
-    const text = textIn(first, "text")
+    const text = textIn(first) ?? ""
     const values = typeof rest[0] === "function" ? undefined : rest[0]
     const callback = typeof rest[0] === "function" ? rest[0] : rest[1]
     const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, first)

@@ -11,10 +11,11 @@ import { includeListenersOf, listenersOf } from "./promise/connectHooks.js"
 import { type Borrowed, Lending } from "./promise/Lending.js"
 import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
-import { type Callback, Request, SITE_DEPTH, textIn } from "./promise/Request.js"
+import { type Callback, Request, SITE_DEPTH } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
 import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
 import { reasonIn } from "./session/cancel/signals.js"
+import { textIn } from "./session/guardClient.js"
 import type { Remedies } from "./session/statements/standalone.js"
 
 /** The key of a pool's own state. Private fields would be out of reach when a library wraps the pool in a `Proxy`. */
@@ -160,13 +161,13 @@ const DropIn = class Pool extends BasePool {
   }
 
   override query(...args: Array<unknown>): unknown {
-    const text = textIn(args[0], "sql")
+    const text = textIn(args[0]) ?? ""
     const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, args[0])
     return runStandalone(this[own], request, args, (args) => super.query(...args))
   }
 
   override execute(...args: Array<unknown>): unknown {
-    const text = textIn(args[0], "sql")
+    const text = textIn(args[0]) ?? ""
     const request = new Request(this[own].running.sites.capture(SITE_DEPTH, text), termsOf(this), text, args[0])
     return runStandalone(this[own], request, args, (args) => super.execute(...args))
   }

@@ -8,6 +8,7 @@ import type { Outcome } from "../pool/ConnectionKind.js"
 import { ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
 import type { End, Taker } from "../pool/startPool.js"
+import { abortLoan } from "../session/cancel/abortRaw.js"
 import { abortErrorOf, onAbort } from "../session/cancel/signals.js"
 import { setUpReplacedQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
@@ -241,7 +242,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
       const { session } = this.connection
       this.isAborted = true
       this.connection.revoke()
-      session.abortLoan(error)
+      abortLoan(session, error)
       // Not at once, or the connection could go to another call that the same signal is about to end.
       return process.nextTick(() => session.whenIdle(() => this.giveBack("cut-short")))
     }

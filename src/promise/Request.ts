@@ -1,6 +1,5 @@
 import { AsyncResource } from "node:async_hooks"
 import type { Site } from "../diagnostics/site.js"
-import { property } from "../diagnostics/words.js"
 import { type Signals, withSignalOf } from "../session/cancel/signals.js"
 import type { Session } from "../session/Session.js"
 import type { Statement } from "../session/Wire.js"
@@ -10,12 +9,6 @@ export type Callback = (...args: Array<any>) => void
 
 /** Enough to reach the user's line from inside a query builder. */
 export const SITE_DEPTH = 24
-
-/** The text of a statement that is given as such, or as an object with this field. */
-export const textIn = (statement: unknown, field: string): string => {
-  const text = typeof statement === "string" ? statement : property(statement, field)
-  return typeof text === "string" ? text : ""
-}
 
 /** One call on a Promise pool, with the async context in which it was made. */
 export class Request extends AsyncResource {

@@ -7,7 +7,7 @@ import { LoanActivity } from "./LoanActivity.js"
 import { markOutcome } from "./outcomeMarks.js"
 import { connectionLost, type QueryError, rejected, released, scrub, timedOut } from "./QueryError.js"
 import { Server } from "./connect/Server.js"
-import { LostStatement } from "./statements/LostStatement.js"
+import { answerLoss, LostStatement } from "./statements/LostStatement.js"
 import { judgeDriverError, mayCommit } from "./statements/outcome.js"
 import { type Answer, Job, StatementQueue } from "./statements/StatementQueue.js"
 import type { Ask, CommitCheck, CommitStatus, Dialect, Done, RawCall, Run, Statement } from "./Wire.js"
@@ -20,9 +20,6 @@ import type { Wire, WireContext, WireEvents } from "./Wire.js"
 const PROXY_PATIENCE = 500
 /** A statement that is sent behind a round of a proof gets this much longer, so that it does not time out for that. */
 const PROOF_ALLOWANCE = 250
-
-/** The server commits this whether or not anybody reads its rows. */
-const copiesOutOfWrite = /\bcopy\s*\([^]*\b(insert|update|delete|merge)\b/i
 
 /** Call it when the cancelled statement has ended. False if a CancelRequest may still arrive, and hit the next statement. */
 export type Cancellation = (endedByCancel: boolean) => boolean
@@ -90,7 +87,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   private cleaningScheduled = false
   // These belong to the running statement.
   /** While it runs, a transaction that the pool has put round it for a pooler can pass for the borrower's. */
-  private beganInTransaction = false
+  #beganInTransaction = false
   private commitCheck: CommitCheck | undefined = undefined
   private cancellation: Cancellation | undefined = undefined
   private stopTimer: (() => void) | undefined = undefined
@@ -137,7 +134,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     this.bytesWrittenBefore = this.wire.socket.bytesWritten
     const traits = classify(statement.text)
     if (!statement.internal && !this.settingUp) this.activity.note(statement, traits)
-    this.beganInTransaction = this.wire.transaction === "open"
+    this.#beganInTransaction = this.wire.transaction === "open"
     if (isBorrowers && traits.isCommit) this.commitCheck = this.wire.commitCheck?.()
     const done: Done<unknown> = (error, result) => this.finish(job, error, result)
     if (sendWithFaults && isBorrowers && !this.settingUp) sendWithFaults(this, statement, traits, done)
@@ -228,30 +225,16 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (job === this.queue.current && !job.statement.spared) this.interruptRunning()
   }
 
-  /**
-   * Takes a raw call out of the queue, or sets about stopping it. True if its caller may be told at once, because nothing of the
-   * running statement can last. Otherwise the caller waits for the server, and gets the real result if it was too late to stop.
-   */
-  abortRaw(raw: RawCall, error: Error): boolean {
+  /** Takes a raw call out of the queue, unless it has started. */
+  withdrawRaw(raw: RawCall, error: Error): void {
     if (this.queue.remove(({ statement }) => statement.raw === raw).length > 0) raw.refuse(error)
-    if (this.running?.raw !== raw) return false
-    const { isQuery, mayWrite } = this.context.classify(this.running.text)
-    const leavesNothing = isQuery && (!mayWrite || (this.abortedWith !== undefined && this.beganInTransaction))
-    // A cursor or COPY that waits for its user would not hear of a cancel, and cannot commit either.
-    const commitsUnread = copiesOutOfWrite.test(this.running.text) && !this.beganInTransaction
-    const isHeldUp = this.wire.paused && !raw.stream?.writableEnded && !commitsUnread
-    const endsWithConnection = raw.streams && (leavesNothing || isHeldUp)
-    raw.abort(error, leavesNothing || endsWithConnection === true)
-    if (endsWithConnection) this.kill(error, true)
-    else this.interruptRunning()
-    return leavesNothing
   }
 
-  /** The same for all the loan's raw calls, except a ROLLBACK. Its transaction will be rolled back. */
-  abortLoan(error: Error): void {
+  /** A signal has ended the loan, so it takes no more raw calls. Gives those that it has, the running one last. */
+  refuseRaw(error: Error): ReadonlyArray<Statement> {
+    const { waiters, current } = this.queue
     this.abortedWith = error
-    for (const { statement } of [...this.queue.waiters, ...(this.queue.current ? [this.queue.current] : [])])
-      if (statement.raw && !this.context.classify(statement.text).rollsBack) this.abortRaw(statement.raw, error)
+    return [...waiters, ...(current ? [current] : [])].map(({ statement }) => statement).filter(({ raw }) => raw)
   }
 
   /** A COMMIT or ROLLBACK is left to end by itself: stopping it half way would help nobody. */
@@ -344,12 +327,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (current) {
       const { dialect } = this.context
       const shown = current.statement.raw ? cause : scrub(cause, current.statement, dialect)
-      if (lost) lost.answer(current, shown, dialect)
-      else {
-        const error = connectionLost(shown, sent)
-        current.statement.raw?.refuse(error)
-        current.answer(error)
-      }
+      answerLoss(current, connectionLost(shown, sent), lost?.commit, dialect)
     }
     for (const job of waiting) this.turnAway(job)
     for (const listener of this.closeListeners) listener()
@@ -416,6 +394,14 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   /** One of its statements ends only when its reader sees to it. */
   get mayStream(): boolean {
     return this.queue.some(({ statement }) => statement.raw?.streams === true)
+  }
+
+  get beganInTransaction(): boolean {
+    return this.#beganInTransaction
+  }
+
+  get isAborted(): boolean {
+    return this.abortedWith !== undefined
   }
 
   get lent(): boolean {

@@ -26,8 +26,11 @@ const GUARD = Symbol("guard")
 const addsListener = new Set<string | symbol>(["on", "addListener", "prependListener"])
 const runsStatement = new Set(["query", "execute", "beginTransaction", "commit"])
 
-const textIn = (query: unknown): unknown =>
-  typeof query === "string" ? query : (property(query, "text") ?? property(query, "sql"))
+/** The text of a statement that is given as such, or in a config of pg's or mysql2's. */
+export const textIn = (query: unknown): string | undefined => {
+  const text = typeof query === "string" ? query : (property(query, "text") ?? property(query, "sql"))
+  return typeof text === "string" ? text : undefined
+}
 
 /** It uses the guard of its `this` if there is one, so that a wrapper which has kept the method works in later loans too. */
 const guardedMethod = (guard: Guard, name: string): unknown =>
@@ -35,7 +38,10 @@ const guardedMethod = (guard: Guard, name: string): unknown =>
     const own = this?.[GUARD] ?? guard
     const { activity } = own
     // Here, so that the next frame is the borrower's.
-    if (activity?.captureSite) activity.noteCall(textIn(args[0]), activity.captureSite(textIn(args[0])))
+    if (activity?.captureSite) {
+      const text = textIn(args[0])
+      activity.noteCall(text, activity.captureSite(text))
+    }
     return own.invoke(name, args)
   }
 

@@ -158,6 +158,11 @@ export class Traits {
     return this.single && this.verb !== "with" ? this.contents.draws : this.drawsFromSequence
   }
 
+  /** It is a COPY of a write's rows, which the server commits whether or not anybody reads them. */
+  get copiesOutOfWrite(): boolean {
+    return /\bcopy\s*\([^]*\b(insert|update|delete|merge)\b/i.test(this.sql)
+  }
+
   /** It has a `$1`, outside its strings and comments. */
   get hasPlaceholder(): boolean {
     return /\$\d/.test(this.sql) && this.contents.hasPlaceholder

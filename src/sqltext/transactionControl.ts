@@ -83,3 +83,10 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
     tags: [opens ? (first.head.startsWith("start") ? "START TRANSACTION" : "BEGIN") : undefined, end?.toUpperCase()]
   }
 }
+
+/** The savepoint that a SAVEPOINT, RELEASE or ROLLBACK TO names, in lower case and without its quotes. */
+export const savepointName = (text: string, syntax: Syntax): string => {
+  let name = ""
+  for (const token = new Scanner(text, syntax); token.nextSignificant();) if (!token.is(";")) name = token.text
+  return name.replace(/[`"]/g, "").toLowerCase()
+}

@@ -123,6 +123,19 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     await sandbox.end()
   })
 
+  it("does not bring back a setting that a rollback to a savepoint has undone", async () => {
+    const pool = open()
+    const run = async () => {
+      const client = await db.borrow(pool)
+      const [kept, undone] = [db.setVariable("kept"), db.setVariable("undone")]
+      for (const text of ["BEGIN", kept, "SAVEPOINT a", undone, "ROLLBACK TO A", "COMMIT"]) await client.query(text)
+      await pool.query("SELECT 1")
+      return db.shown(await client.query(db.getVariable).finally(() => client.release()))
+    }
+    const [outside, sandbox] = [await run(), await pool.sandbox()]
+    expect(await run().finally(sandbox.end)).toEqual(outside)
+  })
+
   it("cleans up after a loan whose last statement has failed", async () => {
     const pool = open()
     const sandbox = await pool.sandbox()

@@ -4,7 +4,7 @@ import type { Imitator, Passage, Send } from "../../session/sandbox/Imitator.js"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { split } from "../../sqltext/split.js"
-import { Scanner } from "../../sqltext/tokens.js"
+import { savepointName } from "../../sqltext/transactionControl.js"
 import type { MysqlResult } from "../compat/results.js"
 import { serverError } from "../errors.js"
 import { changesData } from "../reset/repeats.js"
@@ -29,14 +29,11 @@ const savepointCommands: Record<string, string> = {
   rollback: "ROLLBACK TO"
 }
 
-/** The last word of a statement, without its quotes. */
-const lastName = (text: string): string => {
-  let name = ""
-  for (const token = new Scanner(text, "mysql"); token.nextSignificant();) if (!token.is(";")) name = token.text
-  return name.replace(/[`"]/g, "")
-}
 const changesSession =
   /^\s*(use\s|set\s+role\s|set\s[^;]*\bcompletion_type\b|set\s[^;]*\bautocommit`?\s*:?=\s*(?!\s|1\b|on\b|true\b))/i
+
+/** Unlike every other `@@name`, these two are not the session's, but the next transaction's. */
+const setsNextTransaction = /^\s*set\s[^;]*@@(transaction|tx)_(read_only|isolation)\s*:?=/i
 
 const refusals = new Map<unknown, string>([
   [
@@ -60,6 +57,8 @@ const copyOf = (loan: number, variable: number): string => `@effect_connection_p
 
 export class MysqlImitator implements Imitator {
   readonly abortsOnError = false
+  readonly beginCommits = true
+  readonly setsTermsOf = "next"
   private readonly xid = `'effect-connection-pool ${randomUUID()}'`
   /** The variables that loans have set. A reset would roll back, so each is put back by itself. */
   private readonly variables = [LAST_INSERT_ID]
@@ -127,14 +126,20 @@ export class MysqlImitator implements Imitator {
     this.owner = loan
   }
 
-  refusal({ text, readOnly }: Statement, traits: Traits): Error | undefined {
+  refusal({ text }: Statement): Error | undefined {
+    if (setsNextTransaction.test(text))
+      return new Error("This cannot run in a sandbox: write SET TRANSACTION there, in place of SET @@transaction_….")
     if (changesSession.test(text))
       return new Error(
         "This cannot run in a sandbox: USE, SET ROLE, completion_type and turning autocommit off cannot be imitated there."
       )
+    return undefined
+  }
+
+  readOnlyRefusal({ text }: Statement, traits: Traits): Error | undefined {
     const writes =
       changesData.has(traits.verb) || (traits.isQuery && /\bfor\s+update\b/i.test(text) && !traits.mayBatch)
-    if (!readOnly || !writes) return undefined
+    if (!writes) return undefined
     const message = "Cannot execute statement in a READ ONLY transaction"
     return serverError("ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION", 1792, "25006", message)
   }
@@ -170,7 +175,7 @@ export class MysqlImitator implements Imitator {
   /** A savepoint replaces any older one of its name, so each transaction gets names of its own. */
   private onSavepoint(loan: object, statement: Statement, command: string, isStandalone: boolean): Promise<unknown> {
     const { id, transactions } = this.loans.get(loan)!
-    const own = `${command} \`${lastName(statement.text)}_${id}_${transactions}\``
+    const own = `${command} \`${savepointName(statement.text, "mysql")}_${id}_${transactions}\``
     return this.answerWith(statement, isStandalone && command === "SAVEPOINT" ? "DO 0" : own)
   }
 
@@ -189,6 +194,11 @@ export class MysqlImitator implements Imitator {
     const text = "SHOW SESSION VARIABLES WHERE Variable_name IN ('transaction_read_only', 'tx_read_only')"
     const rows = (await this.send({ text, internal: true })).result as Array<Array<string>>
     return rows[0]?.[1] === "ON"
+  }
+
+  /** A question would change ROW_COUNT() and the warnings, so it is asked only after these. */
+  mayChangeDefault(traits: Traits): boolean {
+    return traits.maySet || traits.verb === "execute"
   }
 
   async checkConstraints(): Promise<void> {}

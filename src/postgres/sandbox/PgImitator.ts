@@ -2,7 +2,7 @@ import pg from "pg"
 import type { Imitator, Passage, Send } from "../../session/sandbox/Imitator.js"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
-import type { Script } from "../../sqltext/transactionControl.js"
+import { savepointName, type Script } from "../../sqltext/transactionControl.js"
 import { toParameter } from "../compat/internals.js"
 import { rolledBack, serverError } from "../errors.js"
 import { type Step, step } from "../protocol/Request.js"
@@ -57,11 +57,24 @@ interface LoanState {
   settings: Array<{ readonly step: Step; readonly isLocal: boolean }>
   /** How many of those it had before its open transaction. */
   committed: number
+  /** And how many it had at each of its own savepoints, the oldest first. */
+  savepoints: Array<{ readonly name: string; readonly settings: number }>
   removals: Array<Step>
+}
+
+const followSavepoint = (state: LoanState, verb: string, name: string): void => {
+  const { savepoints, settings } = state
+  if (verb === "savepoint") return void savepoints.push({ name, settings: settings.length })
+  const index = savepoints.findLastIndex((it) => it.name === name)
+  if (index < 0) return
+  if (verb === "rollback") settings.length = savepoints[index]!.settings
+  savepoints.length = verb === "rollback" ? index + 1 : index
 }
 
 export class PgImitator implements Imitator {
   readonly abortsOnError = true
+  readonly beginCommits = false
+  readonly setsTermsOf = "open"
   private readonly loans = new WeakMap<object, LoanState>()
   /** The loan whose settings the session has. */
   private owner: object | undefined = undefined
@@ -131,6 +144,8 @@ export class PgImitator implements Imitator {
     const state = this.stateOf(loan)
     const removal = removalOf(statement.text)
     if (removal) state.removals.push(removal)
+    if (traits.single && traits.controlsTransaction && traits.transaction === "same")
+      followSavepoint(state, traits.verb, savepointName(statement.text, "postgres"))
     const isSetting = traits.verb === "reset" || (traits.maySet && (traits.verb === "set" || traits.mayBatch))
     if (traits.single && isSetting && !script.setsTerms && !/^\s*set\s+constraints\b/i.test(statement.text)) {
       const isLocal = /^\s*set\s+local\s/i.test(statement.text) || (traits.isQuery && !traits.onlySets)
@@ -152,6 +167,10 @@ export class PgImitator implements Imitator {
     return isOn
   }
 
+  mayChangeDefault(traits: Traits): boolean {
+    return traits.maySet || !traits.plain
+  }
+
   checkConstraints(): Promise<void> {
     return this.runSteps(CHECK_CONSTRAINTS)
   }
@@ -161,6 +180,7 @@ export class PgImitator implements Imitator {
     const kept = how === "commit" ? state.settings : state.settings.slice(0, state.committed)
     state.settings = kept.filter(({ isLocal }) => !isLocal)
     state.committed = state.settings.length
+    state.savepoints = []
     // To release a savepoint leaves its SET LOCAL in force.
     this.owner = undefined
     if (state.removals.length > 0) await this.runSteps(state.removals.splice(0))
@@ -171,6 +191,9 @@ export class PgImitator implements Imitator {
   }
 
   private stateOf(loan: object): LoanState {
-    return this.loans.get(loan) ?? this.loans.set(loan, { settings: [], committed: 0, removals: [] }).get(loan)!
+    return (
+      this.loans.get(loan) ??
+      this.loans.set(loan, { settings: [], committed: 0, savepoints: [], removals: [] }).get(loan)!
+    )
   }
 }

@@ -3,6 +3,7 @@ import { AsyncResource } from "node:async_hooks"
 import { property } from "../../diagnostics/words.js"
 import type { Session, Shape } from "../Session.js"
 import type { Statement } from "../Wire.js"
+import { abortRaw } from "./abortRaw.js"
 import { abortErrorOf, onAbort, reasonIn, type Signals } from "./signals.js"
 
 export type Callback = (this: unknown, error?: unknown, ...results: Array<unknown>) => void
@@ -43,7 +44,7 @@ export const abortableCall = (
     })
   }
   const abort = (error: Error): void => {
-    if (session.abortRaw(statement!.raw!, error) && answer) process.nextTick(answer, error)
+    if (abortRaw(session, statement!.raw!, error) && answer) process.nextTick(answer, error)
   }
 
   const hasCallback = wrapCallback(args, once)

@@ -77,7 +77,7 @@ export class FaultList {
   }
 
   private due(test: object | undefined): Array<Planned> {
-    this.planned = this.planned.filter(({ until }) => until.length === 0 || until.some(({ hasEnded }) => !hasEnded))
+    this.planned = this.planned.filter(({ until }) => until.length === 0 || until.some((it) => runningTests.has(it)))
     return this.planned.filter((fault) => (fault.test ?? test) === test)
   }
 }

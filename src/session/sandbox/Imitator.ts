@@ -24,6 +24,10 @@ export interface Passage {
 export interface Imitator {
   /** A failed statement aborts the transaction that it is in. */
   readonly abortsOnError: boolean
+  /** A BEGIN inside a transaction commits that one. */
+  readonly beginCommits: boolean
+  /** Which transaction `SET TRANSACTION` is for. */
+  readonly setsTermsOf: "open" | "next"
   /** Begins a transaction that the server itself refuses to commit. */
   open(): Promise<void>
   /** Rolls that back. Gives what could not be undone, if anything. */
@@ -37,11 +41,15 @@ export interface Imitator {
   enter(loan: object, others: ReadonlySet<object>, savepoint: string | undefined): Promise<void>
   /** The error for a statement that cannot run here. */
   refusal(statement: Statement, traits: Traits, transaction: "none" | "open" | "aborted"): Error | undefined
+  /** The error for a write in a read-only transaction, where the server cannot be made to give it. */
+  readOnlyRefusal?(statement: Statement, traits: Traits): Error | undefined
   forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown>
   /** Gives the caller of a BEGIN, COMMIT or the like its usual result. */
   answer(statement: Statement, script: Script): Promise<unknown>
   /** Whether the session's settings make a new transaction read-only. */
   isReadOnlyByDefault(): Promise<boolean>
+  /** That has to be asked again after this statement. */
+  mayChangeDefault(traits: Traits): boolean
   /** Fails if the deferred constraints are violated. */
   checkConstraints(): Promise<void>
   /** The loan's transaction has ended. `run` has released its savepoint, or rolled back to it. */

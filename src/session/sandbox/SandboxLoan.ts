@@ -55,12 +55,11 @@ export class SandboxLoan {
     if (script.ends) this.isNextReadOnly = undefined
     if (refusal && traits.commits) await this.end("rollback")
     if (refusal) throw refusal
-    // On MySQL, BEGIN commits the open transaction.
-    if (script.begins && !imitator.abortsOnError) await this.end("commit")
+    if (script.begins && imitator.beginCommits) await this.end("commit")
     if (script.begins) this.begin(script.readOnly)
     // Under a savepoint of the borrower's, PostgreSQL itself undoes READ ONLY at its end. MySQL refuses it in a transaction.
     const isRealSet =
-      script.setsTerms && before && (!imitator.abortsOnError || (script.readOnly && before.hasOwnSavepoints))
+      script.setsTerms && before && (imitator.setsTermsOf === "next" || (script.readOnly && before.hasOwnSavepoints))
     if (script.setsTerms && !isRealSet) this.setReadOnly(script.readOnly)
     const rest = isRealSet ? { ...script, body: undefined } : script
     const result = rest.body === "" ? undefined : await this.forward(statement, traits, rest, isStopped)
@@ -73,7 +72,7 @@ export class SandboxLoan {
   private setReadOnly(readOnly: boolean | undefined): void {
     if (readOnly === undefined) return
     if (this.transaction) this.transaction.readOnly = readOnly
-    else if (!this.sandbox.imitator.abortsOnError) this.isNextReadOnly = readOnly
+    else if (this.sandbox.imitator.setsTermsOf === "next") this.isNextReadOnly = readOnly
   }
 
   private async forward(
@@ -93,11 +92,8 @@ export class SandboxLoan {
     if (transaction && savepoint) turns.stack.push(Object.assign(transaction, { savepoint }))
     const readOnly = (await this.isReadOnly()) || statement.readOnly === true
     if (traits.isQuery) this.isNextReadOnly = undefined
-    // On MySQL a question would change ROW_COUNT() and the warnings, so it is asked only after these.
-    if (traits.maySet || (imitator.abortsOnError ? !traits.plain : traits.verb === "execute")) this.settings = "stale"
-    const stopped =
-      isStopped() ??
-      (readOnly ? imitator.refusal({ ...statement, readOnly }, traits, transaction ? "open" : "none") : undefined)
+    if (imitator.mayChangeDefault(traits)) this.settings = "stale"
+    const stopped = isStopped() ?? (readOnly ? imitator.readOnlyRefusal?.(statement, traits) : undefined)
     if (stopped) throw stopped
     if (traits.verb === "rollback" && transaction?.undoesOthers === "savepoint") throw this.failAll(UNDOES_OTHERS)
 

@@ -33,8 +33,8 @@ export class SandboxWire implements Wire {
   readonly imitator = onlyForRealWires
   private readonly real: Wire
   private readonly loan: SandboxLoan
-  /** Takes the statement that waits for its turn out of the queue. False if it is past that. */
-  private withdraw: ((error: Error) => boolean) | undefined = undefined
+  /** Takes the statement that waits for its turn out of the queue, unless it is past that. */
+  private withdraw: ((error: Error) => void) | undefined = undefined
   private isOver = false
 
   constructor(
@@ -77,7 +77,9 @@ export class SandboxWire implements Wire {
       start: AsyncResource.bind(() => void run()),
       refuse: (why) => fail(cannotRun(why))
     }
-    this.withdraw = (error) => sandbox.turns.leave(waiter) && (fail(error), true)
+    this.withdraw = (error) => {
+      if (sandbox.turns.leave(waiter)) fail(error)
+    }
     if (sandbox.refusal) fail(new Error(sandbox.refusal))
     else sandbox.turns.join(waiter)
   }

@@ -51,9 +51,9 @@ export class Sandboxes<W extends Wire> {
     if (!fiber && (!this.sharesWithPromises || runningTests.size === 0)) return undefined
     const test = testOf(fiber ?? runningFiber()) ?? (fiber || runningTests.size > 1 ? undefined : [...runningTests][0])
     if (!test) return fiber ? undefined : this.refuse(WHICH_ONE)
-    if (test.hasEnded) return this.refuse(OUTLIVED)
+    if (!runningTests.has(test)) return this.refuse(OUTLIVED)
     const { sandbox } = this.open?.get(test) ?? this.openFor(test)
-    return sandbox.then((sandbox) => (test.hasEnded ? this.refuse(OUTLIVED) : sandbox.lend()))
+    return sandbox.then((sandbox) => (runningTests.has(test) ? sandbox.lend() : this.refuse(OUTLIVED)))
   }
 
   private refuse(why: string): Promise<never> {

@@ -6,7 +6,6 @@ import type { Local } from "../../effect/shapes.js"
 export interface Test {
   /** Each ends the sandbox on one pool. */
   readonly ends: Array<() => Promise<void>>
-  hasEnded: boolean
 }
 
 const currentTest: Local<Test, Fiber> = makeLocal("effect-connection-pool/Sandbox")
@@ -34,14 +33,13 @@ export const sandbox = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Effect<
   withFiber((fiber) => {
     if (testOf(fiber)) return Effect.die(new Error(NESTED))
     const begin = Effect.sync(() => {
-      const test: Test = { ends: [], hasEnded: false }
+      const test: Test = { ends: [] }
       isInUse = true
       runningTests.add(test)
       return test
     })
     const end = (test: Test, exit: Exit.Exit<A, E>): Effect.Effect<void> =>
       Effect.promise(async () => {
-        test.hasEnded = true
         runningTests.delete(test)
         const failed = (await Promise.allSettled(test.ends.map((end) => end()))).find((it) => it.status === "rejected")
         // A test that has failed has as a rule met the same error already.

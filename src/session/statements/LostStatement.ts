@@ -1,4 +1,4 @@
-import { commitAborted, connectionLost } from "../QueryError.js"
+import { commitAborted, type QueryError } from "../QueryError.js"
 import type { CommitStatus, Dialect } from "../Wire.js"
 import type { Job } from "./StatementQueue.js"
 
@@ -14,15 +14,14 @@ export class LostStatement {
   ) {
     void commit?.then((status) => (this.mayBeStored = status !== "aborted"))
   }
+}
 
-  /** Tells its caller, who for such a COMMIT waits until the server has answered. */
-  answer(job: Job, cause: unknown, dialect: Dialect): void {
-    const error = connectionLost(cause, true)
-    job.statement.raw?.refuse(error)
-    if (!this.commit) return job.answer(error)
-    void this.commit.then((status) => {
-      if (status === "committed") job.answer(undefined, committed(dialect))
-      else job.answer(status === "aborted" ? commitAborted(cause) : error)
-    })
-  }
+/** Tells the caller of the running statement. For a COMMIT that the server is being asked about, it waits for the answer. */
+export const answerLoss = (job: Job, error: QueryError, commit: LostStatement["commit"], dialect: Dialect): void => {
+  job.statement.raw?.refuse(error)
+  if (!commit) return job.answer(error)
+  void commit.then((status) => {
+    if (status === "committed") job.answer(undefined, committed(dialect))
+    else job.answer(status === "aborted" ? commitAborted(error.cause) : error)
+  })
 }
