@@ -1,5 +1,6 @@
 import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, type Key, layerScoped } from "#effect"
+import { checkNames, poolNames } from "./options/names.js"
 import { BadOption, count, read } from "./options/rules.js"
 import { readSettings } from "./options/settings.js"
 import type { ConnectionPool } from "./pool/api.js"
@@ -39,6 +40,7 @@ export const make = <A, E = never, R = never>(
 ): Effect.Effect<ConnectionPool<A>, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.gen(function* () {
     const settings = yield* checkOptions(options, (plain) => {
+      checkNames(plain, [...poolNames, "acquire", "ping", "reset", "awaitDeath", "isPermanent"])
       if (Effect.isEffect(options.acquire)) return readSettings(plain)
       throw new BadOption("acquire", "is not an Effect. Set it to Effect.acquireRelease(open, close).")
     })

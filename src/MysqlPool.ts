@@ -2,10 +2,11 @@ import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
 import type { QueryResult } from "./mysql/compat/results.js"
 import { type MysqlConnection, type MysqlOptions, startMysql } from "./mysql/start.js"
+import { checkNames, databaseNames, takenBy } from "./options/names.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
-import { layerFromConfig } from "./pool/readOptions.js"
+import { checkOptions, layerFromConfig } from "./pool/readOptions.js"
 import type { QueryError } from "./session/QueryError.js"
 import type { TransactionOptions } from "./session/transactions/transaction.js"
 
@@ -42,7 +43,10 @@ export const MysqlPool: Tag<MysqlPool, MysqlPool> = makeTag("effect-connection-p
 export const make = <R = never>(
   options: MysqlOptions<R>
 ): Effect.Effect<MysqlPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.map(startMysql(options), ({ pool }) => pool)
+  Effect.andThen(
+    checkOptions({}, () => checkNames(options, databaseNames, takenBy.MysqlPool)),
+    Effect.map(startMysql(options), ({ pool }) => pool)
+  )
 
 /**
  * Provides `MysqlPool`.

@@ -1,10 +1,11 @@
 import { Effect, type Layer, type Scope } from "effect"
 import type pg from "pg"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
+import { checkNames, databaseNames } from "./options/names.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
-import { layerFromConfig } from "./pool/readOptions.js"
+import { checkOptions, layerFromConfig } from "./pool/readOptions.js"
 import { type PgConnection, type PgOptions, startPg } from "./postgres/start.js"
 import type { QueryError } from "./session/QueryError.js"
 import type { TransactionOptions } from "./session/transactions/transaction.js"
@@ -44,7 +45,10 @@ export const PgPool: Tag<PgPool, PgPool> = makeTag("effect-connection-pool/PgPoo
 export const make = <R = never>(
   options: PgOptions<R> = {}
 ): Effect.Effect<PgPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
-  Effect.map(startPg(options), ({ pool }) => pool)
+  Effect.andThen(
+    checkOptions({}, () => checkNames(options, databaseNames)),
+    Effect.map(startPg(options), ({ pool }) => pool)
+  )
 
 /**
  * Provides `PgPool`.

@@ -8,8 +8,8 @@ import type { Configurable } from "./pool/PoolOptions.js"
 import { layerFromConfig } from "./pool/readOptions.js"
 import { applyWrapper } from "./pool/wrappers.js"
 import type { PgBackend } from "./sql/postgres/backend.js"
-import type { ChannelEvent } from "./sql/postgres/notifications.js"
-import { currentReadOptions, type ReadOptions } from "./sql/postgres/readOnly.js"
+import type { ChannelEvent } from "./cluster/notifications.js"
+import { currentReadOptions, insideReadOnly, type ReadOptions } from "./cluster/readOnly.js"
 import type { PgConnection } from "./postgres/start.js"
 import { connectionOn, type Transaction, transactionOn } from "./sql/transaction.js"
 
@@ -84,13 +84,7 @@ export const readOnly: {
 } = Function.dual(
   (args) => Effect.isEffect(args[0]) || isStream(args[0]),
   (self: Stream.Stream<unknown>, options?: ReadOptions) =>
-    applyWrapper(self, (effect) =>
-      currentReadOptions.update(effect, (outer) => ({
-        ...options,
-        after: options?.after ?? outer?.after,
-        maxLag: options?.maxLag ?? outer?.maxLag
-      }))
-    )
+    applyWrapper(self, (effect) => currentReadOptions.update(effect, (outer) => insideReadOnly(outer, options)))
 )
 
 /**

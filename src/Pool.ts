@@ -1,6 +1,8 @@
 import { promisify } from "node:util"
 import { Effect } from "effect"
 import pg from "pg"
+import { type RunningCluster, startCluster, withCluster } from "./cluster/Cluster.js"
+import { insideReadOnly, type ReadOptions } from "./cluster/readOnly.js"
 import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
@@ -9,27 +11,34 @@ import { reveal } from "./pool/readOptions.js"
 import { checkPool, type PendingItem, type PoolInternals } from "./postgres/compat/internals.js"
 import type { PgWire } from "./postgres/PgWire.js"
 import { statementOf } from "./postgres/compat/callQuery.js"
-import { runningPools, type RunningPg, startPg } from "./postgres/start.js"
+import { runningPools } from "./postgres/start.js"
 import { type Hook, listenersOf } from "./promise/connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./promise/Lending.js"
+import { type ListenOptions, POOL_HAS_ENDED, type Subscription, Subscriptions } from "./promise/listen.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./promise/pgConfig.js"
 import { type Callback, Request, SITE_DEPTH } from "./promise/Request.js"
-import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
+import { run } from "./promise/run.js"
+import { addTools, type PoolTools, resizeTo, toolsOf } from "./promise/tools.js"
+import { runTransaction } from "./promise/transaction.js"
 import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
+import { withTermsOfFiber } from "./promise/withFiber.js"
 import { reasonIn } from "./session/cancel/signals.js"
 import { textIn } from "./session/guardClient.js"
 import { type GivenSettings, RequestSettings } from "./session/settings/requestSettings.js"
 import type { Remedies } from "./session/statements/standalone.js"
+import type { TransactionOptions } from "./session/transactions/transaction.js"
+import { words } from "./sqltext/tokens.js"
 
 const shared = Symbol("shared")
-type SharedConfig = PoolConfig & { readonly [shared]?: RunningPg }
+type SharedConfig = PoolConfig & { readonly [shared]?: RunningCluster }
 
 /** Private fields would be out of reach through a `Proxy` of the pool. */
 const own = Symbol("own")
 
 interface Own {
-  readonly running: RunningPg
+  readonly running: RunningCluster
+  readonly subscriptions: Subscriptions
   readonly lending: Lending<PgWire>
   /** The call that is on its way from `query` or `connect` to `newClient`, and the callback that it has by then. */
   request?: Request | undefined
@@ -37,7 +46,7 @@ interface Own {
 }
 
 const remedies: Remedies = {
-  transaction: "a client from pool.connect() for the whole transaction",
+  transaction: "pool.transaction, or a client from pool.connect()",
   session: "a client from pool.connect(), kept for as long as it is needed"
 }
 
@@ -45,7 +54,9 @@ const TAKES_NO_FUNCTION =
   "withSettings takes no function any more: ORMs and queues that batch calls would run them as another tenant. " +
   "It gives a view of the pool. Run the queries on that, as in drizzle(pool.withSettings(settings))."
 
-const viewMethods = ["query", "connect", "end", "withSettings", "withLane", "withSignal", "newClient", "_pulseQueue"]
+const viewMethods = words(
+  "query connect transaction listen end newClient _pulseQueue withSettings withLane withSignal withFiber readOnly"
+)
 
 const nothing = (): void => {}
 
@@ -89,6 +100,10 @@ const lend = (pool: PoolInternals, borrowed: Borrowed, client: pg.Client & { rel
       borrowed.release(!borrowed.request.isPoolQuery && Boolean(error))
     }
   })
+  if (!borrowed.request.isPoolQuery) {
+    const dispose = (): void => (isReleased ? undefined : (client.release as () => void)())
+    Object.assign(client, { [Symbol.dispose]: dispose, [Symbol.asyncDispose]: async () => dispose() })
+  }
   pool.emit("acquire", client)
   borrowed.callback(undefined, client, release)
 }
@@ -104,18 +119,18 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     const running = runningPools.get(pool)
     if (!running) throw configError(new BadOption("pool", "is not a PgPool. Pass one made by PgPool or PgSql."))
     running.sandboxes.sharesWithPromises = true
-    return new Pool({ [shared]: running } as PoolConfig)
+    return new Pool({ [shared]: withCluster(running) } as PoolConfig)
   }
 
   constructor(given?: PoolConfig | null) {
     checkPool()
     const config: SharedConfig = given ?? {}
-    const { [shared]: sharedPool, connectionString, url, logger: _, ...visible } = config
+    const { [shared]: sharedPool, connectionString, url, logger: _, replicas: __, ...visible } = config
     // pg hides the password of any options that it has seen, so a spread would lose it.
     super({ ...visible, password: config.password })
-    const backing: Backing<PgWire> & { running: RunningPg } = sharedPool
+    const backing: Backing<PgWire> & { running: RunningCluster } = sharedPool
       ? { running: sharedPool, close: Effect.void }
-      : startOwnPool(() => translatePg(config, this.options), startPg)
+      : startOwnPool(() => translatePg(config, this.options), startCluster)
     const { stats, pool } = backing.running
     Object.defineProperties(this.options, {
       // Libraries open clients of their own from `options`.
@@ -125,9 +140,10 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
         set: resizeTo.bind(null, pool)
       }
     })
-    addTools(this, pool, () => lending.sandbox())
+    addTools(this, backing.running, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
+      routeFor: (reading) => backing.running.cluster.routeFor(reading),
       lent: (borrowed, client) => lend(this, borrowed, client),
       batched: (callback, error, result) => callback(undefined, answering(error, result), nothing),
       refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
@@ -146,7 +162,8 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
         this.emit("remove", first)
       }
     })
-    Object.defineProperty(this, own, { value: { running: backing.running, lending } })
+    const subscriptions = new Subscriptions(backing.running, lending.calls)
+    Object.defineProperty(this, own, { value: { running: backing.running, lending, subscriptions } })
   }
 
   get totalCount(): number {
@@ -208,6 +225,40 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     }
   }
 
+  transaction<A>(work: (client: pg.PoolClient) => A, options?: TransactionOptions): Promise<A> {
+    const site = this[own].running.sites.capture(SITE_DEPTH, work)
+    const borrow = (): { request: Request; client: Promise<pg.PoolClient> } => {
+      const request = new Request(site, termsOf(this))
+      if (!this.ending) this[own].request = request
+      return { request, client: this.connect() as Promise<pg.PoolClient> }
+    }
+    return runTransaction({ borrow, send: (client: pg.Client, text) => client.query(text) }, work, options)
+  }
+
+  listen(channel: string, onPayload: (payload: string) => unknown, options: ListenOptions = {}): Promise<Subscription> {
+    if (this.ending) return Promise.reject(new Error(POOL_HAS_ENDED))
+    return this[own].subscriptions.listen(channel, onPayload, options, termsOf(this).signals)
+  }
+
+  writeToken(): Promise<string> {
+    const { running, lending } = this[own]
+    return this.ending
+      ? Promise.reject(new Error(POOL_HAS_ENDED))
+      : lending.calls.keepAliveFor(run(running.cluster.token))
+  }
+
+  get replicaPools(): ReadonlyArray<unknown> {
+    return this[own].running.replicas?.map(toolsOf) ?? []
+  }
+
+  readOnly(options?: ReadOptions): unknown {
+    return makeView(this, { reading: insideReadOnly(termsOf(this).reading, options) }, viewMethods)
+  }
+
+  withFiber<A>(f: (view: unknown) => PromiseLike<A>): unknown {
+    return withTermsOfFiber(termsOf(this), "postgres", (terms) => f(makeView(this, terms, viewMethods)))
+  }
+
   withSettings(given: GivenSettings, f?: unknown): unknown {
     if (f !== undefined) throw new TypeError(TAKES_NO_FUNCTION)
     const settings = RequestSettings.merge(termsOf(this).settings, RequestSettings.of(given))
@@ -228,6 +279,10 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
     return super.end(callback)
   }
 
+  async [Symbol.asyncDispose](): Promise<void> {
+    if (!this.ending) await this.end()
+  }
+
   override _isFull(): boolean {
     return false
   }
@@ -240,7 +295,9 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 
   /** Only `end` comes here. */
   override _pulseQueue(): void {
-    void (isView(this) ? Promise.resolve(endView(this)) : this[own].lending.end()).then(() => {
+    const { lending, subscriptions } = this[own]
+    const ending = isView(this) ? [Promise.resolve(endView(this))] : [subscriptions.endAll(), lending.end()]
+    void Promise.all(ending).then(() => {
       this.ended = true
       process.nextTick(this._endCallback)
     })
@@ -255,7 +312,32 @@ declare module "pg" {
 }
 
 /** A `pg.Pool` for Kysely, Drizzle and plain pg code, backed by this library's pool. */
-export interface Pool extends pg.Pool, PoolTools, Views {
+export interface Pool extends pg.Pool, PoolTools, Views, AsyncDisposable {
+  /** With `using` or `await using`, the client is released at the end of the block. */
+  connect(): Promise<pg.PoolClient & Disposable & AsyncDisposable>
+  connect(
+    callback: (error: Error | undefined, client: pg.PoolClient | undefined, done: (release?: any) => void) => void
+  ): void
+  /**
+   * Runs `work` in a transaction, which commits if it resolves and rolls back if it throws.
+   * @example const done = new Pool().transaction((client) => client.query("DELETE FROM carts"), { isolation: "serializable", retries: 3 })
+   */
+  transaction<A>(work: (client: pg.PoolClient) => A | PromiseLike<A>, options?: TransactionOptions): Promise<A>
+  /**
+   * A view whose calls go to the least busy replica that has this pool's writes, or else to the primary. A write fails with
+   * SQLSTATE 25006 wherever it lands.
+   * @example const rows = new Pool({ replicas: ["postgres://replica/shop"] }).readOnly().query("SELECT * FROM orders")
+   */
+  readOnly(options?: ReadOptions): this
+  /** A token for all that this pool has committed so far. In any process, `readOnly({ after: token })` sees those writes. */
+  writeToken(): Promise<string>
+  /** The replicas' pools, for their stats and the status page. */
+  readonly replicaPools: ReadonlyArray<Omit<PoolTools, "sandbox">>
+  /**
+   * Resolves once the server is delivering. It takes no connection from the pool, and reconnects by itself.
+   * @example const subscribed = new Pool().listen("prices", console.log, { onGap: () => console.log("reload") })
+   */
+  listen(channel: string, onPayload: (payload: string) => unknown, options?: ListenOptions): Promise<Subscription>
   /**
    * A view of this pool, whose every statement and loan runs with these settings. It shares the pool's connections, is
    * cheap enough to make for each request, and need not be ended.

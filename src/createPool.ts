@@ -13,17 +13,31 @@ import { type PoolOptions, translateMysql } from "./promise/mysqlConfig.js"
 import { startOwnPool } from "./promise/ownPool.js"
 import { type Callback, Request, SITE_DEPTH } from "./promise/Request.js"
 import { addTools, type PoolTools, resizeTo } from "./promise/tools.js"
+import { runTransaction } from "./promise/transaction.js"
 import { endView, inLane, isView, makeView, termsOf, underSignal, type Views } from "./promise/view.js"
+import { withTermsOfFiber } from "./promise/withFiber.js"
 import { reasonIn } from "./session/cancel/signals.js"
 import { textIn } from "./session/guardClient.js"
+import { directRoute } from "./session/Route.js"
 import type { Remedies } from "./session/statements/standalone.js"
+import type { TransactionOptions } from "./session/transactions/transaction.js"
 
 /** The key of a pool's own state. Private fields would be out of reach when a library wraps the pool in a `Proxy`. */
 const own = Symbol("own")
 /** Set on a view that has been ended. Its views inherit it. */
 const ended = Symbol("ended")
 
-const viewMethods = ["query", "execute", "getConnection", "end", "promise", "withLane", "withSignal"]
+const viewMethods = [
+  "query",
+  "execute",
+  "getConnection",
+  "end",
+  "promise",
+  "transaction",
+  "withLane",
+  "withSignal",
+  "withFiber"
+]
 
 interface Own {
   readonly running: RunningMysql
@@ -37,7 +51,7 @@ interface Own {
 const CLOSED = "Pool is closed."
 
 const remedies: Remedies = {
-  transaction: "a connection from pool.getConnection() for the whole transaction",
+  transaction: "pool.transaction, or a connection from pool.getConnection()",
   session: "a connection from pool.getConnection(), kept for as long as it is needed"
 }
 
@@ -136,7 +150,7 @@ const DropIn = class Pool extends BasePool {
     const { plan, settings, pool, stats } = backing.running
     const { host, port } = plan.target.endpoints[0]
     const where = host.startsWith("/") ? { socketPath: host } : { host, port }
-    const password = options.password || plan.urlPassword
+    const password = (typeof options.password === "string" && options.password) || plan.urlPassword
     super({ config: { connectionConfig: configOf({ ...plan.config, ...where, password }, amendments) } })
     Object.defineProperty(this.config, "connectionLimit", {
       enumerable: true,
@@ -149,9 +163,10 @@ const DropIn = class Pool extends BasePool {
       maxIdle: settings.maxIdle ?? settings.maxSize,
       idleTimeout: settings.idleTimeout
     })
-    addTools(this, pool, () => lending.sandbox())
+    addTools(this, backing.running, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
+      routeFor: () => directRoute(backing.running),
       lent: (borrowed, connection) => lend(this, borrowed, connection),
       refused: (callback, error) => callback(withMysql2Code(error, settings.maxWait > 0)),
       connectHooks: () => listenersOf(this, "connection").map((hook) => (client) => hook(markAsPooled(client)))
@@ -189,6 +204,31 @@ const DropIn = class Pool extends BasePool {
     void ending.then(() => callback && process.nextTick(callback))
   }
 
+  async [Symbol.asyncDispose](): Promise<void> {
+    await new Promise<void>((resolve) => this.end(resolve))
+  }
+
+  transaction<A>(work: (connection: promised.PoolConnection) => A, options?: TransactionOptions): Promise<A> {
+    const site = this[own].running.sites.capture(SITE_DEPTH, work)
+    const borrow = (): { request: Request; client: Promise<promised.PoolConnection> } => {
+      const request = new Request(site, termsOf(this))
+      if (!this[ended]) this[own].request = request
+      const client = new Promise<promised.PoolConnection>((resolve, reject) =>
+        this.getConnection((error, lent: mysql.PoolConnection) =>
+          error ? reject(reasonIn(error)) : resolve(lent.promise())
+        )
+      )
+      return { request, client }
+    }
+    const send = (client: mysql.Connection, text: string): Promise<unknown> =>
+      (promiseFor(client, rejectingWithReason()) as promised.Connection).query(text)
+    return runTransaction({ borrow, send }, work, options)
+  }
+
+  withFiber<A>(f: (view: this) => PromiseLike<A>): unknown {
+    return withTermsOfFiber(termsOf(this), "mysql", (terms) => f(makeView(this, terms, viewMethods)))
+  }
+
   withLane(name: string): this {
     return makeView(this, inLane(name), viewMethods)
   }
@@ -200,10 +240,14 @@ const DropIn = class Pool extends BasePool {
   override promise(kind?: PromiseConstructor): EventEmitter {
     const wrapper = includeListenersOf(super.promise(rejectingWithReason(kind)), this, "connection")
     const views = {
+      transaction: { value: this.transaction.bind(this) },
+      withFiber: {
+        value: (f: (view: unknown) => PromiseLike<unknown>) => this.withFiber((view) => f(view.promise(kind)))
+      },
       withLane: { value: (name: string) => this.withLane(name).promise(kind) },
       withSignal: { value: (signal: AbortSignal) => this.withSignal(signal).promise(kind) }
     }
-    return addTools(Object.defineProperties(wrapper, views), this[own].running.pool, () => this[own].lending.sandbox())
+    return addTools(Object.defineProperties(wrapper, views), this[own].running, () => this[own].lending.sandbox())
   }
 }
 
@@ -214,11 +258,24 @@ declare module "mysql2" {
   }
 }
 
+interface Transactions {
+  /**
+   * Runs `work` in a transaction, which commits if it resolves and rolls back if it throws. Its connection gives promises.
+   * @example const done = createPool("mysql://app@localhost/shop").transaction((it) => it.query("DELETE FROM carts"), { retries: 3 })
+   */
+  transaction<A>(
+    work: (connection: promised.PoolConnection) => A | PromiseLike<A>,
+    options?: TransactionOptions
+  ): Promise<A>
+}
+
 /** mysql2's promise wrapper. */
-export interface PromisePool extends promised.Pool, PoolTools, Views {}
+export interface PromisePool extends promised.Pool, PoolTools, Views, Transactions {
+  resume(): Promise<void>
+}
 
 /** A mysql2 pool for Kysely, Drizzle and plain mysql2 code, backed by this library's pool. */
-export interface Pool extends mysql.Pool, PoolTools, Views {
+export interface Pool extends mysql.Pool, PoolTools, Views, Transactions, AsyncDisposable {
   promise(kind?: PromiseConstructor): PromisePool
 }
 

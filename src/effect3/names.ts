@@ -10,6 +10,8 @@ export type Key<Id, Service> = Context.Tag<Id, Service>
 export type Tag<Id, Service> = Context.Tag<Id, Service>
 export type Semaphore = Effect.Semaphore
 
+export type UnknownError = Cause.UnknownException
+
 export const catchAll = Effect.catchAll
 export const catchCause = Effect.catchAllCause
 export const forkChild = Effect.fork

@@ -10,6 +10,8 @@ export type Key<Id, Service> = Context.Key<Id, Service>
 export type Tag<Id, Service> = Context.Service<Id, Service>
 export type Semaphore = E.Semaphore.Semaphore
 
+export type UnknownError = Cause.UnknownError
+
 export const catchAll = Effect.catch
 export const catchCause = Effect.catchCause
 export const forkChild = Effect.forkChild

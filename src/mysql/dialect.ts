@@ -23,15 +23,10 @@ export const mysqlDialect = (
 ): Dialect<MysqlWire> => ({
   cancelsByLogin: true,
   syntax: "mysql",
-  createWire: (endpoint, password, events, context) => {
+  createWire: (endpoint, events, context) => {
     const name = context.applicationName()
     const named = name && { connectAttributes: { program_name: name, ...config.connectAttributes } }
-    return new MysqlWire(
-      { ...config, ...named, ...(password && { password }), ...amendments },
-      endpoint,
-      events,
-      context
-    )
+    return new MysqlWire({ ...config, ...named, ...amendments, ...endpoint.login }, endpoint, events, context)
   },
   identitySql: (
     select

@@ -31,8 +31,10 @@ export const poolRules = {
 export const databaseRules = {
   url: anything(undefined),
   password: anything(undefined),
+  credentials: anything(undefined),
   onConnect: anything(undefined),
   targetSessionAttrs: anything(undefined),
+  loadBalanceHosts: anything(undefined),
   reset: choice("auto", "always", "never"),
   shareReads: choice(true, false),
   harmlessFunctions: anything<ReadonlyArray<string>>([]),

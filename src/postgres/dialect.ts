@@ -78,9 +78,9 @@ const nameFor = (config: PgConfig, context: WireContext): PgConfig | undefined =
 export const pgDialect = (config: PgConfig): Dialect<PgWire> => {
   const findings: Findings = { garblesCleaning: false }
   const proofs = new Proofs()
-  const createWire: Dialect<PgWire>["createWire"] = (endpoint, password, events, context) =>
+  const createWire: Dialect<PgWire>["createWire"] = (endpoint, events, context) =>
     new PgWire(
-      { ...config, ...nameFor(config, context), password: config.latestPassword?.() || password },
+      { ...config, ...nameFor(config, context), password: undefined, ...endpoint.login },
       endpoint,
       events,
       context,

@@ -23,6 +23,13 @@ export class Calls {
     if (--this.open === 0) this.keepAlive?.unref()
   }
 
+  /** For work that `close` does not wait for. */
+  keepAliveFor<A>(work: Promise<A>): Promise<A> {
+    this.begun()
+    this.served()
+    return work.finally(() => this.ended())
+  }
+
   /** Runs `close` once no call is waiting any more. */
   async close(close: () => Promise<void>): Promise<void> {
     this.begun()

@@ -1,7 +1,8 @@
-// A borrow from Promise code, from top to bottom. It starts no fiber, except to set up a new connection.
+// A borrow from Promise code, from top to bottom. As a rule it starts no fiber.
 import { setImmediate } from "node:timers"
 import { Effect, Exit } from "effect"
 import { errorOf } from "#effect"
+import type { ReadOptions } from "../cluster/readOnly.js"
 import type { Tally } from "../diagnostics/Loops.js"
 import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
@@ -16,12 +17,14 @@ import { markOutcome } from "../session/outcomeMarks.js"
 import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
-import type { DatabasePool } from "../session/startDatabasePool.js"
+import type { Route } from "../session/Route.js"
+import { allConnections, type DatabasePool } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
 import { type Callback, Request, SITE_DEPTH } from "./Request.js"
+import { takeOnFiber } from "./takeOnFiber.js"
 import { NO_TERMS } from "./view.js"
 
 /** The pool behind a drop-in, which may be its own or an Effect program's. */
@@ -42,11 +45,12 @@ export interface Borrowed {
 }
 
 /** What differs between the drop-ins for pg and for mysql2. Each call ends in one of the first three, on a later tick. */
-export interface DropIn<Client> {
+export interface DropIn<W extends Wire, Client = W["client"]> {
   lent(borrowed: Borrowed, client: Client): void
   batched?(callback: Callback, error: unknown, result: unknown): void
   refused(callback: Callback, error: unknown): void
   readonly remedies: Remedies
+  routeFor(reading: ReadOptions | undefined): Route<W>
   connectHooks(): Array<Hook>
   /** A connection is gone. `first` is the client that the hooks saw, and `last` that of its latest loan. */
   lost?(first: Client, last: Client, diedIdle: { readonly cause: unknown } | undefined): void
@@ -71,7 +75,7 @@ export class Lending<W extends Wire> {
 
   constructor(
     readonly backing: Backing<W>,
-    readonly dropIn: DropIn<W["client"]>
+    readonly dropIn: DropIn<W>
   ) {
     const { sites } = backing.running
     this.captureSite = sites.capture.bind(sites, SITE_DEPTH)
@@ -87,7 +91,10 @@ export class Lending<W extends Wire> {
     this.calls.begun()
     const refusal = abortErrorOf(signals) ?? (text && checkStandalone(context, text, site, this.dropIn.remedies))
     if (refusal) return refuseSoon((error) => borrow.refused(error), refusal)
-    const leave = take(settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
+    const leave =
+      terms.reading || terms.fork
+        ? takeOnFiber(this.backing.running, this.dropIn.routeFor(terms.reading), request, borrow, this.mayBatch)
+        : take(settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
     if (signals) borrow.stopListening = onAbort(signals, (error) => borrow.abort(error, leave))
   }
 
@@ -110,7 +117,7 @@ export class Lending<W extends Wire> {
   async end(): Promise<void> {
     await this.calls.close(() => Effect.runPromise(this.backing.close))
     // The sessions of a shared pool live on, and would keep this one from being collected.
-    for (const session of this.backing.running.connections()) this.known.get(session)?.stopWatching?.()
+    for (const session of allConnections(this.backing.running)) this.known.get(session)?.stopWatching?.()
   }
 }
 
@@ -164,7 +171,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   lent(connection: LentConnection<W>, end: End, returnPermit: () => void): void {
     this.connection = connection
     this.returnPermit = returnPermit
-    connection.fixTerms(this.request.terms.settings, this.request.signals)
+    connection.fixTerms(this.request.terms.settings, this.request.signals, this.request.terms.reading !== undefined)
     const known = this.lending.known.get(connection.session)
     if (known) this.hand(known, end)
     else this.setUp(end)
@@ -202,7 +209,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.end = end
     known.last = client
     known.holder = this
-    this.request.session = session
+    this.request.connection = this.connection
     if (this.request.site instanceof Unrecorded && !this.request.isPoolQuery)
       session.activity.captureSite = this.lending.captureSite
     if (this.request.isPoolQuery) session.expectLast()
@@ -280,7 +287,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
 }
 
 /** Takes a dead connection back, since its holder may never release it, and has the drop-in emit its events. */
-const watchForDeath = <W extends Wire>(session: Session, known: Known<W>, dropIn: DropIn<W["client"]>): (() => void) =>
+const watchForDeath = <W extends Wire>(session: Session, known: Known<W>, dropIn: DropIn<W>): (() => void) =>
   session.whenDead(() => {
     const diedIdle = known.holder || session.failure!.retired ? undefined : session.failure
     // On a later turn, so that the borrower's statements fail first.

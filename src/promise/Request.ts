@@ -1,6 +1,7 @@
 import { AsyncResource } from "node:async_hooks"
 import type { Site } from "../diagnostics/site.js"
 import { type Signals, withSignalOf } from "../session/cancel/signals.js"
+import type { LentConnection } from "../session/LentConnection.js"
 import type { Session } from "../session/Session.js"
 import type { Statement } from "../session/Wire.js"
 import type { ViewTerms } from "./view.js"
@@ -16,8 +17,8 @@ export class Request extends AsyncResource {
   statement: Statement | undefined = undefined
   /** The view's, and that of the query's config. */
   readonly signals: Signals | undefined
-  /** The session that it has borrowed. */
-  session: Session | undefined = undefined
+  /** What it has borrowed. */
+  connection: LentConnection | undefined = undefined
   /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
   undone: Error | undefined = undefined
   /** Set if the pool itself borrows, for a sandbox. The drop-in then shows the client to nobody. */
@@ -32,6 +33,10 @@ export class Request extends AsyncResource {
   ) {
     super("pool.request")
     this.signals = withSignalOf(query, terms.signals)
+  }
+
+  get session(): Session | undefined {
+    return this.connection?.session
   }
 
   /** As opposed to a borrow, whose caller gets the client. */

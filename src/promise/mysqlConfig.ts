@@ -1,15 +1,20 @@
 import type mysql from "mysql2"
 import type { MysqlOptions } from "../mysql/start.js"
+import { checkNames, databaseNames, takenBy } from "../options/names.js"
 import { sizeOf } from "../options/url.js"
 import { limit, type OwnOptions } from "./ownPool.js"
 
 /** mysql2's options with mysql2's meanings, and this library's. Where both name one thing, this library's wins. */
-export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions>, OwnOptions {}
+export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions | "password">, OwnOptions {
+  /** A function is called for each connect. */
+  readonly password?: string | (() => string | Promise<string>) | undefined
+}
 
 /** With `maxIdle` set, mysql2 looks for idle connections to close this often. An `idleTimeout` of 0 means that long. */
 const IDLE_CHECK_MILLIS = 1_000
 
 export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions & { maxIdle: number | undefined } => {
+  checkNames(config, [...databaseNames, "logger"], takenBy.createPool)
   const { connectionLimit: _, queueLimit: __, resetOnRelease: ___, waitForConnections = true, ...rest } = config
   const maxIdle = Number(config.maxIdle) === 0 ? 0 : limit(config, "maxIdle")
   // These two are the pool's own options too, and so also take a duration such as "5 seconds".
@@ -21,7 +26,7 @@ export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions &
   return {
     ...rest,
     ...({ uri: config.uri || undefined } as object),
-    password: config.password || undefined,
+    password: (config.password || undefined) as string | undefined,
     maxIdle,
     maxSize: config.maxSize ?? sizeOf(limit(config, "connectionLimit")),
     maxWait: config.maxWait ?? (waitForConnections ? limit(config, "queueLimit") : 0),

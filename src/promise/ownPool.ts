@@ -10,7 +10,7 @@ import { isWorker } from "../options/workers.js"
 import { readOptions } from "../pool/readOptions.js"
 import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { Session } from "../session/Session.js"
-import type { DatabasePool, Tuning } from "../session/startDatabasePool.js"
+import { allConnections, type DatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
 import type { Backing } from "./Lending.js"
 import { forwardTo, perRequest } from "./perRequest.js"
@@ -66,20 +66,22 @@ export const limit = <Config extends object>(
 const AT_WORK = 1_000
 
 /** Unless `closeTimeout` says otherwise, work that is under way is finished, as the drivers' own pools let it be. */
-const finishWork = ({ connections }: Pick<DatabasePool, "connections">): Effect.Effect<void> =>
+const finishWork = <W extends Wire>(running: DatabasePool<W, unknown>): Effect.Effect<void> =>
   Effect.gen(function* () {
     const isAtWork = ({ lent, busy, wire, silentMillis }: Session): boolean =>
       lent && ((busy && !wire.paused) || silentMillis < AT_WORK)
-    while (connections().some(isAtWork)) yield* sleepInBackground(Duration.millis(5))
+    while (allConnections(running).some(isAtWork)) yield* sleepInBackground(Duration.millis(5))
   })
 
-type OwnPool<W extends Wire, P> = Backing<W> & { readonly running: DatabasePool<W, P> }
+type OwnPool<Running extends DatabasePool<any, unknown>> = Omit<Backing<Wire>, "running"> & {
+  readonly running: Running
+}
 
 /** Connects on first use, and keeps `minSize` from then on. Throws `PoolConfigError`. */
-export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
+export const startOwnPool = <Running extends DatabasePool<any, unknown>, Options extends OwnOptions>(
   translate: () => Options,
-  start: (options: Omit<Options, "logger">, tuning: Tuning) => Effect.Effect<DatabasePool<W, P>, unknown, Scope.Scope>
-): OwnPool<W, P> => {
+  start: (options: Omit<Options, "logger">, tuning: Tuning) => Effect.Effect<Running, unknown, Scope.Scope>
+): OwnPool<Running> => {
   const { logger: given, ...options } = readOptions({}, translate)
   const [logger, { minSize }] = readOptions(options, (plain) => [readLogger(given), readSizes(plain, 10)] as const)
   const log = (level: keyof Logger, message: string): void => {
@@ -89,7 +91,7 @@ export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
       toStderr(message)
     }
   }
-  const open = (sizes?: { maxSize: number }): OwnPool<W, P> => {
+  const open = (sizes?: { maxSize: number }): OwnPool<Running> => {
     const scope = Effect.runSync(Scope.make())
     const starting = start(
       { ...options, ...sizes, minSize: 0 },
@@ -110,6 +112,6 @@ export const startOwnPool = <W extends Wire, P, Options extends OwnOptions>(
     return { running, reached, close: withLog(close, log) }
   }
   if (!isWorker) return open()
-  const current = perRequest<OwnPool<W, P>>((latest) => open(latest && { maxSize: latest.running.stats().maxSize }))
-  return forwardTo(current, ["running", "pool"])
+  const current = perRequest<OwnPool<Running>>((latest) => open(latest && { maxSize: latest.running.stats().maxSize }))
+  return forwardTo(current, ["running", "pool", "cluster"])
 }

@@ -6,6 +6,8 @@ import type { Stats } from "../diagnostics/Stats.js"
 import { BadOption } from "../options/rules.js"
 import type { ConnectionPool, Observable } from "../pool/api.js"
 import { configError } from "../pool/errors.js"
+import type { DatabasePool } from "../session/startDatabasePool.js"
+import { run } from "./run.js"
 import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 
 /** What the Promise pools have beyond the pools that they replace. */
@@ -18,6 +20,11 @@ export interface PoolTools {
   history(): Promise<History>
   /** Changes the size while running. A surplus closes as it is released. */
   resize(sizes: Parameters<ConnectionPool<never>["resize"]>[0]): Promise<void>
+  /** Replaces every connection, also of the replicas: idle ones now, and borrowed ones as they are released. */
+  invalidateAll(): Promise<void>
+  /** Holds new calls in the queue and opens no connection, as during a planned switch-over. Their wait timeout still runs. */
+  suspend(): Promise<void>
+  resume(): Promise<void>
   /**
    * For tests: until that object's `end()`, everything on this pool runs in one transaction, which is then rolled back.
    * @example const ended = new Pool().sandbox().then((sandbox) => sandbox.end())
@@ -27,25 +34,17 @@ export interface PoolTools {
   readonly observable: Observable
 }
 
-const run = async <A>(effect: Effect.Effect<A, unknown>): Promise<A> => {
-  const exit = await Effect.runPromiseExit(effect)
-  if (Exit.isFailure(exit)) throw errorOf(exit.cause)
-  return exit.value
-}
-
 /** For a program that assigns to the size in its pool's options. Throws `PoolConfigError`. */
 export const resizeTo = (pool: Pick<ConnectionPool<never>, "resize">, size: unknown): void => {
   const exit = Effect.runSyncExit(pool.resize({ maxSize: Number(size) }))
   if (Exit.isFailure(exit)) throw errorOf(exit.cause)
 }
 
-/** They are not enumerable, as methods are not. */
-export const addTools = <Pool extends object>(
-  target: Pool,
-  pool: Observable & Pick<ConnectionPool<never>, "resize">,
-  sandbox: PoolTools["sandbox"]
-): Pool & PoolTools => {
-  const tools: PoolTools = {
+export const toolsOf = (
+  running: Pick<DatabasePool, "pool"> & { readonly replicas?: ReadonlyArray<Pick<DatabasePool, "pool">> }
+): Omit<PoolTools, "sandbox"> => {
+  const { pool } = running
+  return {
     stats: () => run(pool.stats),
     diagnose: () => run(pool.diagnose),
     history: () => run(pool.history),
@@ -54,10 +53,22 @@ export const addTools = <Pool extends object>(
       if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))
       return run(pool.resize(sizes))
     },
-    sandbox,
+    invalidateAll: async () => {
+      for (const each of [running, ...(running.replicas ?? [])]) Effect.runSync(each.pool.invalidateAll)
+    },
+    suspend: () => run(pool.suspend),
+    resume: () => run(pool.resume),
     observable: pool
   }
-  for (const [name, value] of Object.entries(tools)) {
+}
+
+/** They are not enumerable, as methods are not. */
+export const addTools = <Pool extends object>(
+  target: Pool,
+  running: Parameters<typeof toolsOf>[0],
+  sandbox: PoolTools["sandbox"]
+): Pool & PoolTools => {
+  for (const [name, value] of Object.entries({ ...toolsOf(running), sandbox })) {
     if (!(name in target)) Object.defineProperty(target, name, { value, writable: true, configurable: true })
   }
   return target as Pool & PoolTools

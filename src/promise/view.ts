@@ -1,7 +1,12 @@
 // A view is a pool that shares its parent's connections, and carries a request's terms itself.
 import type { EventEmitter } from "node:events"
+import type { Effect } from "effect"
+import type { UnknownError } from "#effect"
+import type { ReadOptions } from "../cluster/readOnly.js"
 import { UNNAMED } from "../core/Lane.js"
 import { readLaneName } from "../options/lanes.js"
+import type { Background } from "../pool/Background.js"
+import type { ConnectionPoolError } from "../pool/errors.js"
 import { checkSignal, type Signals } from "../session/cancel/signals.js"
 import type { RequestSettings } from "../session/settings/requestSettings.js"
 
@@ -9,9 +14,19 @@ export interface ViewTerms {
   readonly settings: RequestSettings | undefined
   readonly lane: string
   readonly signals: Signals | undefined
+  /** Set on a `readOnly` view. */
+  readonly reading: ReadOptions | undefined
+  /** Set by `withFiber`. It starts a fiber in that one's context, with its span and its sandbox. */
+  readonly fork: Background["fork"] | undefined
 }
 
-export const NO_TERMS: ViewTerms = { settings: undefined, lane: UNNAMED, signals: undefined }
+export const NO_TERMS: ViewTerms = {
+  settings: undefined,
+  lane: UNNAMED,
+  signals: undefined,
+  reading: undefined,
+  fork: undefined
+}
 
 /** The views that both Promise pools have. Each shares the pool's connections, is cheap enough to make for each request, and need not be ended. */
 export interface Views {
@@ -26,6 +41,12 @@ export interface Views {
    * @example const rows = new Pool().withSignal(AbortSignal.timeout(500)).query("SELECT 1")
    */
   withSignal(signal: AbortSignal): this
+  /**
+   * For Effect programs: runs Promise code on a view that has the fiber's settings, lane, `readOnly` and sandbox. Interrupting
+   * the fiber stops its calls. It fails as `Effect.tryPromise` does, except that a pool's error stays typed.
+   * @example const { rows } = yield* Pool.from(pool).withFiber((view) => view.query("SELECT 1"))
+   */
+  withFiber<A>(f: (view: this) => PromiseLike<A>): Effect.Effect<A, ConnectionPoolError | UnknownError>
 }
 
 type Listener = (...args: Array<any>) => void
@@ -77,7 +98,7 @@ export const termsOf = (pool: View): ViewTerms => pool[state]?.terms ?? NO_TERMS
 export const makeView = <Pool extends View>(
   parent: Pool,
   changes: Partial<ViewTerms>,
-  methods: ReadonlyArray<string>
+  methods: Iterable<string>
 ): Pool => {
   const own: ViewState = {
     terms: { ...termsOf(parent), ...changes },
@@ -87,7 +108,7 @@ export const makeView = <Pool extends View>(
   const view = Object.defineProperty(Object.create(parent) as Pool, state, { value: own })
   // A wrapper that was assigned to the parent is often bound to it, and would run the view's calls without its terms.
   const ofClass = Object.getPrototypeOf(own.root) as Record<string, unknown>
-  return Object.assign(view, emitterMethods, Object.fromEntries(methods.map((name) => [name, ofClass[name]])))
+  return Object.assign(view, emitterMethods, Object.fromEntries(Array.from(methods, (name) => [name, ofClass[name]])))
 }
 
 export const inLane = (name: unknown): Partial<ViewTerms> => ({ lane: readLaneName(name) })

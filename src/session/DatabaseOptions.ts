@@ -1,8 +1,9 @@
 import type { Effect } from "effect"
 import type { DurationInput } from "#effect"
-import type { ServerRole } from "../options/target.js"
+import type { HostOrder, ServerRole } from "../options/target.js"
 import type { PoolOptions } from "../pool/PoolOptions.js"
 import type { Secret } from "../pool/readOptions.js"
+import type { CredentialsOption } from "./connect/Logins.js"
 import type { Faults } from "./faults/Faults.js"
 
 /** The options that `PgPool` and `MysqlPool` share. */
@@ -11,10 +12,14 @@ export interface DatabaseOptions<Connection, R = never> extends PoolOptions {
   readonly url?: Secret | undefined
   /** An Effect is run for each connect. */
   readonly password?: Secret | Effect.Effect<Secret, unknown, R> | undefined
+  /** A function or Effect that is run for each connect. Its `user` and `password` win over all others. */
+  readonly credentials?: CredentialsOption<R> | undefined
   /** Runs once, before a connection is first lent. What it leaves in the session is there for every loan. */
   readonly onConnect?: ((connection: Connection) => Effect.Effect<unknown, unknown, R>) | undefined
   /** Which host to use. Default: `"read-write"` when there are several, otherwise `"any"`. */
   readonly targetSessionAttrs?: ServerRole | undefined
+  /** With `"random"`, each connect tries the hosts and their addresses in a random order. Default: `"disable"`. */
+  readonly loadBalanceHosts?: HostOrder | undefined
   /**
    * `"auto"`, the default, cleans the session after every loan. `"always"` does the same without the short cuts that
    * the server shows to be safe. `"never"` only rolls back, so each borrower inherits what the last one set.

@@ -6,6 +6,7 @@ import type { Signals } from "./cancel/signals.js"
 import { Guard } from "./guardClient.js"
 import { awaitLoss } from "./liveness/loss.js"
 import { judgeOutcome } from "./statements/outcome.js"
+import { asksToWrite, liftsReadOnly } from "./statements/readOnly.js"
 import { connectionLost, type QueryError, refused, released } from "./QueryError.js"
 import { RequestSettings } from "./settings/requestSettings.js"
 import { currentSavepoint, type Savepoint, Savepoints } from "./transactions/Savepoints.js"
@@ -26,7 +27,7 @@ const unsure = RequestSettings.refusing(
 
 const NOT_ITS_OWN =
   "This client is inside a transaction already, so it may not begin, commit or roll back one of its own. " +
-  "Use a nested transaction of this library, or a savepoint."
+  "Use a savepoint, or in Effect code a nested transaction of this library."
 
 /** What a borrower holds: a way to the session that closes when the loan ends. */
 export class LentConnection<W extends Wire = Wire> {
@@ -85,14 +86,15 @@ export class LentConnection<W extends Wire = Wire> {
     return guard
   }
 
-  /** For Promise code: every statement has these settings and signals, whoever sends it. */
-  fixTerms(settings: RequestSettings | undefined, signals: Signals | undefined): void {
+  /** For Promise code: every statement has these terms, whoever sends it. */
+  fixTerms(settings: RequestSettings | undefined, signals: Signals | undefined, readOnly: boolean): void {
+    this.#readOnly = readOnly
     this.#signals = signals
     this.#settings = settings
     this.#ignoresFibers = true
   }
 
-  /** After a set-up, so that `client` has the methods which that has left. */
+  /** The present `client` stops working. The next has the methods that a set-up has left. */
   renewClient(): void {
     this.#guard?.revoke()
     this.#guard = undefined
@@ -165,12 +167,17 @@ export class LentConnection<W extends Wire = Wire> {
   }
 
   #shapeRaw(statement: Statement, savepoint?: Savepoint): Statement | QueryError {
+    const session = this.#session
+    if (this.#readOnly && !session.settingUp && liftsReadOnly(statement.text, session)) return asksToWrite()
+    if (this.terms && /^(open|ended)$/.test(session.context.classify(statement.text).transaction))
+      return refused(NOT_ITS_OWN)
     if (this.#ignoresFibers) return this.#shape(statement, undefined)
     // After an `await` no fiber is running, so the caller's settings cannot be looked up.
     const fiber = runningFiber()
-    const traits = this.#session.context.classify(statement.text)
-    if (this.terms && (traits.transaction === "open" || traits.transaction === "ended")) return refused(NOT_ITS_OWN)
-    this.#loan.#savepoints?.noteWrite(traits, fiber ? currentSavepoint.get(fiber) : savepoint)
+    this.#loan.#savepoints?.noteWrite(
+      session.context.classify(statement.text),
+      fiber ? currentSavepoint.get(fiber) : savepoint
+    )
     return this.#shape(
       statement,
       fiber ? currentSettings.get(fiber) : this.#enclosing.innerSettings > 0 ? unsure : undefined
@@ -182,8 +189,8 @@ export class LentConnection<W extends Wire = Wire> {
     return this.#loan.#terms
   }
 
-  /** From now on a nested transaction joins this one, and the raw client may not begin or end one of its own. */
-  enterTransaction(terms: Terms): void {
+  /** From now on a nested transaction joins this one, and the raw client may not begin or end one of its own. `undefined` ends that. */
+  enterTransaction(terms: Terms | undefined): void {
     this.#loan.#terms = terms
   }
 

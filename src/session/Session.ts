@@ -97,13 +97,12 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   constructor(
     readonly context: SessionContext<W>,
     readonly endpoint: Endpoint,
-    password: string | undefined,
     readonly sandbox?: InSandbox<W>
   ) {
     this.queue = new StatementQueue((job) => this.start(job), context.now)
     this.activity = new LoanActivity(this, this.queue, context.dialect, context.classify)
     this.server = sandbox?.parent.server ?? new Server(endpoint, context.seen)
-    this.wire = sandbox?.createWire(this) ?? context.dialect.createWire(endpoint, password, this, context)
+    this.wire = sandbox?.createWire(this) ?? context.dialect.createWire(endpoint, this, context)
   }
 
   /** 1. It joins the queue, and starts at once if it is alone there. */

@@ -2,7 +2,7 @@ import type { EventEmitter } from "node:events"
 import type { Socket } from "node:net"
 import type * as Core from "../batch/BatchedRead.js"
 import type { LockedSession } from "../diagnostics/lockChain.js"
-import type { Endpoint, Target } from "../options/target.js"
+import type { Endpoint, Login, Target } from "../options/target.js"
 import type { Classify, Traits } from "../sqltext/classify.js"
 import type { Quoting } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
@@ -57,6 +57,8 @@ export interface Statement {
   readonly raw?: RawCall
   /** A sandbox sends it on its real session. Timeouts, faults and the wording of errors are left to the loan's own session. */
   readonly forwarded?: boolean
+  /** Its caller is Promise code, which gets the driver's error as it is. */
+  readonly isOfPromise?: boolean
   /** It stands for a batch of these reads. */
   readonly batchedReads?: ReadonlyArray<BatchedRead>
 }
@@ -241,7 +243,7 @@ export interface Dialect<W extends Wire = Wire> {
   readonly batchesReads?: boolean
   /** A statement can be stopped only from another session. */
   readonly cancelsByLogin?: boolean
-  createWire(endpoint: Endpoint, password: string | undefined, events: WireEvents, context: WireContext): W
+  createWire(endpoint: Endpoint, events: WireEvents, context: WireContext): W
   /**
    * One row: the session's id, the connections that the server allows, and marks that tell this session from any other.
    * After those `IDENTITY_LENGTH` columns come those of `select`, which is a SELECT with no FROM.
@@ -289,6 +291,8 @@ export interface Plan<W extends Wire> {
   readonly dialect: Dialect<W>
   readonly target: Target
   readonly urlPassword: string | undefined
+  /** What a program has assigned to the options of its running pool. */
+  readonly assigned?: (() => Record<keyof Login, string | undefined>) | undefined
   /** The pool's options that the URL states. */
   readonly urlOptions: Readonly<Record<string, number | undefined>>
 }

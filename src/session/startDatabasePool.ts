@@ -9,12 +9,14 @@ import { makeBackground, warningsOnce } from "../pool/Background.js"
 import type { ConnectionKind, LockReport } from "../pool/ConnectionKind.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
 import { awaiting, refuse, sleepAwake } from "../pool/fibers.js"
-import { checkOptions, type Plain, reveal } from "../pool/readOptions.js"
+import { checkOptions, type Plain } from "../pool/readOptions.js"
 import { SharedBudget } from "../pool/SharedBudget.js"
 import { labelFor, type RunningPool, startPool } from "../pool/startPool.js"
 import { makeClassifier } from "../sqltext/classify.js"
 import { CannotClean } from "./CannotClean.js"
-import { Connector, isCertificateError } from "./connect/Connector.js"
+import { Connector } from "./connect/Connector.js"
+import { isCertificateError } from "./connect/explainFailure.js"
+import { checkCredentials, Logins } from "./connect/Logins.js"
 import type { DatabaseOptions } from "./DatabaseOptions.js"
 import { CANCEL_WAIT, Canceller } from "./cancel/Canceller.js"
 import { FaultList } from "./faults/Faults.js"
@@ -40,6 +42,10 @@ import { currentSettings } from "./settings/withSettings.js"
 /** A database pool, with the parts that the integrations build on. */
 export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends RunningPool<Session<W>, LentConnection<W>> {
   readonly plan: P
+  /** What it was made with, and in. */
+  readonly options: object
+  readonly scope: Scope.Scope
+  readonly replicas?: ReadonlyArray<DatabasePool<W, P>>
   readonly context: SessionContext<W>
   readonly canceller: Canceller
   readonly sandboxes: Sandboxes<W>
@@ -50,6 +56,9 @@ export interface DatabasePool<W extends Wire = Wire, P = Plan<W>> extends Runnin
   /** For `use`, if this standalone statement may be batched, on the sessions that it `fits`. */
   readOf(this: void, statement: Statement, fits?: (session: Session<W>) => boolean): Read | undefined
 }
+
+export const allConnections = <W extends Wire>(running: DatabasePool<W, unknown>): Array<Session<W>> =>
+  [running, ...(running.replicas ?? [])].flatMap(({ connections }) => connections())
 
 /** What an integration may choose, and users may not. */
 export interface Tuning extends Hidden {
@@ -86,14 +95,14 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
   Effect.gen(function* () {
     const { plan, settings, own, faults } = yield* checkOptions(options as Options & object, (plain) => {
       const plan = makePlan(plain)
+      checkCredentials(options.credentials)
       const all = { ...plan.urlOptions, ...definedFields<object>(plain) }
       const [settings, own] = [{ ...readSettings(all), ...definedFields(tuning) }, readAll(databaseRules, all)]
       return { plan, settings, own, faults: FaultList.of(own.faults) }
     })
     const { dialect } = plan
-    // The background runs these two in the present context, which has R.
-    const { password = plan.urlPassword, onConnect } = options as DatabaseOptions<LentConnection<W>>
-    const secret = Effect.map(Effect.isEffect(password) ? password : Effect.succeed(password), (it) => it && reveal(it))
+    // The background runs this, and `credentials`, in the present context, which has R.
+    const { onConnect } = options as DatabaseOptions<LentConnection<W>>
     const background = yield* currentSettings.update(outsideSandbox(makeBackground(settings.name)), () => undefined)
 
     const label = yield* labelFor(settings)
@@ -101,7 +110,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     if (budget && dialect.cancelsByLogin) yield* budget.keepOneForCancels
     let running: RunningPool<Session<W>, LentConnection<W>> | undefined
     const canceller: Canceller = new Canceller(background, {
-      dial: (peer, onSocket) => Effect.flatMap(secret, (password) => connector.dial(peer, password, onSocket)),
+      dial: (peer, onSocket) => connector.dial(peer, onSocket),
       takePermit: (patience, isCancel) => budget?.permit(patience, isCancel) ?? Effect.succeed(true),
       hasBudget: budget !== undefined,
       borrow: (f) =>
@@ -133,8 +142,9 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
-    const connector = new Connector(context, plan.target, canceller, budget === undefined)
-    const open = Effect.flatMap(secret, (password) => connector.open(password))
+    const logins = new Logins(options, plan, background.now)
+    const connector = new Connector(context, plan.target, logins, canceller, budget === undefined)
+    const open = connector.open()
     const refusals = new RefusedWrites(background, settings, {
       pingIdle: Effect.suspend(() => running?.timers.pingIdle ?? Effect.void),
       connect: Effect.timeout(
@@ -149,7 +159,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     const isPermanent = (error: unknown): boolean =>
       error instanceof AggregateError
         ? error.errors.some(isPermanent)
-        : dialect.isPermanent(error) ||
+        : (dialect.isPermanent(error) && !logins.mayChange) ||
           error instanceof CannotClean ||
           error instanceof UnsupportedDriver ||
           isCertificateError(error)
@@ -220,6 +230,8 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
     return Object.assign(running, {
       pool: Object.assign(pool, { query, transaction }),
       plan,
+      options,
+      scope: yield* Effect.scope,
       context,
       canceller,
       sandboxes,

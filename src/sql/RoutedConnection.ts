@@ -6,7 +6,8 @@ import type { LentConnection } from "../session/LentConnection.js"
 import type { QueryError } from "../session/QueryError.js"
 import { checkStandalone, type Remedies } from "../session/statements/standalone.js"
 import type { Statement } from "../session/Wire.js"
-import type { Backend, Route } from "./Backend.js"
+import type { Route } from "../session/Route.js"
+import type { Backend } from "./Backend.js"
 
 type Values = ReadonlyArray<unknown>
 export type Transform = (<A extends object>(rows: ReadonlyArray<A>) => ReadonlyArray<A>) | undefined

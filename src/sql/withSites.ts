@@ -3,7 +3,8 @@ import { type Fiber, withFiber } from "#effect"
 import { captureSite, sharedSites, type Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import type { Terms } from "../session/Wire.js"
-import type { Backend, Route } from "./Backend.js"
+import type { Route } from "../session/Route.js"
+import type { Backend } from "./Backend.js"
 
 type AnyEffect = Effect.Effect<unknown, unknown, unknown>
 

@@ -3,7 +3,8 @@ import type { Connection as StockConnection } from "effect/sql/SqlConnection"
 import type { SqlError } from "effect/sql/SqlError"
 import type { Site } from "../../diagnostics/site.js"
 import type { LentConnection } from "../../session/LentConnection.js"
-import type { Backend, Route } from "../../sql/Backend.js"
+import type { Route } from "../../session/Route.js"
+import type { Backend } from "../../sql/Backend.js"
 import { RoutedConnection } from "../../sql/RoutedConnection.js"
 
 export type Batch = Parameters<NonNullable<StockConnection["executeBatch"]>>[0]

@@ -8,11 +8,10 @@ import { property } from "../../diagnostics/words.js"
 import { ConnectError, WaitTimeoutError } from "../../pool/errors.js"
 import { closeOnError } from "../../pool/fibers.js"
 import { checkOptions } from "../../pool/readOptions.js"
-import { refused } from "../../session/QueryError.js"
-import type { Route } from "../../sql/Backend.js"
+import type { Route } from "../../session/Route.js"
 import { type PgBackend, startPgBackend } from "../../sql/postgres/backend.js"
-import { warnOfGap } from "../../sql/postgres/notifications.js"
-import { currentReadOptions } from "../../sql/postgres/readOnly.js"
+import { channelTooLong, warnOfGap } from "../../cluster/notifications.js"
+import { currentReadOptions } from "../../cluster/readOnly.js"
 import { SITE_DEPTH } from "../../sql/withSites.js"
 import { makeClient, type Making, withHook } from "./client.js"
 import { type Backend4, Connection } from "./Connection.js"
@@ -44,15 +43,11 @@ const reasons: Reasons = {
 }
 const toSqlError = sqlErrors(reasons, "ConnectionError")
 
-/** The server would cut a longer name short, and nothing sent to the whole one would be heard. */
 const checkChannel = (channel: string): Effect.Effect<void, SqlError> =>
-  Buffer.byteLength(channel) > 63
-    ? Effect.fail(toSqlError(refused("A channel's name can have 63 bytes at most.")))
-    : Exit.void
+  Buffer.byteLength(channel) > 63 ? Effect.fail(toSqlError(channelTooLong())) : Exit.void
 
 const listen = (backend: PgBackend<SqlError>, channel: string): ReturnType<PgClient.PgClient["listen"]> =>
   Effect.gen(function* () {
-    yield* checkChannel(channel)
     const queue = yield* Effect.acquireRelease(Queue.unbounded<Notification, SqlError>(), Queue.shutdown)
     const listening = yield* Deferred.make<void, SqlError>()
     const { fork } = backend.running.background

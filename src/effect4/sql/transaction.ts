@@ -10,7 +10,7 @@ import { connectionLost } from "../../session/QueryError.js"
 import { afterRollback } from "../../session/statements/outcome.js"
 import { applyNestedTerms, commit, type Restore, rollBack } from "../../session/transactions/transaction.js"
 import type { Terms } from "../../session/Wire.js"
-import type { Route } from "../../sql/Backend.js"
+import type { Route } from "../../session/Route.js"
 import { enclosingLoan, enterLoan } from "../lineage.js"
 import { type Backend4, Connection } from "./Connection.js"
 

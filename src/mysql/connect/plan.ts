@@ -19,7 +19,7 @@ type Replaced = "password" | "uri" | "pipelining" | "connectionLimit" | "maxIdle
 
 /** What `createPool` adds. */
 export interface MysqlExtras {
-  /** What the program has assigned to the pool's `connectionConfig`. It is read at each connect, and overrides all else. */
+  /** What the program has assigned to the pool's `connectionConfig`. It is read at each connect, and overrides the other options. */
   readonly amendments?: mysql.ConnectionOptions
 }
 
@@ -29,7 +29,7 @@ export interface MysqlPlan extends Plan<MysqlWire> {
 
 /** The URL's parameters that the pool reads itself. The rest are passed to mysql2. */
 const ownParams =
-  /^(host|port|socket|socketPath|user|password|database|uri|target_session_attrs|connectionLimit|queueLimit|idleTimeout)$/
+  /^(host|port|socket|socketPath|user|password|database|uri|target_session_attrs|load_balance_hosts|connectionLimit|queueLimit|idleTimeout)$/
 
 /** mysql2 reads a URL's parameter as JSON where it can. */
 const fieldValue = (text: string): unknown => {
@@ -100,6 +100,7 @@ export const planMysql = ({ amendments, ...options }: MysqlFields & MysqlExtras 
     config,
     dialect: mysqlDialect(config, amendments),
     urlPassword: url?.password,
+    assigned: amendments && (() => ({ user: amendments.user, password: amendments.password })),
     urlOptions: {
       maxSize: sizeOf(urlLimit(params.connectionLimit)),
       maxWait: urlLimit(params.queueLimit),
@@ -109,7 +110,9 @@ export const planMysql = ({ amendments, ...options }: MysqlFields & MysqlExtras 
     target: readTarget(url && socket ? { ...url, hosts: [] } : url, {
       host: socket ?? options.host ?? "localhost",
       port: options.port ?? 3306,
-      role: options.targetSessionAttrs
+      role: options.targetSessionAttrs,
+      order: options.loadBalanceHosts,
+      stream: options.stream
     })
   }
 }

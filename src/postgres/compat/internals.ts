@@ -6,6 +6,7 @@ import pg from "pg"
 import utils from "pg/lib/utils.js"
 import { UnsupportedDriver } from "../../options/installed.js"
 import { words } from "../../sqltext/tokens.js"
+import type { PgConfig } from "../connect/PgConfig.js"
 import type { Parameter } from "../protocol/messages.js"
 
 /** What pg's client asks of a query. pg-cursor and its kin implement the same. */
@@ -70,8 +71,14 @@ export const layerTypeParsers = (client: pg.Client): (() => void) => {
 }
 
 /** The socket that pg would use: one from the option `stream`, or else that of the runtime. */
-export const makeSocket = ({ stream, ssl, keepAlive, keepAliveInitialDelayMillis }: pg.ClientConfig): Socket =>
-  new pg.Connection({ stream, ssl, keepAlive, keepAliveInitialDelayMillis } as pg.ConnectionConfig).stream as Socket
+export const makeSocket = (config: PgConfig): Socket => {
+  const { stream, ssl, keepAlive, keepAliveInitialDelayMillis, allowExitOnIdle } = config
+  const socket = new pg.Connection({ stream, ssl, keepAlive, keepAliveInitialDelayMillis } as pg.ConnectionConfig)
+    .stream as Socket
+  // A Worker's socket has no process to let go.
+  if (allowExitOnIdle) socket.unref?.()
+  return socket
+}
 
 type RowDescription = Parameters<Submittable["handleRowDescription"]>[0]
 type Parser = pg.Connection & { attachListeners(stream: EventEmitter): void }

@@ -10,8 +10,8 @@ export interface PgConfig extends pg.ClientConfig {
   /** Settings for the StartupMessage, beyond the few that pg knows. */
   readonly startupSettings?: Readonly<Record<string, string>> | undefined
   readonly Client?: typeof pg.Client | undefined
-  /** Asked at each connect, and stronger than the password that the pool has. */
-  readonly latestPassword?: (() => pg.ClientConfig["password"]) | undefined
+  /** Its sockets do not hold the process open. */
+  readonly allowExitOnIdle?: boolean | undefined
 }
 
 /** TLS begins at once, with no SSLRequest before it. */

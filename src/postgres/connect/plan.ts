@@ -17,7 +17,8 @@ export type PgFields = Omit<
 >
 
 /** What `Pool`, `PgSql` and replicas add. */
-export interface PgExtras extends Pick<PgConfig, "Client" | "latestPassword" | "allowsPlaintext" | "startupSettings"> {
+export interface PgExtras extends Pick<PgConfig, "Client" | "allowsPlaintext" | "startupSettings"> {
+  readonly assigned?: PgPlan["assigned"]
   /** In the form of a URL's parameters, and stronger than those. */
   readonly overrides?: Readonly<Record<string, string>> | undefined
   /** The primary's, for the TLS settings that a replica leaves out. */
@@ -57,7 +58,7 @@ const tlsFields = (options: object): Record<string, string> =>
   )
 
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
-export const planPg = ({ inherits, overrides, ...options }: PgFields & PgExtras & Address): PgPlan => {
+export const planPg = ({ assigned, inherits, overrides, ...options }: PgFields & PgExtras & Address): PgPlan => {
   const { env } = process
   const given = parsePgUrl(options.url)
   const url = given && { ...given, user: overrides?.user ?? given.user, params: { ...given.params, ...overrides } }
@@ -78,6 +79,7 @@ export const planPg = ({ inherits, overrides, ...options }: PgFields & PgExtras 
     config,
     dialect: pgDialect(config),
     urlPassword: url?.password,
+    assigned,
     urlOptions: {
       queryTimeout: urlLimit(params.query_timeout),
       connectTimeout: urlLimit(params.connect_timeout, 1_000)
@@ -85,7 +87,9 @@ export const planPg = ({ inherits, overrides, ...options }: PgFields & PgExtras 
     target: readTarget(url, {
       host: options.host || env.PGHOST || pg.defaults.host || "localhost",
       port: options.port ?? (env.PGPORT || pg.defaults.port || 5432),
-      role: options.targetSessionAttrs ?? (env.PGTARGETSESSIONATTRS || undefined)
+      role: options.targetSessionAttrs ?? (env.PGTARGETSESSIONATTRS || undefined),
+      order: options.loadBalanceHosts ?? (env.PGLOADBALANCEHOSTS || undefined),
+      stream: options.stream
     })
   }
 }

@@ -75,6 +75,8 @@ export const frame = (statement: Statement, traits: Traits, situation: Situation
     const rest = frame({ text: statement.text }, traits, situation)
     return open ? rest : { ...rest, before: [...READ_ONLY_SESSION, ...rest.before] }
   }
+  // A SET writes nothing, and the server takes no isolation under a savepoint.
+  if (statement.readOnly && open && traits.single && traits.verb === "set") return bare
   if (statement.readOnly && open) return { before: ENTER_READ_ONLY, after: LEAVE_READ_ONLY }
   const commit = pooled ? [CHECK_CONSTRAINTS, COMMIT] : [COMMIT]
   if (statement.readOnly) return { before: [BEGIN_READ_ONLY], after: commit, wraps: true, releases: pooled }

@@ -98,7 +98,7 @@ export class Canceller {
     const dialling = Effect.flatMap(takePermit(isCancel ? CANCEL_PERMIT_WAIT : 0, isCancel), (hasPermit) =>
       hasPermit ? dial(peer) : Effect.fail(NO_PERMIT)
     )
-    return this.sides.use(addressOf(peer), dialling, f)
+    return this.sides.use(`${addressOf(peer)} ${peer.login?.user}`, dialling, f)
   }
 
   /** Logs in afresh, and runs `f`. False when nothing at all came back: a refusal is an answer too. */

@@ -1,11 +1,12 @@
 import type { Socket } from "node:net"
-import { Effect, Exit, type Scope } from "effect"
+import { Effect, Exit, Random, type Scope } from "effect"
 import { callback, catchAll } from "#effect"
-import { property } from "../../diagnostics/words.js"
-import type { Endpoint, ServerRole, Target } from "../../options/target.js"
+import type { Endpoint, Target } from "../../options/target.js"
 import { awaiting, closeOnError, within } from "../../pool/fibers.js"
 import { countBytes } from "./countBytes.js"
-import { firstHost, fitsRole } from "./failover.js"
+import { explainFailure } from "./explainFailure.js"
+import { addressesOf, firstHost, fitsRole } from "./failover.js"
+import type { Logins } from "./Logins.js"
 import { type Canceller, requestCancel } from "../cancel/Canceller.js"
 import { ProxyDetector } from "./ProxyDetector.js"
 import { Session, type SessionContext } from "../Session.js"
@@ -22,31 +23,21 @@ import {
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
 
-export const isCertificateError = (error: unknown): boolean =>
-  /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
-
-const explainTls = (error: unknown): never => {
-  if (error instanceof Error && isCertificateError(error)) {
-    error.message += " (if the server has a private CA, give it as ssl.ca or sslrootcert)"
-  }
-  throw error
-}
-
 type Opening<W extends Wire> = Effect.Effect<Session<W>, unknown, Scope.Scope>
 
 /** Opens and closes sessions. */
 export class Connector<W extends Wire> {
-  private lastGood: Endpoint
+  private lastGood: Endpoint | undefined = undefined
   private readonly proxies: ProxyDetector
   private readonly dialled = new Set<Session>()
 
   constructor(
     private readonly context: SessionContext<W>,
     private readonly target: Target,
+    private readonly logins: Logins,
     private readonly canceller: Canceller,
     mayDialTwice: boolean
   ) {
-    this.lastGood = target.endpoints[0]
     this.proxies = new ProxyDetector(context.dialect, context.reset !== "never", mayDialTwice)
   }
 
@@ -56,8 +47,8 @@ export class Connector<W extends Wire> {
   }
 
   /** A session on a host that has the wanted role. */
-  open(password: string | undefined): Opening<W> {
-    const attempt = closeOnError(Effect.suspend(() => this.openOnce(password)))
+  open(): Opening<W> {
+    const attempt = closeOnError(Effect.suspend(() => this.openOnce()))
     return Effect.catchIf(
       attempt,
       (error) => error instanceof ConnectAgain,
@@ -65,35 +56,45 @@ export class Connector<W extends Wire> {
     )
   }
 
-  private openOnce(password: string | undefined): Opening<W> {
-    const { role } = this.target
-    const chosen =
-      role === "prefer-standby"
-        ? catchAll(this.choose("standby", password), () => this.choose("any", password))
-        : this.choose(role, password)
-    return Effect.tap(chosen, ({ server, endpoint, ask, wire, runOwn }) => {
-      const second = Effect.map(this.dial(server.info.peer, password), (other) => other.ask)
+  private openOnce(): Opening<W> {
+    return Effect.tap(this.choose(), ({ server, endpoint, ask, wire, runOwn }) => {
+      const second = Effect.map(this.dial(server.info.peer), (other) => other.ask)
       const isDirect = server.info.identity !== undefined || wire.isConsole
       const link = isDirect ? Effect.succeed("direct" as const) : this.proxies.ofProxy(endpoint, ask, second)
       return Effect.flatMap(link, (link) => awaiting(() => wire.adopt(runOwn, link, [])))
     })
   }
 
-  private choose(role: ServerRole, password: string | undefined): Opening<W> {
-    const fitting: Array<Session> = []
+  private choose(): Opening<W> {
+    const { endpoints, role, prefersWritable, looksUpHosts } = this.target
+    const fitting = new Map<Session, ServerState>()
     const check = async (session: Session): Promise<void> => {
       const state = await this.identify(session)
       if (!fitsRole(state, role)) throw new Error(`the server is not ${role}`)
-      session.server.accept(state)
-      fitting.push(session)
+      fitting.set(session, state)
     }
-    const attempt = (endpoint: Endpoint): Opening<W> =>
-      closeOnError(Effect.tap(this.dial(endpoint, password), (session) => awaiting(() => check(session))))
-    return Effect.map(firstHost([...new Set([this.lastGood, ...this.target.endpoints])], attempt), (winner) => {
+    const isPreferred = (session: Session): boolean =>
+      fitsRole(fitting.get(session)!, role === "prefer-standby" ? "standby" : prefersWritable ? "read-write" : "any")
+    const firstOf = (all: ReadonlyArray<Endpoint>, attempt: (endpoint: Endpoint) => Opening<W>): Opening<W> =>
+      Effect.flatMap(this.inOrder(all), (ordered) => firstHost(ordered, attempt, isPreferred))
+    const tryAddress = (endpoint: Endpoint): Opening<W> =>
+      Effect.tap(this.dial(endpoint), (session) => awaiting(() => check(session)))
+    const tryHost = (endpoint: Endpoint): Opening<W> =>
+      looksUpHosts ? Effect.flatMap(addressesOf(endpoint), (all) => firstOf(all, tryAddress)) : tryAddress(endpoint)
+    return Effect.map(firstOf(endpoints, tryHost), (winner) => {
       this.lastGood = winner.endpoint
-      for (const session of fitting) if (session !== winner) session.kill("another host answered first")
+      winner.server.accept(fitting.get(winner)!)
+      for (const session of fitting.keys()) if (session !== winner) session.kill("another host answered first")
       return winner
     })
+  }
+
+  private inOrder(endpoints: ReadonlyArray<Endpoint>): Effect.Effect<ReadonlyArray<Endpoint>> {
+    const { lastGood: last } = this
+    if (this.target.order === "random") return Effect.map(Random.shuffle(endpoints), (all) => [...all])
+    const isLast = ({ host, port, address }: Endpoint): boolean =>
+      host === last?.host && port === last.port && (!address || address === last.address)
+    return Effect.succeed(endpoints.toSorted((a, b) => Number(isLast(b)) - Number(isLast(a))))
   }
 
   /** Asks what the server is and which session we have there, in one round trip. */
@@ -119,18 +120,23 @@ export class Connector<W extends Wire> {
   }
 
   /** The session is in the scope before it connects, so that a connect which is given up leaves no socket. */
-  dial(endpoint: Endpoint, password: string | undefined, onSocket?: (socket: Socket) => void): Opening<W> {
-    return Effect.suspend(() => {
+  dial(to: Endpoint, onSocket?: (socket: Socket) => void): Opening<W> {
+    return Effect.flatMap(this.logins.for(to), (login) => {
+      const endpoint = { ...to, login }
       let connected = false
       const make = Effect.try({
-        try: () => new Session(this.context, endpoint, password),
+        try: () => new Session(this.context, endpoint),
         catch: (error) => error
       })
       const connect = async (session: Session): Promise<void> => {
         countBytes(session.wire.socket)
         this.dialled.add(session)
         onSocket?.(session.wire.socket)
-        await session.wire.connect().catch(explainTls)
+        await session.wire.connect().catch((error) => {
+          this.logins.failed(endpoint, error)
+          explainFailure(error, endpoint)
+        })
+        this.logins.succeeded()
         connected = true
         this.canceller.heardFrom({ ...endpoint, address: session.wire.socket.remoteAddress })
       }

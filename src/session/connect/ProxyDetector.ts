@@ -30,7 +30,7 @@ const detectPooling = (markSql: string, first: Ask, dialSecond: DialSecond): Eff
 /** Learns, once for each endpoint, what kind of proxy stands there. */
 export class ProxyDetector {
   /** An entry of `undefined` means that the endpoint is not a router, and that nothing else is known yet. */
-  private readonly known = new Map<Endpoint, Link | undefined>()
+  private readonly known = new Map<string, Link | undefined>()
 
   constructor(
     private readonly sql: { readonly routerSql?: string; readonly sessionMarkSql?: string },
@@ -41,7 +41,8 @@ export class ProxyDetector {
   ) {}
 
   /** A router such as Pgpool-II can look like the server itself. It is found by a statement that only a router accepts. */
-  async isRouted(endpoint: Endpoint, ask: Ask): Promise<boolean> {
+  async isRouted({ host, port }: Endpoint, ask: Ask): Promise<boolean> {
+    const endpoint = `${host} ${port}`
     if (this.sql.routerSql && !this.known.has(endpoint)) {
       await ask(this.sql.routerSql).then(
         () => this.known.set(endpoint, "routed"),
@@ -53,7 +54,8 @@ export class ProxyDetector {
   }
 
   /** For an endpoint that is known to be a proxy of some kind. */
-  ofProxy(endpoint: Endpoint, ask: Ask, dialSecond: DialSecond): Effect.Effect<Link> {
+  ofProxy({ host, port }: Endpoint, ask: Ask, dialSecond: DialSecond): Effect.Effect<Link> {
+    const endpoint = `${host} ${port}`
     const { sessionMarkSql } = this.sql
     const known = this.known.get(endpoint)
     if (known || !sessionMarkSql || !this.cleans) return Effect.succeed(known ?? "proxied")

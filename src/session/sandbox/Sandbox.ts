@@ -64,7 +64,7 @@ export class Sandbox<W extends Wire = Wire> {
   lend(): Session<W> {
     const { real, test } = this
     const createWire = (session: Session<W>): W => new SandboxWire(this, session) as Wire as W
-    const session = new Session(real.context, real.endpoint, undefined, { parent: real, test, createWire })
+    const session = new Session(real.context, real.endpoint, { parent: real, test, createWire })
     this.sessions.add(session)
     return session
   }

@@ -2,18 +2,18 @@ import { Effect } from "effect"
 import { type Fiber, runningFiber } from "#effect"
 import { UNNAMED } from "../../core/Lane.js"
 import { PoolClosedError } from "../../pool/errors.js"
-import { refuseSoon } from "../../pool/fibers.js"
+import { awaiting, refuseSoon } from "../../pool/fibers.js"
 import type { RunningPool } from "../../pool/startPool.js"
 import type { LentConnection } from "../LentConnection.js"
 import type { Session } from "../Session.js"
 import type { Wire } from "../Wire.js"
 import { type Claim, OUTLIVED, Sandbox } from "./Sandbox.js"
-import { runningTests, type Test, testOf } from "./tests.js"
+import { insideSandbox, runningTests, type Test, testOf } from "./tests.js"
 
 /** What `pool.sandbox()` gives. */
 export interface OpenSandbox {
   /** Rolls everything back. It rejects if something could not be imitated or undone. */
-  end(): Promise<void>
+  end(this: void): Promise<void>
 }
 
 /** The key of the sandbox that the whole pool is in. */
@@ -24,6 +24,9 @@ const WHICH_ONE =
   "Run such tests one at a time."
 const ALREADY_OPEN =
   "This pool is in a sandbox already. Await that one's end() first, and run these tests one at a time."
+
+const testOfPromiseCode = (): Test | undefined =>
+  testOf(runningFiber()) ?? (runningTests.size > 1 ? undefined : [...runningTests][0])
 
 interface Opening<W extends Wire> {
   readonly sandbox: Promise<Sandbox<W>>
@@ -49,11 +52,18 @@ export class Sandboxes<W extends Wire> {
     const whole = this.open?.get(ALL)
     if (whole) return whole.sandbox.then((sandbox) => sandbox.lend())
     if (!fiber && (!this.sharesWithPromises || runningTests.size === 0)) return undefined
-    const test = testOf(fiber ?? runningFiber()) ?? (fiber || runningTests.size > 1 ? undefined : [...runningTests][0])
+    const test = fiber ? testOf(fiber) : testOfPromiseCode()
     if (!test) return fiber ? undefined : this.refuse(WHICH_ONE)
     if (!runningTests.has(test)) return this.refuse(OUTLIVED)
     const { sandbox } = this.open?.get(test) ?? this.openFor(test)
     return sandbox.then((sandbox) => (runningTests.has(test) ? sandbox.lend() : this.refuse(OUTLIVED)))
+  }
+
+  /** Puts a borrow that a fiber makes for Promise code into the sandbox that such code is in. */
+  forPromiseCode<A>(borrow: Effect.Effect<A, unknown>): Effect.Effect<A, unknown> {
+    if (!this.sharesWithPromises || runningTests.size === 0 || this.open?.has(ALL)) return borrow
+    const test = testOfPromiseCode()
+    return test ? insideSandbox(borrow, test) : awaiting(() => this.refuse(WHICH_ONE))
   }
 
   private refuse(why: string): Promise<never> {

@@ -22,6 +22,9 @@ export const testOf = (fiber: Fiber | undefined): Test | undefined =>
 export const outsideSandbox = <A, E, R>(effect: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
   currentTest.update(effect, () => undefined)
 
+export const insideSandbox = <A, E>(effect: Effect.Effect<A, E>, test: Test): Effect.Effect<A, E> =>
+  currentTest.update(effect, () => test)
+
 const NESTED = "A sandbox cannot be inside another one, since it would not see that one's data. Use one for each test."
 
 /**

@@ -31,6 +31,9 @@ export class QueryStatsByText {
   }
 }
 
+/** For Promise code, which gets its cause: the driver's own error. */
+export class BatchedError extends Error {}
+
 const settingsOf = ({ statement }: Read, owner: unknown): RequestSettings | undefined =>
   owner ? currentSettings.get(owner as Fiber) : statement.settings
 
@@ -53,10 +56,9 @@ export const batchingOf = (dialect: Dialect): Batching<Session, LentConnection> 
   errorOf: ({ read, owner, error }) => {
     const { statement } = read as Read
     markOutcome(error, "not-stored")
-    // Promise code gets the cause, which is the driver's own error.
-    return owner
+    return owner && !statement.isOfPromise
       ? rejected(scrub(error, statement, dialect), statement, dialect.syntax)
-      : new Error("", { cause: error })
+      : new BatchedError("", { cause: error })
   },
   describe: (read) => redact((read as Read).statement.text, dialect.syntax)
 })

@@ -1,6 +1,7 @@
 // Transactions and savepoints, for the pools and the SQL clients. `enclose` decides between commit and rollback.
 import { type Cause, Effect, Exit } from "effect"
 import { hasDies, hasFails, withFiber } from "#effect"
+import { checkNames } from "../../options/names.js"
 import { choice, count, read } from "../../options/rules.js"
 import { awaiting } from "../../pool/fibers.js"
 import { handlesAround } from "../../pool/lineage.js"
@@ -24,14 +25,17 @@ const isolations = ["read committed", "repeatable read", "serializable"] as cons
 
 /** Checks the options, and throws `PoolConfigError` for a bad one. */
 export const readTerms = (options: TransactionOptions = {}): Terms & { readonly retries: number } =>
-  readOptions({}, () => ({
-    isolation: read("isolation", options.isolation, {
-      ...choice<Isolation | undefined>(...isolations),
-      fallback: undefined
-    }),
-    readOnly: read("readOnly", options.readOnly, choice(false, true)),
-    retries: read("retries", options.retries, count(0, 0))
-  }))
+  readOptions({}, () => {
+    checkNames(options, ["isolation", "readOnly", "retries"])
+    return {
+      isolation: read("isolation", options.isolation, {
+        ...choice<Isolation | undefined>(...isolations),
+        fallback: undefined
+      }),
+      readOnly: read("readOnly", options.readOnly, choice(false, true)),
+      retries: read("retries", options.retries, count(0, 0))
+    }
+  })
 
 type Step = Effect.Effect<unknown, QueryError>
 

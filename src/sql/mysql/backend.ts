@@ -2,8 +2,10 @@ import { Effect, type Scope } from "effect"
 import type mysql from "mysql2"
 import type { MysqlWire } from "../../mysql/MysqlWire.js"
 import { type MysqlOptions, startMysql } from "../../mysql/start.js"
+import { checkNames, databaseNames, takenBy } from "../../options/names.js"
 import { checkOptions } from "../../pool/readOptions.js"
-import { type Backend, directRoute } from "../Backend.js"
+import { directRoute } from "../../session/Route.js"
+import type { Backend } from "../Backend.js"
 import { readStock, redacted, type StockOptions } from "../stockOptions.js"
 import { rowStream } from "./rowStream.js"
 
@@ -22,6 +24,7 @@ export const startMysqlBackend = <E, R>(
   toSqlError: (error: unknown) => E
 ): Effect.Effect<MysqlBackend<E>, E, R | Scope.Scope> =>
   Effect.gen(function* () {
+    yield* checkOptions({}, () => checkNames(given, databaseNames, takenBy.MysqlSql))
     const { sizes, ttl } = yield* checkOptions(given, readStock)
     // These are taken out, because mysql2 warns of options that it does not know.
     const { username, poolConfig, spanAttributes, transformQueryNames, transformResultNames, ...own } = given

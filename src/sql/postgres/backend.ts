@@ -1,16 +1,17 @@
 import { Effect, Function, type Scope, Stream } from "effect"
 import { streamOf } from "#effect"
+import { startCluster } from "../../cluster/Cluster.js"
+import { type ChannelEvent, pullEvents, type Subscribe } from "../../cluster/notifications.js"
+import { currentReadOptions } from "../../cluster/readOnly.js"
+import { listReplicaOptions, type Replica } from "../../cluster/startReplica.js"
+import { checkNames, databaseNames, takenBy } from "../../options/names.js"
 import { checkOptions } from "../../pool/readOptions.js"
 import type { PgWire } from "../../postgres/PgWire.js"
 import type { PgExtras } from "../../postgres/connect/plan.js"
-import { type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
-import { type Backend, directRoute } from "../Backend.js"
+import type { PgOptions, RunningPg } from "../../postgres/start.js"
+import type { Backend } from "../Backend.js"
 import { readStock, redacted, type StockOptions } from "../stockOptions.js"
 import { cursorStream } from "./cursorStream.js"
-import { type ChannelEvent, makeNotifications, pullEvents, type Subscribe } from "./notifications.js"
-import { currentReadOptions, makeReadRoutes } from "./readOnly.js"
-import { type Replica, startReplica } from "./replicas.js"
-import { formatPosition, WalPositions } from "./WalPositions.js"
 
 /** The options of `PgClient.layer`, and those of `PgPool`. Where both name one thing, the pool's wins. */
 export interface PgSqlOptions<R = never> extends PgOptions<R>, StockOptions {
@@ -33,12 +34,16 @@ export interface PgBackend<E> extends Backend<E, PgWire> {
 }
 
 export const startPgBackend = <E, R>(
-  { replicas: standbys = [], ...given }: PgSqlOptions<R> & PgExtras,
+  given: PgSqlOptions<R> & PgExtras,
   toSqlError: (error: unknown) => E
 ): Effect.Effect<PgBackend<E>, E, R | Scope.Scope> =>
   Effect.gen(function* () {
+    yield* checkOptions({}, () => {
+      checkNames(given, [...databaseNames, "replicas"], takenBy.PgSql)
+      for (const own of listReplicaOptions(given.replicas)) checkNames(own, databaseNames)
+    })
     const { sizes, ttl } = yield* checkOptions(given, readStock)
-    const options: PgOptions<R> = {
+    const options: PgSqlOptions<R> = {
       ...given,
       ...sizes,
       idleTimeout: given.idleTimeout ?? 10_000,
@@ -46,15 +51,10 @@ export const startPgBackend = <E, R>(
       user: given.user ?? given.username,
       application_name: given.application_name ?? given.applicationName
     }
-    const running = yield* startPg(options, { watchesWrites: standbys.length > 0 })
-    const { plan } = running
-    const replicas = yield* Effect.forEach(standbys, (replica, index) => startReplica(replica, index, options, plan), {
-      concurrency: "unbounded"
-    })
-    running.sites.others = replicas.map(({ sites }) => sites)
-    const positions = new WalPositions(running)
-    const [writeRoute, readRoute] = [directRoute(running), makeReadRoutes(running, replicas, positions)]
-    const subscribe = yield* makeNotifications(options)
+    const running = yield* startCluster(options)
+    const { plan, cluster, replicas = [] } = running
+    const { subscribe } = cluster
+    yield* cluster.connectReplicas
     const [{ host, port }, { user: username, database, ssl }] = [plan.target.endpoints[0], plan.config]
     const secrets = { url: redacted(given.url), password: redacted(given.password ?? plan.urlPassword) }
     return {
@@ -68,14 +68,11 @@ export const startPgBackend = <E, R>(
         "server.address": host,
         "server.port": port
       },
-      routeFor: (fiber) => {
-        const reading = currentReadOptions.get(fiber)
-        return reading ? readRoute(reading) : writeRoute
-      },
+      routeFor: (fiber) => cluster.routeFor(currentReadOptions.get(fiber)),
       rows: (result) => (Array.isArray(result) ? result.map(({ rows }) => rows) : result.rows),
       raw: Function.identity,
       stream: cursorStream,
-      token: Effect.mapBoth(positions.token, { onFailure: toSqlError, onSuccess: formatPosition }),
+      token: Effect.mapError(cluster.token, toSqlError),
       subscribe,
       events: (channel) => Stream.mapError(streamOf(pullEvents(subscribe, channel)), toSqlError)
     } satisfies PgBackend<E>

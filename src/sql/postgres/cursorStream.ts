@@ -11,7 +11,7 @@ import { Job } from "../../session/statements/StatementQueue.js"
 import type { Statement } from "../../session/Wire.js"
 import { Scanner, words } from "../../sqltext/tokens.js"
 import type { Rows } from "../Backend.js"
-import type { PgRoute } from "./readOnly.js"
+import type { PgRoute } from "../../cluster/readOnly.js"
 
 const FETCH_SIZE = 128
 const INTERRUPTED_COMMIT_WAIT = 250

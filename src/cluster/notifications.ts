@@ -1,13 +1,14 @@
 import { Effect, Option, RcRef, type Scope } from "effect"
 import pg from "pg"
 import { catchAll } from "#effect"
-import type { Pull } from "../../effect/shapes.js"
-import { isConnectionPoolError } from "../../pool/errors.js"
-import { awaiting, within } from "../../pool/fibers.js"
-import { Latch } from "../../pool/Latch.js"
-import { type LentPg, type PgOptions, type RunningPg, startPg } from "../../postgres/start.js"
-import { ping } from "../../session/upkeep.js"
-import { currentSettings } from "../../session/settings/withSettings.js"
+import type { Pull } from "../effect/shapes.js"
+import { isConnectionPoolError } from "../pool/errors.js"
+import { awaiting, within } from "../pool/fibers.js"
+import { Latch } from "../pool/Latch.js"
+import { type LentPg, type PgOptions, type RunningPg, startPg } from "../postgres/start.js"
+import { type QueryError, refused } from "../session/QueryError.js"
+import { ping } from "../session/upkeep.js"
+import { currentSettings } from "../session/settings/withSettings.js"
 
 export type ChannelEvent =
   /** The server is delivering from now on. */
@@ -28,10 +29,12 @@ export type Subscribe = (subscriber: Subscriber) => Effect.Effect<void, never, S
 
 const RETRY_PAUSE = 250
 
+export const channelTooLong = (): QueryError => refused("A channel's name can have 63 bytes at most.")
+
 /** The stock `listen` has no event for a gap, so its users get a warning instead. */
-export const warnOfGap = (channel: string): Effect.Effect<void> =>
+export const warnOfGap = (channel: string, remedy = "PgSql.notifications"): Effect.Effect<void> =>
   Effect.logWarning(
-    `Listening on ${JSON.stringify(channel)} again after a lost connection; notifications may have been missed. Use PgSql.notifications to act on gaps.`
+    `Listening on ${JSON.stringify(channel)} again after a lost connection; notifications may have been missed. Use ${remedy} to act on gaps.`
   )
 
 /** All channels use one connection outside the pool, which is open while anybody listens. */
@@ -117,6 +120,8 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
     })
 
     return (subscriber) => {
+      // The server would cut a longer name short, and nothing sent to the whole one would be heard.
+      if (Buffer.byteLength(subscriber.channel) > 63) return Effect.sync(() => subscriber.fail(channelTooLong()))
       const join = Effect.sync(() => (subscribers.set(subscriber, undefined), changed.open()))
       const leave = Effect.sync(() => (subscribers.delete(subscriber), changed.open()))
       return Effect.acquireRelease(join, () => leave).pipe(Effect.andThen(RcRef.get(listener)))

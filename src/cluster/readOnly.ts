@@ -1,17 +1,19 @@
 import { Effect, Exit, type Scope } from "effect"
 import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis, withFiber } from "#effect"
-import type { Site } from "../../diagnostics/site.js"
-import type { Local } from "../../effect/shapes.js"
-import { read, time } from "../../options/rules.js"
-import { isConnectionPoolError } from "../../pool/errors.js"
-import { closeOnError, refuse } from "../../pool/fibers.js"
-import { checkOptions } from "../../pool/readOptions.js"
-import { laneOf } from "../../pool/withLane.js"
-import type { PgWire } from "../../postgres/PgWire.js"
-import type { LentPg, PgSession, RunningPg } from "../../postgres/start.js"
-import { type QueryError, refused } from "../../session/QueryError.js"
-import { begin } from "../../session/transactions/transaction.js"
-import type { Route, Work } from "../Backend.js"
+import type { Site } from "../diagnostics/site.js"
+import type { Local } from "../effect/shapes.js"
+import { checkNames } from "../options/names.js"
+import { read, time } from "../options/rules.js"
+import { isConnectionPoolError } from "../pool/errors.js"
+import { closeOnError, refuse } from "../pool/fibers.js"
+import { checkOptions, readOptions } from "../pool/readOptions.js"
+import { laneOf } from "../pool/withLane.js"
+import type { PgWire } from "../postgres/PgWire.js"
+import type { LentPg, PgSession, RunningPg } from "../postgres/start.js"
+import { asksToWrite, liftsReadOnly } from "../session/statements/readOnly.js"
+import { type QueryError, refused } from "../session/QueryError.js"
+import { begin } from "../session/transactions/transaction.js"
+import type { Route, Work } from "../session/Route.js"
 import { admits, isKnownToAdmit, type Need } from "./admit.js"
 import { PRIMARY_ONLY, hasRoom, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
 
@@ -26,6 +28,12 @@ export interface ReadOptions {
   readonly after?: string | undefined
 }
 
+/** The options of a `readOnly` that is inside another. */
+export const insideReadOnly = (outer: ReadOptions | undefined, own: ReadOptions = {}): ReadOptions => {
+  readOptions({}, () => checkNames(own, ["stale", "maxLag", "after"]))
+  return { ...own, after: own.after ?? outer?.after, maxLag: own.maxLag ?? outer?.maxLag }
+}
+
 /** Set inside `readOnly`. */
 export const currentReadOptions: Local<ReadOptions, Fiber> = makeLocal("effect-connection-pool/ReadOptions")
 
@@ -34,13 +42,8 @@ const inReadOnlyTransaction = new WeakSet<LentPg>()
 
 const isUp = (replica: RunningPg): boolean => replica.stats().total > 0
 
-const liftsReadOnly = ({ session }: LentPg, text: string): boolean =>
-  /\bread\s+write\b|transaction_read_only\s*(=|to)/i.test(text) && !session.context.classify(text).isQuery
-
-const asksToWrite = (): QueryError => refused("A transaction inside readOnly cannot be made READ WRITE.", "25006")
-
 const badToken = (): QueryError =>
-  refused("The `after` option of readOnly is not a token. Pass what PgSql.writeToken gave, unchanged.")
+  refused("The `after` option of readOnly is not a token. Pass what writeToken gave, unchanged.")
 
 /** Internal: the replica, or every replica, is down or has not caught up. */
 class NoFitReplica {}
@@ -57,7 +60,8 @@ type ScopedLoan = Effect.Effect<LentPg, unknown, Scope.Scope>
 export const makeReadRoutes = (
   primary: RunningPg,
   replicas: ReadonlyArray<RunningPg>,
-  positions: WalPositions
+  positions: WalPositions,
+  connectReplicas: Effect.Effect<void>
 ): ((options: ReadOptions) => PgRoute) => {
   // Replicas that are equally busy take turns.
   const rotation = [...replicas]
@@ -125,7 +129,7 @@ export const makeReadRoutes = (
     borrow: Borrow<A, R>,
     withLent: (lent: ScopedLoan) => Work<A, R>
   ): Work<A, R> =>
-    Effect.flatMap(needOf(options), (need) =>
+    Effect.flatMap(Effect.andThen(connectReplicas, needOf(options)), (need) =>
       catchAll(onReplica(need, borrow), (error) => {
         if (!(error instanceof NoFitReplica)) return Effect.fail(error)
         return withFiber((fiber) => {
@@ -136,12 +140,13 @@ export const makeReadRoutes = (
     )
 
   return (options) => ({
-    use: (site, f, alone) =>
+    use: (site, f, alone, fitsCaller) =>
       onBestServer(
         options,
         site,
         ({ use, readOf, settings }, admit, need) => {
-          const fits = (session: PgSession): boolean => need === undefined || !!isKnownToAdmit(session, need)
+          const fits = (session: PgSession): boolean =>
+            (need === undefined || !!isKnownToAdmit(session, need)) && (fitsCaller?.(session) ?? true)
           const read = alone && readOf({ ...alone, readOnly: true }, fits)
           return use(site, (lent) => Effect.flatMap(admit(lent), () => f(lent)), settings.dropInTimeout, read)
         },
@@ -155,7 +160,7 @@ export const makeReadRoutes = (
     },
     // Statements are made read-only on a replica too, since it may be promoted at any moment.
     run: (lent, statement) =>
-      liftsReadOnly(lent, statement.text)
+      liftsReadOnly(statement.text, lent.session)
         ? refuse(asksToWrite())
         : lent.run({ ...statement, readOnly: !(inReadOnlyTransaction.has(lent) && lent.session.inTransaction()) })
   })

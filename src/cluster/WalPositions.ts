@@ -1,10 +1,10 @@
 import { Effect, Exit, Fiber as Fibers } from "effect"
 import { catchAll, exitOf, type Fiber } from "#effect"
-import { UNNAMED } from "../../core/Lane.js"
-import { describeError, property } from "../../diagnostics/words.js"
-import { awaiting, within } from "../../pool/fibers.js"
-import type { RunningPg } from "../../postgres/start.js"
-import type { Session } from "../../session/Session.js"
+import { UNNAMED } from "../core/Lane.js"
+import { describeError, property } from "../diagnostics/words.js"
+import { awaiting, within } from "../pool/fibers.js"
+import type { RunningPg } from "../postgres/start.js"
+import type { Session } from "../session/Session.js"
 
 /** A position that no replica can have reached. */
 export const PRIMARY_ONLY = 2n ** 64n - 1n

@@ -1,7 +1,7 @@
 // Whether a connection to a replica may serve a read: is its server a standby that has replayed far enough?
 import { Effect } from "effect"
-import { awaiting } from "../../pool/fibers.js"
-import type { PgSession, RunningPg } from "../../postgres/start.js"
+import { awaiting } from "../pool/fibers.js"
+import type { PgSession, RunningPg } from "../postgres/start.js"
 import { isUnsupported, parsePosition, type Recent } from "./WalPositions.js"
 
 /** At the end of a WAL page, the primary reports a position past the next page's header, and a replica one before it. */
