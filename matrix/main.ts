@@ -1,4 +1,4 @@
-// npm run test:matrix [part…] [test file…]. docs/where-it-runs.md describes the parts and their variables.
+// npm run test:matrix [part…] [test file…]. README.md in this folder describes the parts and their variables.
 import { join } from "node:path"
 import { drivers } from "./drivers.js"
 import { type Outcome, readJson, root, vitest } from "./run.js"

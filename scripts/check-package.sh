@@ -55,12 +55,19 @@ TS
   done <<<"$table"
   compile --skipLibCheck all.ts
 
+  echo "Every entry point installs as the README says beside Effect $version"
+done
+
+# Installs as a page says in the line that ends with this comment, and runs the example that follows.
+check_start() {
   cd "$(mktemp -d -p "$scratch")"
   echo '{ "type": "module" }' >package.json
-  POOL=$tarball bash -c "$(grep "^npm install .*# Effect $version" "$repo/README.md")" >/dev/null
-  awk '/^```ts/ { on = 1; next } on && /^```/ { exit } on' "$repo/README.md" >main.ts
-  [ $version = 4 ] || sed -i 's#/v4##; s#"effect/sql"#"@effect/sql"#; s#Config.Redacted#Config.redacted#' main.ts
-  compile main.ts
+  POOL=$tarball bash -c "$(grep "^npm install .*# $2" "$repo/$1")" >/dev/null
+  awk -v mark="# $2" '$0 ~ mark "$" && /^npm/ { seen = 1 } seen && /^```ts/ { on = 1; next } on && /^```/ { exit } on' "$repo/$1" >main.ts
+  compile --types node main.ts
   (cd "$repo" && npx tsx scripts/withPostgres.ts node "$OLDPWD/main.js") | grep -qx hello
-  echo "Every entry point installs as the README says beside Effect $version, and its example serves a query"
-done
+  echo "The start for $2 serves a query"
+}
+check_start README.md "Effect 4"
+check_start README.md "Promise code"
+check_start docs/effect-3.md "Effect 3"

@@ -2,6 +2,7 @@
 import { execFileSync } from "node:child_process"
 import { readFileSync, writeFileSync } from "node:fs"
 import { join } from "node:path"
+import { findConnectionPoolError } from "effect-connection-pool"
 import { afterAll, beforeAll, expect, it, vi } from "vitest"
 import { useServer } from "../../test/support/live.js"
 import { startPostgres } from "../../test/support/postgres.js"
@@ -24,7 +25,10 @@ beforeAll(async () => {
   execFileSync("npx", ["prisma", "generate", "--schema", "schema.prisma"], { cwd, env })
   const [, code] = /### Prisma\n.*?```js\n(.*?)```/s.exec(readFileSync("docs/tenants.md", "utf8"))
   const file = join(cwd, "generated/recipe.ts")
-  writeFileSync(file, `${code.replace("./generated/prisma/client.js", "./client.js")}\nexport { pool }`)
+  writeFileSync(
+    file,
+    `${code.replace("./generated/prisma/client.js", "./client.js").replace("/v4/", "/")}\nexport { pool }`
+  )
   vi.stubEnv("DATABASE_URL", server.url)
   recipe = await import(file)
 })
@@ -52,4 +56,11 @@ it("so do their transactions, which cannot write another tenant's row", async ()
   expect(await Promise.all(tenants.map(request))).toEqual(Array(10).fill(4))
   const trespass = recipe.asTenant("1", (prisma) => prisma.orders.create({ data: { id: 5, tenant: "2" } }))
   await expect(trespass).rejects.toThrow("row-level security")
+})
+
+it("a transaction on a full pool gets the pool's error, since Prisma waits for longer", async () => {
+  const clients = await Promise.all(tenants.map(() => recipe.pool.connect()))
+  const error = await recipe.asTenant("1", (prisma) => prisma.$transaction((tx) => tx.orders.count())).catch((it) => it)
+  for (const client of clients) client.release()
+  expect(findConnectionPoolError(error)?._tag).toBe("WaitTimeoutError")
 })

@@ -275,7 +275,7 @@ describe.each([3, 4])("Effect %i", (version) => {
     it("runs the manual's Worker", async () => {
       writeFileSync(
         join(apps[version], "recipe.js"),
-        forVersion(version, recipe("recipes.md", "Cloudflare Workers", "js"))
+        forVersion(version, recipe("recipes.md", "Cloudflare Workers", "js").replace("/v4/", "/"))
       )
       const request = await start("recipe.js")
       expect(await fourAtOnce(() => request(""))).toEqual(twenty.map(() => [{ answer: 42 }]))
