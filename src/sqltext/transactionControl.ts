@@ -41,6 +41,9 @@ const mayEscape: Record<Syntax, RegExp> = {
   postgres: /^\s*(begin|start)\b|\b(commit|rollback|abort|close|atomic)\b/i,
   mysql: /\bxa\s+end\b/i
 }
+const versionComment = /\/\*M?!/
+const mayChangeSessionInComment = /\/\*M?!(?:(?!\*\/)[^])*(@|_lock)/i
+const namesSavepoint = /^(savepoint|release|rollback (\w+ )?to)\b/
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
 const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
@@ -51,7 +54,7 @@ const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
 
 /** Gives the reason instead, for a text that cannot be imitated. */
 export const readScript = (text: string, traits: Traits, syntax: Syntax): Script | string => {
-  if (syntax === "mysql" && !traits.isQuery && /\/\*M?!/.test(text))
+  if (syntax === "mysql" && (traits.isQuery ? mayChangeSessionInComment : versionComment).test(text))
     return "it cannot tell what the server does with a version comment"
   if (!traits.controlsTransaction && traits.verb !== "set") return WHOLE
   const parts = split(text, syntax)
@@ -62,6 +65,8 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
   if (parts.some(({ head }) => twoPhase.test(head))) return "a two-phase commit cannot be undone"
   if (syntax === "mysql" && parts.length > 1 && traits.controlsTransaction)
     return "on MySQL, BEGIN, COMMIT, ROLLBACK and savepoints must be sent by themselves"
+  if (parts.length > 1 && parts.some(({ head }) => namesSavepoint.test(head)))
+    return "a statement that names a savepoint must be sent by itself"
   const [first, last] = [parts[0]!, parts.at(-1)!]
   if (parts.length === 1 && setsTerms[syntax].test(first.head))
     return { ...WHOLE, setsTerms: true, readOnly: saysReadOnly(first, syntax), body: "", tags: ["SET", undefined] }
@@ -84,9 +89,11 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
   }
 }
 
-/** The savepoint that a SAVEPOINT, RELEASE or ROLLBACK TO names, in lower case and without its quotes. */
-export const savepointName = (text: string, syntax: Syntax): string => {
+/** The savepoint that a SAVEPOINT, RELEASE or ROLLBACK TO names, as the server reads it. */
+export const savepointIn = (text: string, traits: Traits, syntax: Syntax): string | undefined => {
+  if (!traits.single || !traits.controlsTransaction || traits.transaction !== "same") return undefined
   let name = ""
   for (const token = new Scanner(text, syntax); token.nextSignificant();) if (!token.is(";")) name = token.text
-  return name.replace(/[`"]/g, "").toLowerCase()
+  if (syntax === "mysql") return name.replace(/[`"]/g, "").toLowerCase()
+  return name.startsWith('"') ? name.slice(1, -1).replaceAll('""', '"') : name.toLowerCase()
 }

@@ -17,6 +17,8 @@ const kinds = [
     shown: (result) => [result].flat().map(({ command, rowCount, rows }) => [command, rowCount, rows]),
     texts: [
       "START TRANSACTION",
+      "ROLLBACK AND CHAIN",
+      'SAVEPOINT "A"',
       "END",
       "SET default_transaction_read_only = on",
       "RESET ALL",
@@ -134,6 +136,34 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     }
     const [outside, sandbox] = [await run(), await pool.sandbox()]
     expect(await run().finally(sandbox.end)).toEqual(outside)
+  })
+
+  it("lets a failed transaction return to its own savepoint after another loan's turn, and to no other's", async () => {
+    const pool = open()
+    const run = async () => {
+      const [one, other, seen] = [await db.borrow(pool), await db.borrow(pool), []]
+      const send = async (client, ...texts) => {
+        for (const text of texts) seen.push(await client.query(text).then(db.shown, ({ code }) => code))
+      }
+      await send(one, "BEGIN", "INSERT INTO items (id) VALUES (1)", "SAVEPOINT a", "SELECT nothing")
+      await send(other, "BEGIN", "ROLLBACK TO a", "SELECT 1 AS value", "ROLLBACK", "SELECT 2 AS value")
+      await send(one, "SELECT 3 AS value", "ROLLBACK TO a", "COMMIT", "DELETE FROM items")
+      for (const client of [one, other]) client.release()
+      return seen
+    }
+    const [outside, sandbox] = [await run(), await pool.sandbox()]
+    expect(await run().finally(sandbox.end)).toEqual(outside)
+  })
+
+  it("refuses a text whose effect it could not follow", async () => {
+    const pool = open()
+    const sandbox = await pool.sandbox()
+    const texts = db.Pool === postgres.Pool ? [] : ["SELECT /*! @x := 5 */", "SELECT /*! GET_LOCK('a', 0) */"]
+    const client = await db.borrow(pool)
+    for (const text of [...texts, "BEGIN; SAVEPOINT a"])
+      await expect(client.query(text)).rejects.toThrow("cannot run in a sandbox")
+    client.release()
+    await sandbox.end()
   })
 
   it("cleans up after a loan whose last statement has failed", async () => {

@@ -125,6 +125,7 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       const pool = isPg ? new Pool(options) : createPool(options).promise()
       const [client, events] = [await (isPg ? pool.connect() : pool.getConnection()), []]
       client.on("error", ({ message }) => events.push(message))
+      client.on("end", () => events.push("end"))
       arm()
       await expect(client.query(INSERT)).rejects.toThrow(/Connection (lost|terminated)/)
       await pool.end()
@@ -132,6 +133,17 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
     }
     expect(await eventsAt(() => faults.next("connection-lost"))).toEqual(await eventsAt(() => (relay.text = /INSERT/)))
   })
+
+  if (!isPg)
+    it("an execute with no callback hears once of a lost connection", async () => {
+      const relay = await startRelay(server)
+      const [pool, errors] = [createPool({ url: relay.url, logger: silent }), []]
+      const { connection } = await pool.promise().getConnection()
+      relay.text = /INSERT/
+      connection.execute(INSERT).on("error", ({ code }) => errors.push(code))
+      await pool.promise().end()
+      expect(errors).toEqual(["PROTOCOL_CONNECTION_LOST"])
+    })
 
   describe.each([
     ["Effect", effectUser],

@@ -4,7 +4,6 @@ import type { Imitator, Passage, Send } from "../../session/sandbox/Imitator.js"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
 import { split } from "../../sqltext/split.js"
-import { savepointName } from "../../sqltext/transactionControl.js"
 import type { MysqlResult } from "../compat/results.js"
 import { serverError } from "../errors.js"
 import { changesData } from "../reset/repeats.js"
@@ -145,8 +144,8 @@ export class MysqlImitator implements Imitator {
   }
 
   async forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown> {
-    const command = traits.single && traits.controlsTransaction && savepointCommands[traits.verb]
-    if (command) return this.onSavepoint(loan, statement, command, passage.isStandalone)
+    const command = passage.names && savepointCommands[traits.verb]
+    if (command) return this.onSavepoint(loan, statement, command, passage)
     const own = this.loans.get(loan)!.variables
     if (traits.mayWrite) own.add(0)
     for (const name of traits.plain ? [] : variablesIn(statement.text)) {
@@ -173,9 +172,14 @@ export class MysqlImitator implements Imitator {
   }
 
   /** A savepoint replaces any older one of its name, so each transaction gets names of its own. */
-  private onSavepoint(loan: object, statement: Statement, command: string, isStandalone: boolean): Promise<unknown> {
+  private onSavepoint(
+    loan: object,
+    statement: Statement,
+    command: string,
+    { names, isStandalone }: Passage
+  ): Promise<unknown> {
     const { id, transactions } = this.loans.get(loan)!
-    const own = `${command} \`${savepointName(statement.text, "mysql")}_${id}_${transactions}\``
+    const own = `${command} \`${names!.savepoint}_${id}_${transactions}\``
     return this.answerWith(statement, isStandalone && command === "SAVEPOINT" ? "DO 0" : own)
   }
 

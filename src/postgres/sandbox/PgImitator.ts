@@ -2,7 +2,7 @@ import pg from "pg"
 import type { Imitator, Passage, Send } from "../../session/sandbox/Imitator.js"
 import type { Statement } from "../../session/Wire.js"
 import type { Traits } from "../../sqltext/classify.js"
-import { savepointName, type Script } from "../../sqltext/transactionControl.js"
+import type { Script } from "../../sqltext/transactionControl.js"
 import { toParameter } from "../compat/internals.js"
 import { rolledBack, serverError } from "../errors.js"
 import { type Step, step } from "../protocol/Request.js"
@@ -58,17 +58,8 @@ interface LoanState {
   /** How many of those it had before its open transaction. */
   committed: number
   /** And how many it had at each of its own savepoints, the oldest first. */
-  savepoints: Array<{ readonly name: string; readonly settings: number }>
+  readonly atSavepoints: Array<number>
   removals: Array<Step>
-}
-
-const followSavepoint = (state: LoanState, verb: string, name: string): void => {
-  const { savepoints, settings } = state
-  if (verb === "savepoint") return void savepoints.push({ name, settings: settings.length })
-  const index = savepoints.findLastIndex((it) => it.name === name)
-  if (index < 0) return
-  if (verb === "rollback") settings.length = savepoints[index]!.settings
-  savepoints.length = verb === "rollback" ? index + 1 : index
 }
 
 export class PgImitator implements Imitator {
@@ -120,10 +111,20 @@ export class PgImitator implements Imitator {
 
   refusal({ raw }: Statement, traits: Traits, transaction: "none" | "open" | "aborted"): Error | undefined {
     if (transaction === "aborted" && traits.commits) return rolledBack()
-    if (transaction === "aborted" && !traits.rollsBack)
+    if (transaction === "aborted" && !(traits.single && /^(rollback|abort)$/.test(traits.verb)))
       return serverError("25P02", "current transaction is aborted, commands ignored until end of transaction block")
     if (raw?.streams && traits.transaction !== "same")
       return new Error("This cannot run in a sandbox: a cursor cannot begin or end a transaction there.")
+    if (
+      transaction === "none" &&
+      traits.single &&
+      traits.transaction === "open" &&
+      !/^(begin|start)$/.test(traits.verb)
+    )
+      return serverError(
+        "25P01",
+        `${traits.commits ? "COMMIT" : "ROLLBACK"} AND CHAIN can only be used in transaction blocks`
+      )
     const isRollbackTo = traits.verb === "rollback" && traits.transaction === "same"
     const command = traits.single && (isRollbackTo ? "ROLLBACK TO SAVEPOINT" : needsTransaction[traits.verb])
     return transaction === "none" && typeof command === "string"
@@ -131,8 +132,12 @@ export class PgImitator implements Imitator {
       : undefined
   }
 
+  noSuchSavepoint(name: string): Error {
+    return serverError("3B001", `savepoint "${name}" does not exist`)
+  }
+
   async forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown> {
-    const { script, isStandalone, checksConstraints, releases } = passage
+    const { script, isStandalone, checksConstraints, names, releases } = passage
     const checks = checksConstraints
       ? CHECK_CONSTRAINTS.map((check) => ({ ...check, onError: passage.onViolation }))
       : []
@@ -144,8 +149,8 @@ export class PgImitator implements Imitator {
     const state = this.stateOf(loan)
     const removal = removalOf(statement.text)
     if (removal) state.removals.push(removal)
-    if (traits.single && traits.controlsTransaction && traits.transaction === "same")
-      followSavepoint(state, traits.verb, savepointName(statement.text, "postgres"))
+    if (names && traits.verb === "savepoint") state.atSavepoints[names.index] = state.settings.length
+    if (names && traits.verb === "rollback") state.settings.splice(state.atSavepoints[names.index]!)
     const isSetting = traits.verb === "reset" || (traits.maySet && (traits.verb === "set" || traits.mayBatch))
     if (traits.single && isSetting && !script.setsTerms && !/^\s*set\s+constraints\b/i.test(statement.text)) {
       const isLocal = /^\s*set\s+local\s/i.test(statement.text) || (traits.isQuery && !traits.onlySets)
@@ -180,7 +185,6 @@ export class PgImitator implements Imitator {
     const kept = how === "commit" ? state.settings : state.settings.slice(0, state.committed)
     state.settings = kept.filter(({ isLocal }) => !isLocal)
     state.committed = state.settings.length
-    state.savepoints = []
     // To release a savepoint leaves its SET LOCAL in force.
     this.owner = undefined
     if (state.removals.length > 0) await this.runSteps(state.removals.splice(0))
@@ -193,7 +197,7 @@ export class PgImitator implements Imitator {
   private stateOf(loan: object): LoanState {
     return (
       this.loans.get(loan) ??
-      this.loans.set(loan, { settings: [], committed: 0, savepoints: [], removals: [] }).get(loan)!
+      this.loans.set(loan, { settings: [], committed: 0, atSavepoints: [], removals: [] }).get(loan)!
     )
   }
 }

@@ -37,7 +37,7 @@ export const sendWithFaults = (
     // The statement is written, but never leaves the process. So the driver reports the loss as it does a real one.
     wire.socket.write = () => true
     wire.send(statement, traits, done)
-    setImmediate(() => wire.socket.destroy())
+    setImmediate(() => (wire.socket.emit("end"), wire.socket.destroy()))
   }
   const send = (): void =>
     session.cancelling ? fail(dialect.imitateError("cancelled")) : wire.send(statement, traits, done)

@@ -13,6 +13,8 @@ export interface Passage {
   readonly checksConstraints: boolean
   /** Called if one of those is what fails. */
   readonly onViolation: () => void
+  /** The savepoint of the borrower's that it names, and how many of those come before that one. */
+  readonly names: { readonly savepoint: string; readonly index: number } | undefined
   /** The savepoint to release once it has succeeded. */
   readonly releases: string | undefined
 }
@@ -43,6 +45,8 @@ export interface Imitator {
   refusal(statement: Statement, traits: Traits, transaction: "none" | "open" | "aborted"): Error | undefined
   /** The error for a write in a read-only transaction, where the server cannot be made to give it. */
   readOnlyRefusal?(statement: Statement, traits: Traits): Error | undefined
+  /** The error for a savepoint that the transaction lacks, where the server could find another loan's of that name. */
+  noSuchSavepoint?(name: string): Error
   forward(loan: object, statement: Statement, traits: Traits, passage: Passage): Promise<unknown>
   /** Gives the caller of a BEGIN, COMMIT or the like its usual result. */
   answer(statement: Statement, script: Script): Promise<unknown>

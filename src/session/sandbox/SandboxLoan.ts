@@ -1,7 +1,8 @@
 import { describeError } from "../../diagnostics/words.js"
 import type { Traits } from "../../sqltext/classify.js"
-import type { Script } from "../../sqltext/transactionControl.js"
+import { savepointIn, type Script } from "../../sqltext/transactionControl.js"
 import type { Statement } from "../Wire.js"
+import type { Passage } from "./Imitator.js"
 import type { Sandbox } from "./Sandbox.js"
 import { Transaction } from "./Turns.js"
 
@@ -83,6 +84,7 @@ export class SandboxLoan {
   ): Promise<unknown> {
     const { sandbox, transaction } = this
     const { imitator, turns, real } = sandbox
+    const names = this.savepointNamedBy(statement, traits)
     await this.makeRoom()
     const needsSavepoint = transaction ? !transaction.savepoint : imitator.abortsOnError
     const savepoint = needsSavepoint ? sandbox.nameSavepoint() : undefined
@@ -91,10 +93,11 @@ export class SandboxLoan {
     sandbox.users.add(this)
     if (transaction && savepoint) turns.stack.push(Object.assign(transaction, { savepoint }))
     const readOnly = (await this.isReadOnly()) || statement.readOnly === true
-    if (traits.isQuery) this.isNextReadOnly = undefined
     if (imitator.mayChangeDefault(traits)) this.settings = "stale"
     const stopped = isStopped() ?? (readOnly ? imitator.readOnlyRefusal?.(statement, traits) : undefined)
     if (stopped) throw stopped
+    // A query that touches no table begins no transaction.
+    if (traits.isQuery && (traits.mayWrite || /\bfrom\b/i.test(statement.text))) this.isNextReadOnly = undefined
     if (traits.verb === "rollback" && transaction?.undoesOthers === "savepoint") throw this.failAll(UNDOES_OTHERS)
 
     const isCommitted = transaction ? script.ends === "commit" : traits.mayWrite
@@ -105,12 +108,18 @@ export class SandboxLoan {
       isStandalone: !transaction,
       checksConstraints: isCommitted && isAlone,
       onViolation: () => void (isViolated = true),
+      names,
       releases: transaction ? undefined : savepoint
     }
     if (transaction) transaction.hasWritten ||= traits.mayWrite && !readOnly
-    if (transaction) transaction.hasOwnSavepoints ||= traits.controlsTransaction && script.body === undefined
     try {
       const result = await imitator.forward(this, readOnly ? { ...statement, readOnly } : statement, traits, passage)
+      if (names && names.index >= 0)
+        transaction?.ownSavepoints.splice(
+          names.index,
+          Infinity,
+          ...(traits.verb === "release" ? [] : [names.savepoint])
+        )
       if (!transaction && traits.mayWrite && !readOnly) this.noteStored()
       return result
     } catch (error) {
@@ -125,15 +134,34 @@ export class SandboxLoan {
     }
   }
 
+  private savepointNamedBy({ text }: Statement, traits: Traits): Passage["names"] {
+    const { transaction, sandbox } = this
+    const savepoint = savepointIn(text, traits, sandbox.real.context.dialect.syntax)
+    if (savepoint === undefined) return undefined
+    const own = transaction?.ownSavepoints ?? []
+    const index = traits.verb === "savepoint" ? own.length : own.lastIndexOf(savepoint)
+    // In a failed transaction the server refuses a RELEASE before it looks for the name.
+    const isLookedFor = transaction?.state !== "failed" || traits.verb === "rollback"
+    const error = index < 0 && isLookedFor && sandbox.imitator.noSuchSavepoint?.(savepoint)
+    if (!error) return { savepoint, index }
+    if (transaction?.state === "open") transaction.state = "undone"
+    throw error
+  }
+
   /** The newer transactions leave the stack where they can, so that their rollback undoes nothing of this loan's. */
   private async makeRoom(): Promise<void> {
     const { imitator, turns } = this.sandbox
     for (let top = turns.stack.at(-1); top && top !== this.transaction; top = turns.stack.at(-1)) {
-      if (top.state === "failed" && !top.canStepAside) throw this.failAll(UNDOES_OTHERS)
+      if (top.state === "failed" && !top.canStepAside) {
+        if (top.undoesOthers === "savepoint" || !top.hasOwnSavepoints) throw this.failAll(UNDOES_OTHERS)
+        // Its borrower can only roll back, at least this far.
+        await this.own(imitator.run(`ROLLBACK TO SAVEPOINT "${top.ownSavepoints.at(-1)!.replaceAll('"', '""')}"`))
+        top.state = "undone"
+      }
       if (!top.canStepAside) return
-      if (top.state === "failed") await this.undo(top.savepoint!)
-      else await this.own(imitator.run(`RELEASE SAVEPOINT ${top.savepoint}`))
-      Object.assign(turns.stack.pop()!, { savepoint: undefined, state: top.state === "failed" ? "undone" : "open" })
+      if (top.state === "open") await this.own(imitator.run(`RELEASE SAVEPOINT ${top.savepoint}`))
+      else await this.undo(top.savepoint!)
+      Object.assign(turns.stack.pop()!, { savepoint: undefined, state: top.state === "open" ? "open" : "undone" })
     }
   }
 

@@ -8,7 +8,7 @@ const PATIENCE = 250
 const MOST_WAITS = 8
 
 const INTERLEAVED =
-  "two transactions have written, and the older one must go on while the newer one is open and idle. " +
+  "two transactions have written or made savepoints, and the older one must go on while the newer one is open and idle. " +
   "A sandbox has one connection, so test this outside it"
 const BEHIND_CURSOR =
   "a cursor or stream has its one connection, and is not being read. Read all the rows before the next statement"
@@ -17,10 +17,11 @@ const BEHIND_CURSOR =
 export class Transaction {
   /** Set while it is on the stack. It gets one at its first statement. */
   savepoint: string | undefined = undefined
-  /** It has `failed` until it is rolled back, and is `undone` if the sandbox has done that early, to let another loan in. */
+  /** It has `failed` until it is rolled back. It is `undone` if its borrower must take it for failed, while the server goes on. */
   state: "open" | "failed" | "undone" = "open"
   hasWritten = false
-  hasOwnSavepoints = false
+  /** The names of the borrower's savepoints, the oldest first. */
+  readonly ownSavepoints: Array<string> = []
   /** What another loan has stored meanwhile would be undone by this: a rollback, or even one to a savepoint of its own. */
   undoesOthers: "never" | "whole" | "savepoint" = "never"
   /** How often `PATIENCE` has passed since its last statement, while others waited. */
@@ -33,7 +34,11 @@ export class Transaction {
 
   /** It can leave the stack for now, or for good, and nothing is lost. */
   get canStepAside(): boolean {
-    return this.state === "failed" ? this.undoesOthers === "never" : !this.hasWritten && !this.hasOwnSavepoints
+    return !this.hasOwnSavepoints && (this.state === "open" ? !this.hasWritten : this.undoesOthers === "never")
+  }
+
+  get hasOwnSavepoints(): boolean {
+    return this.ownSavepoints.length > 0
   }
 }
 
