@@ -75,6 +75,15 @@ export class Guard<W extends Wire = Wire> implements ProxyHandler<Fields> {
     // The target has none of the client's fields, so that logging the stand-in shows no password.
     const own = Object.create(Object.getPrototypeOf(this.real) as object) as Fields
     this.client = new Proxy(Object.assign(own, this.common.methods), this) as unknown as W["client"]
+    if (session.sandbox) session.whenDead(() => setImmediate(() => this.reportFault()))
+  }
+
+  /** A fault in a sandbox leaves the real client alive, so that emits nothing. */
+  private reportFault(): void {
+    const { client, revoked, session } = this
+    if (revoked || session.failure!.retired) return
+    if (client.listenerCount("error") > 0) client.emit("error", session.failure!.cause)
+    client.emit("end")
   }
 
   get(own: Fields, key: string | symbol): unknown {

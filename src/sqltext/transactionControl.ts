@@ -46,9 +46,26 @@ const mayChangeSessionInComment = /\/\*M?!(?:(?!\*\/)[^])*(@|_lock)/i
 const namesSavepoint = /^(savepoint|release|rollback (\w+ )?to)\b/
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
-const saysReadOnly = ({ text }: Part, syntax: Syntax): boolean | undefined => {
+const PG_MODES =
+  "( ,)? (isolation level (serializable|repeatable read|read (un)?committed)|read (write|only)|(not )?deferrable)"
+/** The server never sees these statements, so their syntax is checked here. */
+const grammar: Record<Syntax, RegExp> = {
+  postgres: new RegExp(
+    `^((begin( work| transaction)?|start transaction)(${PG_MODES})*|(commit|end|rollback|abort)( work| transaction)?( and( no)? chain)?)$`
+  ),
+  mysql:
+    /^(begin( work)?|start transaction(( ,)? (with consistent snapshot|read (write|only)))*|(commit|rollback)( work)?( and( no)? chain)?( no release)?)$/
+}
+
+const wordsOf = ({ text }: Part, syntax: Syntax): Array<string> => {
   const all: Array<string> = []
-  for (const token = new Scanner(text, syntax); token.nextSignificant();) all.push(token.folded)
+  for (const token = new Scanner(text, syntax); token.nextSignificant();)
+    if (!token.is(";")) all.push(token.text.toLowerCase())
+  return all
+}
+
+const saysReadOnly = (part: Part, syntax: Syntax): boolean | undefined => {
+  const all = wordsOf(part, syntax)
   return all.includes("only") || (all.includes("write") ? false : undefined)
 }
 
@@ -75,6 +92,8 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
   if (inner.some(({ head }) => begins.test(head) || ends.test(head)))
     return "this text begins or ends a transaction in its middle. Send that statement by itself"
   if (!opens && !closes) return WHOLE
+  if ([opens && first, closes && last].some((part) => part && !grammar[syntax].test(wordsOf(part, syntax).join(" "))))
+    return "this is no form of BEGIN, COMMIT or ROLLBACK that it knows. Check its syntax"
   const end = closes ? (/^(commit|end)/.test(last.head) ? "commit" : "rollback") : undefined
   const start = opens ? text.indexOf(first.text) + first.text.length + 1 : 0
   return {
@@ -95,5 +114,7 @@ export const savepointIn = (text: string, traits: Traits, syntax: Syntax): strin
   let name = ""
   for (const token = new Scanner(text, syntax); token.nextSignificant();) if (!token.is(";")) name = token.text
   if (syntax === "mysql") return name.replace(/[`"]/g, "").toLowerCase()
-  return name.startsWith('"') ? name.slice(1, -1).replaceAll('""', '"') : name.toLowerCase()
+  return name.startsWith('"')
+    ? name.slice(1, -1).replaceAll('""', '"')
+    : name.replace(/[A-Z]/g, (letter) => letter.toLowerCase())
 }

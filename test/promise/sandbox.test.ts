@@ -18,6 +18,7 @@ const kinds = [
     texts: [
       "START TRANSACTION",
       "ROLLBACK AND CHAIN",
+      "COMMIT AND CHAIN",
       'SAVEPOINT "A"',
       "END",
       "SET default_transaction_read_only = on",
@@ -160,8 +161,14 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     const sandbox = await pool.sandbox()
     const texts = db.Pool === postgres.Pool ? [] : ["SELECT /*! @x := 5 */", "SELECT /*! GET_LOCK('a', 0) */"]
     const client = await db.borrow(pool)
-    for (const text of [...texts, "BEGIN; SAVEPOINT a"])
+    for (const text of [...texts, "BEGIN; SAVEPOINT a", "ROLLBACK SAVEPOINT a", "COMMIT garbage"])
       await expect(client.query(text)).rejects.toThrow("cannot run in a sandbox")
+    if (db.Pool !== postgres.Pool) {
+      await client.query("SET TRANSACTION READ ONLY")
+      await expect(client.query("SELECT 1")).rejects.toThrow("followed by BEGIN")
+      await client.query("BEGIN")
+      await expect(client.query("DELETE FROM items")).rejects.toThrow("READ ONLY")
+    }
     client.release()
     await sandbox.end()
   })

@@ -120,18 +120,23 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
 
   it("a borrowed client emits the same events for a lost connection as for a real one", async () => {
     const [relay, faults] = [await startRelay(server), Faults.make()]
-    const eventsAt = async (arm) => {
+    const eventsAt = async (arm, isInSandbox) => {
       const options = { url: relay.url, logger: silent, faults }
       const pool = isPg ? new Pool(options) : createPool(options).promise()
+      const sandbox = isInSandbox && (await pool.sandbox())
       const [client, events] = [await (isPg ? pool.connect() : pool.getConnection()), []]
       client.on("error", ({ message }) => events.push(message))
       client.on("end", () => events.push("end"))
       arm()
       await expect(client.query(INSERT)).rejects.toThrow(/Connection (lost|terminated)/)
+      await until(() => expect(events).toContain("end"))
+      if (sandbox) await sandbox.end()
       await pool.end()
       return events
     }
-    expect(await eventsAt(() => faults.next("connection-lost"))).toEqual(await eventsAt(() => (relay.text = /INSERT/)))
+    const real = await eventsAt(() => (relay.text = /INSERT/))
+    expect(await eventsAt(() => faults.next("connection-lost"))).toEqual(real)
+    expect(await eventsAt(() => faults.next("connection-lost"), true)).toEqual(expect.arrayContaining(real))
   })
 
   if (!isPg)

@@ -10,6 +10,9 @@ const UNDOES_OTHERS =
   "a transaction was rolled back after another loan had written while it was open, and that write would be undone too. " +
   "Make the write inside the transaction or after it, or test this outside a sandbox"
 
+const NEEDS_BEGIN =
+  "This cannot run in a sandbox: SET TRANSACTION READ ONLY or READ WRITE must be followed by BEGIN there."
+
 /** Turns one loan's transactions into savepoints. Each method runs in a turn of that loan. */
 export class SandboxLoan {
   transaction: Transaction | undefined = undefined
@@ -38,7 +41,7 @@ export class SandboxLoan {
       this.settings = "known"
     }
     if (transaction) transaction.readOnly = this.isReadOnlyByDefault
-    return transaction?.readOnly ?? this.isNextReadOnly ?? this.isReadOnlyByDefault
+    return this.isReadOnlyByDefault
   }
 
   async run(
@@ -53,8 +56,12 @@ export class SandboxLoan {
     const isAborted = before?.state === "undone" || (before?.state === "failed" && script.body === "")
     const state = !before ? "none" : isAborted ? "aborted" : "open"
     const refusal = imitator.refusal(statement, traits, state)
+    // Whether another statement would use it up depends on the tables that it opens. A stream of ours ends its loan.
+    if (this.isNextReadOnly !== undefined && (script.body !== "" || script.chains) && !statement.onRow)
+      throw new Error(NEEDS_BEGIN)
     if (script.ends) this.isNextReadOnly = undefined
     if (refusal && traits.commits) await this.end("rollback")
+    if (refusal && before && traits.commits && script.chains) this.begin(undefined)
     if (refusal) throw refusal
     if (script.begins && imitator.beginCommits) await this.end("commit")
     if (script.begins) this.begin(script.readOnly)
@@ -64,7 +71,7 @@ export class SandboxLoan {
     if (script.setsTerms && !isRealSet) this.setReadOnly(script.readOnly)
     const rest = isRealSet ? { ...script, body: undefined } : script
     const result = rest.body === "" ? undefined : await this.forward(statement, traits, rest, isStopped)
-    const readOnly = this.transaction?.readOnly
+    const readOnly = isAborted ? undefined : this.transaction?.readOnly
     if (script.ends) await this.end(script.ends)
     if (script.chains) this.begin(readOnly)
     return rest.body === "" ? imitator.answer(statement, script) : result
@@ -96,8 +103,6 @@ export class SandboxLoan {
     if (imitator.mayChangeDefault(traits)) this.settings = "stale"
     const stopped = isStopped() ?? (readOnly ? imitator.readOnlyRefusal?.(statement, traits) : undefined)
     if (stopped) throw stopped
-    // A query that touches no table begins no transaction.
-    if (traits.isQuery && (traits.mayWrite || /\bfrom\b/i.test(statement.text))) this.isNextReadOnly = undefined
     if (traits.verb === "rollback" && transaction?.undoesOthers === "savepoint") throw this.failAll(UNDOES_OTHERS)
 
     const isCommitted = transaction ? script.ends === "commit" : traits.mayWrite

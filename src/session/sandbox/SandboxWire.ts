@@ -108,7 +108,7 @@ export class SandboxWire implements Wire {
     if (rollsEverythingBack.has(method)) throw cannotRun(`${method} would roll back its transaction`)
     if (method === "getTransactionStatus") return this.hasFailed ? "E" : this.loan.transaction ? "T" : "I"
     if (!endsConnection.has(method)) return this.real.call(method, args, guard, this.session)
-    this.session.kill("the borrower ended the connection")
+    this.session.kill("the borrower ended the connection", true)
     const callback = args.find((arg) => typeof arg === "function")
     return callback ? process.nextTick(callback) : Promise.resolve()
   }
