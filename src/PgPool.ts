@@ -1,7 +1,7 @@
 import { Effect, type Layer, type Scope } from "effect"
 import type pg from "pg"
 import { type ConfigError, layerScoped, makeTag, type Tag } from "#effect"
-import { checkNames, databaseNames } from "./options/names.js"
+import { checkNames, databaseNames, takenBy } from "./options/names.js"
 import type { ConnectionPool } from "./pool/api.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "./pool/errors.js"
 import type { Configurable } from "./pool/PoolOptions.js"
@@ -46,7 +46,7 @@ export const make = <R = never>(
   options: PgOptions<R> = {}
 ): Effect.Effect<PgPool, ConnectError | PoolConfigError, R | Scope.Scope> =>
   Effect.andThen(
-    checkOptions({}, () => checkNames(options, databaseNames)),
+    checkOptions({}, () => checkNames(options, databaseNames, takenBy.PgPool)),
     Effect.map(startPg(options), ({ pool }) => pool)
   )
 

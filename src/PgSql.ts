@@ -14,6 +14,7 @@ import type { PgConnection } from "./postgres/start.js"
 import { connectionOn, type Transaction, transactionOn } from "./sql/transaction.js"
 
 export type { TransactionOptions } from "./session/transactions/transaction.js"
+export { isWriteToken } from "./cluster/readOnly.js"
 export { withLane } from "./pool/withLane.js"
 export { sandbox } from "./session/sandbox/tests.js"
 export { withSettings } from "./session/settings/withSettings.js"

@@ -2,7 +2,7 @@ import { promisify } from "node:util"
 import { Effect } from "effect"
 import pg from "pg"
 import { type RunningCluster, startCluster, withCluster } from "./cluster/Cluster.js"
-import { insideReadOnly, type ReadOptions } from "./cluster/readOnly.js"
+import { forTransaction, insideReadOnly, type ReadOptions } from "./cluster/readOnly.js"
 import { BadOption } from "./options/rules.js"
 import type { PgPool } from "./PgPool.js"
 import { configError, WaitTimeoutError } from "./pool/errors.js"
@@ -28,6 +28,7 @@ import { textIn } from "./session/guardClient.js"
 import { type GivenSettings, RequestSettings } from "./session/settings/requestSettings.js"
 import type { Remedies } from "./session/statements/standalone.js"
 import type { TransactionOptions } from "./session/transactions/transaction.js"
+import type { Terms } from "./session/Wire.js"
 import { words } from "./sqltext/tokens.js"
 
 const shared = Symbol("shared")
@@ -227,15 +228,20 @@ const DropIn = class Pool extends (pg.Pool as unknown as new (config: object) =>
 
   transaction<A>(work: (client: pg.PoolClient) => A, options?: TransactionOptions): Promise<A> {
     const site = this[own].running.sites.capture(SITE_DEPTH, work)
-    const borrow = (): { request: Request; client: Promise<pg.PoolClient> } => {
-      const request = new Request(site, termsOf(this))
+    const borrow = (terms: Terms): { request: Request; client: Promise<pg.PoolClient> } => {
+      const view = termsOf(this)
+      const request = new Request(site, { ...view, reading: forTransaction(view.reading, terms) })
       if (!this.ending) this[own].request = request
       return { request, client: this.connect() as Promise<pg.PoolClient> }
     }
     return runTransaction({ borrow, send: (client: pg.Client, text) => client.query(text) }, work, options)
   }
 
-  listen(channel: string, onPayload: (payload: string) => unknown, options: ListenOptions = {}): Promise<Subscription> {
+  listen(
+    channel: string,
+    onPayload: (payload: string) => unknown,
+    options: ListenOptions | null = null
+  ): Promise<Subscription> {
     if (this.ending) return Promise.reject(new Error(POOL_HAS_ENDED))
     return this[own].subscriptions.listen(channel, onPayload, options, termsOf(this).signals)
   }

@@ -2,7 +2,7 @@ import { Effect, Exit, Fiber as Fibers, type Scope } from "effect"
 import { type Fiber, inScope } from "#effect"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
 import type { PgExtras } from "../postgres/connect/plan.js"
-import { type PgOptions, type RunningPg, startPg } from "../postgres/start.js"
+import { type PgOptions, type PgSession, type RunningPg, startPg } from "../postgres/start.js"
 import { directRoute } from "../session/Route.js"
 import type { Tuning } from "../session/startDatabasePool.js"
 import { makeNotifications, type Subscribe } from "./notifications.js"
@@ -17,6 +17,7 @@ export class Cluster {
   private readonly writeRoute: PgRoute
   private readonly readRoute: (options: ReadOptions) => PgRoute
   private notifications: Fiber<Subscribe, never> | undefined = undefined
+  private listening: PgSession | undefined = undefined
 
   constructor(
     private readonly primary: RunningPg,
@@ -26,6 +27,15 @@ export class Cluster {
     this.token = Effect.map(positions.token, formatPosition)
     this.writeRoute = directRoute(primary)
     this.readRoute = makeReadRoutes(primary, primary.replicas ?? [], positions, this.connectReplicas)
+    // After a rotation of credentials, no session may be left with the old ones.
+    const invalidateAll = Effect.all(
+      [
+        ...[primary, ...(primary.replicas ?? [])].map(({ pool }) => pool.invalidateAll),
+        Effect.sync(() => this.listening?.kill("it was invalidated", true))
+      ],
+      { discard: true }
+    )
+    Object.assign(primary.pool, { invalidateAll })
   }
 
   /** The first read runs this, if nothing else has. */
@@ -43,7 +53,12 @@ export class Cluster {
     Effect.suspend(() => {
       const { background, options, scope } = this.primary
       // In the background, which has the context that the options need.
-      this.notifications ??= background.fork(inScope(makeNotifications(options), scope)) as Fiber<Subscribe, never>
+      this.notifications ??= background.fork(
+        inScope(
+          makeNotifications(options, (session) => (this.listening = session)),
+          scope
+        )
+      ) as Fiber<Subscribe, never>
       return Effect.flatMap(Effect.flatten(Fibers.await(this.notifications)), (subscribe) => subscribe(subscriber))
     })
 }

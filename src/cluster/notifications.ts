@@ -5,7 +5,7 @@ import type { Pull } from "../effect/shapes.js"
 import { isConnectionPoolError } from "../pool/errors.js"
 import { awaiting, within } from "../pool/fibers.js"
 import { Latch } from "../pool/Latch.js"
-import { type LentPg, type PgOptions, type RunningPg, startPg } from "../postgres/start.js"
+import { type LentPg, type PgOptions, type PgSession, type RunningPg, startPg } from "../postgres/start.js"
 import { type QueryError, refused } from "../session/QueryError.js"
 import { ping } from "../session/upkeep.js"
 import { currentSettings } from "../session/settings/withSettings.js"
@@ -38,7 +38,10 @@ export const warnOfGap = (channel: string, remedy = "PgSql.notifications"): Effe
   )
 
 /** All channels use one connection outside the pool, which is open while anybody listens. */
-export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subscribe, never, R | Scope.Scope> =>
+export const makeNotifications = <R>(
+  options: PgOptions<R>,
+  onConnect: (session: PgSession) => void
+): Effect.Effect<Subscribe, never, R | Scope.Scope> =>
   Effect.gen(function* () {
     /** Maps each subscriber to the connection on which it last began to listen, or to `undefined` before the first. */
     const subscribers = new Map<Subscriber, LentPg | undefined>()
@@ -74,6 +77,7 @@ export const makeNotifications = <R>(options: PgOptions<R>): Effect.Effect<Subsc
     const serve = ({ settings }: RunningPg, lent: LentPg): Effect.Effect<never, unknown> =>
       Effect.gen(function* () {
         const channels = new Set<string>()
+        onConnect(lent.session)
         lent.client.on("end", changed.open)
         lent.client.on("notification", ({ channel, payload = "", processId }) => {
           for (const subscriber of subscribers.keys()) {

@@ -2,7 +2,7 @@ import { Effect, Exit, type Scope } from "effect"
 import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis, withFiber } from "#effect"
 import type { Site } from "../diagnostics/site.js"
 import type { Local } from "../effect/shapes.js"
-import { checkNames } from "../options/names.js"
+import { checkOwnOptions } from "../options/names.js"
 import { read, time } from "../options/rules.js"
 import { isConnectionPoolError } from "../pool/errors.js"
 import { closeOnError, refuse } from "../pool/fibers.js"
@@ -14,8 +14,9 @@ import { asksToWrite, liftsReadOnly } from "../session/statements/readOnly.js"
 import { type QueryError, refused } from "../session/QueryError.js"
 import { begin } from "../session/transactions/transaction.js"
 import type { Route, Work } from "../session/Route.js"
+import type { Terms } from "../session/Wire.js"
 import { admits, isKnownToAdmit, type Need } from "./admit.js"
-import { PRIMARY_ONLY, hasRoom, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
+import { formatPosition, PRIMARY_ONLY, hasRoom, parsePosition, type Recent, type WalPositions } from "./WalPositions.js"
 
 export type PgRoute = Route<PgWire>
 
@@ -29,10 +30,21 @@ export interface ReadOptions {
 }
 
 /** The options of a `readOnly` that is inside another. */
-export const insideReadOnly = (outer: ReadOptions | undefined, own: ReadOptions = {}): ReadOptions => {
-  readOptions({}, () => checkNames(own, ["stale", "maxLag", "after"]))
-  return { ...own, after: own.after ?? outer?.after, maxLag: own.maxLag ?? outer?.maxLag }
+export const insideReadOnly = (outer: ReadOptions | undefined, own: ReadOptions | null = null): ReadOptions => {
+  readOptions({}, () => checkOwnOptions("readOnly", own, ["after", "stale", "maxLag"]))
+  return { ...own, after: own?.after ?? outer?.after, maxLag: own?.maxLag ?? outer?.maxLag }
 }
+
+/** A standby cannot run a serializable transaction, so that needs a position which only the primary has. */
+export const forTransaction = (reading: ReadOptions | undefined, { isolation }: Terms): ReadOptions | undefined =>
+  reading && isolation === "serializable" ? { ...reading, after: formatPosition(PRIMARY_ONLY) } : reading
+
+/**
+ * Whether `after` would take this. Use it on a cookie, which may have been changed.
+ * @example const after = ["0/16B3748"].find(PgSql.isWriteToken)
+ */
+export const isWriteToken = (text: unknown): text is string =>
+  typeof text === "string" && parsePosition(text) !== undefined
 
 /** Set inside `readOnly`. */
 export const currentReadOptions: Local<ReadOptions, Fiber> = makeLocal("effect-connection-pool/ReadOptions")
@@ -43,7 +55,9 @@ const inReadOnlyTransaction = new WeakSet<LentPg>()
 const isUp = (replica: RunningPg): boolean => replica.stats().total > 0
 
 const badToken = (): QueryError =>
-  refused("The `after` option of readOnly is not a token. Pass what writeToken gave, unchanged.")
+  refused(
+    "The `after` option of readOnly is not a token. Pass what writeToken gave, unchanged, and check a cookie with isWriteToken."
+  )
 
 /** Internal: the replica, or every replica, is down or has not caught up. */
 class NoFitReplica {}

@@ -1,6 +1,7 @@
 import { Effect, Redacted, type Scope } from "effect"
 import { BadOption } from "../options/rules.js"
 import { definedFields } from "../options/settings.js"
+import { optionalPools } from "../pool/api.js"
 import type { ConnectError, PoolConfigError } from "../pool/errors.js"
 import { checkOptions, type Secret } from "../pool/readOptions.js"
 import { parsePgUrl, type PgPlan } from "../postgres/connect/plan.js"
@@ -65,6 +66,7 @@ export const startReplica = <R>(
       failFast: false
     }
     const running = yield* startPg<R>(options, moreSeries && { moreSeries })
+    optionalPools.add(running.pool)
     // At least one, because a replica counts as up only while it has an open connection.
     const minSize = Math.min((own.minSize ?? laterMinSize ?? primary.minSize) || 1, running.settings.maxSize)
     const connect = Effect.andThen(

@@ -60,7 +60,8 @@ const describeLine = (worst: Holder | undefined, { verdict, culprits }: Finding,
   const count = Math.max(1, Math.round(connections(own)))
   const isByEarlier = timesOf(oldest) !== oldest && verdict !== "undersized"
   const earlier = isByEarlier ? ` Its last loan took ${describeTimes(timesOf(oldest))}.` : ""
-  return ` ${oldest.site} holds ${count} of ${plural(maxSize, "connection")}, the oldest ${describeLoan(oldest)}.${earlier}`
+  const site = oldest.site.replace(/^the statement/, "The statement")
+  return ` ${site} holds ${count} of ${plural(maxSize, "connection")}, the oldest ${describeLoan(oldest)}.${earlier}`
 }
 
 /** Where the worst holder's line was not recorded, the next culprit's is the best lead. */

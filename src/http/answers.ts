@@ -2,7 +2,7 @@
 import { Effect } from "effect"
 import { instanceName } from "../diagnostics/names.js"
 import type { PoolReport } from "../diagnostics/PoolReport.js"
-import type { Observable } from "../pool/api.js"
+import { type ConnectionPool, type Observable, optionalPools } from "../pool/api.js"
 import { PoolConfigError } from "../pool/errors.js"
 import { page, pagePolicy } from "./page.js"
 
@@ -28,10 +28,18 @@ export const unavailable = plain(503, "Service Unavailable", RETRY_AFTER)
 export const json = (data: Effect.Effect<unknown>): Effect.Effect<Answer> =>
   Effect.map(data, (value) => ({ ...plain(200, JSON.stringify(value)), contentType: "application/json" }))
 
-export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answer> =>
-  Effect.map(Effect.all(pools.map((pool) => pool.stats)), (all) =>
-    all.every(({ ready }) => ready) ? plain(200, "ready") : unavailable
-  )
+/** A pool that connects on first use cannot know of a wrong URL until it has tried. After that, a probe wakes no database. */
+const isReady = (pool: Observable & Partial<Pick<ConnectionPool<unknown>, "use">>): Effect.Effect<boolean> =>
+  Effect.gen(function* () {
+    if ((yield* pool.stats).opened === 0 && pool.use) yield* Effect.ignore(pool.use(() => Effect.void))
+    return (yield* pool.stats).ready
+  })
+
+export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answer> => {
+  const needed = pools.filter((pool) => !optionalPools.has(pool))
+  const answers = Effect.forEach(needed.length > 0 ? needed : pools, isReady, { concurrency: "unbounded" })
+  return Effect.map(answers, (all) => (all.every(Boolean) ? plain(200, "ready") : unavailable))
+}
 
 const report = (pool: Observable): Effect.Effect<PoolReport> =>
   Effect.map(Effect.all({ stats: pool.stats, diagnosis: pool.diagnose, history: pool.history }), (parts) => {

@@ -18,9 +18,7 @@ const otherNames: Readonly<Record<string, RegExp>> = {
   minSize: /^(min|minconnections|minimumidle|minpoolsize)$/,
   waitTimeout: /^(acquire|connection)timeout$/,
   url: /^(connectionstring|uri|databaseurl)$/,
-  replicas: /^(readreplicas?|replicaurls?)$/,
-  isolation: /^isolationlevel$/,
-  retries: /^(retry|maxretries)$/
+  replicas: /^(readreplicas?|replicaurls?)$/
 }
 
 /** Whether this many letters added, dropped, changed or swapped turn one into the other. */
@@ -43,16 +41,27 @@ export const checkNames = (options: object, ours: ReadonlyArray<string>, isTaken
   }
 }
 
-/** The stock SQL clients', mysql2's and pg's own names that are close to one of ours. */
+/** For a method's options, which no other library shares. */
+export const checkOwnOptions = (method: string, options: unknown, ours: ReadonlyArray<string>): void => {
+  const remedy = `The options of ${method} are an object with ${ours.join(", ")}.`
+  if (typeof options !== "object") throw new BadOption(ours[0]!, `cannot be given by itself. ${remedy}`)
+  const unknown = Object.keys(options ?? {}).find((name) => !ours.includes(name))
+  if (unknown) throw new BadOption(unknown, `is unknown. ${remedy}`)
+}
+
+// The stock SQL clients', pg's and mysql2's own names that are close to one of ours.
 const STOCK = "maxConnections|minConnections|acquireTimeout"
+const PG = "lock_timeout"
+const PG_POOL = "max|min|connectionString|connectionTimeoutMillis|idleTimeoutMillis|maxLifetimeSeconds|query_timeout"
 const MYSQL2 = "uri|password[123]"
-const oneOf = (names: string): RegExp => new RegExp(`^(${names})$`)
+const oneOf = (...names: Array<string>): RegExp => new RegExp(`^(${names.join("|")})$`)
 
 export const takenBy = {
-  PgSql: oneOf(STOCK),
-  Pool: oneOf("max|min|connectionString|connectionTimeoutMillis|idleTimeoutMillis|maxLifetimeSeconds|query_timeout"),
+  PgPool: oneOf(PG),
+  PgSql: oneOf(PG, STOCK),
+  Pool: oneOf(PG, PG_POOL),
   MysqlPool: oneOf(MYSQL2),
-  MysqlSql: oneOf(`${MYSQL2}|${STOCK}`),
+  MysqlSql: oneOf(MYSQL2, STOCK),
   // mysql2 only warns of `acquireTimeout`, which programs still have from the package mysql.
-  createPool: oneOf(`${MYSQL2}|connectionLimit|acquireTimeout`)
+  createPool: oneOf(MYSQL2, "connectionLimit|acquireTimeout")
 }

@@ -60,6 +60,10 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly locks?: () => LockReport<C> | undefined
   /** The round trip to the server in milliseconds, measured while it connected. */
   readonly roundTrip?: (connection: C) => number
+  /** Where it connects, for messages. */
+  readonly address?: string
+  /** A test is pretending that the server is down. */
+  readonly isDown?: (() => boolean) | undefined
   /** Whether the server has said anything to a connection that is open or opening. */
   readonly isAnswered?: () => boolean
   /** Called when the pool has no connection and no caller, so that caches can be dropped. */

@@ -114,7 +114,12 @@ export class ConnectionWorkers {
       detached(Effect.suspend(task), (work) =>
         callback<Exit.Exit<B, unknown>>((resume) => {
           worker.notify = () =>
-            worker.missedLimit && resume(Effect.succeed(noAnswer(`The ${slot.task}`, worker.missedLimit)))
+            worker.missedLimit &&
+            resume(
+              Effect.succeed(
+                noAnswer(`The ${slot.task}${kind.address ? ` to ${kind.address}` : ""}`, worker.missedLimit)
+              )
+            )
           worker.notify()
           work.addObserver((exit) => resume(Effect.succeed(flatten(exit))))
         })

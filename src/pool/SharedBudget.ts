@@ -37,7 +37,7 @@ export class SharedBudget implements ConnectionBudget {
     if (option === undefined || option instanceof SharedBudget) return option
     throw new BadOption(
       "budget",
-      "is not a budget. Set it to what yield* ConnectionPool.makeBudget({ maxSize }) gives."
+      "is not a budget. Set it to what yield* ConnectionPool.makeBudget({ maxSize }) gives, or on a Promise pool createBudget({ maxSize })."
     )
   }
 

@@ -5,6 +5,9 @@ import type { History } from "../diagnostics/History.js"
 import type { ConnectionPoolError, PoolConfigError } from "./errors.js"
 import type { Stats } from "../diagnostics/Stats.js"
 
+/** Pools that a service can do without, so that readiness ignores them: those of replicas. */
+export const optionalPools = new WeakSet<Observable>()
+
 /** The part of a pool that monitoring needs. */
 export interface Observable {
   readonly stats: Effect.Effect<Stats>

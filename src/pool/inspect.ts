@@ -39,7 +39,7 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const { state } = parts
   const failure = currentFailure(parts, now)
   if (failure) return `Connects are failing: ${describeConnectFailure(failure.cause)}`
-  const remedy = "Check the server, and the way to it."
+  const remedy = `Check the server${parts.kind.address ? ` at ${parts.kind.address}` : ""}, and the way to it.`
   // Only the newest slot counts: an old connect that hangs says nothing if a later one has succeeded.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
   if (connect?.phase === "connecting" && now - connect.taskSince >= OVERDUE) {
@@ -246,7 +246,10 @@ export const readStats = (parts: Parts): Stats => {
     maxSize: state.limits.maxSize,
     minSize: state.limits.minSize,
     suspended: state.suspended,
-    ready: !state.closed && (state.open > 0 || state.suspended || !findOutage(parts, parts.background.now(), false)),
+    ready:
+      !state.closed &&
+      !parts.kind.isDown?.() &&
+      (state.open > 0 || state.suspended || !findOutage(parts, parts.background.now(), false)),
     ...monitor.totals
   }
 }

@@ -17,7 +17,7 @@ export type Plain<Options> = Omit<Options, "url"> & { readonly url?: string | un
 
 const plainValue = (option: string, value: unknown): unknown =>
   allRules.get(option)?.isTime
-    ? (toMillis(value) ?? value)
+    ? (toMillis(value) ?? (typeof value === "string" ? allRules.get(option)!.fromText!(value.trim()) : value))
     : option === "url"
       ? reveal(value as Secret)
       : option === "budget"

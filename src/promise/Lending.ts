@@ -23,7 +23,7 @@ import type { Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
-import { type Callback, Request, SITE_DEPTH } from "./Request.js"
+import { type Callback, type Loan, Request, SITE_DEPTH } from "./Request.js"
 import { takeOnFiber } from "./takeOnFiber.js"
 import { NO_TERMS } from "./view.js"
 
@@ -35,13 +35,11 @@ export interface Backing<W extends Wire> {
   readonly close: Effect.Effect<void>
 }
 
-export interface Borrowed {
+export interface Borrowed extends Loan {
   readonly request: Request
   readonly callback: Callback
   /** A signal has taken the connection from its borrower. */
   readonly isAborted: boolean
-  /** With `drop`, it closes the connection. Only its first call counts. */
-  release(drop: boolean): void
 }
 
 /** What differs between the drop-ins for pg and for mysql2. Each call ends in one of the first three, on a later tick. */
@@ -130,7 +128,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   isAborted = false
   stopListening: (() => void) | undefined = undefined
   private phase: "waiting" | "setting-up" | "handed" | "refused" = "waiting"
-  private connection!: LentConnection<W>
+  connection!: LentConnection<W>
   private returnPermit!: () => void
   /** Set until the connection has gone back. */
   private end: End | undefined = undefined
@@ -209,7 +207,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.end = end
     known.last = client
     known.holder = this
-    this.request.connection = this.connection
+    this.request.loan = this
     if (this.request.site instanceof Unrecorded && !this.request.isPoolQuery)
       session.activity.captureSite = this.lending.captureSite
     if (this.request.isPoolQuery) session.expectLast()
@@ -236,7 +234,12 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
       Effect.sync(() => this.drop()),
       Effect.logWarning(LEFT_OPEN)
     )
-    const watch = awaitAbandoned(running, session, () => this.end !== undefined)
+    const watch = awaitAbandoned(
+      session,
+      () => this.end !== undefined,
+      running.settings.leakTimeout,
+      () => running.stats().pending > 0
+    )
     running.background.fork(Effect.flatMap(watch, (isAbandoned) => (isAbandoned ? replace : Effect.void)))
   }
 

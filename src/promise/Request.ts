@@ -11,6 +11,12 @@ export type Callback = (...args: Array<any>) => void
 /** Enough to reach the user's line from inside a query builder. */
 export const SITE_DEPTH = 24
 
+export interface Loan {
+  readonly connection: LentConnection
+  /** With `drop`, it closes the connection. Only its first call counts. */
+  release(drop: boolean): void
+}
+
 /** One call on a Promise pool, with the async context in which it was made. */
 export class Request extends AsyncResource {
   /** Set if the call is one plain statement, which a batch may then run. */
@@ -18,7 +24,7 @@ export class Request extends AsyncResource {
   /** The view's, and that of the query's config. */
   readonly signals: Signals | undefined
   /** What it has borrowed. */
-  connection: LentConnection | undefined = undefined
+  loan: Loan | undefined = undefined
   /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
   undone: Error | undefined = undefined
   /** Set if the pool itself borrows, for a sandbox. The drop-in then shows the client to nobody. */
@@ -36,7 +42,7 @@ export class Request extends AsyncResource {
   }
 
   get session(): Session | undefined {
-    return this.connection?.session
+    return this.loan?.connection.session
   }
 
   /** As opposed to a borrow, whose caller gets the client. */

@@ -4,7 +4,6 @@ import type { EventEmitter } from "node:events"
 import { Effect } from "effect"
 import { sleepAwake } from "../pool/fibers.js"
 import type { Session } from "../session/Session.js"
-import type { DatabasePool } from "../session/startDatabasePool.js"
 
 const STEP = 100
 /** How long a stream that nobody reads may keep its connection while callers are waiting. */
@@ -18,11 +17,15 @@ interface Stream extends EventEmitter {
   readonly writableEnded?: boolean
 }
 
-/** Ends with true once the session's statement has rested for too long, or with false when the loan is over. */
+/**
+ * Ends with true once the session's statement has rested for too long, or with false once it `isOut` no more. A stream that
+ * somebody attends to, or that keeps nobody waiting, may rest for `longest`.
+ */
 export const awaitAbandoned = (
-  { stats, settings }: Pick<DatabasePool, "stats" | "settings">,
   session: Session,
-  isOut: () => boolean
+  isOut: () => boolean,
+  longest: number = PATIENCE,
+  keepsWaiting: () => boolean = () => true
 ): Effect.Effect<boolean> =>
   Effect.gen(function* () {
     const { wire } = session
@@ -36,7 +39,7 @@ export const awaitAbandoned = (
       rested = waitsForServer || (bytes !== traffic && isAlive) ? 0 : rested + STEP
       traffic = bytes
       const isAttended = !stream || (isAlive && signsOfUse.some((event) => stream.listenerCount(event) > 0))
-      if (rested >= (isAttended || stats().pending === 0 ? settings.leakTimeout : PATIENCE)) return isOut()
+      if (rested >= (isAttended || !keepsWaiting() ? longest : PATIENCE)) return isOut()
     }
     return false
   })

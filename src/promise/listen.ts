@@ -4,7 +4,7 @@ import { callback, interruptSoon } from "#effect"
 import type { RunningCluster } from "../cluster/Cluster.js"
 import { type ChannelEvent, warnOfGap } from "../cluster/notifications.js"
 import { describeError } from "../diagnostics/words.js"
-import { checkNames } from "../options/names.js"
+import { checkOwnOptions } from "../options/names.js"
 import { ConnectError } from "../pool/errors.js"
 import { readOptions } from "../pool/readOptions.js"
 import { abortErrorOf, onAbort, reasonIn, type Signals } from "../session/cancel/signals.js"
@@ -34,21 +34,21 @@ export class Subscriptions {
   listen(
     channel: string,
     onPayload: (payload: string) => unknown,
-    options: ListenOptions,
+    options: ListenOptions | null,
     signals: Signals = []
   ): Promise<Subscription> {
     const { background, cluster } = this.running
     return new Promise((resolve, reject) => {
       if (typeof channel !== "string" || typeof onPayload !== "function")
         throw new TypeError("pool.listen needs a channel's name, and a function for each payload.")
-      readOptions({}, () => checkNames(options, ["onGap"]))
+      readOptions({}, () => checkOwnOptions("listen", options, ["onGap"]))
       if (abortErrorOf(signals)) throw reasonIn(abortErrorOf(signals))
       let isListening = false
       const warn = (what: string, error: unknown): unknown =>
         background.fork(
           Effect.logWarning(`The listener on ${JSON.stringify(channel)} ${what}: ${describeError(error)}.`)
         )
-      const onGap = options.onGap ?? ((): unknown => background.fork(warnOfGap(channel, "onGap")))
+      const onGap = options?.onGap ?? ((): unknown => background.fork(warnOfGap(channel, "onGap")))
       const hear = AsyncResource.bind(async (event: ChannelEvent): Promise<unknown> => {
         if (!this.open.has(subscription)) return
         if (event._tag === "Listening") return ((isListening = true), resolve(subscription))

@@ -2,10 +2,11 @@ import type mysql from "mysql2"
 import type { MysqlOptions } from "../mysql/start.js"
 import { checkNames, databaseNames, takenBy } from "../options/names.js"
 import { sizeOf } from "../options/url.js"
-import { limit, type OwnOptions } from "./ownPool.js"
+import { sharedBudgetOf } from "./budget.js"
+import { type GivenOptions, limit, type OwnOptions } from "./ownPool.js"
 
 /** mysql2's options with mysql2's meanings, and this library's. Where both name one thing, this library's wins. */
-export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions | "password">, OwnOptions {
+export interface PoolOptions extends Omit<mysql.PoolOptions, keyof OwnOptions | "password">, GivenOptions {
   /** A function is called for each connect. */
   readonly password?: string | (() => string | Promise<string>) | undefined
 }
@@ -25,6 +26,7 @@ export const translateMysql = (config: PoolOptions): OwnOptions & MysqlOptions &
   }
   return {
     ...rest,
+    budget: sharedBudgetOf(config.budget),
     ...({ uri: config.uri || undefined } as object),
     password: (config.password || undefined) as string | undefined,
     maxIdle,

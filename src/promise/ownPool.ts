@@ -12,6 +12,7 @@ import type { DatabaseOptions } from "../session/DatabaseOptions.js"
 import type { Session } from "../session/Session.js"
 import { allConnections, type DatabasePool, type Tuning } from "../session/startDatabasePool.js"
 import type { Wire } from "../session/Wire.js"
+import type { Budget } from "./budget.js"
 import type { Backing } from "./Lending.js"
 import { forwardTo, perRequest } from "./perRequest.js"
 
@@ -26,6 +27,12 @@ export interface Logger {
 export interface OwnOptions extends Omit<DatabaseOptions<never>, "password" | "onConnect" | "failFast"> {
   /** Default: warnings and notes go to stderr. */
   readonly logger?: Logger | undefined
+}
+
+/** The same, as users give them. */
+export interface GivenOptions extends Omit<OwnOptions, "budget"> {
+  /** A limit that it shares with other pools. */
+  readonly budget?: Budget | OwnOptions["budget"]
 }
 
 const toStderr = (message: string): unknown => process.stderr.write(`[effect-connection-pool] ${message}\n`)

@@ -8,10 +8,11 @@ import { sizeOf } from "../options/url.js"
 import { configError } from "../pool/errors.js"
 import { parsePgUrl, type PgExtras } from "../postgres/connect/plan.js"
 import type { PgOptions } from "../postgres/start.js"
-import { limit, type OwnOptions } from "./ownPool.js"
+import { sharedBudgetOf } from "./budget.js"
+import { type GivenOptions, limit, type OwnOptions } from "./ownPool.js"
 
 /** pg's options with pg's meanings, and this library's. Where both name one thing, this library's wins. */
-export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "onConnect" | "verify">, OwnOptions {
+export interface PoolConfig extends Omit<pg.PoolConfig, "maxUses" | "onConnect" | "verify">, GivenOptions {
   /** Each gets a pool of its own, to which `readOnly` routes. What one leaves out is as for the primary. */
   readonly replicas?:
     ReadonlyArray<string | Omit<PoolConfig, "replicas" | "onConnect" | "verify" | "logger">> | undefined
@@ -37,6 +38,7 @@ const translateNames = (config: PoolConfig): Translated => {
   const wait = limit(config, "connectionTimeoutMillis")
   return {
     ...rest,
+    budget: sharedBudgetOf(config.budget),
     Client: config.Client as typeof pg.Client | undefined,
     url: config.url ?? (connectionString || undefined),
     maxSize: config.maxSize ?? sizeOf(limit(config, Number(config.max) === 0 || !config.max ? "poolSize" : "max")),

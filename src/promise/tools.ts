@@ -20,7 +20,7 @@ export interface PoolTools {
   history(): Promise<History>
   /** Changes the size while running. A surplus closes as it is released. */
   resize(sizes: Parameters<ConnectionPool<never>["resize"]>[0]): Promise<void>
-  /** Replaces every connection, also of the replicas: idle ones now, and borrowed ones as they are released. */
+  /** Replaces every connection, also of the replicas and of `listen`: idle ones now, and borrowed ones as they are released. */
   invalidateAll(): Promise<void>
   /** Holds new calls in the queue and opens no connection, as during a planned switch-over. Their wait timeout still runs. */
   suspend(): Promise<void>
@@ -40,32 +40,25 @@ export const resizeTo = (pool: Pick<ConnectionPool<never>, "resize">, size: unkn
   if (Exit.isFailure(exit)) throw errorOf(exit.cause)
 }
 
-export const toolsOf = (
-  running: Pick<DatabasePool, "pool"> & { readonly replicas?: ReadonlyArray<Pick<DatabasePool, "pool">> }
-): Omit<PoolTools, "sandbox"> => {
-  const { pool } = running
-  return {
-    stats: () => run(pool.stats),
-    diagnose: () => run(pool.diagnose),
-    history: () => run(pool.history),
-    resize: async (sizes) => {
-      const other = Object.keys(sizes).find((name) => name !== "maxSize" && name !== "minSize")
-      if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))
-      return run(pool.resize(sizes))
-    },
-    invalidateAll: async () => {
-      for (const each of [running, ...(running.replicas ?? [])]) Effect.runSync(each.pool.invalidateAll)
-    },
-    suspend: () => run(pool.suspend),
-    resume: () => run(pool.resume),
-    observable: pool
-  }
-}
+export const toolsOf = ({ pool }: Pick<DatabasePool, "pool">): Omit<PoolTools, "sandbox"> => ({
+  stats: () => run(pool.stats),
+  diagnose: () => run(pool.diagnose),
+  history: () => run(pool.history),
+  resize: async (sizes) => {
+    const other = Object.keys(sizes).find((name) => name !== "maxSize" && name !== "minSize")
+    if (other) throw configError(new BadOption(other, "is not one of resize. Give it maxSize or minSize."))
+    return run(pool.resize(sizes))
+  },
+  invalidateAll: () => run(pool.invalidateAll),
+  suspend: () => run(pool.suspend),
+  resume: () => run(pool.resume),
+  observable: pool
+})
 
 /** They are not enumerable, as methods are not. */
 export const addTools = <Pool extends object>(
   target: Pool,
-  running: Parameters<typeof toolsOf>[0],
+  running: Pick<DatabasePool, "pool">,
   sandbox: PoolTools["sandbox"]
 ): Pool & PoolTools => {
   for (const [name, value] of Object.entries({ ...toolsOf(running), sandbox })) {

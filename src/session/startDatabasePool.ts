@@ -1,5 +1,5 @@
 import { Effect, type Scope } from "effect"
-import { callback, interruptSoon, suspendWith } from "#effect"
+import { callback, interruptSoon, runningFiber, suspendWith } from "#effect"
 import { applicationName } from "../diagnostics/names.js"
 import type { Site } from "../diagnostics/site.js"
 import { UnsupportedDriver } from "../options/installed.js"
@@ -195,6 +195,8 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       locks: () => lockWatch?.report() as LockReport<Session<W>> | undefined,
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
+      address: plan.target.endpoints.map(({ host, port }) => (host.startsWith("/") ? host : `${host}:${port}`)).join(),
+      isDown: faults && (() => faults.isDown(testOf(runningFiber()))),
       isAnswered: () => connector.isAnswered,
       // A fault strikes one caller's statement, so reads are not batched beside those.
       batching:

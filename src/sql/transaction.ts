@@ -1,6 +1,7 @@
 // The public `transaction` and `connection` of `PgSql` and `MysqlSql`.
 import { Effect, type Scope } from "effect"
 import { withFiber } from "#effect"
+import { currentReadOptions, forTransaction } from "../cluster/readOnly.js"
 import { captureSite, type Site } from "../diagnostics/site.js"
 import type { LentConnection } from "../session/LentConnection.js"
 import { retryConflicts } from "../session/transactions/retry.js"
@@ -28,7 +29,8 @@ export const transactionOn = <Failure, Client>(
     Effect.flatMap(borrowersIn(client), ({ backend, transact, lentIn }) => {
       const terms = readTerms(options)
       const at = backend.running.settings.captureSites ? site : undefined
-      const attempt = transact(at, effect, terms)
+      const once = transact(at, effect, terms)
+      const attempt = terms.isolation ? currentReadOptions.update(once, (it) => forTransaction(it, terms)) : once
       return Effect.flatMap(withFiber(lentIn), (outer) => (outer ? attempt : retryConflicts(attempt, terms.retries)))
     })
   return ((first: unknown, options?: TransactionOptions) => {

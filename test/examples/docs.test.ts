@@ -15,7 +15,7 @@ import { ConnectionPool, findConnectionPoolError, isConnectionPoolError, outcome
 import { PoolHttp } from "${root}/http"
 import { createPool, MysqlPool } from "${root}/mysql2"
 import { statusHandler } from "${root}/node"
-import { PgPool, Pool } from "${root}/pg"
+import { createBudget, PgPool, Pool } from "${root}/pg"
 import whole from "${root}/mysql2"
 const rowsOfWhole = whole.createPool("").promise().query<Array<whole.RowDataPacket>>(whole.format(""))
 import { MysqlSql } from "${root}/sql-mysql2"

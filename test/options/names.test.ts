@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs"
 import { Effect } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { createPool, MysqlPool } from "effect-connection-pool/mysql2"
@@ -5,6 +6,7 @@ import { PgPool, Pool } from "effect-connection-pool/pg"
 import { MysqlSql } from "effect-connection-pool/sql-mysql2"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { describe, expect, it } from "vitest"
+import { checkNames, databaseNames, takenBy } from "../../src/options/names.js"
 
 const lazy = { host: "127.0.0.1", port: 1, minSize: 0 }
 const run = (effect) => Effect.runPromise(Effect.scoped(Effect.mapError(effect, (error) => error.cause ?? error)))
@@ -64,4 +66,21 @@ describe("an option that is close to one of ours", () => {
   ])("%s takes the options of its driver and of other libraries", async (entry, options) => {
     expect(await refusalOf(entries[entry](options))).toBe("none")
   })
+})
+
+it("every option in the drivers' own types and lists is taken", async () => {
+  const namesIn = (file, from, to) => {
+    const text = readFileSync(`node_modules/${file}`, "utf8")
+    return [...text.slice(text.indexOf(from), text.indexOf(to, text.indexOf(from))).matchAll(/^ +(\w+)\??:/gm)].map(
+      ([, it]) => it
+    )
+  }
+  const ofPg = namesIn("@types/pg/index.d.ts", "interface ClientConfig", "export type ConnectionConfig")
+  const ofPgPool = namesIn("@types/pg/index.d.ts", "interface PoolConfig", "\n}")
+  const ofMysql = namesIn("mysql2/lib/connection_config.js", "const validOptions", "}")
+  expect([ofPg, ofPgPool, ofMysql].map(({ length }) => length > 5)).toEqual([true, true, true])
+  const all = (names) => Object.fromEntries(names.map((name) => [name, 1]))
+  checkNames(all([...ofPg, ...ofPgPool]), databaseNames, takenBy.Pool)
+  checkNames(all(ofMysql), databaseNames, takenBy.createPool)
+  expect(await refusalOf(entries.PgPool({ lock_timeout: 5, waitTimeout: "2s" }))).toBe("none")
 })

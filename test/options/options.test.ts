@@ -17,7 +17,7 @@ describe("bad options", () => {
     minSize: [11, -1],
     maxWait: [-1],
     maxUses: [0],
-    waitTimeout: [-1, NaN, -1n, "-1 seconds", "3s", [-1, 0], null],
+    waitTimeout: [-1, NaN, -1n, "-1 seconds", "3", [-1, 0], null],
     heartbeatInterval: [0, Duration.zero],
     idleTimeout: [-1],
     captureSites: ["false"],

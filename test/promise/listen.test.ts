@@ -57,7 +57,7 @@ describe("pool.listen", () => {
     const listen = (pool, channel, options) => pool.listen(channel, () => {}, options)
     await expect(listen(open(), "x".repeat(64))).rejects.toThrow("63 bytes")
     await expect(listen(open(), "")).rejects.toThrow("zero-length")
-    await expect(listen(open(), "a", { ongap() {} })).rejects.toThrow("mean onGap?")
+    await expect(listen(open(), "a", { ongap() {} })).rejects.toThrow("an object with onGap")
     await expect(listen(open({ credentials: () => ({ password: "no" }) }), "a")).rejects.toMatchObject({
       code: "28P01"
     })

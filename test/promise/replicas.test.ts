@@ -2,11 +2,13 @@ import { sql as drizzleSql } from "drizzle-orm"
 import { drizzle } from "drizzle-orm/node-postgres"
 import { Effect, Fiber } from "#support/effect"
 import { createPool, MysqlPool } from "effect-connection-pool/mysql2"
-import { PgPool, Pool } from "effect-connection-pool/pg"
+import { createBudget, isWriteToken, PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
+import { statusHandler } from "effect-connection-pool/node"
+import { Faults } from "effect-connection-pool/testing"
 import { Kysely, PostgresDialect, sql } from "kysely"
 import QueryStream from "pg-query-stream"
-import { describe, expect, it, onTestFinished } from "@effect/vitest"
+import { describe, expect, it, onTestFinished, vi } from "@effect/vitest"
 import { eventually, useServer } from "../support/live.js"
 import { startPostgres } from "../support/postgres.js"
 import { silent, until, value } from "../support/promisePools.js"
@@ -55,7 +57,8 @@ describe("pool.readOnly()", () => {
     const after = await pool.writeToken()
     expect([await look(other.readOnly()), await look(other.readOnly({ after }).readOnly())]).toEqual([behind, fresh])
     await expect(look(other.readOnly({ after: "nonsense" }))).rejects.toThrow("not a token")
-    expect(() => pool.readOnly({ maxlag: 5 })).toThrow("mean maxLag?")
+    for (const options of [{ maxlag: 5 }, after]) expect(() => pool.readOnly(options)).toThrow("an object with after")
+    expect([after, "", undefined, "nonsense"].map(isWriteToken)).toEqual([true, false, false, false])
   })
 
   it.each([
@@ -111,6 +114,55 @@ describe("pool.readOnly()", () => {
     const sandbox = await pool.sandbox()
     await set(pool, 5)
     expect(await look(pool.readOnly({ stale: true })).finally(sandbox.end)).toEqual({ n: 5, port: primary.port })
+  })
+
+  it("sends a serializable transaction to the primary, since a standby cannot run one", async () => {
+    const pool = open()
+    await caughtUp(pool, 1)
+    expect((await pool.readOnly().transaction(look, { isolation: "serializable" })).port).toBe(primary.port)
+    const program = Effect.flatMap(connect(PgSql, primary.url, { replicas: [replica.url] }), ({ sql, provide }) =>
+      provide(sql.unsafe(LOOK).pipe(PgSql.transaction({ isolation: "serializable" }), PgSql.readOnly()))
+    )
+    expect(await Effect.runPromise(Effect.scoped(program))).toMatchObject([{ port: primary.port }])
+  })
+
+  it("invalidateAll reaches the replicas, and the connection that listens", async () => {
+    const [pool, onGap] = [open({ max: 1 }), vi.fn()]
+    const session = () => value(pool.readOnly({ stale: true }), "SELECT pg_backend_pid() AS value")
+    await pool.listen("a", () => {}, { onGap })
+    const first = await session()
+    await pool.invalidateAll()
+    await until(async () =>
+      expect([onGap.mock.calls.length, (await pool.replicaPools[0].stats()).total]).toEqual([1, 1])
+    )
+    expect(await session()).not.toBe(first)
+  })
+
+  it("readiness tries a pool that has never connected, ignores a dead replica, and follows the fault down", async () => {
+    const statusOf = (pool) =>
+      new Promise((resolve) => {
+        const response = { writeHead: (status) => (resolve(status), { end() {} }) }
+        statusHandler([pool, ...pool.replicaPools], { authorize: () => false })(
+          { method: "GET", url: "/ready" },
+          response
+        )
+      })
+    expect(await statusOf(open({ connectionString: primary.urlAt(1) }))).toBe(503)
+    const faults = Faults.make()
+    const pool = open({ replicas: [primary.urlAt(1)], faults })
+    await look(pool.readOnly())
+    const { borrows } = await pool.stats()
+    expect([await statusOf(pool), (await pool.stats()).borrows]).toEqual([200, borrows])
+    faults.always("down")
+    expect(await statusOf(pool)).toBe(503)
+  })
+
+  it("createBudget limits pools together", async () => {
+    const budget = createBudget({ maxSize: 1 })
+    const pools = [open({ budget, replicas: [] }), open({ budget, replicas: [] })]
+    await Promise.all(pools.map(look))
+    expect(await budget.stats()).toEqual({ open: 1, waiting: 0 })
+    expect(() => open({ budget: { maxSize: 1 } })).toThrow("createBudget")
   })
 
   it("names replicas where they would be ignored, or are not URLs", async () => {

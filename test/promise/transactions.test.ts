@@ -1,9 +1,11 @@
 import { AsyncLocalStorage } from "node:async_hooks"
+import { once } from "node:events"
 import { outcomeOf } from "effect-connection-pool"
 import { createPool } from "effect-connection-pool/mysql2"
 import { Pool } from "effect-connection-pool/pg"
 import { Faults } from "effect-connection-pool/testing"
 import pg from "pg"
+import Cursor from "pg-cursor"
 import { describe, expect, it, onTestFinished } from "vitest"
 import { mariadb, postgres } from "../support/databases.js"
 import { useServer } from "../support/live.js"
@@ -66,13 +68,31 @@ describe.each(kinds)("pool.transaction on $name", (db) => {
     const work = async (client) => {
       await add(client, 1)
       for (const text of ["COMMIT", "BEGIN"]) await expect(client.query(text)).rejects.toThrow("inside a transaction")
-      expect(() => client.release()).toThrow("releases its client itself")
+      client.release()
+      for (const method of db.Pool === postgres.Pool ? [] : ["reset", "changeUser"])
+        await expect(method === "reset" ? client.reset() : client.changeUser({})).rejects.toThrow(
+          "inside a transaction"
+        )
       await client.query("SAVEPOINT a")
       await add(client, 2)
       await client.query("ROLLBACK TO SAVEPOINT a")
       expect(await stored()).toEqual([])
     }
     await open().transaction(work)
+    expect(await stored()).toEqual([1])
+  })
+
+  it("is rolled back, and does not hang, if its function leaves a stream unread", async () => {
+    const pool = open({ maxSize: 1 })
+    const leaveOpen = async (client) => {
+      await add(client, 1)
+      if (db.Pool === postgres.Pool) return client.query(new Cursor("SELECT generate_series(1, 9)")).read(1)
+      const rows = "WITH RECURSIVE n (i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 500) SELECT * FROM n, n m"
+      await once(client.connection.query(rows).stream(), "readable")
+    }
+    await expect(pool.transaction(leaveOpen)).rejects.toThrow("still open")
+    await expect(pool.transaction((it) => leaveOpen(it).then(() => Promise.reject("mine")))).rejects.toBe("mine")
+    await pool.transaction((client) => add(client, 1))
     expect(await stored()).toEqual([1])
   })
 
@@ -90,7 +110,10 @@ describe.each(kinds)("pool.transaction on $name", (db) => {
       )
     expect([await seesOthers("read committed", 1), await seesOthers("repeatable read", 2)]).toEqual([true, false])
     await expect(pool.transaction((client) => add(client, 3), { readOnly: true })).rejects.toThrow(/read.only/i)
-    await expect(pool.transaction(() => {}, { isolationLevel: "serializable" })).rejects.toThrow("mean isolation?")
+    await expect(pool.transaction(() => {}, { isolationLevel: "serializable" })).rejects.toThrow(
+      "an object with isolation"
+    )
+    await expect(pool.transaction(() => {}, "serializable")).rejects.toThrow("an object with isolation")
     await expect(pool.transaction({ retries: 1 })).rejects.toThrow("needs a function")
   })
 

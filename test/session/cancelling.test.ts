@@ -51,7 +51,8 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
 
   it.scopedLive("a cancel goes to the server that was reached, wherever its name leads by then", () =>
     Effect.gen(function* () {
-      const answers = ["127.0.0.1"]
+      // The pool asks whether the name has several addresses, and then the socket looks it up.
+      const answers = ["127.0.0.1", "127.0.0.1"]
       const lookup = vi.spyOn(dns, "lookup").mockImplementation((_, { all }, callback) => {
         const address = answers.shift() ?? "127.0.0.2"
         process.nextTick(callback, null, all ? [{ address, family: 4 }] : address, 4)
@@ -60,7 +61,7 @@ describe.each([postgres, mariadb])("cancelling on $name", (db) => {
       const url = `${server.url.replace("127.0.0.1", "localhost")}?sslmode=verify-full&sslrootcert=${server.caFile}`
       const pool = yield* db.Pool.make({ url, maxSize: 1 })
       yield* Effect.zipRight(interrupt(pool, db.sleep(31)), until(db.sleep(31), 0))
-      expect([yield* ask(pool, "SELECT 1 AS value"), lookup.mock.calls.length]).toEqual([1, 1])
+      expect([yield* ask(pool, "SELECT 1 AS value"), lookup.mock.calls.length]).toEqual([1, 2])
     })
   )
 

@@ -102,6 +102,14 @@ describe.each(kinds)("on $name", (db) => {
       expect(await ask(pool, db.whoAmI)).toBe("two")
     })
 
+    it("does not keep a cancel waiting for a slow store", async () => {
+      const credentials = vi.fn(() => new Promise(() => {})).mockReturnValueOnce(ONE)
+      const pool = open({ url: server.url, credentials, queryTimeout: 300 })
+      const session = await ask(pool, db.sessionId)
+      await expect(pool.query(db.sleep(30))).rejects.toThrow()
+      expect(await ask(pool, db.sessionId)).toBe(session)
+    })
+
     it("follows a user and password that are assigned, and a password function", async () => {
       const where = { host: "127.0.0.1", port: server.port, database: "app" }
       const pool = open({ ...where, ...ONE })
@@ -186,6 +194,16 @@ describe.each(kinds)("on $name", (db) => {
       const error = await ask(open({ url: urlAt(port), credentials: () => ({ password: "no" }) }), "").catch((it) => it)
       expect(error.message).toMatch(/db.test at 127.0.0.2.*during the login.*127.0.0.3.*password/)
       expect(error.code).toBe(db.codes.wrongPassword)
+    })
+
+    it("names the address of a silent server, and survives one of another kind", async () => {
+      const { port } = await listenOnEach(() => {})
+      await expect(ask(open({ url: urlAt(port), waitTimeout: 300 }), "")).rejects.toThrow(`at db.test:${port}`)
+      if (db.Pool !== postgres.Pool) return
+      dns.lookup.mockRestore()
+      // The start of a greeting of MySQL's, which pg takes for BackendKeyData.
+      const other = await listenOnEach((socket) => socket.write("K\0\0\0\x05a"))
+      await expect(ask(open({ url: urlAt(other.port) }), "")).rejects.toThrow("Check the port")
     })
 
     it("has a message when one address in each family refuses", async () => {

@@ -11,6 +11,8 @@ import { PgPool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { describe, expect, it } from "@effect/vitest"
 import { SqlClient } from "#support/sql"
+import { Faults } from "effect-connection-pool/testing"
+import { makeWithDefaults } from "../../v4/node_modules/drizzle-orm/effect-postgres/index.js"
 import { freePort } from "../support/daemon.js"
 import { bouncerTo, eventually, proxyTo, useServer } from "../support/live.js"
 import { here } from "../support/logs.js"
@@ -85,28 +87,43 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
     })
   )
 
+  if (isPg)
+    it.scopedLive("unwrapPoolError sees through Drizzle's Effect driver", () =>
+      Effect.gen(function* () {
+        const faults = Faults.make()
+        const drizzle = yield* (yield* connect(PgSql, server.url, { faults })).provide(makeWithDefaults())
+        faults.next("full")
+        expect((yield* Effect.flip(PgSql.unwrapPoolError(drizzle.execute("SELECT 1"))))._tag).toBe("WaitTimeoutError")
+      })
+    )
+
   it.scopedLive("so have a bad login and a lost connection", () =>
     Effect.gen(function* () {
       const one = (sql) => sql`SELECT 1`
-      const url = (text) => ({ url: Redacted.make(text), ...(isPg && { waitTimeout: 300 }) })
+      const url = (text, waitTimeout = 30_000) => ({ url: Redacted.make(text), ...(isPg && { waitTimeout }) })
       const wrong = server.url.replace(PASSWORD, "wrong") + (isPg ? "" : "?allowPublicKeyRetrieval=true")
       expect(yield* same(one, url(wrong))).toContain("AuthenticationError")
       expect(yield* same(one, url(`${server.url}_gone`))).toMatch(/Unknown|Authorization/)
       const proxy = yield* proxyTo(server)
+      const sleepers = Effect.map(server.sql(db.sessions), (all) => all.filter(({ running }) => /sleep/i.test(running)))
+      const isSleeping = eventually(sleepers, (all) => expect(all).toHaveLength(1))
       const cut = (sql) =>
         Effect.andThen(
-          one(sql),
+          Effect.andThen(
+            eventually(sleepers, (all) => expect(all).toEqual([])),
+            one(sql)
+          ),
           Effect.all(
             [
-              isPg ? sql.withTransaction(sql.unsafe(db.sleep(1))) : sql.unsafe(db.sleep(1)),
-              Effect.delay(Effect.sync(proxy.cut), 100)
+              isPg ? sql.withTransaction(sql.unsafe(db.sleep(3))) : sql.unsafe(db.sleep(3)),
+              Effect.andThen(isSleeping, Effect.sync(proxy.cut))
             ],
             { concurrency: 2 }
           )
         )
       expect(yield* same(cut, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
       proxy.close()
-      expect(yield* same(one, url(server.urlAt(proxy.port)))).toMatch(isPg ? "ConnectionError" : "UnknownError")
+      expect(yield* same(one, url(server.urlAt(proxy.port), 300))).toMatch(isPg ? "ConnectionError" : "UnknownError")
     })
   )
 

@@ -312,7 +312,7 @@ export const watchErrors = (command: Command, onError: (error: unknown) => void)
 /** Gives a command an error that did not come from the server. mysql2 tells only callbacks, and a stream would wait. */
 export const failCommand = (command: Command, error: unknown): void => {
   const target = command as CommandInternals
-  if (target.onResult) return void target.onResult(error)
+  if (target.onResult) return target.onResult(error)
   const emit = command.emit.bind(command)
   // mysql2 itself reports the loss to an `execute` whose statement was being prepared.
   command.emit = (event: string, ...args: Array<unknown>) => event !== "error" && emit(event, ...args)

@@ -12,7 +12,10 @@ export interface RawStatement extends Statement {
 const transactionTexts: Record<string, string> = {
   beginTransaction: "START TRANSACTION",
   commit: "COMMIT",
-  rollback: "ROLLBACK"
+  rollback: "ROLLBACK",
+  // These two roll back as well.
+  reset: "ROLLBACK",
+  changeUser: "ROLLBACK"
 }
 /** These undo the connection's set-up, or give the borrower an object that could use the connection after the loan. */
 const preventsReuse = new Set(["prepare", "changeUser", "reset", "createBinlogStream"])

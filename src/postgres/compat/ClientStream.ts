@@ -1,4 +1,5 @@
 import { Duplex } from "node:stream"
+import { UnexpectedReply } from "../../session/Wire.js"
 import { words } from "../../sqltext/tokens.js"
 import type { Destination } from "../connect/dial.js"
 import { forEachMessage, MessageReader } from "../protocol/MessageReader.js"
@@ -30,6 +31,8 @@ export class ClientStream extends Duplex {
     try {
       if (!this.destroyed && !this.push(messages)) this.pipeline.socket.pause?.()
     } catch (thrown) {
+      // Another kind of server has answered, and pg's parser has choked on that.
+      if (this.pipeline.isLoggingIn) return void this.destroy(new UnexpectedReply())
       // A listener of the user's has thrown, as it could on a socket. pg's parser does not recover from that.
       this.destroy(new Error("a callback of the client threw an error"))
       process.nextTick(() => {

@@ -24,6 +24,9 @@ export type CredentialsOption<R = never> =
 /** Repeated bad logins can lock an account, so one that was refused is not sent again for this long. */
 const REFUSAL_MEMORY = 5_000
 
+/** A cancel cannot wait for a slow secret store, so after this it uses the login that its session had. */
+const FETCH_PATIENCE = 200
+
 const isFetched = (option: unknown): boolean => Effect.isEffect(option) || typeof option === "function"
 
 export const checkCredentials = (option: unknown): void => {
@@ -83,7 +86,7 @@ export class Logins {
     const earlier = endpoint.login
     if (earlier) {
       const latest = Effect.map(this.fetch(endpoint), (login) => (login.user === earlier.user ? login : earlier))
-      return catchAll(latest, () => Effect.succeed(earlier))
+      return catchAll(Effect.timeout(Effect.interruptible(latest), FETCH_PATIENCE), () => Effect.succeed(earlier))
     }
     return Effect.tap(this.fetch(endpoint), ({ user, password }) => {
       const refusal = this.refusals?.get(`${endpoint.host} ${endpoint.port}`)

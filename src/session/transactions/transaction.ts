@@ -1,7 +1,7 @@
 // Transactions and savepoints, for the pools and the SQL clients. `enclose` decides between commit and rollback.
 import { type Cause, Effect, Exit } from "effect"
 import { hasDies, hasFails, withFiber } from "#effect"
-import { checkNames } from "../../options/names.js"
+import { checkOwnOptions } from "../../options/names.js"
 import { choice, count, read } from "../../options/rules.js"
 import { awaiting } from "../../pool/fibers.js"
 import { handlesAround } from "../../pool/lineage.js"
@@ -24,16 +24,16 @@ export interface TransactionOptions {
 const isolations = ["read committed", "repeatable read", "serializable"] as const
 
 /** Checks the options, and throws `PoolConfigError` for a bad one. */
-export const readTerms = (options: TransactionOptions = {}): Terms & { readonly retries: number } =>
+export const readTerms = (options: TransactionOptions | null = null): Terms & { readonly retries: number } =>
   readOptions({}, () => {
-    checkNames(options, ["isolation", "readOnly", "retries"])
+    checkOwnOptions("a transaction", options, ["isolation", "readOnly", "retries"])
     return {
-      isolation: read("isolation", options.isolation, {
+      isolation: read("isolation", options?.isolation, {
         ...choice<Isolation | undefined>(...isolations),
         fallback: undefined
       }),
-      readOnly: read("readOnly", options.readOnly, choice(false, true)),
-      retries: read("retries", options.retries, count(0, 0))
+      readOnly: read("readOnly", options?.readOnly, choice(false, true)),
+      retries: read("retries", options?.retries, count(0, 0))
     }
   })
 

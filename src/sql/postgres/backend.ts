@@ -40,7 +40,7 @@ export const startPgBackend = <E, R>(
   Effect.gen(function* () {
     yield* checkOptions({}, () => {
       checkNames(given, [...databaseNames, "replicas"], takenBy.PgSql)
-      for (const own of listReplicaOptions(given.replicas)) checkNames(own, databaseNames)
+      for (const own of listReplicaOptions(given.replicas)) checkNames(own, databaseNames, takenBy.PgPool)
     })
     const { sizes, ttl } = yield* checkOptions(given, readStock)
     const options: PgSqlOptions<R> = {
