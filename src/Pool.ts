@@ -353,12 +353,12 @@ export interface Pool extends pg.Pool, PoolTools, Views, AsyncDisposable {
 }
 
 export const Pool = DropIn as unknown as Omit<typeof pg.Pool, "prototype"> & {
+  new (config: Omit<PoolConfig, "password"> & { password: (server: pg.ClientConfig) => unknown }): Pool
   /**
    * Connects on first use. Throws `PoolConfigError` for a bad option.
    * @example const rows = new Pool({ connectionString: "postgres://app@localhost/shop" }).query("SELECT 1")
    */
   new (config?: PoolConfig): Pool
-  new (config: Omit<PoolConfig, "password"> & { password: (server: pg.ClientConfig) => unknown }): Pool
   readonly prototype: Pool
   /**
    * Shares `pool`, so that one limit covers Effect and Promise code. `end` then leaves `pool` open.

@@ -56,7 +56,7 @@ export const orUnavailable = <A, E, R>(
   )
 
 /**
- * 200 while every pool can reach its server, however busy it is; otherwise 503. It borrows only from a pool that has never connected.
+ * 200 while every pool can reach its server, however busy it is; otherwise 503. It borrows only from an empty pool that is not known to work.
  * @example const ready = PoolHttp.readiness([pool])
  */
 export const readiness = (pools: Pools): Http.App => respond(Answers.readiness(Arr.ensure(pools)))

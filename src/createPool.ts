@@ -258,13 +258,16 @@ declare module "mysql2" {
   }
 }
 
+/** Its `connection` is the same one with callbacks, which is what Kysely takes. */
+export type TransactionConnection = promised.PoolConnection & { readonly connection: mysql.PoolConnection }
+
 interface Transactions {
   /**
    * Runs `work` in a transaction, which commits if it resolves and rolls back if it throws. Its connection gives promises.
    * @example const done = createPool("mysql://app@localhost/shop").transaction((it) => it.query("DELETE FROM carts"), { retries: 3 })
    */
   transaction<A>(
-    work: (connection: promised.PoolConnection) => A | PromiseLike<A>,
+    work: (connection: TransactionConnection) => A | PromiseLike<A>,
     options?: TransactionOptions
   ): Promise<A>
 }

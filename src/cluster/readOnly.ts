@@ -1,12 +1,12 @@
 import { Effect, Exit, type Scope } from "effect"
-import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, toMillis, withFiber } from "#effect"
+import { catchAll, type DurationInput, type Fiber, inScope, makeLocal, withFiber } from "#effect"
 import type { Site } from "../diagnostics/site.js"
 import type { Local } from "../effect/shapes.js"
 import { checkOwnOptions } from "../options/names.js"
 import { read, time } from "../options/rules.js"
 import { isConnectionPoolError } from "../pool/errors.js"
 import { closeOnError, refuse } from "../pool/fibers.js"
-import { checkOptions, readOptions } from "../pool/readOptions.js"
+import { checkOptions, millisOf, readOptions } from "../pool/readOptions.js"
 import { laneOf } from "../pool/withLane.js"
 import type { PgWire } from "../postgres/PgWire.js"
 import type { LentPg, PgSession, RunningPg } from "../postgres/start.js"
@@ -94,7 +94,7 @@ export const makeReadRoutes = (
         return millis === Infinity ? need() : Effect.flatMap(positions.recent(millis), need)
       }
       if (maxLag === undefined) return withLag(Infinity)
-      const millis = checkOptions({}, () => read("maxLag", toMillis(maxLag) ?? maxLag, time("above zero", Infinity)))
+      const millis = checkOptions({}, () => read("maxLag", millisOf(maxLag), time("above zero", Infinity)))
       return Effect.flatMap(millis, withLag)
     })
 

@@ -28,11 +28,27 @@ export const unavailable = plain(503, "Service Unavailable", RETRY_AFTER)
 export const json = (data: Effect.Effect<unknown>): Effect.Effect<Answer> =>
   Effect.map(data, (value) => ({ ...plain(200, JSON.stringify(value)), contentType: "application/json" }))
 
-/** A pool that connects on first use cannot know of a wrong URL until it has tried. After that, a probe wakes no database. */
+const PROBE_WAIT = 1_000
+/** For each pool, its count of failed connects when it was last seen to have a connection. */
+const failuresWhenUp = new WeakMap<Observable, number>()
+
+/** An empty pool has to try a connect, unless it has had one and no failure since. So a probe wakes no sleeping database. */
 const isReady = (pool: Observable & Partial<Pick<ConnectionPool<unknown>, "use">>): Effect.Effect<boolean> =>
   Effect.gen(function* () {
-    if ((yield* pool.stats).opened === 0 && pool.use) yield* Effect.ignore(pool.use(() => Effect.void))
-    return (yield* pool.stats).ready
+    const { total, suspended, connectFailures } = yield* pool.stats
+    if (total === 0 && !suspended && failuresWhenUp.get(pool) !== connectFailures && pool.use) {
+      const isUp = yield* Effect.match(
+        pool.use(() => Effect.void, { waitTimeout: PROBE_WAIT }),
+        {
+          onSuccess: () => true,
+          onFailure: (error) => error._tag === "WaitTimeoutError" && error.diagnosis.verdict === "budget-spent"
+        }
+      )
+      if (!isUp && (yield* pool.stats).total === 0) return false
+    }
+    const stats = yield* pool.stats
+    if (stats.total > 0) failuresWhenUp.set(pool, stats.connectFailures)
+    return stats.ready
   })
 
 export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answer> => {

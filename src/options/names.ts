@@ -16,6 +16,7 @@ const fold = (name: string): string =>
 const otherNames: Readonly<Record<string, RegExp>> = {
   maxSize: /^(max|maxconnections|connectionlimit|max(imum)?poolsize)$/,
   minSize: /^(min|minconnections|minimumidle|minpoolsize)$/,
+  maxWait: /^(queuelimit|waitforconnections)$/,
   waitTimeout: /^(acquire|connection)timeout$/,
   url: /^(connectionstring|uri|databaseurl)$/,
   replicas: /^(readreplicas?|replicaurls?)$/
@@ -63,5 +64,5 @@ export const takenBy = {
   MysqlPool: oneOf(MYSQL2),
   MysqlSql: oneOf(MYSQL2, STOCK),
   // mysql2 only warns of `acquireTimeout`, which programs still have from the package mysql.
-  createPool: oneOf(MYSQL2, "connectionLimit|acquireTimeout")
+  createPool: oneOf(MYSQL2, "connectionLimit|queueLimit|waitForConnections|acquireTimeout")
 }

@@ -35,7 +35,7 @@ const units: ReadonlyArray<readonly [RegExp, number]> = [
 ]
 
 // A bare number stays text, and so is refused: some pools count in seconds and others in milliseconds.
-const timeFromText = (text: string): unknown => {
+export const timeFromText = (text: string): unknown => {
   if (text === "0") return 0
   if (/^infinity$/i.test(text)) return Infinity
   const [, amount, unit = ""] = /^(\d+(?:\.\d+)?)\s*([a-z]+)$/.exec(text.toLowerCase()) ?? []

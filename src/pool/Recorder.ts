@@ -178,7 +178,13 @@ export class Recorder {
 
   /** Ends the open incident, if there is one. */
   end(): void {
-    if (this.incidents?.hasNewCause(true)) this.endOpen(true)
+    if (this.incidents?.hasNewCause(true)) {
+      this.endOpen(true)
+      // It was too brief to be told from the one before until now.
+      const { id, verdict, message } = this.incidents.readOpen()!
+      const start = `Pool "${this.parts.settings.name}" had other trouble too. [${verdict}] ${message} Incident ${id} begins.`
+      this.parts.background.fork(Effect.logWarning(start))
+    }
     if (this.isOpen) this.endOpen(false)
     this.lastRefusal = undefined
   }

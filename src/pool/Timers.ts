@@ -167,7 +167,7 @@ export class Timers {
         const report = reportLoan(parts, loan, undefined, now)
         const warning =
           `Possible leak in pool "${name}": ${report.site} has held a connection ${describeLoan(report)}. ` +
-          "Release it sooner, or give it a leakTimeout of its own if it is meant to take so long."
+          "Release it sooner, or raise leakTimeout if it is meant to take so long."
         diagnosis ??= readDiagnosis(parts, false)
         recorder.report("leak", diagnosis, warning, now)
       }

@@ -82,12 +82,22 @@ export const findAllInside = (error: unknown, test: (inner: unknown) => boolean)
 
 export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => findAllInside(error, test)[0]
 
+const connectErrors = new WeakMap<object, ConnectError>()
+
+/** The driver's own error, which is what Promise code expects. `findConnectionPoolError` still finds this one from it. */
+export const causeOnly = (error: ConnectError): unknown => {
+  if (error.cause instanceof Object) connectErrors.set(error.cause, error)
+  return error.cause
+}
+
 /**
  * Finds a pool error inside any wrapper, such as a query builder's.
  * @example const isBusy = (error: unknown) => findConnectionPoolError(error) !== undefined
  */
-export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined =>
-  findInside(error, isConnectionPoolError) as ConnectionPoolError | undefined
+export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined => {
+  const found = findInside(error, (inner) => isConnectionPoolError(inner) || connectErrors.has(inner as object))
+  return connectErrors.get(found as object) ?? (found as ConnectionPoolError | undefined)
+}
 
 /** An option has a value that the pool cannot use. */
 export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{

@@ -2,7 +2,7 @@
 import { Config, Effect, type Layer, Redacted } from "effect"
 import { badVariable, type ConfigError, layerUnwrap, loadWatched, toMillis } from "#effect"
 import { laneRules } from "../options/lanes.js"
-import { BadOption, refusal, type Rule } from "../options/rules.js"
+import { BadOption, refusal, type Rule, timeFromText } from "../options/rules.js"
 import { allRules } from "../options/settings.js"
 import { configError, PoolConfigError } from "./errors.js"
 import { SharedBudget } from "./SharedBudget.js"
@@ -15,9 +15,13 @@ export const reveal = (secret: Secret): string => (Redacted.isRedacted(secret) ?
 /** Options whose times are in milliseconds, and whose URL is text. */
 export type Plain<Options> = Omit<Options, "url"> & { readonly url?: string | undefined }
 
+/** What is no time is left as it is, for a rule to refuse. */
+export const millisOf = (value: unknown): unknown =>
+  toMillis(value) ?? (typeof value === "string" ? timeFromText(value.trim()) : value)
+
 const plainValue = (option: string, value: unknown): unknown =>
   allRules.get(option)?.isTime
-    ? (toMillis(value) ?? (typeof value === "string" ? allRules.get(option)!.fromText!(value.trim()) : value))
+    ? millisOf(value)
     : option === "url"
       ? reveal(value as Secret)
       : option === "budget"

@@ -6,7 +6,7 @@ import type { ReadOptions } from "../cluster/readOnly.js"
 import type { Tally } from "../diagnostics/Loops.js"
 import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
-import { ConnectError } from "../pool/errors.js"
+import { causeOnly, ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
 import type { End, Taker } from "../pool/startPool.js"
 import { abortLoan } from "../session/cancel/abortRaw.js"
@@ -66,7 +66,7 @@ const LEFT_OPEN = "A cursor or stream was left open at its release, so its conne
 
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
-  readonly known = new WeakMap<Session, Known<W>>()
+  readonly known: WeakMap<Session, Known<W>> = new WeakMap()
   /** Bound, and so with no stack frame of its own. */
   readonly captureSite: (text: unknown) => Site | undefined
   private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !setUpReplacedQuery(session)
@@ -152,7 +152,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     calls.served()
     calls.ended()
-    const shown = error instanceof ConnectError ? markOutcome(error.cause, "not-stored") : error
+    const shown = error instanceof ConnectError ? markOutcome(causeOnly(error), "not-stored") : error
     this.request.runInAsyncScope(() => dropIn.refused(this.callback, shown))
   }
 

@@ -46,15 +46,29 @@ const mayChangeSessionInComment = /\/\*M?!(?:(?!\*\/)[^])*(@|_lock)/i
 const namesSavepoint = /^(savepoint|release|rollback (\w+ )?to)\b/
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
-const PG_MODES =
-  "( ,)? (isolation level (serializable|repeatable read|read (un)?committed)|read (write|only)|(not )?deferrable)"
+const ISOLATION = "isolation level (serializable|repeatable read|read (un)?committed)"
+const ACCESS = "read (write|only)"
+const PG_MODE = `(${ISOLATION}|${ACCESS}|(not )?deferrable)`
+const PG_MODES = `${PG_MODE}(( ,)? ${PG_MODE})*`
+const SNAPSHOT = "with consistent snapshot"
+const CHAIN = "( and( no)? chain)?"
+const anyOf = (...forms: Array<string>): RegExp => new RegExp(`^(${forms.join("|")})$`)
+/** One of them, or both with a comma. */
+const eitherOrBoth = (a: string, b: string): string => `(${a}( , ${b})?|${b}( , ${a})?)`
+
 /** The server never sees these statements, so their syntax is checked here. */
 const grammar: Record<Syntax, RegExp> = {
-  postgres: new RegExp(
-    `^((begin( work| transaction)?|start transaction)(${PG_MODES})*|(commit|end|rollback|abort)( work| transaction)?( and( no)? chain)?)$`
+  postgres: anyOf(
+    `(begin( work| transaction)?|start transaction)( ${PG_MODES})?`,
+    `(commit|end|rollback|abort)( work| transaction)?${CHAIN}`,
+    `set (local )?transaction ${PG_MODES}`,
+    "set local transaction_isolation .*"
   ),
-  mysql:
-    /^(begin( work)?|start transaction(( ,)? (with consistent snapshot|read (write|only)))*|(commit|rollback)( work)?( and( no)? chain)?( no release)?)$/
+  mysql: anyOf(
+    `begin( work)?|start transaction( ${eitherOrBoth(SNAPSHOT, ACCESS)})?`,
+    `(commit|rollback)( work)?${CHAIN}( no release)?`,
+    `set transaction ${eitherOrBoth(ISOLATION, ACCESS)}`
+  )
 }
 
 const wordsOf = ({ text }: Part, syntax: Syntax): Array<string> => {
@@ -65,8 +79,8 @@ const wordsOf = ({ text }: Part, syntax: Syntax): Array<string> => {
 }
 
 const saysReadOnly = (part: Part, syntax: Syntax): boolean | undefined => {
-  const all = wordsOf(part, syntax)
-  return all.includes("only") || (all.includes("write") ? false : undefined)
+  const mode = wordsOf(part, syntax).findLast((word) => word === "only" || word === "write")
+  return mode === undefined ? undefined : mode === "only"
 }
 
 /** Gives the reason instead, for a text that cannot be imitated. */
@@ -82,8 +96,11 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
   if (parts.some(({ head }) => twoPhase.test(head))) return "a two-phase commit cannot be undone"
   if (syntax === "mysql" && parts.length > 1 && traits.controlsTransaction)
     return "on MySQL, BEGIN, COMMIT, ROLLBACK and savepoints must be sent by themselves"
-  if (parts.length > 1 && parts.some(({ head }) => namesSavepoint.test(head)))
-    return "a statement that names a savepoint must be sent by itself"
+  if (parts.length > 1 && parts.some(({ head }) => namesSavepoint.test(head) || setsTerms[syntax].test(head)))
+    return "SET TRANSACTION, and a statement that names a savepoint, must be sent by itself"
+  const imitated = parts.filter(({ head }) => begins.test(head) || ends.test(head) || setsTerms[syntax].test(head))
+  if (imitated.some((part) => !grammar[syntax].test(wordsOf(part, syntax).join(" "))))
+    return "this is no form of BEGIN, COMMIT, ROLLBACK or SET TRANSACTION that it knows. Check its syntax"
   const [first, last] = [parts[0]!, parts.at(-1)!]
   if (parts.length === 1 && setsTerms[syntax].test(first.head))
     return { ...WHOLE, setsTerms: true, readOnly: saysReadOnly(first, syntax), body: "", tags: ["SET", undefined] }
@@ -92,8 +109,7 @@ export const readScript = (text: string, traits: Traits, syntax: Syntax): Script
   if (inner.some(({ head }) => begins.test(head) || ends.test(head)))
     return "this text begins or ends a transaction in its middle. Send that statement by itself"
   if (!opens && !closes) return WHOLE
-  if ([opens && first, closes && last].some((part) => part && !grammar[syntax].test(wordsOf(part, syntax).join(" "))))
-    return "this is no form of BEGIN, COMMIT or ROLLBACK that it knows. Check its syntax"
+
   const end = closes ? (/^(commit|end)/.test(last.head) ? "commit" : "rollback") : undefined
   const start = opens ? text.indexOf(first.text) + first.text.length + 1 : 0
   return {

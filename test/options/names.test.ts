@@ -46,6 +46,7 @@ describe("an option that is close to one of ours", () => {
     ["PgPool", { connectionString: "postgres://127.0.0.1:1/" }, "url"],
     ["PgPool", { max: 5 }, "maxSize"],
     ["MysqlPool", { connectionLimit: 5 }, "maxSize"],
+    ["MysqlPool", { queueLimit: 5 }, "maxWait"],
     ["Pool", { maxConnections: 5 }, "maxSize"],
     ["Pool", { replica: [] }, "replicas"],
     ["Pool", { replicas: [{ maxsize: 1 }] }, "maxSize"],

@@ -2,7 +2,7 @@ import { sql as drizzleSql } from "drizzle-orm"
 import { drizzle } from "drizzle-orm/node-postgres"
 import { Effect, Fiber } from "#support/effect"
 import { createPool, MysqlPool } from "effect-connection-pool/mysql2"
-import { createBudget, isWriteToken, PgPool, Pool } from "effect-connection-pool/pg"
+import { createBudget, findConnectionPoolError, isWriteToken, PgPool, Pool } from "effect-connection-pool/pg"
 import { PgSql } from "effect-connection-pool/sql-pg"
 import { statusHandler } from "effect-connection-pool/node"
 import { Faults } from "effect-connection-pool/testing"
@@ -148,6 +148,15 @@ describe("pool.readOnly()", () => {
         )
       })
     expect(await statusOf(open({ connectionString: primary.urlAt(1) }))).toBe(503)
+    const login = { user: "app" }
+    const lazy = open({ credentials: () => login, waitTimeout: 1_000 })
+    expect(await statusOf(lazy)).toBe(200)
+    login.user = "nobody"
+    await lazy.invalidateAll()
+    await expect(look(lazy)).rejects.toThrow()
+    expect(await statusOf(lazy)).toBe(503)
+    login.user = "app"
+    await until(async () => expect(await statusOf(lazy)).toBe(200))
     const faults = Faults.make()
     const pool = open({ replicas: [primary.urlAt(1)], faults })
     await look(pool.readOnly())
@@ -155,6 +164,16 @@ describe("pool.readOnly()", () => {
     expect([await statusOf(pool), (await pool.stats()).borrows]).toEqual([200, borrows])
     faults.always("down")
     expect(await statusOf(pool)).toBe(503)
+  })
+
+  it("a first connect's error is the driver's, and counts as the pool's; the server's timeouts take a unit", async () => {
+    const error = await drizzle(open({ connectionString: primary.urlAt(1) }))
+      .execute("SELECT 1")
+      .catch((it) => it)
+    expect([error.cause.code, findConnectionPoolError(error)._tag]).toEqual(["ECONNREFUSED", "ConnectError"])
+    const pool = open({ connectionString: `${primary.url}?statement_timeout=30s`, lock_timeout: "2s" })
+    const timeouts = "SELECT current_setting('statement_timeout') || current_setting('lock_timeout') AS value"
+    expect(await value(pool.readOnly({ maxLag: "2s" }), timeouts)).toBe("30s2s")
   })
 
   it("createBudget limits pools together", async () => {

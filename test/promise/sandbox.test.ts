@@ -159,9 +159,23 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
   it("refuses a text whose effect it could not follow", async () => {
     const pool = open()
     const sandbox = await pool.sandbox()
-    const texts = db.Pool === postgres.Pool ? [] : ["SELECT /*! @x := 5 */", "SELECT /*! GET_LOCK('a', 0) */"]
+    const texts =
+      db.Pool === postgres.Pool
+        ? []
+        : [
+            "SELECT /*! @x := 5 */",
+            "SELECT /*! GET_LOCK('a', 0) */",
+            "START TRANSACTION WITH CONSISTENT SNAPSHOT READ WRITE"
+          ]
     const client = await db.borrow(pool)
-    for (const text of [...texts, "BEGIN; SAVEPOINT a", "ROLLBACK SAVEPOINT a", "COMMIT garbage"])
+    for (const text of [
+      ...texts,
+      "BEGIN; SAVEPOINT a",
+      "ROLLBACK SAVEPOINT a",
+      "COMMIT garbage",
+      "SET TRANSACTION foo",
+      "START TRANSACTION , READ ONLY"
+    ])
       await expect(client.query(text)).rejects.toThrow("cannot run in a sandbox")
     if (db.Pool !== postgres.Pool) {
       await client.query("SET TRANSACTION READ ONLY")

@@ -1,5 +1,6 @@
 import { unescape } from "node:querystring"
 import pg from "pg"
+import { timeFromText } from "../../options/rules.js"
 import { driverFields } from "../../options/settings.js"
 import { type Address, readTarget } from "../../options/target.js"
 import { isTlsParam } from "../../options/tls.js"
@@ -57,13 +58,21 @@ const tlsFields = (options: object): Record<string, string> =>
     Object.entries(options).filter(([name, value]) => name !== "ssl" && isTlsParam(name) && typeof value === "string")
   )
 
+/** pg reads only the digits of these, so that "2s" would be 2 ms. */
+const inMillis = <Config extends object>(config: Config): Config => {
+  const isTimeout = ([name, value]: [string, unknown]): boolean =>
+    passedParams.has(name) && name.endsWith("_timeout") && typeof value === "string"
+  const timeouts = Object.entries(config).filter(isTimeout)
+  return { ...config, ...Object.fromEntries(timeouts.map(([name, text]) => [name, timeFromText(String(text).trim())])) }
+}
+
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
 export const planPg = ({ assigned, inherits, overrides, ...options }: PgFields & PgExtras & Address): PgPlan => {
   const { env } = process
   const given = parsePgUrl(options.url)
   const url = given && { ...given, user: overrides?.user ?? given.user, params: { ...given.params, ...overrides } }
   const params = url?.params ?? {}
-  const config = {
+  const config = inMillis({
     keepAlive: true,
     keepAliveInitialDelayMillis: 10_000,
     ...driverFields(options),
@@ -74,7 +83,7 @@ export const planPg = ({ assigned, inherits, overrides, ...options }: PgFields &
     statedMode: params.sslmode,
     connectionString: undefined,
     pipeline: false
-  }
+  })
   return {
     config,
     dialect: pgDialect(config),

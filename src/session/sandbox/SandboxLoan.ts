@@ -65,6 +65,8 @@ export class SandboxLoan {
     if (refusal) throw refusal
     if (script.begins && imitator.beginCommits) await this.end("commit")
     if (script.begins) this.begin(script.readOnly)
+    // On PostgreSQL, a BEGIN inside a transaction still sets its modes.
+    if (script.begins) this.setReadOnly(script.readOnly)
     // Under a savepoint of the borrower's, PostgreSQL itself undoes READ ONLY at its end. MySQL refuses it in a transaction.
     const isRealSet =
       script.setsTerms && before && (imitator.setsTermsOf === "next" || (script.readOnly && before.hasOwnSavepoints))

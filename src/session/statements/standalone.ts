@@ -44,7 +44,8 @@ export const checkStandalone = (
   if (traits.takesLock) {
     return refused(`${alone}, so its lock would be released at once. Take the lock with ${remedies.session}.`)
   }
-  const advice = `Use onConnect for every connection, or ${remedies.session}.`
+  const forRequest = dialect.syntax === "postgres" && traits.maySet ? "withSettings for one request, " : ""
+  const advice = `Use ${forRequest}onConnect for every connection, or ${remedies.session}.`
   if (traits.settingsUse === "unused") {
     return refused(`${alone}, so what it sets for the session would have no effect, and it did not run. ${advice}`)
   }
