@@ -2,7 +2,7 @@
 import { Effect, type Scope } from "effect"
 import type { Operation, PromiseOperation } from "./measure.js"
 
-export type Through = "query" | "execute" | "borrow" | "Kysely" | "Drizzle"
+export type Through = "query" | "execute" | "borrow" | "Kysely" | "Drizzle" | "transaction" | "readOnly" | "withFiber"
 
 export interface Work {
   readonly callers: number

@@ -164,7 +164,15 @@ const sections: Record<string, () => unknown> = {
   ),
   "promise-postgres": onPostgres(
     nearAndFar(
-      fromPromiseCode("Pool", { query: ["postgres.js", "pg.Pool"], borrow: pgPool, Kysely: pgPool, Drizzle: pgPool })
+      fromPromiseCode("Pool", {
+        query: ["postgres.js", "pg.Pool"],
+        borrow: pgPool,
+        Kysely: pgPool,
+        Drizzle: pgPool,
+        transaction: pgPool,
+        readOnly: pgPool,
+        withFiber: pgPool
+      })
     )
   ),
   "promise-mysql": onMysql(
@@ -174,7 +182,8 @@ const sections: Record<string, () => unknown> = {
         execute: mysqlPool,
         borrow: mysqlPool,
         Kysely: mysqlPool,
-        Drizzle: mysqlPool
+        Drizzle: mysqlPool,
+        transaction: mysqlPool
       })
     )
   ),

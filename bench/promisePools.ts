@@ -16,17 +16,32 @@ import { anyId, type Contender, MYSQL_READ, READ, SIZE, type Through } from "./W
 type Calls = Partial<Record<Through, () => Promise<unknown>>>
 
 interface Queryable {
-  query(text: string, values: Array<number>): Promise<unknown>
+  query(text: string, values?: Array<number>): Promise<unknown>
 }
 
 const plainCalls = (
-  pool: Queryable,
+  pool: Queryable & { transaction?(work: (client: Queryable) => Promise<unknown>): Promise<unknown> },
   borrow: () => Promise<Queryable & { release(): void }>,
   read: string,
   dialect: Dialect
 ): Calls => {
   const db = new Kysely<{ users: { id: number; name: string } }>({ dialect })
+  const twoReads = async (client: Queryable) => [
+    await client.query(read, [anyId()]),
+    await client.query(read, [anyId()])
+  ]
+  const byHand = async () => {
+    const client = await borrow()
+    try {
+      await client.query("BEGIN")
+      await twoReads(client)
+      await client.query("COMMIT")
+    } finally {
+      client.release()
+    }
+  }
   return {
+    transaction: () => pool.transaction?.(twoReads) ?? byHand(),
     query: () => pool.query(read, [anyId()]),
     borrow: async () => {
       const client = await borrow()
@@ -42,7 +57,11 @@ const plainCalls = (
 
 const onPostgres = (pool: pg.Pool): Calls => {
   const [db, users] = [drizzle(pool), pgTable("users", { id: integer(), name: text() })]
+  const read = (on: pg.Pool) => on.query(READ, [anyId()])
+  const ours = pool instanceof Pool ? pool : undefined
   return {
+    readOnly: () => read(ours?.readOnly() ?? pool),
+    withFiber: () => Effect.runPromise<unknown, unknown>(ours?.withFiber(read) ?? Effect.tryPromise(() => read(pool))),
     ...plainCalls(pool, () => pool.connect(), READ, new PostgresDialect({ pool })),
     Drizzle: async () => await db.select().from(users).where(eq(users.id, anyId()))
   }

@@ -235,6 +235,23 @@ describe("history", () => {
     })
   )
 
+  it.effect("a brief second cause has its start logged too", () =>
+    withLogs(function* (logs) {
+      const { pool } = yield* fakePool({ maxSize: 1, waitTimeout: 500 })
+      const report = pool.use(() => Effect.sleep(900))
+      const upload = pool.use(() => Effect.sleep(700))
+      for (const work of [report, upload]) {
+        yield* Effect.forkScoped(Effect.all([Effect.exit(work), Effect.exit(work)], { concurrency: 2 }))
+        yield* watch(pool, 8, 250)
+      }
+      yield* watch(pool, 12, 1_000)
+      expect(logs.flatMap((log) => /Incident 2(?: begins| of)/.exec(log) ?? [])).toEqual([
+        "Incident 2 begins",
+        "Incident 2 of"
+      ])
+    })
+  )
+
   it.effect("steady queueing is one incident that is not logged, and a slow loan in it flips no verdict", () =>
     withLogs(function* (logs) {
       const { pool } = yield* fakePool({ maxSize: 3 })
