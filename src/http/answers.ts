@@ -2,7 +2,7 @@
 import { Effect } from "effect"
 import { instanceName } from "../diagnostics/names.js"
 import type { PoolReport } from "../diagnostics/PoolReport.js"
-import { type ConnectionPool, type Observable, optionalPools } from "../pool/api.js"
+import { checkReady, type Observable, optionalPools } from "../pool/api.js"
 import { PoolConfigError } from "../pool/errors.js"
 import { page, pagePolicy } from "./page.js"
 
@@ -28,28 +28,8 @@ export const unavailable = plain(503, "Service Unavailable", RETRY_AFTER)
 export const json = (data: Effect.Effect<unknown>): Effect.Effect<Answer> =>
   Effect.map(data, (value) => ({ ...plain(200, JSON.stringify(value)), contentType: "application/json" }))
 
-const PROBE_WAIT = 1_000
-/** For each pool, its count of failed connects when it was last seen to have a connection. */
-const failuresWhenUp = new WeakMap<Observable, number>()
-
-/** An empty pool has to try a connect, unless it has had one and no failure since. So a probe wakes no sleeping database. */
-const isReady = (pool: Observable & Partial<Pick<ConnectionPool<unknown>, "use">>): Effect.Effect<boolean> =>
-  Effect.gen(function* () {
-    const { total, suspended, connectFailures } = yield* pool.stats
-    if (total === 0 && !suspended && failuresWhenUp.get(pool) !== connectFailures && pool.use) {
-      const isUp = yield* Effect.match(
-        pool.use(() => Effect.void, { waitTimeout: PROBE_WAIT }),
-        {
-          onSuccess: () => true,
-          onFailure: (error) => error._tag === "WaitTimeoutError" && error.diagnosis.verdict === "budget-spent"
-        }
-      )
-      if (!isUp && (yield* pool.stats).total === 0) return false
-    }
-    const stats = yield* pool.stats
-    if (stats.total > 0) failuresWhenUp.set(pool, stats.connectFailures)
-    return stats.ready
-  })
+const isReady = (pool: Observable & { readonly [checkReady]?: () => Effect.Effect<boolean> }): Effect.Effect<boolean> =>
+  pool[checkReady]?.() ?? Effect.map(pool.stats, ({ ready }) => ready)
 
 export const readiness = (pools: ReadonlyArray<Observable>): Effect.Effect<Answer> => {
   const needed = pools.filter((pool) => !optionalPools.has(pool))

@@ -8,6 +8,9 @@ import type { Stats } from "../diagnostics/Stats.js"
 /** Pools that a service can do without, so that readiness ignores them: those of replicas. */
 export const optionalPools = new WeakSet<Observable>()
 
+/** The key of a pool's method that says whether it can reach its server. */
+export const checkReady = Symbol("checkReady")
+
 /** The part of a pool that monitoring needs. */
 export interface Observable {
   readonly stats: Effect.Effect<Stats>

@@ -3,11 +3,12 @@ import { suspendWith } from "#effect"
 import { checkReserves } from "../options/lanes.js"
 import { read } from "../options/rules.js"
 import { poolRules, readSizes } from "../options/settings.js"
-import type { ConnectionPool } from "./api.js"
+import { checkReady, type ConnectionPool } from "./api.js"
 import { readStats } from "./inspect.js"
 import type { ConnectionWorkers } from "./ConnectionWorkers.js"
 import type { Lender } from "./Lender.js"
 import type { AnyEffect, Parts } from "./parts.js"
+import { probeReadiness } from "./readiness.js"
 import { checkOptions, readOptions } from "./readOptions.js"
 import type { Recorder } from "./Recorder.js"
 import type { SiteSampler } from "./SiteSampler.js"
@@ -92,6 +93,7 @@ export const expose = <A>(
     history: Effect.sync(() => recorder.history())
   }
   return Object.defineProperties(members, {
+    [checkReady]: { value: () => probeReadiness(parts, lender.use) },
     [borrowing]: { value: { get: lender.get, sites } },
     get: getter
   }) as PublicPool<A>

@@ -1,5 +1,5 @@
 import { AsyncResource } from "node:async_hooks"
-import { Effect } from "effect"
+import { Effect, Fiber as Fibers } from "effect"
 import { callback, interruptSoon } from "#effect"
 import type { RunningCluster } from "../cluster/Cluster.js"
 import { type ChannelEvent, warnOfGap } from "../cluster/notifications.js"
@@ -37,7 +37,7 @@ export class Subscriptions {
     options: ListenOptions | null,
     signals: Signals = []
   ): Promise<Subscription> {
-    const { background, cluster } = this.running
+    const { background, cluster, scope } = this.running
     return new Promise((resolve, reject) => {
       if (typeof channel !== "string" || typeof onPayload !== "function")
         throw new TypeError("pool.listen needs a channel's name, and a function for each payload.")
@@ -72,13 +72,15 @@ export class Subscriptions {
       const end = (): Promise<void> => stop(new Error(POOL_HAS_ENDED))
       const subscription: Subscription = { end, [Symbol.asyncDispose]: end }
       this.open.add(subscription)
-      const fiber = background.fork(
-        Effect.scoped(
-          Effect.andThen(
-            cluster.subscribe(subscriber),
-            callback(() => {})
-          )
+      const listening = Effect.scoped(
+        Effect.andThen(
+          cluster.subscribe(subscriber),
+          callback(() => {})
         )
+      )
+      // In the pool's scope, so that it also ends when an Effect program closes a pool that it has shared.
+      const fiber = background.fork(
+        Effect.acquireUseRelease(Effect.forkIn(Effect.interruptible(listening), scope), Fibers.await, Fibers.interrupt)
       )
       const stopWatching = onAbort(signals, (error) => void stop(error))
       const ended = this.calls

@@ -33,7 +33,7 @@ const begins = /^(begin(?! not atomic)|start transaction)\b/
 const ends = /^(commit|end|rollback|abort)\b(?! (\w+ )?to\b)/
 /** On MySQL, LOCAL means the session. */
 const setsTerms: Record<Syntax, RegExp> = {
-  postgres: /^set (local )?transaction (?!snapshot)|^set local transaction_isolation /,
+  postgres: /^set (local |session )?transaction( (?!snapshot)|_isolation )/,
   mysql: /^set transaction /
 }
 /** For a text that cannot be split, as after `'it\'s'`. The server refuses a commit, unless one of these has removed its guard. */
@@ -61,8 +61,8 @@ const grammar: Record<Syntax, RegExp> = {
   postgres: anyOf(
     `(begin( work| transaction)?|start transaction)( ${PG_MODES})?`,
     `(commit|end|rollback|abort)( work| transaction)?${CHAIN}`,
-    `set (local )?transaction ${PG_MODES}`,
-    "set local transaction_isolation .*"
+    `set (local |session )?transaction ${PG_MODES}`,
+    "set (local |session )?transaction_isolation .*"
   ),
   mysql: anyOf(
     `begin( work)?|start transaction( ${eitherOrBoth(SNAPSHOT, ACCESS)})?`,

@@ -1,7 +1,8 @@
 import { AsyncLocalStorage } from "node:async_hooks"
-import { Effect } from "#support/effect"
+import { Effect, version } from "#support/effect"
 import { PgPool, Pool } from "effect-connection-pool/pg"
 import { describe, expect, it, vi } from "vitest"
+import { runScript } from "../support/scripts.js"
 import { silent, until, usePgPools } from "../support/promisePools.js"
 
 describe("pool.listen", () => {
@@ -61,6 +62,15 @@ describe("pool.listen", () => {
     await expect(listen(open({ credentials: () => ({ password: "no" }) }), "a")).rejects.toMatchObject({
       code: "28P01"
     })
+  })
+
+  it("lets the process exit once an Effect program has closed the pool that it shared", async () => {
+    const script = `import { Effect } from "effect"
+      import { PgPool, Pool } from "effect-connection-pool/pg"
+      const listen = (pool) => Effect.promise(() => Pool.from(pool).listen("a", () => {}))
+      await Effect.runPromise(Effect.scoped(Effect.flatMap(PgPool.make({ url: process.env.URL }), listen)))
+      console.log("closed")`
+    expect((await runScript(script, version, { URL: server.url })).stdout).toBe("closed\n")
   })
 
   it("works on Pool.from", async () => {

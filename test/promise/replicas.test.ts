@@ -1,3 +1,4 @@
+import { setTimeout } from "node:timers/promises"
 import { sql as drizzleSql } from "drizzle-orm"
 import { drizzle } from "drizzle-orm/node-postgres"
 import { Effect, Fiber } from "#support/effect"
@@ -148,9 +149,17 @@ describe("pool.readOnly()", () => {
         )
       })
     expect(await statusOf(open({ connectionString: primary.urlAt(1) }))).toBe(503)
+    const refused = open({ credentials: () => ({ user: "nobody" }) })
+    for (let count = 0; count < 5; count++) expect(await statusOf(refused)).toBe(503)
+    expect((await refused.stats()).connectFailures).toBe(1)
+    // Its login outlasts the first probe, and its connection is gone again by the second.
+    const slow = open({ credentials: () => setTimeout(1_200, {}), idleTimeout: 50 })
+    expect(await statusOf(slow)).toBe(503)
+    await until(async () => expect(await slow.stats()).toMatchObject({ opened: 1, total: 0 }))
+    expect(await statusOf(slow)).toBe(200)
     const login = { user: "app" }
     const lazy = open({ credentials: () => login, waitTimeout: 1_000 })
-    expect(await statusOf(lazy)).toBe(200)
+    await until(async () => expect(await statusOf(lazy)).toBe(200))
     login.user = "nobody"
     await lazy.invalidateAll()
     await expect(look(lazy)).rejects.toThrow()
@@ -174,6 +183,10 @@ describe("pool.readOnly()", () => {
     const pool = open({ connectionString: `${primary.url}?statement_timeout=30s`, lock_timeout: "2s" })
     const timeouts = "SELECT current_setting('statement_timeout') || current_setting('lock_timeout') AS value"
     expect(await value(pool.readOnly({ maxLag: "2s" }), timeouts)).toBe("30s2s")
+    const off = open({ connectionString: `${primary.url}?statement_timeout=0`, options: "-c lock_timeout=0" })
+    await primary.admin("ALTER ROLE app SET statement_timeout = '77s'")
+    onTestFinished(() => primary.admin("ALTER ROLE app RESET statement_timeout"))
+    expect(await value(off, timeouts)).toBe("00")
   })
 
   it("createBudget limits pools together", async () => {

@@ -156,6 +156,18 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
     expect(await run().finally(sandbox.end)).toEqual(outside)
   })
 
+  if (db.Pool === postgres.Pool)
+    it("takes each way to set a transaction's isolation", async () => {
+      const pool = open()
+      const sandbox = await pool.sandbox()
+      for (const text of [
+        "SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+        "SET transaction_isolation = 'serializable'"
+      ])
+        expect((await pool.transaction((client) => client.query(text))).command).toBe("SET")
+      await sandbox.end()
+    })
+
   it("refuses a text whose effect it could not follow", async () => {
     const pool = open()
     const sandbox = await pool.sandbox()

@@ -58,12 +58,15 @@ const tlsFields = (options: object): Record<string, string> =>
     Object.entries(options).filter(([name, value]) => name !== "ssl" && isTlsParam(name) && typeof value === "string")
   )
 
-/** pg reads only the digits of these, so that "2s" would be 2 ms. */
+/** pg reads only the digits of these, so that "2s" would be 2 ms. They stay text, since pg skips the number 0. */
 const inMillis = <Config extends object>(config: Config): Config => {
   const isTimeout = ([name, value]: [string, unknown]): boolean =>
     passedParams.has(name) && name.endsWith("_timeout") && typeof value === "string"
   const timeouts = Object.entries(config).filter(isTimeout)
-  return { ...config, ...Object.fromEntries(timeouts.map(([name, text]) => [name, timeFromText(String(text).trim())])) }
+  return {
+    ...config,
+    ...Object.fromEntries(timeouts.map(([name, text]) => [name, String(timeFromText(String(text).trim()))]))
+  }
 }
 
 /** A URL's settings come first, then the options, then the `PG*` variables. pg reads the rest of those itself. */
