@@ -39,7 +39,8 @@ describe("verdicts on a real PostgreSQL", () => {
     )
   const underLoad = (pool, work) =>
     Effect.all([start(40, Effect.forever(Effect.ignore(work))), Effect.sleep(1_000)]).pipe(
-      Effect.zipRight(pool.diagnose)
+      // Right after a stall of the process, the pool says only that it is full.
+      Effect.zipRight(eventually(pool.diagnose, ({ verdict }) => expect(verdict).not.toBe("full")))
     )
 
   it.scopedLive("healthy, even with a slow query, while nobody waits", () =>

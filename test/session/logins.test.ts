@@ -14,7 +14,6 @@ const kinds = [
   {
     ...postgres,
     users: "CREATE USER one PASSWORD 'first'; CREATE USER two PASSWORD 'second'",
-    alter: (user, password) => `ALTER USER ${user} PASSWORD '${password}'`,
     whoAmI: "SELECT current_user AS value",
     make: (options) => new Pool(options),
     assign: (pool, login) => Object.assign(pool.options, login),
@@ -23,9 +22,9 @@ const kinds = [
   {
     ...mariadb,
     users: "CREATE USER one IDENTIFIED BY 'first', two IDENTIFIED BY 'second'; GRANT SELECT ON app.* TO one, two",
-    alter: (user, password) => `ALTER USER ${user} IDENTIFIED BY '${password}'`,
     whoAmI: "SELECT SUBSTRING_INDEX(CURRENT_USER(), '@', 1) AS value",
-    make: (options) => createPool({ allowPublicKeyRetrieval: true, ...options }).promise(),
+    options: { allowPublicKeyRetrieval: true },
+    make: (options) => createPool(options).promise(),
     assign: (pool, login) => Object.assign(pool.pool.config.connectionConfig, login),
     rows: ([rows]) => rows
   }
@@ -70,18 +69,21 @@ const listenOnEach = async (...targets) => {
 describe.each(kinds)("on $name", (db) => {
   const server = useServer(db.start, db.users)
   const open = (options) => {
-    const pool = db.make({ logger: silent, maxSize: 1, ...options })
+    const pool = db.make({ ...db.options, logger: silent, maxSize: 1, ...options })
     onTestFinished(() => pool.end())
     return pool
   }
   const ask = async (pool, text) => db.rows(await pool.query(text))[0].value
+
+  /** On Oracle's MySQL a SLEEP that is stopped gives no error. One that is not stopped costs its connection. */
+  const sleepUntilStopped = (pool) => pool.query(db.sleep(300)).catch(() => {})
 
   describe("credentials", () => {
     it("may be an Effect, or a function that gives a value, a promise or an Effect", async () => {
       const secret = { user: "one", password: Redacted.make("first") }
       const seen = vi.fn(() => secret)
       for (const credentials of [Effect.succeed(secret), seen, async () => secret, () => Effect.succeed(secret)]) {
-        const query = Effect.flatMap(db.Pool.make({ url: server.url, maxSize: 1, credentials }), (it) =>
+        const query = Effect.flatMap(db.Pool.make({ ...db.options, url: server.url, maxSize: 1, credentials }), (it) =>
           it.query(db.whoAmI)
         )
         expect((await Effect.runPromise(Effect.scoped(query))).rows).toEqual([{ value: "one" }])
@@ -96,7 +98,7 @@ describe.each(kinds)("on $name", (db) => {
       const pool = open({ url: server.url, credentials: () => login, queryTimeout: 300, logger: { ...silent, warn } })
       const session = await ask(pool, db.sessionId)
       login = TWO
-      await expect(pool.query(db.sleep(30))).rejects.toThrow()
+      await sleepUntilStopped(pool)
       expect([await ask(pool, db.sessionId), warn.mock.calls]).toEqual([session, []])
       await pool.invalidateAll()
       expect(await ask(pool, db.whoAmI)).toBe("two")
@@ -106,7 +108,7 @@ describe.each(kinds)("on $name", (db) => {
       const credentials = vi.fn(() => new Promise(() => {})).mockReturnValueOnce(ONE)
       const pool = open({ url: server.url, credentials, queryTimeout: 300 })
       const session = await ask(pool, db.sessionId)
-      await expect(pool.query(db.sleep(30))).rejects.toThrow()
+      await sleepUntilStopped(pool)
       expect(await ask(pool, db.sessionId)).toBe(session)
     })
 
@@ -125,15 +127,15 @@ describe.each(kinds)("on $name", (db) => {
       const credentials = vi.fn(() => ONE)
       const pool = open({ host: "db.test", port, database: "app", credentials, waitTimeout: 20_000 })
       await ask(pool, db.whoAmI)
-      await server.admin(db.alter("one", "rotated"))
-      onTestFinished(() => server.admin(db.alter("one", "first")))
+      // The store has the new user, and not yet its password.
+      credentials.mockReturnValue({ user: "two", password: "not yet" })
       await pool.invalidateAll()
       const [logins, fetches] = [counts[0], credentials.mock.calls.length]
       const waiting = ask(pool, db.whoAmI)
       await until(() => expect(credentials.mock.calls.length).toBeGreaterThan(fetches + 2))
       expect(counts[0]).toBe(logins + 1)
-      credentials.mockReturnValue({ password: "rotated", user: "one" })
-      expect(await waiting).toBe("one")
+      credentials.mockReturnValue(TWO)
+      expect(await waiting).toBe("two")
     })
 
     it("names what is wrong with it, and shows no secret", async () => {
