@@ -46,7 +46,8 @@ const mayChangeSessionInComment = /\/\*M?!(?:(?!\*\/)[^])*(@|_lock)/i
 const namesSavepoint = /^(savepoint|release|rollback (\w+ )?to)\b/
 const twoPhase = /^(xa|prepare transaction \?|(commit|rollback) prepared)( |$)/
 
-const ISOLATION = "isolation level (serializable|repeatable read|read (un)?committed)"
+const LEVEL = "(serializable|repeatable read|read (un)?committed)"
+const ISOLATION = `isolation level ${LEVEL}`
 const ACCESS = "read (write|only)"
 const PG_MODE = `(${ISOLATION}|${ACCESS}|(not )?deferrable)`
 const PG_MODES = `${PG_MODE}(( ,)? ${PG_MODE})*`
@@ -62,7 +63,7 @@ const grammar: Record<Syntax, RegExp> = {
     `(begin( work| transaction)?|start transaction)( ${PG_MODES})?`,
     `(commit|end|rollback|abort)( work| transaction)?${CHAIN}`,
     `set (local |session )?transaction ${PG_MODES}`,
-    "set (local |session )?transaction_isolation .*"
+    `set (local |session )?transaction_isolation (=|to) ['"]?${LEVEL}['"]?`
   ),
   mysql: anyOf(
     `begin( work)?|start transaction( ${eitherOrBoth(SNAPSHOT, ACCESS)})?`,

@@ -162,9 +162,13 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
       const sandbox = await pool.sandbox()
       for (const text of [
         "SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE",
-        "SET transaction_isolation = 'serializable'"
+        "SET transaction_isolation='serializable'",
+        "SET LOCAL transaction_isolation TO 'read committed'"
       ])
         expect((await pool.transaction((client) => client.query(text))).command).toBe("SET")
+      await expect(pool.transaction((client) => client.query("SET transaction_isolation = 'foo'"))).rejects.toThrow(
+        "syntax"
+      )
       await sandbox.end()
     })
 
