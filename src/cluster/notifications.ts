@@ -29,7 +29,9 @@ export type Subscribe = (subscriber: Subscriber) => Effect.Effect<void, never, S
 
 const RETRY_PAUSE = 250
 
-export const channelTooLong = (): QueryError => refused("A channel's name can have 63 bytes at most.")
+/** The server would cut a longer name short, and nothing sent to the whole one would be heard. */
+export const channelRefusal = (channel: string): QueryError | undefined =>
+  Buffer.byteLength(channel) > 63 ? refused("A channel's name can have 63 bytes at most.") : undefined
 
 /** The stock `listen` has no event for a gap, so its users get a warning instead. */
 export const warnOfGap = (channel: string, remedy = "PgSql.notifications"): Effect.Effect<void> =>
@@ -124,8 +126,8 @@ export const makeNotifications = <R>(
     })
 
     return (subscriber) => {
-      // The server would cut a longer name short, and nothing sent to the whole one would be heard.
-      if (Buffer.byteLength(subscriber.channel) > 63) return Effect.sync(() => subscriber.fail(channelTooLong()))
+      const refusal = channelRefusal(subscriber.channel)
+      if (refusal) return Effect.sync(() => subscriber.fail(refusal))
       const join = Effect.sync(() => (subscribers.set(subscriber, undefined), changed.open()))
       const leave = Effect.sync(() => (subscribers.delete(subscriber), changed.open()))
       return Effect.acquireRelease(join, () => leave).pipe(Effect.andThen(RcRef.get(listener)))

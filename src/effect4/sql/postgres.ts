@@ -10,7 +10,7 @@ import { closeOnError } from "../../pool/fibers.js"
 import { checkOptions } from "../../pool/readOptions.js"
 import type { Route } from "../../session/Route.js"
 import { type PgBackend, startPgBackend } from "../../sql/postgres/backend.js"
-import { channelTooLong, warnOfGap } from "../../cluster/notifications.js"
+import { channelRefusal, warnOfGap } from "../../cluster/notifications.js"
 import { currentReadOptions } from "../../cluster/readOnly.js"
 import { SITE_DEPTH } from "../../sql/withSites.js"
 import { makeClient, type Making, withHook } from "./client.js"
@@ -43,8 +43,10 @@ const reasons: Reasons = {
 }
 const toSqlError = sqlErrors(reasons, "ConnectionError")
 
-const checkChannel = (channel: string): Effect.Effect<void, SqlError> =>
-  Buffer.byteLength(channel) > 63 ? Effect.fail(toSqlError(channelTooLong())) : Exit.void
+const checkChannel = (channel: string): Effect.Effect<void, SqlError> => {
+  const refusal = channelRefusal(channel)
+  return refusal ? Effect.fail(toSqlError(refusal)) : Exit.void
+}
 
 const listen = (backend: PgBackend<SqlError>, channel: string): ReturnType<PgClient.PgClient["listen"]> =>
   Effect.gen(function* () {
