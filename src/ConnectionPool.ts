@@ -1,7 +1,7 @@
 import { Effect, type Layer, type Scope } from "effect"
 import { type ConfigError, type Key, layerScoped } from "#effect"
 import { checkNames, poolNames } from "./options/names.js"
-import { BadOption, count, read } from "./options/rules.js"
+import { BadOption } from "./options/rules.js"
 import { readSettings } from "./options/settings.js"
 import type { ConnectionPool } from "./pool/api.js"
 import { makeBackground } from "./pool/Background.js"
@@ -73,4 +73,4 @@ export const layerConfig = <I, A, E = never, R = never>(
  * @example const tenant = yield* PgPool.make({ database: "acme", budget: yield* ConnectionPool.makeBudget({ maxSize: 20 }) })
  */
 export const makeBudget = (options: { readonly maxSize: number }): Effect.Effect<ConnectionBudget, PoolConfigError> =>
-  checkOptions(options, ({ maxSize }) => new SharedBudget(read("maxSize", maxSize ?? "missing", count(1, 1))))
+  checkOptions(options, ({ maxSize }) => SharedBudget.make(maxSize))

@@ -2,7 +2,7 @@ import { Effect, type Scope } from "effect"
 import { Budget } from "../core/Budget.js"
 import type { Spender } from "../diagnostics/Diagnosis.js"
 import { MeterGroup } from "../diagnostics/metrics.js"
-import { BadOption } from "../options/rules.js"
+import { BadOption, count, read } from "../options/rules.js"
 import type { Background } from "./Background.js"
 import { ExtraLogins } from "./ExtraLogins.js"
 
@@ -41,7 +41,12 @@ export class SharedBudget implements ConnectionBudget {
     )
   }
 
-  constructor(readonly maxSize: number) {
+  /** From the size that a user has given. Throws `BadOption`. */
+  static make(maxSize: unknown): SharedBudget {
+    return new SharedBudget(read("maxSize", maxSize ?? "missing", count(1, 1)))
+  }
+
+  private constructor(readonly maxSize: number) {
     const core = (this.#core = new Budget(maxSize))
     this.#questions = new ExtraLogins(core, () => this.settle())
     this.#cancels = new ExtraLogins(core, () => this.settle())
@@ -84,13 +89,13 @@ export class SharedBudget implements ConnectionBudget {
 
   /** Until the scope closes, one permit is kept from the pools, so that a statement can be cancelled when all are busy. */
   get keepOneForCancels(): Effect.Effect<void, never, Scope.Scope> {
-    const count = (change: number): Effect.Effect<void> =>
+    const addNeed = (change: number): Effect.Effect<void> =>
       Effect.sync(() => {
         this.#needCancels += change
         this.#core.keepOneFor(this.#needCancels > 0 ? this.#cancels.share : undefined)
         this.settle()
       })
-    return Effect.acquireRelease(count(1), () => count(-1))
+    return Effect.acquireRelease(addNeed(1), () => addNeed(-1))
   }
 
   /** Holds a permit for a connection outside any pool, until the scope closes. False if none comes within `patience`. */

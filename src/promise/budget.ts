@@ -1,4 +1,3 @@
-import { count, read } from "../options/rules.js"
 import { readOptions } from "../pool/readOptions.js"
 import { SharedBudget } from "../pool/SharedBudget.js"
 import { run } from "./run.js"
@@ -17,7 +16,7 @@ const shared = new WeakMap<object, SharedBudget>()
  * @example const acme = new Pool({ database: "acme", budget: createBudget({ maxSize: 20 }) })
  */
 export const createBudget = (options: { readonly maxSize: number }): Budget => {
-  const inner = readOptions({}, () => new SharedBudget(read("maxSize", options?.maxSize ?? "missing", count(1, 1))))
+  const inner = readOptions({}, () => SharedBudget.make(options?.maxSize))
   const budget: Budget = { maxSize: inner.maxSize, stats: () => run(inner.stats) }
   shared.set(budget, inner)
   return budget
