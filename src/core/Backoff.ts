@@ -2,7 +2,7 @@ const FIRST_DELAY = 100
 /** Short enough that service returns within two seconds of the server. */
 const LONGEST_DELAY = 1_000
 /** Repeated bad logins can lock an account. */
-const DELAY_AFTER_PERMANENT_FAILURE = 5_000
+export const DELAY_AFTER_PERMANENT_FAILURE = 5_000
 export const PARALLEL_CONNECTS = 3
 
 export interface ConnectFailure {

@@ -1,5 +1,6 @@
 import { Effect, Predicate, Redacted } from "effect"
 import { catchAll } from "#effect"
+import { DELAY_AFTER_PERMANENT_FAILURE } from "../../core/Backoff.js"
 import { describeError, property } from "../../diagnostics/words.js"
 import { BadOption } from "../../options/rules.js"
 import { definedFields } from "../../options/settings.js"
@@ -20,9 +21,6 @@ export type CredentialsOption<R = never> =
   | ((
       server: Pick<Endpoint, "host" | "port">
     ) => Credentials | PromiseLike<Credentials> | Effect.Effect<Credentials, unknown, R>)
-
-/** Repeated bad logins can lock an account, so one that was refused is not sent again for this long. */
-const REFUSAL_MEMORY = 5_000
 
 /** A cancel cannot wait for a slow secret store, so after this it uses the login that its session had. */
 const FETCH_PATIENCE = 200
@@ -91,7 +89,10 @@ export class Logins {
     return Effect.tap(this.fetch(endpoint), ({ user, password }) => {
       const refusal = this.refusals?.get(`${endpoint.host} ${endpoint.port}`)
       const isSame = refusal && refusal.login.user === user && refusal.login.password === password
-      return isSame && this.now() - refusal.at < REFUSAL_MEMORY ? Effect.fail(refusal.error) : Effect.void
+      // Repeated bad logins can lock an account, so one that was refused is not sent again at once.
+      return isSame && this.now() - refusal.at < DELAY_AFTER_PERMANENT_FAILURE
+        ? Effect.fail(refusal.error)
+        : Effect.void
     })
   }
 
