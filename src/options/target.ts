@@ -25,6 +25,8 @@ export interface Endpoint {
   readonly login?: Login | undefined
 }
 
+export const describeEndpoint = ({ host, port }: Endpoint): string => (host.startsWith("/") ? host : `${host}:${port}`)
+
 export interface Address {
   readonly url?: string | undefined
   readonly targetSessionAttrs?: ServerRole | undefined

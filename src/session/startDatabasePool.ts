@@ -5,6 +5,7 @@ import type { Site } from "../diagnostics/site.js"
 import { UnsupportedDriver } from "../options/installed.js"
 import { readAll } from "../options/rules.js"
 import { databaseRules, definedFields, type Hidden, readSettings } from "../options/settings.js"
+import { describeEndpoint } from "../options/target.js"
 import { makeBackground, warningsOnce } from "../pool/Background.js"
 import type { ConnectionKind, LockReport } from "../pool/ConnectionKind.js"
 import type { ConnectError, ConnectionPoolError, PoolConfigError } from "../pool/errors.js"
@@ -195,7 +196,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       locks: () => lockWatch?.report() as LockReport<Session<W>> | undefined,
       roundTrip: (session) => session.server.info.roundTrip,
       rest: context.classify.forget,
-      address: plan.target.endpoints.map(({ host, port }) => (host.startsWith("/") ? host : `${host}:${port}`)).join(),
+      address: plan.target.endpoints.map(describeEndpoint).join(),
       isDown: faults && (() => faults.isDown(testOf(runningFiber()))),
       isAnswered: () => connector.isAnswered,
       // A fault strikes one caller's statement, so reads are not batched beside those.

@@ -1,6 +1,6 @@
 // Some of the drivers' errors from a connect name no cause. Their words stay first, since programs match on them.
 import { describeError, property } from "../../diagnostics/words.js"
-import type { Endpoint } from "../../options/target.js"
+import { describeEndpoint, type Endpoint } from "../../options/target.js"
 
 export const isCertificateError = (error: unknown): boolean =>
   /certificate/i.test(String(property(error, "message"))) && property(error, "severity") === undefined
@@ -19,13 +19,13 @@ const hints: ReadonlyArray<readonly [RegExp, (where: string) => string]> = [
 ]
 
 /** Throws the same error, with a message that names its cause. */
-export const explainFailure = (error: unknown, { host, port }: Endpoint): never => {
+export const explainFailure = (error: unknown, endpoint: Endpoint): never => {
   if (!(error instanceof Error)) throw error
   // Node gives no message when several addresses of a name have failed.
   const words = error.message || describeError(error)
   const hint = isCertificateError(error)
     ? "if the server has a private CA, give it as ssl.ca or sslrootcert"
-    : hints.find(([pattern]) => pattern.test(words))?.[1](host.startsWith("/") ? host : `${host}:${port}`)
+    : hints.find(([pattern]) => pattern.test(words))?.[1](describeEndpoint(endpoint))
   const message = hint ? `${words} (${hint})` : words
   if (message === error.message) throw error
   const stack = error.stack?.replace(/^.*/, () => `${error.name}: ${message}`)
