@@ -44,10 +44,10 @@ export const checkNames = (options: object, ours: ReadonlyArray<string>, isTaken
 
 /** For a method's options, which no other library shares. */
 export const checkOwnOptions = (method: string, options: unknown, ours: ReadonlyArray<string>): void => {
-  const remedy = `The options of ${method} are an object with ${ours.join(", ")}.`
-  if (typeof options !== "object") throw new BadOption(ours[0]!, `cannot be given by itself. ${remedy}`)
+  const remedy = (): string => `The options of ${method} are an object with ${ours.join(", ")}.`
+  if (typeof options !== "object") throw new BadOption(ours[0]!, `cannot be given by itself. ${remedy()}`)
   const unknown = Object.keys(options ?? {}).find((name) => !ours.includes(name))
-  if (unknown) throw new BadOption(unknown, `is unknown. ${remedy}`)
+  if (unknown) throw new BadOption(unknown, `is unknown. ${remedy()}`)
 }
 
 // The stock SQL clients', pg's and mysql2's own names that are close to one of ours.

@@ -19,13 +19,13 @@ import type { Session } from "../session/Session.js"
 import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
 import type { Route } from "../session/Route.js"
 import { allConnections, type DatabasePool } from "../session/startDatabasePool.js"
-import type { Wire } from "../session/Wire.js"
+import type { Statement, Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
 import { type Callback, type Loan, Request, SITE_DEPTH } from "./Request.js"
 import { takeOnFiber } from "./takeOnFiber.js"
-import { NO_TERMS } from "./view.js"
+import { NO_TERMS, type ViewTerms } from "./view.js"
 
 /** The pool behind a drop-in, which may be its own or an Effect program's. */
 export interface Backing<W extends Wire> {
@@ -64,6 +64,9 @@ interface Known<W extends Wire> {
 
 const LEFT_OPEN = "A cursor or stream was left open at its release, so its connection is replaced."
 
+const withSettings = (statement: Statement, { settings }: ViewTerms): Statement =>
+  settings ? { ...statement, settings } : statement
+
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
   readonly known: WeakMap<Session, Known<W>> = new WeakMap()
@@ -82,9 +85,7 @@ export class Lending<W extends Wire> {
   /** 1. The call joins the pool's queue. */
   borrow(request: Request, callback: Callback): void {
     const { take, readOf, context, settings } = this.backing.running
-    const { site, text, terms, signals } = request
-    const statement =
-      request.statement && terms.settings ? { ...request.statement, settings: terms.settings } : request.statement
+    const { site, statement, text, terms, signals } = request
     const borrow = new Borrow(this, request, callback)
     this.calls.begun()
     const refusal = abortErrorOf(signals) ?? (text && checkStandalone(context, text, site, this.dropIn.remedies))
@@ -92,7 +93,7 @@ export class Lending<W extends Wire> {
     const leave =
       terms.reading || terms.fork
         ? takeOnFiber(this.backing.running, this.dropIn.routeFor(terms.reading), request, borrow, this.mayBatch)
-        : take(settings.dropInTimeout, statement && readOf(statement, this.mayBatch), borrow)
+        : take(settings.dropInTimeout, statement && readOf(withSettings(statement, terms), this.mayBatch), borrow)
     if (signals) borrow.stopListening = onAbort(signals, (error) => borrow.abort(error, leave))
   }
 
