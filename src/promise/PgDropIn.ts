@@ -29,7 +29,6 @@ import { type GivenSettings, RequestSettings } from "../session/settings/request
 import type { Remedies } from "../session/statements/standalone.js"
 import type { TransactionOptions } from "../session/transactions/transaction.js"
 import type { Terms } from "../session/Wire.js"
-import { words } from "../sqltext/tokens.js"
 
 const shared = Symbol("shared")
 type SharedConfig = PoolConfig & { readonly [shared]?: RunningCluster }
@@ -55,9 +54,20 @@ const TAKES_NO_FUNCTION =
   "withSettings takes no function any more: ORMs and queues that batch calls would run them as another tenant. " +
   "It gives a view of the pool. Run the queries on that, as in drizzle(pool.withSettings(settings))."
 
-const viewMethods = words(
-  "query connect transaction listen end newClient _pulseQueue withSettings withLane withSignal withFiber readOnly"
-)
+const viewMethods = [
+  "query",
+  "connect",
+  "transaction",
+  "listen",
+  "end",
+  "newClient",
+  "_pulseQueue",
+  "withSettings",
+  "withLane",
+  "withSignal",
+  "withFiber",
+  "readOnly"
+]
 
 const nothing = (): void => {}
 

@@ -98,7 +98,7 @@ export const termsOf = (pool: View): ViewTerms => pool[state]?.terms ?? NO_TERMS
 export const makeView = <Pool extends View>(
   parent: Pool,
   changes: Partial<ViewTerms>,
-  methods: Iterable<string>
+  methods: ReadonlyArray<string>
 ): Pool => {
   const own: ViewState = {
     terms: { ...termsOf(parent), ...changes },
@@ -108,7 +108,7 @@ export const makeView = <Pool extends View>(
   const view = Object.defineProperty(Object.create(parent) as Pool, state, { value: own })
   // A wrapper that was assigned to the parent is often bound to it, and would run the view's calls without its terms.
   const ofClass = Object.getPrototypeOf(own.root) as Record<string, unknown>
-  return Object.assign(view, emitterMethods, Object.fromEntries(Array.from(methods, (name) => [name, ofClass[name]])))
+  return Object.assign(view, emitterMethods, Object.fromEntries(methods.map((name) => [name, ofClass[name]])))
 }
 
 export const inLane = (name: unknown): Partial<ViewTerms> => ({ lane: readLaneName(name) })
