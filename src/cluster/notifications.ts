@@ -63,7 +63,10 @@ export const makeNotifications = <R>(
             if (subscribers.has(subscriber)) subscribers.set(subscriber, lent)
             subscriber.hear({ _tag: last ? "Gap" : "Listening" })
           }
-          yield* Effect.matchEffect(lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`), {
+          const listen: Effect.Effect<unknown, QueryError> = channels.has(subscriber.channel)
+            ? Effect.void
+            : lent.query(`LISTEN ${pg.escapeIdentifier(subscriber.channel)}`)
+          yield* Effect.matchEffect(listen, {
             onSuccess: () => Effect.sync(begin),
             onFailure: (error) =>
               error.reason === "rejected" ? Effect.sync(() => fail(subscriber, error)) : Effect.fail(error)

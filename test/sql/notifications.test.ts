@@ -15,7 +15,7 @@ describe("listen and notify", () => {
       const fiber = yield* Effect.forkScoped(
         Stream.runForEach(stream, (event) => Effect.sync(() => seen.push(event.payload ?? event._tag ?? event)))
       )
-      return { fiber, until: (...expected) => eventually(Effect.void, () => expect(seen).toEqual(expected)) }
+      return { fiber, seen, until: (...expected) => eventually(Effect.void, () => expect(seen).toEqual(expected)) }
     })
   const sessions = Effect.map(server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'app'"), (rows) => rows.length)
 
@@ -46,18 +46,39 @@ describe("listen and notify", () => {
       const plain = yield* record(payloadsOf(sql, "news"))
       const events = yield* record(Stream.provideContext(PgSql.notifications("news"), context))
       yield* events.until("Listening")
+      // The stock `listen` does not say when it has begun, but a notification that arrives does.
+      yield* eventually(server.sql("NOTIFY news, 'before'"), () => expect(plain.seen).toContain("before"))
+      yield* server.sql("NOTIFY news, 'last'")
+      for (const { seen } of [plain, events]) yield* eventually(Effect.void, () => expect(seen.at(-1)).toBe("last"))
+      for (const { seen } of [plain, events]) seen.length = 0
       yield* Effect.all([
         Effect.promise(server.stop),
         Effect.sleep(2_500),
         Effect.promise(server.start),
-        events.until("Listening", "Gap")
+        events.until("Gap")
       ])
       yield* Effect.all([
         server.sql("NOTIFY news, 'back'"),
-        events.until("Listening", "Gap", "back"),
+        events.until("Gap", "back"),
         plain.until("back")
       ])
       expect(logs).toContainEqual(expect.stringContaining("may have been missed"))
+    })
+  )
+
+  it.scopedLive("listeners on one channel share a LISTEN, also after a lost connection", () =>
+    Effect.gen(function* () {
+      const proxy = yield* proxyTo(server)
+      const { context } = yield* connect(PgSql, `${server.urlAt(proxy.port)}?sslmode=disable`, { maxSize: 1 })
+      proxy.sent = ""
+      const listen = record(Stream.provideContext(PgSql.notifications("news"), context))
+      const listeners = yield* Effect.replicateEffect(listen, 20)
+      yield* Effect.forEach(listeners, ({ until }) => until("Listening"))
+      proxy.cut()
+      yield* Effect.forEach(listeners, ({ until }) => until("Listening", "Gap"))
+      yield* server.sql("NOTIFY news, 'all'")
+      yield* Effect.forEach(listeners, ({ until }) => until("Listening", "Gap", "all"))
+      expect(proxy.sent.match(/LISTEN "news"/g)).toHaveLength(2)
     })
   )
 
