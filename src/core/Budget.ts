@@ -12,8 +12,10 @@ const FULL_ROTATION = 1_000
 export const LINGER = 50
 /** If a close for another pool takes longer than this, a second connection is closed as well. */
 export const SLOW_CLOSE = 250
-/** For this long after a hung connect, a pool queues behind others that hold as many permits. */
-export const HUNG_CONNECT_MEMORY = 30_000
+/** About how long a hung connect keeps its permit. */
+const HUNG_CONNECT = 1_000
+/** The longest that hung connects put a pool behind others. */
+const LONGEST_DEMOTION = 30_000
 
 /** What a budget needs from a pool, or from anything else that takes permits. Each has a clock of its own. */
 export interface Member {
@@ -39,8 +41,10 @@ export class Share<Owner = unknown> {
   /** Set while it waits for a permit. */
   queue: Set<Share<Owner>> | undefined = undefined
   isBusy = false
-  /** Its last connect hung, so it queues behind others that hold as many permits. */
-  hadHungConnect = false
+  /** How many of its connects in a row have hung. */
+  hungConnects = 0
+  /** Until then it queues behind others that hold as many permits. */
+  demotedUntil = -Infinity
   private releasedAt = -Infinity
 
   constructor(
@@ -51,6 +55,22 @@ export class Share<Owner = unknown> {
 
   requested(now: number): void {
     this.isBusy = now - this.releasedAt < LINGER
+  }
+
+  /**
+   * One lost packet can make a connect hang, so the first costs a pool only its turn. The demotion grows with each
+   * further one, and with each other pool in that state, so that dead servers take up about one permit between them.
+   */
+  connectHung(now: number): void {
+    const { waitingAfterHang } = this.budget
+    const others = waitingAfterHang.size - Number(waitingAfterHang.has(this))
+    this.demotedUntil = now + Math.min(HUNG_CONNECT * (this.hungConnects++ + others), LONGEST_DEMOTION)
+  }
+
+  connected(slot: Slot<any>): void {
+    this.hungConnects = 0
+    this.demotedUntil = -Infinity
+    this.budget.released(slot)
   }
 
   released(slot: Slot<any>, now: number): void {
@@ -67,9 +87,11 @@ export class Budget<Owner = unknown> {
   used = 0
   waiting = 0
   readonly holders = new Set<Share<Owner>>()
+  /** The waiting members whose last connect hung. */
+  readonly waitingAfterHang = new Set<Share<Owner>>()
   /**
    * The waiting members, in order of priority: those below their floors, and then for each number of permits held, one queue
-   * without a hung connect and one with.
+   * for most and one for the demoted.
    */
   private readonly queues: Array<Set<Share<Owner>>> = []
   /** Slots that are closing to free a permit. Each is counted on to serve one waiting member. */
@@ -156,7 +178,11 @@ export class Budget<Owner = unknown> {
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {
-    const rank = waits && !this.isBelowFloor(share) ? 1 + 2 * share.permits + Number(share.hadHungConnect) : 0
+    const isAfterHang = waits && share.hungConnects > 0
+    if (isAfterHang) this.waitingAfterHang.add(share)
+    else this.waitingAfterHang.delete(share)
+    const isDemoted = isAfterHang && share.member.now() < share.demotedUntil
+    const rank = waits && !this.isBelowFloor(share) ? 1 + 2 * share.permits + Number(isDemoted) : 0
     const queue = waits ? (this.queues[rank] ??= new Set()) : undefined
     if (queue === share.queue) return
     this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)

@@ -1,5 +1,5 @@
 import { Backoff, type ConnectFailure, PARALLEL_CONNECTS } from "./Backoff.js"
-import { type Budget, HUNG_CONNECT_MEMORY, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
+import { type Budget, LINGER, Share, SLOW_CLOSE } from "./Budget.js"
 import { drawLifetime, idleDeadline, needsPing, reasonToClose } from "./expiry.js"
 import type { Lane } from "./Lane.js"
 import { Lanes } from "./Lanes.js"
@@ -47,8 +47,6 @@ export class PoolState<T extends Loan> implements Awaited {
   private earlyDeaths = 0
   /** When the latest connect that succeeded began. */
   private lastGoodConnectAt = -Infinity
-  /** When a hung connect was last given up to free its permit in a budget. */
-  private hungAt = -Infinity
   private mayAbandonConnect = true
 
   constructor(
@@ -236,10 +234,9 @@ export class PoolState<T extends Loan> implements Awaited {
     this.tasks.connected(slot, roundTrip, now)
     this.lastGoodConnectAt = Math.max(this.lastGoodConnectAt, slot.startedAt)
     this.mayAbandonConnect = true
-    this.hungAt = -Infinity
     slot.openedAt = now
     slot.idleSince = slot.verifiedAt = now
-    this.share?.budget.released(slot)
+    this.share?.connected(slot)
     slot.expiresAt = now + drawLifetime(this.limits, random)
     this.reuse(slot, undefined, true, now)
     this.watchTasks(now)
@@ -506,8 +503,10 @@ export class PoolState<T extends Loan> implements Awaited {
   /** Serves waiters from the idle connections, then starts the pings and connects that are still needed. */
   private balance(now: number): void {
     const lacksPermit = !this.closed && !this.suspended && this.supply(now)
-    if (this.share) this.share.hadHungConnect = now - this.hungAt < HUNG_CONNECT_MEMORY
-    this.share?.budget.setWaiting(this.share, lacksPermit)
+    const { share } = this
+    if (!share) return
+    share.budget.setWaiting(share, lacksPermit)
+    if (lacksPermit && now < share.demotedUntil) this.clock.wakeBy(share.demotedUntil)
   }
 
   /** Returns true when only the budget keeps it from a connect that a caller needs. */
@@ -583,7 +582,7 @@ export class PoolState<T extends Loan> implements Awaited {
 
   /** Closes a slot to free its permit for another pool. */
   private giveUp(slot: Slot<T>, now: number): void {
-    if (slot.phase === "connecting") this.hungAt = now
+    if (slot.phase === "connecting") this.share!.connectHung(now)
     this.close(slot, slot.phase === "connecting" ? undefined : "budget")
     this.lanes.free(slot)
     slot.taskSince = now

@@ -3,6 +3,10 @@ import { describe, expect, it } from "@effect/vitest"
 import { Effect, Exit, Fiber, onTestClock, Scope, seeded, TestClock, withLogger } from "#support/effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { TestDriver } from "effect-connection-pool/testing"
+import { readSettings } from "../../src/options/settings.js"
+import { makeBackground } from "../../src/pool/Background.js"
+import { genericKind } from "../../src/pool/ConnectionKind.js"
+import { startPool } from "../../src/pool/startPool.js"
 import { advance, borrowId, failureOf, failuresOf, fakePool, hold, settle } from "../support/fakePool.js"
 import { here, withLogs } from "../support/logs.js"
 
@@ -124,6 +128,61 @@ it.scoped("a tenant whose connects hang keeps one permit at most from the others
     expect(holders.map(({ connection }) => connection !== undefined)).toEqual([true, true])
   })
 )
+
+describe("on a budget for which some tenant always waits", () => {
+  const pass = (seconds) => Effect.replicateEffect(advance(100), 10 * seconds)
+  /** Like a database's pool, it knows that its server has not said a word. */
+  const unanswered = (budget) =>
+    Effect.gen(function* () {
+      const driver = yield* TestDriver.make()
+      const kind = { ...genericKind(driver.lifecycle), isAnswered: () => false }
+      const settings = readSettings({ budget, closeTimeout: 0 })
+      return { driver, pool: (yield* startPool(settings, kind, yield* makeBackground("dead"), "dead")).pool }
+    })
+  const withDead = (count) =>
+    Effect.gen(function* () {
+      const names = Array.from({ length: 10 }, (_, index) => `tenant-${index}`)
+      const { budget, pools } = yield* poolsOn(4, names, { closeTimeout: 0 })
+      const healthy = yield* Effect.forEach(pools, (pool) => load(pool, 1, 100))
+      const dead = yield* Effect.replicateEffect(unanswered(budget), count)
+      for (const { driver } of dead) yield* driver.always("connect", TestDriver.hang)
+      const tallies = yield* Effect.forEach(dead, ({ pool }) => load(pool, 1, 100))
+      return { budget, healthy, dead, tallies }
+    })
+  const sum = (tallies, field) => tallies.reduce((all, tally) => all + tally[field], 0)
+
+  it.scoped("one connect that gets no answer does not make its caller time out", () =>
+    Effect.gen(function* () {
+      const { budget } = yield* withDead(0)
+      const { pool, driver } = yield* unanswered(budget)
+      yield* driver.next("connect", TestDriver.hang)
+      const caller = yield* Effect.fork(borrowId(pool))
+      yield* pass(3)
+      expect(yield* failuresOf([caller])).toEqual([])
+    })
+  )
+
+  it.scoped("a tenant whose server is back after a few seconds is served within a few more", () =>
+    Effect.gen(function* () {
+      const { dead, tallies } = yield* withDead(1)
+      yield* Effect.all([pass(6), dead[0].driver.always("connect", TestDriver.succeed), pass(5)])
+      expect(tallies[0].served).toBeGreaterThan(0)
+    })
+  )
+
+  it.scoped("a dozen tenants whose connects hang leave most of it to the others", () =>
+    Effect.gen(function* () {
+      const { healthy } = yield* withDead(12)
+      // Each is tried once, since nothing tells it from a healthy one before.
+      yield* pass(5)
+      const before = { served: sum(healthy, "served"), failed: sum(healthy, "failed") }
+      yield* pass(20)
+      expect(sum(healthy, "failed")).toBe(before.failed)
+      // Four permits have room for 800 loans in that time.
+      expect(sum(healthy, "served") - before.served).toBeGreaterThan(550)
+    })
+  )
+})
 
 it.scoped("a connection that is slow to close is not waited for while others are idle", () =>
   Effect.gen(function* () {

@@ -57,11 +57,7 @@ describe("listen and notify", () => {
         Effect.promise(server.start),
         events.until("Gap")
       ])
-      yield* Effect.all([
-        server.sql("NOTIFY news, 'back'"),
-        events.until("Gap", "back"),
-        plain.until("back")
-      ])
+      yield* Effect.all([server.sql("NOTIFY news, 'back'"), events.until("Gap", "back"), plain.until("back")])
       expect(logs).toContainEqual(expect.stringContaining("may have been missed"))
     })
   )
