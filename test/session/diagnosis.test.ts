@@ -25,6 +25,11 @@ const inSlowMotion = (effect) =>
     return Effect.withClock(effect, slow)
   })
 
+/** Right after a stall of the process, the pool blames no loan. A test that has met one begins again, on a new pool. */
+const STALLED = "has just been stalled"
+const unlessStalled = (error) => (error.message.includes(STALLED) ? Effect.fail(STALLED) : Effect.succeed(error))
+const againIfStalled = (test) => Effect.retry(Effect.scoped(test), { while: (error) => error === STALLED, times: 10 })
+
 describe("verdicts on a real PostgreSQL", () => {
   const server = useServer(startPostgres)
   const poolOf = (options) =>
@@ -35,7 +40,7 @@ describe("verdicts on a real PostgreSQL", () => {
   const timeOut = (pool) =>
     Effect.zipRight(
       eventually(pool.stats, ({ active }) => expect(active).toBe(4)),
-      Effect.flip(ask(pool, "SELECT 1"))
+      Effect.flatMap(Effect.flip(ask(pool, "SELECT 1")), unlessStalled)
     )
   const underLoad = (pool, work) =>
     Effect.all([start(40, Effect.forever(Effect.ignore(work))), Effect.sleep(1_000)]).pipe(
@@ -71,7 +76,7 @@ describe("verdicts on a real PostgreSQL", () => {
       expect(worst.queryMillis).toBeLessThan(worst.heldMillis / 2)
       expect(other).toMatchObject({ count: 1, inTransaction: false })
       expect(message).toMatch(new RegExp(`held-idle.*${line}.*holds 3 of 4.*out of that loan or transaction\\.$`))
-    })
+    }).pipe(againIfStalled)
   )
 
   it.scopedLive("a helper's row shows the loan that is to blame, and not its oldest", () =>
@@ -90,7 +95,7 @@ describe("verdicts on a real PostgreSQL", () => {
         50
       )
       expect((yield* timeOut(pool)).diagnosis.holders).toMatchObject([{ span: "checkout", statement: undefined }])
-    })
+    }).pipe(againIfStalled)
   )
 
   it.scopedLive("a loan whose connection dies keeps the time of its statement", () =>
@@ -130,7 +135,7 @@ describe("verdicts on a real PostgreSQL", () => {
       })
       yield* eventually(Effect.void, () => expect(logs).toEqual([`WARN ${error.message} Incident 1 begins.`]))
       expect(JSON.stringify(error)).not.toContain("secret")
-    })
+    }).pipe(againIfStalled)
   )
 
   it.scopedLive("leak", () =>
@@ -142,7 +147,7 @@ describe("verdicts on a real PostgreSQL", () => {
         verdict: "leak",
         holders: [{ site: expect.stringContaining(line), count: 4 }]
       })
-    })
+    }).pipe(againIfStalled)
   )
 
   it.live("no leak: a listener, a lock holder, a slow query, an export, and a leader that watches its session", () =>
@@ -204,9 +209,9 @@ describe("verdicts on a real PostgreSQL", () => {
         const client = await pool.connect()
         const error = await pool.query("SELECT 1").catch((error) => error)
         return (client.release(), error)
-      })
+      }).pipe(Effect.flatMap(unlessStalled))
       expect(message).toMatch(new RegExp(`${outer}.*Callers wait at \\S*${inner}.*use its client there`))
-    })
+    }).pipe(againIfStalled)
   )
 
   it.scopedLive("a line that is busy is not blamed for another's idling, once that has ended", () =>
