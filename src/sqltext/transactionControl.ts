@@ -33,7 +33,7 @@ const begins = /^(begin(?! not atomic)|start transaction)\b/
 const ends = /^(commit|end|rollback|abort)\b(?! (\w+ )?to\b)/
 /** On MySQL, LOCAL means the session. */
 const setsTerms: Record<Syntax, RegExp> = {
-  postgres: /^set (local |session )?transaction( (?!snapshot)|_isolation )/,
+  postgres: /^set (local |session )?transaction( (?!snapshot)|_(isolation|deferrable) )/,
   mysql: /^set transaction /
 }
 /** For a text that cannot be split, as after `'it\'s'`. The server refuses a commit, unless one of these has removed its guard. */
@@ -63,7 +63,8 @@ const grammar: Record<Syntax, RegExp> = {
     `(begin( work| transaction)?|start transaction)( ${PG_MODES})?`,
     `(commit|end|rollback|abort)( work| transaction)?${CHAIN}`,
     `set (local |session )?transaction ${PG_MODES}`,
-    `set (local |session )?transaction_isolation (=|to) ['"]?${LEVEL}['"]?`
+    `set (local |session )?transaction_isolation (=|to) ['"]?${LEVEL}['"]?`,
+    `set (local |session )?transaction_deferrable (=|to) ['"]?(on|off|true|false|yes|no|1|0)['"]?`
   ),
   mysql: anyOf(
     `begin( work)?|start transaction( ${eitherOrBoth(SNAPSHOT, ACCESS)})?`,

@@ -163,6 +163,7 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
       for (const text of [
         "SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE",
         "SET transaction_isolation='serializable'",
+        "SET transaction_deferrable = on",
         "SET LOCAL transaction_isolation TO 'read committed'"
       ])
         expect((await pool.transaction((client) => client.query(text))).command).toBe("SET")
