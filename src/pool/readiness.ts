@@ -4,9 +4,9 @@ import { readStats } from "./inspect.js"
 import type { Lender } from "./Lender.js"
 import type { Parts } from "./parts.js"
 
-const PROBE_WAIT = 1_000
+export const PROBE_WAIT = 1_000
 /** Anybody may send probes, and repeated bad logins can lock an account. */
-const PAUSE_AFTER = { permanent: DELAY_AFTER_PERMANENT_FAILURE, passing: 500 }
+export const PAUSE_AFTER = { permanent: DELAY_AFTER_PERMANENT_FAILURE, passing: 500 }
 
 /** An empty pool has to try a connect, unless its last one succeeded. So a probe wakes no sleeping database. */
 export const probeReadiness = (parts: Parts, use: Lender<unknown>["use"]): Effect.Effect<boolean> =>

@@ -24,6 +24,7 @@ import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
 import { type Callback, type Loan, Request, SITE_DEPTH } from "./Request.js"
+import { SetUpCheck } from "./SetUpCheck.js"
 import { takeOnFiber } from "./takeOnFiber.js"
 import { NO_TERMS, type ViewTerms } from "./view.js"
 
@@ -50,6 +51,8 @@ export interface DropIn<W extends Wire, Client = W["client"]> {
   readonly remedies: Remedies
   routeFor(reading: ReadOptions | undefined): Route<W>
   connectHooks(): Array<Hook>
+  /** A connection is about to have its first loan. */
+  connected?(): void
   /** A connection is gone. `first` is the client that the hooks saw, and `last` that of its latest loan. */
   lost?(first: Client, last: Client, diedIdle: { readonly cause: unknown } | undefined): void
 }
@@ -70,6 +73,7 @@ const withSettings = (statement: Statement, { settings }: ViewTerms): Statement 
 export class Lending<W extends Wire> {
   readonly calls = new Calls()
   readonly known: WeakMap<Session, Known<W>> = new WeakMap()
+  readonly setUps: SetUpCheck
   /** Bound, and so with no stack frame of its own. */
   readonly captureSite: (text: unknown) => Site | undefined
   private readonly mayBatch = (session: Session): boolean => this.known.has(session) && !setUpReplacedQuery(session)
@@ -80,6 +84,11 @@ export class Lending<W extends Wire> {
   ) {
     const { sites } = backing.running
     this.captureSite = sites.capture.bind(sites, SITE_DEPTH)
+    this.setUps = new SetUpCheck(
+      backing.running,
+      () => dropIn.connectHooks().length > 0,
+      async (signal) => (await this.borrowForItself({ ...NO_TERMS, signals: [signal] })).release()
+    )
   }
 
   /** 1. The call joins the pool's queue. */
@@ -99,16 +108,17 @@ export class Lending<W extends Wire> {
 
   /** The sandbox's connection is borrowed like any other, so that the `connect` listeners have set it up. */
   sandbox(): Promise<OpenSandbox> {
-    const request = Object.assign(new Request(undefined, NO_TERMS), { isForSandbox: true })
-    return this.backing.running.sandboxes.openForAll(
-      () =>
-        new Promise((resolve, reject) =>
-          this.borrow(request, (error, borrowed: Borrowed) =>
-            error
-              ? reject(error)
-              : resolve({ session: request.session as Session<W>, release: () => borrowed.release(false) })
-          )
-        )
+    return this.backing.running.sandboxes.openForAll(() => this.borrowForItself(NO_TERMS))
+  }
+
+  private borrowForItself(terms: ViewTerms): Promise<{ session: Session<W>; release: () => void }> {
+    const request = Object.assign(new Request(undefined, terms), { isInternal: true })
+    return new Promise((resolve, reject) =>
+      this.borrow(request, (error, borrowed: Borrowed) =>
+        error
+          ? reject(error)
+          : resolve({ session: request.session as Session<W>, release: () => borrowed.release(false) })
+      )
     )
   }
 
@@ -185,13 +195,16 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     lending.known.set(session, known)
     known.stopWatching = watchForDeath(session, known, dropIn)
     backing.reached?.()
+    if (!session.sandbox) dropIn.connected?.()
     const hooks = session.sandbox ? [] : dropIn.connectHooks()
     if (hooks.length === 0) return this.hand(known, end)
     this.phase = "setting-up"
+    lending.setUps.begun()
     const { background, settings } = backing.running
     const setUp = runConnectHooks(session, [(first) => (known.first = first), ...hooks], settings.connectTimeout)
     const goOn = (exit: Exit.Exit<unknown, unknown>): void => {
       connection.renewClient()
+      lending.setUps.ended(session, Exit.isSuccess(exit))
       if (Exit.isSuccess(exit) && this.phase === "setting-up") return this.hand(known, end)
       if (Exit.isFailure(exit)) session.discard()
       else known.holder = undefined
@@ -214,7 +227,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     if (this.request.isPoolQuery) session.expectLast()
     this.lending.calls.served()
     if (session.failure) this.giveBack("failure")
-    if (this.request.isForSandbox) this.callback(undefined, this)
+    if (this.request.isInternal) this.callback(undefined, this)
     else this.lending.dropIn.lent(this, client)
   }
 
@@ -280,7 +293,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     const { session } = this.connection
     lending.known.get(session)!.holder = undefined
-    if (outcome === "success" && !this.request.isPoolQuery && !this.request.isForSandbox)
+    if (outcome === "success" && !this.request.isPoolQuery && !this.request.isInternal)
       warnOfLostEffect(session, this.request.site)
     if (outcome === "success" && this.request.isPoolQuery && session.inTransaction())
       this.request.undone = leftOpen(lending.dropIn.remedies)

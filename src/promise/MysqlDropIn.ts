@@ -164,7 +164,6 @@ export const DropIn: new (options: PoolOptions) => object = class Pool extends B
       maxIdle: settings.maxIdle ?? settings.maxSize,
       idleTimeout: settings.idleTimeout
     })
-    addTools(this, backing.running, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
       routeFor: () => directRoute(backing.running),
@@ -172,6 +171,7 @@ export const DropIn: new (options: PoolOptions) => object = class Pool extends B
       refused: (callback, error) => callback(withMysql2Code(error, settings.maxWait > 0)),
       connectHooks: () => listenersOf(this, "connection").map((hook) => (client) => hook(markAsPooled(client)))
     })
+    addTools(this, lending)
     const getConnection = tracedBorrow(this, (callback: Callback) => borrow(this, this[own], callback))
     Object.defineProperty(this, own, { value: { running: backing.running, lending, getConnection } })
   }
@@ -248,6 +248,6 @@ export const DropIn: new (options: PoolOptions) => object = class Pool extends B
       withLane: { value: (name: string) => this.withLane(name).promise(kind) },
       withSignal: { value: (signal: AbortSignal) => this.withSignal(signal).promise(kind) }
     }
-    return addTools(Object.defineProperties(wrapper, views), this[own].running, () => this[own].lending.sandbox())
+    return addTools(Object.defineProperties(wrapper, views), this[own].lending)
   }
 }

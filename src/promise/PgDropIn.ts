@@ -153,16 +153,15 @@ export const DropIn: new (config?: PoolConfig | null) => object = class Pool ext
         set: resizeTo.bind(null, pool)
       }
     })
-    addTools(this, backing.running, () => lending.sandbox())
     const lending = new Lending(backing, {
       remedies,
       routeFor: (reading) => backing.running.cluster.routeFor(reading),
       lent: (borrowed, client) => lend(this, borrowed, client),
       batched: (callback, error, result) => callback(undefined, answering(error, result), nothing),
       refused: (callback, error) => callback(inPgsWords(error), undefined, nothing),
+      connected: () => this.log("new client connected"),
       connectHooks: () => {
         const { onConnect, verify } = config
-        this.log("new client connected")
         return [onConnect, ...listenersOf(this, "connect"), verify && promisify(verify)].filter(Boolean) as Array<Hook>
       },
       lost: (first, last, diedIdle) => {
@@ -175,6 +174,7 @@ export const DropIn: new (config?: PoolConfig | null) => object = class Pool ext
         this.emit("remove", first)
       }
     })
+    addTools(this, lending)
     const subscriptions = new Subscriptions(backing.running, lending.calls)
     Object.defineProperty(this, own, { value: { running: backing.running, lending, subscriptions } })
   }

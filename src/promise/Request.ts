@@ -27,8 +27,8 @@ export class Request extends AsyncResource {
   loan: Loan | undefined = undefined
   /** Set if its statement succeeded but left a transaction open, which the pool will roll back. */
   undone: Error | undefined = undefined
-  /** Set if the pool itself borrows, for a sandbox. The drop-in then shows the client to nobody. */
-  declare isForSandbox?: true
+  /** Set if the pool itself borrows, for a sandbox or a readiness probe. The drop-in then shows the client to nobody. */
+  declare isInternal?: true
 
   constructor(
     readonly site: Site | undefined,

@@ -7,6 +7,7 @@ import { BadOption } from "../options/rules.js"
 import type { ConnectionPool, Observable } from "../pool/api.js"
 import { configError } from "../pool/errors.js"
 import type { DatabasePool } from "../session/startDatabasePool.js"
+import type { Lending } from "./Lending.js"
 import { run } from "./run.js"
 import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 
@@ -56,12 +57,10 @@ export const toolsOf = ({ pool }: Pick<DatabasePool, "pool">): Omit<PoolTools, "
 })
 
 /** They are not enumerable, as methods are not. */
-export const addTools = <Pool extends object>(
-  target: Pool,
-  running: Pick<DatabasePool, "pool">,
-  sandbox: PoolTools["sandbox"]
-): Pool & PoolTools => {
-  for (const [name, value] of Object.entries({ ...toolsOf(running), sandbox })) {
+export const addTools = <Pool extends object>(target: Pool, lending: Lending<any>): Pool & PoolTools => {
+  const { observable } = lending.setUps
+  const tools: PoolTools = { ...toolsOf(lending.backing.running), observable, sandbox: () => lending.sandbox() }
+  for (const [name, value] of Object.entries(tools)) {
     if (!(name in target)) Object.defineProperty(target, name, { value, writable: true, configurable: true })
   }
   return target as Pool & PoolTools

@@ -162,6 +162,42 @@ describe("statusHandler", () => {
     expect((await get("/ready", "guest")).status).toBe(503)
   })
 
+  const withHook = {
+    "pg's onConnect": (hook) => openPg({ onConnect: hook }),
+    "pg's connect listener": (hook) => openPg().on("connect", hook),
+    "mysql2's connection listener": (hook) => openMysql().on("connection", hook)
+  }
+
+  it.each(Object.keys(withHook))("is not ready while %s fails, and is once it passes", async (name) => {
+    let [isBroken, runs] = [true, 0]
+    const pool = withHook[name](async () => {
+      runs++
+      if (isBroken) throw new Error("no such schema")
+    })
+    const origin = await listen(statusHandler(pool, { authorize }))
+    const ready = async () => (await fetch(`${origin}/ready`)).status
+    await until(async () => expect([await ready(), runs > 0]).toEqual([503, true]))
+    const before = { runs, at: performance.now() }
+    expect(await Promise.all(Array.from({ length: 50 }, ready))).toEqual(Array(50).fill(503))
+    expect(runs - before.runs).toBeLessThanOrEqual(1 + (performance.now() - before.at) / 500)
+
+    isBroken = false
+    await until(async () => expect(await ready()).toBe(200))
+    const passedRuns = runs
+    await pool.invalidateAll()
+    expect([await ready(), runs]).toEqual([200, passedRuns])
+  })
+
+  it("is not ready while its first onConnect hangs", async () => {
+    let [hasBegun, finish] = []
+    const gate = new Promise((resolve) => (finish = resolve))
+    const origin = await listen(statusHandler(openPg({ onConnect: () => ((hasBegun = true), gate) }), { authorize }))
+    const ready = async () => (await fetch(`${origin}/ready`)).status
+    await until(async () => expect([await ready(), hasBegun]).toEqual([503, true]))
+    finish()
+    await until(async () => expect(await ready()).toBe(200))
+  })
+
   it("refuses a missing check, and another library's pool", () => {
     expect(() => statusHandler(openPg(), {})).toThrow("authorize is missing")
     expect(() => statusHandler(new pg.Pool(), { authorize })).toThrow("not a pool of this library")
