@@ -45,6 +45,8 @@ export class Share<Owner = unknown> {
   hungConnects = 0
   /** Until then it queues behind others that hold as many permits. */
   demotedUntil = -Infinity
+  /** The budget's count of recoveries at its latest hung connect. */
+  private recoveriesAtHang = 0
   private releasedAt = -Infinity
 
   constructor(
@@ -58,16 +60,23 @@ export class Share<Owner = unknown> {
   }
 
   /**
-   * One lost packet can make a connect hang, so the first costs a pool only its turn. The demotion grows with each
-   * further one, and with each other pool in that state, so that dead servers take up about one permit between them.
+   * One lost packet can make a connect hang, so the first costs a pool only its turn. From the second, the demotion
+   * grows with each, and with each other pool in that state, so that dead servers take up about one permit between them.
    */
   connectHung(now: number): void {
     const { waitingAfterHang } = this.budget
     const others = waitingAfterHang.size - Number(waitingAfterHang.has(this))
-    this.demotedUntil = now + Math.min(HUNG_CONNECT * (this.hungConnects++ + others), LONGEST_DEMOTION)
+    const earlier = this.hungConnects++
+    if (earlier > 0) this.demotedUntil = now + Math.min(HUNG_CONNECT * (earlier + others), LONGEST_DEMOTION)
+    this.recoveriesAtHang = this.budget.recoveries
+  }
+
+  get isDemoted(): boolean {
+    return this.recoveriesAtHang === this.budget.recoveries && this.member.now() < this.demotedUntil
   }
 
   connected(slot: Slot<any>): void {
+    if (this.hungConnects > 1) this.budget.noteRecovery()
     this.hungConnects = 0
     this.demotedUntil = -Infinity
     this.budget.released(slot)
@@ -89,6 +98,8 @@ export class Budget<Owner = unknown> {
   readonly holders = new Set<Share<Owner>>()
   /** The waiting members whose last connect hung. */
   readonly waitingAfterHang = new Set<Share<Owner>>()
+  /** How often a member has connected after a demotion. */
+  recoveries = 0
   /**
    * The waiting members, in order of priority: those below their floors, and then for each number of permits held, one queue
    * for most and one for the demoted.
@@ -181,13 +192,19 @@ export class Budget<Owner = unknown> {
     const isAfterHang = waits && share.hungConnects > 0
     if (isAfterHang) this.waitingAfterHang.add(share)
     else this.waitingAfterHang.delete(share)
-    const isDemoted = isAfterHang && share.member.now() < share.demotedUntil
+    const isDemoted = isAfterHang && share.isDemoted
     const rank = waits && !this.isBelowFloor(share) ? 1 + 2 * share.permits + Number(isDemoted) : 0
     const queue = waits ? (this.queues[rank] ??= new Set()) : undefined
     if (queue === share.queue) return
     this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)
     share.queue = queue?.add(share)
     this.mayHaveSpare = true
+  }
+
+  /** Pools often share a server or a network, so when one is back, every demotion ends. */
+  noteRecovery(): void {
+    this.recoveries++
+    for (const share of this.waitingAfterHang) this.setWaiting(share, true)
   }
 
   released(slot: Slot<any>): void {

@@ -151,9 +151,10 @@ describe("on a budget for which some tenant always waits", () => {
     })
   const sum = (tallies, field) => tallies.reduce((all, tally) => all + tally[field], 0)
 
-  it.scoped("one connect that gets no answer does not make its caller time out", () =>
+  it.scoped.each([0, 12])("one connect that gets no answer makes no caller time out, beside %i dead tenants", (count) =>
     Effect.gen(function* () {
-      const { budget } = yield* withDead(0)
+      const { budget } = yield* withDead(count)
+      yield* pass(count)
       const { pool, driver } = yield* unanswered(budget)
       yield* driver.next("connect", TestDriver.hang)
       const caller = yield* Effect.fork(borrowId(pool))
@@ -170,11 +171,21 @@ describe("on a budget for which some tenant always waits", () => {
     })
   )
 
+  it.scoped("tenants that share an outage come back together", () =>
+    Effect.gen(function* () {
+      const { dead, tallies } = yield* withDead(12)
+      yield* pass(15)
+      for (const { driver } of dead) yield* driver.always("connect", TestDriver.succeed)
+      yield* pass(5)
+      expect(tallies.filter(({ served }) => served === 0)).toEqual([])
+    })
+  )
+
   it.scoped("a dozen tenants whose connects hang leave most of it to the others", () =>
     Effect.gen(function* () {
       const { healthy } = yield* withDead(12)
-      // Each is tried once, since nothing tells it from a healthy one before.
-      yield* pass(5)
+      // Each is tried twice, since nothing tells it from a healthy one before.
+      yield* pass(10)
       const before = { served: sum(healthy, "served"), failed: sum(healthy, "failed") }
       yield* pass(20)
       expect(sum(healthy, "failed")).toBe(before.failed)
