@@ -143,6 +143,8 @@ export class Incidents {
   hasNewCause(isOver: boolean): boolean {
     const { next } = this
     if (!next) return false
+    // Its start is logged at once, with its number, so it must not turn into a part of mere queueing.
+    if (next.isSerious && !this.open!.isSerious) return true
     const length = next.troubledAt - next.startedAt
     return next.verdict === "undersized"
       ? length >= BACKLOG

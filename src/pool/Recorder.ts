@@ -183,7 +183,7 @@ export class Recorder {
       // It was too brief to be told from the one before until now.
       const { id, verdict, message } = this.incidents.readOpen()!
       const start = `Pool "${this.parts.settings.name}" had other trouble too. [${verdict}] ${message} Incident ${id} begins.`
-      this.parts.background.fork(Effect.logWarning(start))
+      if (this.isSerious) this.parts.background.fork(Effect.logWarning(start))
     }
     if (this.isOpen) this.endOpen(false)
     this.lastRefusal = undefined

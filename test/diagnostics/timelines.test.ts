@@ -252,6 +252,24 @@ describe("history", () => {
     })
   )
 
+  it.effect("timeouts of another cause, amid mere queueing, are logged under the number that the history has", () =>
+    withLogs(function* (logs) {
+      const { pool } = yield* fakePool({ maxSize: 2, waitTimeout: 900 })
+      const quick = pool.use(() => Effect.sleep(10))
+      const steady = yield* workers(6, quick)
+      yield* watch(pool, 600, 10)
+      const slow = pool.use(() => Effect.sleep(1_500))
+      yield* Effect.andThen(start(2, slow), watch(pool, 400, 10))
+      yield* Effect.andThen(Fiber.interruptAll(steady), watch(pool, 15, 1_000))
+      const ids = (yield* pool.history).incidents.filter(({ timeouts }) => timeouts > 0).map(({ id }) => id)
+      expect(ids).toHaveLength(1)
+      expect(logs.flatMap((log) => /Incident \d+ (begins|of)/.exec(log)?.[0] ?? [])).toEqual([
+        `Incident ${ids[0]} begins`,
+        `Incident ${ids[0]} of`
+      ])
+    })
+  )
+
   it.effect("steady queueing is one incident that is not logged, and a slow loan in it flips no verdict", () =>
     withLogs(function* (logs) {
       const { pool } = yield* fakePool({ maxSize: 3 })
