@@ -49,8 +49,13 @@ export class PoolClosedError extends Data.TaggedError("PoolClosedError")<{
 /** Every way in which a borrow can fail. */
 export type ConnectionPoolError = WaitTimeoutError | WaitQueueFullError | ConnectError | DeadlockError | PoolClosedError
 
-for (const { prototype } of [WaitTimeoutError, WaitQueueFullError, ConnectError, DeadlockError, PoolClosedError]) {
-  Object.defineProperty(prototype, PoolErrorId, { value: true })
+/** Effect 4 has `console.log` print an error as a plain object, with no stack and its message among the fields. */
+export const printAsError = ({ prototype }: { readonly prototype: Error }): void =>
+  void Object.defineProperty(prototype, Symbol.for("nodejs.util.inspect.custom"), { value: undefined })
+
+for (const type of [WaitTimeoutError, WaitQueueFullError, ConnectError, DeadlockError, PoolClosedError]) {
+  Object.defineProperty(type.prototype, PoolErrorId, { value: true })
+  printAsError(type)
 }
 
 /**
@@ -82,12 +87,12 @@ export const findAllInside = (error: unknown, test: (inner: unknown) => boolean)
 
 export const findInside = (error: unknown, test: (inner: unknown) => boolean): unknown => findAllInside(error, test)[0]
 
-const connectErrors = new WeakMap<object, ConnectError>()
+const poolErrors = new WeakMap<object, ConnectionPoolError>()
 
-/** The driver's own error, which is what Promise code expects. `findConnectionPoolError` still finds this one from it. */
-export const causeOnly = (error: ConnectError): unknown => {
-  if (error.cause instanceof Object) connectErrors.set(error.cause, error)
-  return error.cause
+/** Promise code expects the driver's own error. `findConnectionPoolError` still finds the pool's from it. */
+export const inPlaceOf = <E>(error: ConnectionPoolError, drivers: E): E => {
+  if (drivers instanceof Object) poolErrors.set(drivers, error)
+  return drivers
 }
 
 /**
@@ -95,8 +100,8 @@ export const causeOnly = (error: ConnectError): unknown => {
  * @example const isBusy = (error: unknown) => findConnectionPoolError(error) !== undefined
  */
 export const findConnectionPoolError = (error: unknown): ConnectionPoolError | undefined => {
-  const found = findInside(error, (inner) => isConnectionPoolError(inner) || connectErrors.has(inner as object))
-  return connectErrors.get(found as object) ?? (found as ConnectionPoolError | undefined)
+  const found = findInside(error, (inner) => isConnectionPoolError(inner) || poolErrors.has(inner as object))
+  return poolErrors.get(found as object) ?? (found as ConnectionPoolError | undefined)
 }
 
 /** An option has a value that the pool cannot use. */
@@ -104,5 +109,6 @@ export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{
   readonly option: string
   readonly message: string
 }> {}
+printAsError(PoolConfigError)
 
 export const configError = ({ option, message }: BadOption): PoolConfigError => new PoolConfigError({ option, message })

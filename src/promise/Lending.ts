@@ -1,19 +1,17 @@
 // A borrow from Promise code, from top to bottom. As a rule it starts no fiber.
 import { setImmediate } from "node:timers"
-import { Effect, Exit } from "effect"
+import { Effect, Exit, Fiber } from "effect"
 import { errorOf } from "#effect"
 import type { ReadOptions } from "../cluster/readOnly.js"
 import type { Tally } from "../diagnostics/Loops.js"
 import { type Site, Unrecorded } from "../diagnostics/site.js"
 import type { Outcome } from "../pool/ConnectionKind.js"
-import { causeOnly, ConnectError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
 import type { End, Taker } from "../pool/startPool.js"
 import { abortLoan } from "../session/cancel/abortRaw.js"
 import { abortErrorOf, onAbort } from "../session/cancel/signals.js"
 import { setUpReplacedQuery } from "../session/guardClient.js"
 import type { LentConnection } from "../session/LentConnection.js"
-import { markOutcome } from "../session/outcomeMarks.js"
 import type { OpenSandbox } from "../session/sandbox/Sandboxes.js"
 import type { Session } from "../session/Session.js"
 import { checkStandalone, leftOpen, type Remedies, warnOfLostEffect } from "../session/statements/standalone.js"
@@ -23,6 +21,7 @@ import type { Statement, Wire } from "../session/Wire.js"
 import { Calls } from "./Calls.js"
 import { type Hook, runConnectHooks } from "./connectHooks.js"
 import { awaitAbandoned } from "./lateStream.js"
+import { asDriverError } from "./refusals.js"
 import { type Callback, type Loan, Request, SITE_DEPTH } from "./Request.js"
 import { SetUpCheck } from "./SetUpCheck.js"
 import { takeOnFiber } from "./takeOnFiber.js"
@@ -112,7 +111,7 @@ export class Lending<W extends Wire> {
   }
 
   private borrowForItself(terms: ViewTerms): Promise<{ session: Session<W>; release: () => void }> {
-    const request = Object.assign(new Request(undefined, terms), { isInternal: true })
+    const request = Object.assign(new Request(new Unrecorded(), terms), { isInternal: true })
     return new Promise((resolve, reject) =>
       this.borrow(request, (error, borrowed: Borrowed) =>
         error
@@ -124,6 +123,7 @@ export class Lending<W extends Wire> {
 
   /** Calls that were made before this still get their turn. */
   async end(): Promise<void> {
+    this.setUps.close()
     await this.calls.close(() => Effect.runPromise(this.backing.close))
     // The sessions of a shared pool live on, and would keep this one from being collected.
     for (const session of allConnections(this.backing.running)) this.known.get(session)?.stopWatching?.()
@@ -139,6 +139,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
   isAborted = false
   stopListening: (() => void) | undefined = undefined
   private phase: "waiting" | "setting-up" | "handed" | "refused" = "waiting"
+  private stopSetUp: (() => void) | undefined = undefined
   connection!: LentConnection<W>
   private returnPermit!: () => void
   /** Set until the connection has gone back. */
@@ -163,8 +164,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     this.stopListening?.()
     calls.served()
     calls.ended()
-    const shown = error instanceof ConnectError ? markOutcome(causeOnly(error), "not-stored") : error
-    this.request.runInAsyncScope(() => dropIn.refused(this.callback, shown))
+    this.request.runInAsyncScope(() => dropIn.refused(this.callback, asDriverError(error)))
   }
 
   batched(error: Error | undefined, result: unknown): void {
@@ -211,7 +211,10 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
       end("failure")
       if (Exit.isFailure(exit) && this.phase === "setting-up") this.refused(errorOf(exit.cause))
     }
-    background.fork(setUp).addObserver((exit) => this.request.runInAsyncScope(() => process.nextTick(goOn, exit)))
+    const fiber = background.fork(setUp)
+    fiber.addObserver((exit) => this.request.runInAsyncScope(() => process.nextTick(goOn, exit)))
+    // A caller's abort leaves the set-up to end for the next one. A probe is aborted only when the pool ends.
+    if (this.request.isInternal) this.stopSetUp = () => void Effect.runFork(Fiber.interrupt(fiber))
   }
 
   /** 4. The borrower gets its client. */
@@ -271,6 +274,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
       return process.nextTick(() => session.whenIdle(() => this.giveBack("cut-short")))
     }
     if (this.phase === "waiting") leaveQueue()
+    else this.stopSetUp?.()
     this.phase = "refused"
     refuseSoon((error) => this.refused(error), error)
   }

@@ -10,6 +10,7 @@ import { WaitQueueFullError } from "../pool/errors.js"
 import { refuseSoon } from "../pool/fibers.js"
 import { includeListenersOf, listenersOf } from "./connectHooks.js"
 import { type Borrowed, Lending } from "./Lending.js"
+import { afterEnd } from "./refusals.js"
 import { type PoolOptions, translateMysql } from "./mysqlConfig.js"
 import { startOwnPool } from "./ownPool.js"
 import { type Callback, Request, SITE_DEPTH } from "./Request.js"
@@ -98,7 +99,7 @@ const runStandalone = (
 const borrow = (pool: PoolInternals, state: Own, callback: Callback): void => {
   const { running, lending, request = new Request(undefined, termsOf(pool)) } = state
   state.request = undefined
-  if (state.ending) return refuseSoon(callback, new Error(CLOSED))
+  if (state.ending) return refuseSoon(callback, afterEnd(running, new Error(CLOSED)))
   if (pool.listenerCount("enqueue") === 0) return lending.borrow(request, callback)
   const before = running.stats()
   lending.borrow(request, callback)
@@ -189,7 +190,7 @@ export const DropIn: new (options: PoolOptions) => object = class Pool extends B
   }
 
   override getConnection(callback: Callback): void {
-    if (this[ended]) return refuseSoon(callback, new Error(CLOSED))
+    if (this[ended]) return refuseSoon(callback, afterEnd(this[own].running, new Error(CLOSED)))
     this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH), termsOf(this))
     this[own].getConnection(callback)
   }

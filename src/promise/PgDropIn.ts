@@ -15,6 +15,7 @@ import { runningPools } from "../postgres/start.js"
 import { type Hook, listenersOf } from "./connectHooks.js"
 import { type Backing, type Borrowed, Lending } from "./Lending.js"
 import { type ListenOptions, POOL_HAS_ENDED, type Subscription, Subscriptions } from "./listen.js"
+import { afterEnd } from "./refusals.js"
 import { startOwnPool } from "./ownPool.js"
 import { connectionStringOf, type PoolConfig, translatePg } from "./pgConfig.js"
 import { type Callback, Request, SITE_DEPTH } from "./Request.js"
@@ -227,7 +228,8 @@ export const DropIn: new (config?: PoolConfig | null) => object = class Pool ext
 
   override connect(callback?: PendingItem["callback"]): unknown {
     // pg rejects without yielding to the event loop, so a loop that retries would starve the process.
-    if (this.ending && callback) return super.connect((error) => refuseSoon(callback as Callback, error))
+    if (this.ending && callback)
+      return super.connect((error) => refuseSoon(callback as Callback, afterEnd(this[own].running, error as Error)))
     if (this.ending) return new Promise((_, reject) => this.connect(reject))
     const request = (this[own].request ??= new Request(this[own].running.sites.capture(SITE_DEPTH), termsOf(this)))
     this[own].callback = callback
@@ -254,14 +256,14 @@ export const DropIn: new (config?: PoolConfig | null) => object = class Pool ext
     onPayload: (payload: string) => unknown,
     options: ListenOptions | null = null
   ): Promise<Subscription> {
-    if (this.ending) return Promise.reject(new Error(POOL_HAS_ENDED))
+    if (this.ending) return Promise.reject(afterEnd(this[own].running, new Error(POOL_HAS_ENDED)))
     return this[own].subscriptions.listen(channel, onPayload, options, termsOf(this).signals)
   }
 
   writeToken(): Promise<string> {
     const { running, lending } = this[own]
     return this.ending
-      ? Promise.reject(new Error(POOL_HAS_ENDED))
+      ? Promise.reject(afterEnd(running, new Error(POOL_HAS_ENDED)))
       : lending.calls.keepAliveFor(run(running.cluster.token))
   }
 

@@ -12,8 +12,10 @@ export class SetUpCheck {
   private latest: "none" | "running" | "passed" | "failed" = "none"
   private failedAt = -Infinity
   private readonly passed = new WeakSet<Session>()
-  /** Probes that come at once share one borrow. */
+  /** Probes share one borrow until it ends, so that listeners which hang cost one connection. */
   private borrowing: Promise<unknown> | undefined = undefined
+  private stopBorrowing: AbortController | undefined = undefined
+  private isClosed = false
 
   constructor(
     private readonly running: DatabasePool<any, unknown>,
@@ -32,11 +34,16 @@ export class SetUpCheck {
     else this.failedAt = performance.now()
   }
 
+  close(): void {
+    this.isClosed = true
+    this.stopBorrowing?.abort()
+  }
+
   get observable(): Observable {
     const { pool } = this.running
     const canConnect = (pool as typeof pool & Record<typeof checkReady, () => Effect.Effect<boolean>>)[checkReady]
     const check = (): Effect.Effect<boolean> =>
-      Effect.flatMap(canConnect(), (can) => (can ? Effect.promise(() => this.probe()) : Effect.succeed(false)))
+      Effect.flatMap(canConnect(), (can) => (can ? this.probe() : Effect.succeed(false)))
     return Object.create(pool, { [checkReady]: { value: check } }) as Observable
   }
 
@@ -45,14 +52,18 @@ export class SetUpCheck {
     return this.latest !== "passed" && this.hasListeners() && !this.running.connections().some(isSetUp)
   }
 
-  private async probe(): Promise<boolean> {
-    if (!this.isInDoubt || this.running.stats().suspended) return true
-    if (performance.now() - this.failedAt < PAUSE_AFTER.passing) return false
-    this.borrowing ??= this.borrowOnce(AbortSignal.timeout(PROBE_WAIT))
+  private probe(): Effect.Effect<boolean> {
+    if (this.isClosed) return Effect.succeed(false)
+    if (!this.isInDoubt || this.running.stats().suspended) return Effect.succeed(true)
+    if (performance.now() - this.failedAt < PAUSE_AFTER.passing) return Effect.succeed(false)
+    const borrowing = (this.borrowing ??= this.borrowOnce((this.stopBorrowing = new AbortController()).signal)
       .catch(() => {})
-      .finally(() => (this.borrowing = undefined))
-    await this.borrowing
+      .finally(() => (this.borrowing = undefined)))
+    const waited = Effect.timeoutOption(
+      Effect.promise(() => borrowing),
+      PROBE_WAIT
+    )
     // With "none", the pool was too busy to lend a connection, and a busy pool is ready.
-    return this.latest === "none" || !this.isInDoubt
+    return Effect.map(waited, () => !this.isClosed && (this.latest === "none" || !this.isInDoubt))
   }
 }

@@ -45,5 +45,5 @@ export const runConnectHooks = (
       if (session.failure) yield* Effect.fail(session.failure.cause)
     })
   const recorded = setUpSession(session, ({ client }) => runAll(client))
-  return Effect.flatten(within(timeout, "The connect listener", recorded))
+  return Effect.flatten(within(timeout, "A connect listener or onConnect", recorded))
 }

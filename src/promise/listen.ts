@@ -5,7 +5,7 @@ import type { RunningCluster } from "../cluster/Cluster.js"
 import { type ChannelEvent, warnOfGap } from "../cluster/notifications.js"
 import { describeError } from "../diagnostics/words.js"
 import { checkOwnOptions } from "../options/names.js"
-import { causeOnly, ConnectError } from "../pool/errors.js"
+import { ConnectError, inPlaceOf } from "../pool/errors.js"
 import { readOptions } from "../pool/readOptions.js"
 import { abortErrorOf, onAbort, reasonIn, type Signals } from "../session/cancel/signals.js"
 import type { Calls } from "./Calls.js"
@@ -56,7 +56,7 @@ export class Subscriptions {
       })
       const stop = (error: unknown): Promise<void> => {
         if (this.open.delete(subscription)) interruptSoon(fiber)
-        reject(error instanceof ConnectError ? causeOnly(error) : reasonIn(error))
+        reject(error instanceof ConnectError ? inPlaceOf(error, error.cause) : reasonIn(error))
         return ended
       }
       const subscriber = {

@@ -138,7 +138,7 @@ export class LentConnection<W extends Wire = Wire> {
       let job: Job | undefined
       const answered = callback<A, QueryError>((resume) => {
         if (this.#revoked) return resume(refuse(released()))
-        if (session.failure) return resume(refuse(connectionLost(session.failure.cause, false)))
+        if (session.failure) return resume(refuse(connectionLost(session.failure.cause, "not-sent")))
         const savepoints = this.#loan.#savepoints
         const loss = savepoints?.note(session.context.classify((statement.serves ?? statement).text), fiber)
         if (loss) return resume(refuse(loss))

@@ -1,5 +1,6 @@
 import { Data, Option } from "effect"
 import { describeError, formatMillis, property } from "../diagnostics/words.js"
+import { printAsError } from "../pool/errors.js"
 import { type Quoting, redact, redactMessage, type Sent } from "../sqltext/redact.js"
 import type { Syntax } from "../sqltext/tokens.js"
 import { markOutcome } from "./outcomeMarks.js"
@@ -22,6 +23,7 @@ export class QueryError extends Data.TaggedError("QueryError")<{
   /** The driver's error. */
   readonly cause?: unknown
 }> {}
+printAsError(QueryError)
 
 /** Fields in which servers and drivers repeat rows or the statement. They stay readable, but are never printed. */
 const fieldsWithData = ["detail", "hint", "where", "internalQuery", "sql"]
@@ -61,17 +63,20 @@ export const rejected = (cause: unknown, statement: Sent, syntax: Syntax): Query
     message: `${describeError(cause)}. Statement: ${redact(statement.text, syntax)}`
   })
 
-export const connectionLost = (cause: unknown, sent: boolean): QueryError =>
+const afterLoss = {
+  sent: "The statement may have run, so repeat it only if that is safe.",
+  "sent-uncommitted": "Nothing of the statement, or of a transaction that it was in, was stored.",
+  "not-sent": "The statement was not sent. Borrow another connection.",
+  "rollback-too-late": "The statement before this ROLLBACK may have committed, so repeat the work only if that is safe."
+}
+
+export const connectionLost = (cause: unknown, statement: keyof typeof afterLoss): QueryError =>
   new QueryError({
     reason: "connection-lost",
-    mayBeStored: sent,
+    mayBeStored: statement === "sent" || statement === "rollback-too-late",
     code: codeOf(cause),
     cause,
-    message:
-      `The connection was lost: ${describeError(cause)}. ` +
-      (sent
-        ? "The statement may have run, so repeat it only if that is safe."
-        : "The statement was not sent. Borrow another connection.")
+    message: `The connection was lost: ${describeError(cause)}. ${afterLoss[statement]}`
   })
 
 export const commitAborted = (cause: unknown): QueryError =>

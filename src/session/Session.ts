@@ -326,7 +326,7 @@ export class Session<W extends Wire = Wire> implements WireEvents {
     if (current) {
       const { dialect } = this.context
       const shown = current.statement.raw ? cause : scrub(cause, current.statement, dialect)
-      answerLoss(current, connectionLost(shown, sent), lost?.commit, dialect)
+      answerLoss(current, connectionLost(shown, sent ? "sent" : "not-sent"), lost?.commit, dialect)
     }
     for (const job of waiting) this.turnAway(job)
     for (const listener of this.closeListeners) listener()
@@ -343,10 +343,12 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   }
 
   private turnAway(job: Job): void {
-    const error = connectionLost(this.#failure!.cause, false)
+    const { cause, lost } = this.#failure!
     // After a failed COMMIT, query builders send ROLLBACK, and report that one's error instead.
-    if (this.#failure!.lost?.mayBeStored && this.context.classify(job.statement.text).rollsBack)
-      markOutcome(error, "unknown")
+    const isTooLate = lost?.mayBeStored && this.context.classify(job.statement.text).rollsBack
+    const error = connectionLost(cause, isTooLate ? "rollback-too-late" : "not-sent")
+    // Inside its transaction the ROLLBACK itself commits nothing, so only this mark keeps the doubt.
+    if (isTooLate) markOutcome(error, "unknown")
     // On a later turn, in case its caller retries at once.
     if (job.statement.raw) setImmediate(() => job.statement.raw!.refuse(error))
     job.answer(error)

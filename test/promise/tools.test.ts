@@ -1,13 +1,14 @@
 // What Promise code gets without writing any Effect.
 import { once } from "node:events"
 import { createServer } from "node:http"
+import { inspect } from "node:util"
 import { describe, expect, it, onTestFinished } from "vitest"
 import { metrics } from "@opentelemetry/api"
 import { MeterProvider, MetricReader } from "@opentelemetry/sdk-metrics"
-import { version } from "#support/effect"
+import { Effect, version } from "#support/effect"
 import { createPool } from "effect-connection-pool/mysql2"
 import { statusHandler } from "effect-connection-pool/node"
-import { Pool } from "effect-connection-pool/pg"
+import { findConnectionPoolError, outcomeOf, PgPool, Pool } from "effect-connection-pool/pg"
 import express from "express"
 import fastify from "fastify"
 import pg from "pg"
@@ -29,6 +30,24 @@ describe.each([
   ["Pool", openPg, "connect"],
   ["createPool", openMysql, "getConnection"]
 ])("%s", (name, open, borrow) => {
+  it("refuses a call after its end as a closed pool, and with nothing stored", async () => {
+    const pool = open({ name: "shop" })
+    await pool.end()
+    for (const call of [() => pool.query("SELECT 1"), () => pool[borrow](), () => pool.transaction(() => {})]) {
+      const error = await call().catch((error) => error)
+      expect(findConnectionPoolError(error)).toMatchObject({ _tag: "PoolClosedError", pool: "shop" })
+      expect([error.name, outcomeOf(error)]).toEqual(["Error", "not-stored"])
+    }
+  })
+
+  it("has errors that print as errors, with the message first", async () => {
+    const pool = open({ maxSize: 1, maxWait: 0 })
+    const held = await pool[borrow]()
+    const error = await pool.query("SELECT 1").catch((error) => error)
+    held.release()
+    expect(inspect(error).split("\n")[0]).toContain(`WaitQueueFullError: ${error.message}`)
+  })
+
   it("has stats, diagnose and resize", async () => {
     const pool = open({ maxSize: 1 })
     const line = here(1)
@@ -196,6 +215,31 @@ describe("statusHandler", () => {
     await until(async () => expect([await ready(), hasBegun]).toEqual([503, true]))
     finish()
     await until(async () => expect(await ready()).toBe(200))
+  })
+
+  it("spends one connection on probes while onConnect hangs, and does not wait for it at the end", async () => {
+    let runs = 0
+    const pool = openPg({
+      onConnect: () => (runs++, new Promise(() => {})),
+      connectTimeout: 600_000,
+      closeTimeout: 600_000
+    })
+    const origin = await listen(statusHandler(pool, { authorize }))
+    const ready = async () => (await fetch(`${origin}/ready`)).status
+    await until(async () => expect([await ready(), runs]).toEqual([503, 1]))
+    expect([await ready(), await ready(), runs]).toEqual([503, 503, 1])
+    await pool.end()
+  })
+
+  it("is not ready after the end of a Pool.from, though the shared pool lives on", async () => {
+    const check = async (shared) => {
+      const pool = Pool.from(shared)
+      const origin = await listen(statusHandler(pool, { authorize }))
+      const ready = async () => (await fetch(`${origin}/ready`)).status
+      expect([await ready(), await pool.end(), await ready()]).toEqual([200, undefined, 503])
+    }
+    const shared = PgPool.make({ url: pgServer.url })
+    await Effect.runPromise(Effect.scoped(Effect.flatMap(shared, (it) => Effect.promise(() => check(it)))))
   })
 
   it("refuses a missing check, and another library's pool", () => {

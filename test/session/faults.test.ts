@@ -45,7 +45,7 @@ describe.each([postgres, mariadb])("faults on $name", (db) => {
       expect(error).toMatchObject({
         _tag: "QueryError",
         reason: "connection-lost",
-        message: expect.stringContaining("may have run")
+        message: expect.stringContaining("Nothing of the statement, or of a transaction that it was in, was stored")
       })
 
       const between = pool.use((connection) =>

@@ -150,6 +150,14 @@ describe.each([pgSql, mysqlSql])("on $name", (db) => {
       expect(errors).toEqual(["PROTOCOL_CONNECTION_LOST"])
     })
 
+  if (!isPg)
+    it("the error of a query builder's ROLLBACK says that the lost COMMIT before it may be stored", async () => {
+      const relay = await startRelay(server)
+      const { transaction } = await kyselyUser({ url: relay.url })
+      const error = await transaction(() => Object.assign(relay, { text: COMMIT, when: "after" })).catch((it) => it)
+      expect([error.message, await takeStored()]).toEqual([expect.stringContaining("may have committed"), 1])
+    })
+
   describe.each([
     ["Effect", effectUser],
     ["Kysely", kyselyUser]

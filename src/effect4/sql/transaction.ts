@@ -84,7 +84,7 @@ export const transactionHooks = (backend: Backend4): Partial<SqlClient.SqlClient
     },
     isTransaction: (connection) => {
       const { failure } = ours(connection).lent.session
-      return !failure || toSqlError(connectionLost(failure.cause, false))
+      return !failure || toSqlError(connectionLost(failure.cause, "not-sent"))
     },
     releaseSavepoint: (name) => `RELEASE SAVEPOINT ${name}`
   }

@@ -1,8 +1,8 @@
 // Decides whether a failed statement may have stored something, and so is unsafe to repeat.
 import type { Traits } from "../../sqltext/classify.js"
 import type { Syntax } from "../../sqltext/tokens.js"
-import { markOutcome } from "../outcomeMarks.js"
-import { QueryError } from "../QueryError.js"
+import { markOf, markOutcome } from "../outcomeMarks.js"
+import { connectionLost, QueryError } from "../QueryError.js"
 import type { Session } from "../Session.js"
 import type { Statement } from "../Wire.js"
 
@@ -59,8 +59,9 @@ export const judgeOutcome = (
   if (error.reason === "rejected")
     return commits && commitsInParts(statement, traits, dialect.syntax) ? withOutcome(error, true) : error
   if (error.reason === "released") return withOutcome(error, commits)
-  if (commits || !error.mayBeStored) return error
-  if (error.reason !== "timeout" || !inTransaction || statement.readOnly) return withOutcome(error, false)
+  if (commits || !error.mayBeStored || markOf(error) === "unknown") return error
+  if (error.reason === "connection-lost") return connectionLost(error.cause, "sent-uncommitted")
+  if (!inTransaction || statement.readOnly) return withOutcome(error, false)
   timedOutIn.set(error, session)
   return error
 }
