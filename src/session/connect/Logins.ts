@@ -5,7 +5,7 @@ import { describeError, property } from "../../diagnostics/words.js"
 import { BadOption } from "../../options/rules.js"
 import { definedFields } from "../../options/settings.js"
 import type { Endpoint, Login } from "../../options/target.js"
-import { awaiting } from "../../pool/fibers.js"
+import { awaiting, within } from "../../pool/fibers.js"
 import { reveal, type Secret } from "../../pool/readOptions.js"
 import type { Plan, Wire } from "../Wire.js"
 
@@ -24,6 +24,9 @@ export type CredentialsOption<R = never> =
 
 /** A cancel cannot wait for a slow secret store, so after this it uses the login that its session had. */
 const FETCH_PATIENCE = 200
+
+/** A fetch that hangs fails a little before its connect would, so that the server is not blamed. */
+const FETCH_SHARE = 0.95
 
 const isFetched = (option: unknown): boolean => Effect.isEffect(option) || typeof option === "function"
 
@@ -69,6 +72,7 @@ export class Logins {
   constructor(
     private readonly options: { readonly password?: unknown; readonly credentials?: unknown },
     private readonly plan: Plan<Wire>,
+    private readonly connectTimeout: number,
     private readonly now: () => number
   ) {
     this.isFetched = isFetched(options.password) || isFetched(options.credentials)
@@ -99,8 +103,12 @@ export class Logins {
   private fetch(endpoint: Endpoint): Effect.Effect<Login, unknown> {
     const { plan, options } = this
     const { password = plan.urlPassword, credentials = {} } = options
+    const given = valueOf(credentials, endpoint)
+    const inTime = isFetched(credentials)
+      ? Effect.flatten(within(FETCH_SHARE * this.connectTimeout, "its call", given))
+      : given
     const fromOption = Effect.mapError(
-      Effect.flatMap(valueOf(credentials, endpoint), readCredentials),
+      Effect.flatMap(inTime, readCredentials),
       (cause) => new Error(`option credentials failed: ${describeError(cause)}`, { cause })
     )
     return Effect.flatMap(fromOption, (fetched) => {
