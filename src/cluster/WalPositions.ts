@@ -11,9 +11,9 @@ export const PRIMARY_ONLY = 2n ** 64n - 1n
 /** A server that has refused to tell its position is not asked again for this long. */
 const REFUSAL_MEMORY = 60_000
 
-/** Reads PostgreSQL's spelling of a WAL position, such as `0/16B3748`. */
+/** Reads PostgreSQL's spelling of a WAL position, such as `0/16B3748`. Cookie libraries write its slash as `%2F`. */
 export const parsePosition = (text: string | null | undefined): bigint | undefined => {
-  const [, high, low] = /^([\dA-F]{1,8})\/([\dA-F]{1,8})$/i.exec(text ?? "") ?? []
+  const [, high, low] = /^([\dA-F]{1,8})(?:\/|%2F)([\dA-F]{1,8})$/i.exec(text ?? "") ?? []
   return high && low ? (BigInt(`0x${high}`) << 32n) + BigInt(`0x${low}`) : undefined
 }
 

@@ -57,6 +57,7 @@ describe("pool.readOnly()", () => {
     expect([await look(pool.readOnly()), await look(pool.readOnly({ stale: true }))]).toEqual([fresh, behind])
     const after = await pool.writeToken()
     expect([await look(other.readOnly()), await look(other.readOnly({ after }).readOnly())]).toEqual([behind, fresh])
+    expect(await look(other.readOnly({ after: encodeURIComponent(after) }))).toEqual(fresh)
     await expect(look(other.readOnly({ after: "nonsense" }))).rejects.toThrow("not a token")
     for (const options of [{ maxlag: 5 }, after]) expect(() => pool.readOnly(options)).toThrow("an object with after")
     expect([after, "", undefined, "nonsense"].map(isWriteToken)).toEqual([true, false, false, false])
