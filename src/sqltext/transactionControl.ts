@@ -63,7 +63,7 @@ const grammar: Record<Syntax, RegExp> = {
     `(begin( work| transaction)?|start transaction)( ${PG_MODES})?`,
     `(commit|end|rollback|abort)( work| transaction)?${CHAIN}`,
     `set (local |session )?transaction ${PG_MODES}`,
-    `set (local |session )?transaction_isolation (=|to) ['"]?${LEVEL}['"]?`,
+    `set (local |session )?transaction_isolation (=|to) (serializable|['"]${LEVEL}['"])`,
     `set (local |session )?transaction_deferrable (=|to) ['"]?(on|off|true|false|yes|no|1|0)['"]?`
   ),
   mysql: anyOf(

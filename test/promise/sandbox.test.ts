@@ -167,9 +167,10 @@ describe.each(kinds)("pool.sandbox() on $name", (db) => {
         "SET LOCAL transaction_isolation TO 'read committed'"
       ])
         expect((await pool.transaction((client) => client.query(text))).command).toBe("SET")
-      await expect(pool.transaction((client) => client.query("SET transaction_isolation = 'foo'"))).rejects.toThrow(
-        "syntax"
-      )
+      for (const value of ["'foo'", "repeatable read"])
+        await expect(
+          pool.transaction((client) => client.query(`SET transaction_isolation = ${value}`))
+        ).rejects.toThrow("syntax")
       await sandbox.end()
     })
 
