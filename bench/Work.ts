@@ -9,6 +9,8 @@ export interface Work {
   readonly hold?: boolean
   /** Each call is a transaction with a read and a write. */
   readonly transaction?: boolean
+  /** Each call streams every row. */
+  readonly stream?: boolean
   /** How many different reads there are, up to 20. */
   readonly texts?: number
   /** There are writes, transactions and slow statements among the reads. */

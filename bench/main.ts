@@ -80,6 +80,15 @@ const fromPromiseCode =
       peers
     }))
 
+const streams = (race: Omit<Race, "title">, where: string): ReadonlyArray<Race> =>
+  ([{}, { effect: 4 }] as const).map((version) => ({
+    ...race,
+    title: `${"effect" in version ? "Effect 4, " : ""}streams through ${race.subject}${where}`,
+    ...version,
+    callers: 1,
+    stream: true
+  }))
+
 const [pgPool, mysqlPool] = [["pg.Pool"], ["mysql2's pool"]]
 
 const sections: Record<string, () => unknown> = {
@@ -143,7 +152,8 @@ const sections: Record<string, () => unknown> = {
           title: `Effect 4, reads through PgSql${where}`,
           peers: ["@effect/sql-pg", "@effect/sql-pg, multiplex"]
         },
-        { ...sql, effect: 4, title: `Effect 4, a read and a write in a transaction${where}`, transaction: true }
+        { ...sql, effect: 4, title: `Effect 4, a read and a write in a transaction${where}`, transaction: true },
+        ...streams(sql, where)
       ]
     })
   ),
@@ -158,7 +168,8 @@ const sections: Record<string, () => unknown> = {
           peers: ["mysql2's pool"]
         })),
         { ...sql, title: `Reads through MysqlSql${where}` },
-        { ...sql, effect: 4, title: `Effect 4, reads through MysqlSql${where}` }
+        { ...sql, effect: 4, title: `Effect 4, reads through MysqlSql${where}` },
+        ...streams(sql, where)
       ]
     })
   ),

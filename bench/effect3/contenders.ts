@@ -1,7 +1,7 @@
 import { SqlClient } from "@effect/sql"
 import { MysqlClient } from "@effect/sql-mysql2"
 import { PgClient } from "@effect/sql-pg"
-import { Context, Effect, Layer, Pool as EffectPool, Redacted } from "effect"
+import { Context, Effect, Layer, Pool as EffectPool, Redacted, Stream } from "effect"
 import { ConnectionPool } from "effect-connection-pool"
 import { MysqlPool } from "effect-connection-pool/mysql2"
 import { PgPool, Pool } from "effect-connection-pool/pg"
@@ -49,13 +49,14 @@ const sqlClient =
   (
     layer: (options: { url: Redacted.Redacted; maxConnections: number }) => Layer.Layer<SqlClient.SqlClient, unknown>
   ): Contender =>
-  ({ url, transaction }) =>
+  ({ url, transaction, stream }) =>
     Effect.map(Layer.build(layer({ url: Redacted.make(url!), maxConnections: SIZE })), (context) => {
       const sql = Context.get(context, SqlClient.SqlClient)
       const read = (id = anyId()) => sql`SELECT id, name FROM users WHERE id = ${id}`
       const readAndWrite = (id = anyId()) =>
         sql.withTransaction(Effect.andThen(read(id), sql`UPDATE users SET name = name WHERE id = ${id}`))
-      return reading(transaction ? readAndWrite : read)
+      const readAll = () => Stream.runDrain(sql`SELECT id, name FROM users`.stream)
+      return reading(stream ? readAll : transaction ? readAndWrite : read)
     })
 
 type Query = (text: string, values?: Array<any>) => Effect.Effect<unknown, unknown>
