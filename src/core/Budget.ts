@@ -43,7 +43,7 @@ export class Share<Owner = unknown> {
   isBusy = false
   /** How many of its connects in a row have hung. */
   hungConnects = 0
-  /** Until then it queues behind others that hold as many permits. */
+  /** Until then it queues behind all others, and no busy connection is closed for it. */
   demotedUntil = -Infinity
   /** The budget's count of recoveries at its latest hung connect. */
   private recoveriesAtHang = 0
@@ -100,11 +100,10 @@ export class Budget<Owner = unknown> {
   readonly waitingAfterHang = new Set<Share<Owner>>()
   /** How often a member has connected after a demotion. */
   recoveries = 0
-  /**
-   * The waiting members, in order of priority: those below their floors, and then for each number of permits held, one queue
-   * for most and one for the demoted.
-   */
+  /** The waiting members, in order of priority: those below their floors, and then a queue for each number of permits held. */
   private readonly queues: Array<Set<Share<Owner>>> = []
+  /** These wait behind all of those. */
+  private readonly demoted = new Set<Share<Owner>>()
   /** Slots that are closing to free a permit. Each is counted on to serve one waiting member. */
   private readonly closingForOthers = new Set<Slot<any>>()
   /** Such slots that are no longer counted on. */
@@ -192,9 +191,9 @@ export class Budget<Owner = unknown> {
     const isAfterHang = waits && share.hungConnects > 0
     if (isAfterHang) this.waitingAfterHang.add(share)
     else this.waitingAfterHang.delete(share)
-    const isDemoted = isAfterHang && share.isDemoted
-    const rank = waits && !this.isBelowFloor(share) ? 1 + 2 * share.permits + Number(isDemoted) : 0
-    const queue = waits ? (this.queues[rank] ??= new Set()) : undefined
+    const rank = waits && !this.isBelowFloor(share) ? 1 + share.permits : 0
+    const isDemoted = isAfterHang && rank > 0 && share.isDemoted
+    const queue = isDemoted ? this.demoted : waits ? (this.queues[rank] ??= new Set()) : undefined
     if (queue === share.queue) return
     this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)
     share.queue = queue?.add(share)
@@ -276,7 +275,7 @@ export class Budget<Owner = unknown> {
    * so that is left alone, unless `asker` has none and the holder's time slice is over.
    */
   private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<any>, now: number): boolean {
-    if (holder.permits <= this.floorOf(holder)) return false
+    if (holder.permits <= this.floorOf(holder) || asker.queue === this.demoted) return false
     if (this.isBelowFloor(asker) || holder.permits - asker.permits >= 2) return true
     if (asker.permits > 0) return false
     const login = slot.openedAt - slot.startedAt
@@ -286,7 +285,7 @@ export class Budget<Owner = unknown> {
 
   private floorsChanged(): void {
     this.mayHaveSpare = true
-    this.toReview = this.queues.flatMap((queue) => [...queue])
+    this.toReview = [...this.queues, this.demoted].flatMap((queue) => [...(queue ?? [])])
   }
 
   private floorOf(share: Share<Owner>): number {
@@ -324,6 +323,7 @@ export class Budget<Owner = unknown> {
   private waiterAt(ahead: number): Share<Owner> | undefined {
     if (ahead >= this.waiting) return undefined
     for (const queue of this.queues) for (const share of queue ?? []) if (ahead-- === 0) return share
+    for (const share of this.demoted) if (ahead-- === 0) return share
     return undefined
   }
 }

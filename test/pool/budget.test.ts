@@ -181,6 +181,22 @@ describe("on a budget for which some tenant always waits", () => {
     })
   )
 
+  it.scoped("tenants whose connects hang leave most of it to one busy tenant", () =>
+    Effect.gen(function* () {
+      const { budget, pools } = yield* poolsOn(10, ["busy"], { closeTimeout: 0 })
+      const tally = yield* load(pools[0], 20, 100)
+      for (const { pool, driver } of yield* Effect.replicateEffect(unanswered(budget), 8)) {
+        yield* driver.always("connect", TestDriver.hang)
+        yield* load(pool, 1, 100)
+      }
+      yield* pass(10)
+      const before = tally.served
+      yield* pass(20)
+      // Ten permits have room for 2,000 loans in that time.
+      expect(tally.served - before).toBeGreaterThan(1_600)
+    })
+  )
+
   it.scoped("a dozen tenants whose connects hang leave most of it to the others", () =>
     Effect.gen(function* () {
       const { healthy } = yield* withDead(12)
