@@ -62,6 +62,8 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly roundTrip?: (connection: C) => number
   /** Where it connects, for messages. */
   readonly address?: string
+  /** A connect has not reached the server, since the option `credentials` has yet to answer. */
+  readonly awaitsCredentials?: () => boolean
   /** A test is pretending that the server is down. */
   readonly isDown?: (() => boolean) | undefined
   /** Whether the server has said anything to a connection that is open or opening. */

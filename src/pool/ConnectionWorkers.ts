@@ -117,7 +117,12 @@ export class ConnectionWorkers {
             worker.missedLimit &&
             resume(
               Effect.succeed(
-                noAnswer(`The ${slot.task}${kind.address ? ` to ${kind.address}` : ""}`, worker.missedLimit)
+                noAnswer(
+                  slot.task === "connect" && kind.awaitsCredentials?.()
+                    ? "The call of the option credentials"
+                    : `The ${slot.task}${kind.address ? ` to ${kind.address}` : ""}`,
+                  worker.missedLimit
+                )
               )
             )
           worker.notify()

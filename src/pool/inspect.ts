@@ -39,7 +39,9 @@ const findOutage = (parts: Parts, now: number, turningAway: boolean): string | u
   const { state } = parts
   const failure = currentFailure(parts, now)
   if (failure) return `Connects are failing: ${describeConnectFailure(failure.cause)}`
-  const remedy = `Check the server${parts.kind.address ? ` at ${parts.kind.address}` : ""}, and the way to it.`
+  const remedy = parts.kind.awaitsCredentials?.()
+    ? "Check the option credentials, which has yet to answer."
+    : `Check the server${parts.kind.address ? ` at ${parts.kind.address}` : ""}, and the way to it.`
   // Only the newest slot counts: an old connect that hangs says nothing if a later one has succeeded.
   const connect = [...state.slots].findLast((slot) => slot.phase !== "closing")
   if (connect?.phase === "connecting" && now - connect.taskSince >= OVERDUE) {

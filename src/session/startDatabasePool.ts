@@ -143,7 +143,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       startTimer: (millis, expire) => interruptSoon.bind(null, background.fork(Effect.map(sleepAwake(millis), expire))),
       seen: { writes: 0, promotions: 0, sawWritable: false }
     }
-    const logins = new Logins(options, plan, settings.connectTimeout, background.now)
+    const logins = new Logins(options, plan, background.now)
     const connector = new Connector(context, plan.target, logins, canceller, budget === undefined)
     const open = connector.open()
     const refusals = new RefusedWrites(background, settings, {
@@ -199,6 +199,7 @@ export const startDatabasePool = <W extends Wire, P, R, Options>(
       address: plan.target.endpoints.map(describeEndpoint).join(),
       isDown: faults && (() => faults.isDown(testOf(runningFiber()))),
       isAnswered: () => connector.isAnswered,
+      awaitsCredentials: () => logins.pendingFetches > 0,
       // A fault strikes one caller's statement, so reads are not batched beside those.
       batching:
         dialect.batchesReads && own.shareReads && own.reset === "auto" && !faults ? batchingOf(dialect) : undefined

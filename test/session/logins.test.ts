@@ -146,13 +146,13 @@ describe.each(kinds)("on $name", (db) => {
       expect(await messageOf(() => ({ username: "one", password: "first" }))).toMatch(/username. Call that user$/)
       for (const given of ["first", undefined, { password: 5 }])
         expect(await messageOf(() => given)).toMatch(/whose user and password are strings$/)
-      const hung = open({
-        url: server.url,
-        credentials: () => new Promise(() => {}),
-        connectTimeout: 2_000,
-        waitTimeout: 5_000
-      })
-      expect(await ask(hung, "SELECT 1").catch(String)).toMatch(/option credentials failed: its call got no answer/)
+      for (const limits of [
+        { connectTimeout: 200, waitTimeout: 20_000 },
+        { connectTimeout: 60_000, waitTimeout: 1_000 }
+      ]) {
+        const hung = open({ url: server.url, credentials: () => new Promise(() => {}), ...limits })
+        expect(await ask(hung, "SELECT 1").catch(String)).toMatch(/option credentials(, which has yet| got no answer)/)
+      }
       expect(() => db.make({ credentials: ONE })).toThrow("Option credentials is not a function")
     })
   })

@@ -5,7 +5,7 @@ import { describeError, property } from "../../diagnostics/words.js"
 import { BadOption } from "../../options/rules.js"
 import { definedFields } from "../../options/settings.js"
 import type { Endpoint, Login } from "../../options/target.js"
-import { awaiting, within } from "../../pool/fibers.js"
+import { awaiting } from "../../pool/fibers.js"
 import { reveal, type Secret } from "../../pool/readOptions.js"
 import type { Plan, Wire } from "../Wire.js"
 
@@ -24,9 +24,6 @@ export type CredentialsOption<R = never> =
 
 /** A cancel cannot wait for a slow secret store, so after this it uses the login that its session had. */
 const FETCH_PATIENCE = 200
-
-/** A fetch that hangs fails a little before its connect would, so that the server is not blamed. */
-const FETCH_SHARE = 0.95
 
 const isFetched = (option: unknown): boolean => Effect.isEffect(option) || typeof option === "function"
 
@@ -64,6 +61,8 @@ interface Refusal {
 
 /** Says who logs in at each connect. */
 export class Logins {
+  /** How many calls of `credentials` have yet to answer. */
+  pendingFetches = 0
   private isFetched: boolean
   private hasSucceeded = false
   /** The latest on each host. */
@@ -72,7 +71,6 @@ export class Logins {
   constructor(
     private readonly options: { readonly password?: unknown; readonly credentials?: unknown },
     private readonly plan: Plan<Wire>,
-    private readonly connectTimeout: number,
     private readonly now: () => number
   ) {
     this.isFetched = isFetched(options.password) || isFetched(options.credentials)
@@ -103,12 +101,13 @@ export class Logins {
   private fetch(endpoint: Endpoint): Effect.Effect<Login, unknown> {
     const { plan, options } = this
     const { password = plan.urlPassword, credentials = {} } = options
-    const given = valueOf(credentials, endpoint)
-    const inTime = isFetched(credentials)
-      ? Effect.flatten(within(FETCH_SHARE * this.connectTimeout, "its call", given))
-      : given
+    const given = Effect.acquireUseRelease(
+      Effect.sync(() => this.pendingFetches++),
+      () => valueOf(credentials, endpoint),
+      () => Effect.sync(() => this.pendingFetches--)
+    )
     const fromOption = Effect.mapError(
-      Effect.flatMap(inTime, readCredentials),
+      Effect.flatMap(given, readCredentials),
       (cause) => new Error(`option credentials failed: ${describeError(cause)}`, { cause })
     )
     return Effect.flatMap(fromOption, (fetched) => {
