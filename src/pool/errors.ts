@@ -50,12 +50,12 @@ export class PoolClosedError extends Data.TaggedError("PoolClosedError")<{
 export type ConnectionPoolError = WaitTimeoutError | WaitQueueFullError | ConnectError | DeadlockError | PoolClosedError
 
 /** Effect 4 has `console.log` print an error as a plain object, with no stack and its message among the fields. */
-export const printAsError = ({ prototype }: { readonly prototype: Error }): void =>
-  void Object.defineProperty(prototype, Symbol.for("nodejs.util.inspect.custom"), { value: undefined })
+export const printAsError = <E extends Error>(errorOrPrototype: E): E =>
+  Object.defineProperty(errorOrPrototype, Symbol.for("nodejs.util.inspect.custom"), { value: undefined })
 
 for (const type of [WaitTimeoutError, WaitQueueFullError, ConnectError, DeadlockError, PoolClosedError]) {
   Object.defineProperty(type.prototype, PoolErrorId, { value: true })
-  printAsError(type)
+  printAsError(type.prototype)
 }
 
 /**
@@ -109,6 +109,6 @@ export class PoolConfigError extends Data.TaggedError("PoolConfigError")<{
   readonly option: string
   readonly message: string
 }> {}
-printAsError(PoolConfigError)
+printAsError(PoolConfigError.prototype)
 
 export const configError = ({ option, message }: BadOption): PoolConfigError => new PoolConfigError({ option, message })

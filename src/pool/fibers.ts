@@ -3,6 +3,7 @@ import { type Cause, Effect, Exit, Fiber as Fibers, Scope } from "effect"
 import { callback, catchCause, type Fiber, forkDetach, forkScope, inScope, interruptSoon, TimeoutError } from "#effect"
 import { STEPS } from "../core/StallClock.js"
 import { formatMillis } from "../diagnostics/words.js"
+import { printAsError } from "./errors.js"
 
 export const flatten = <A, E, E2>(exit: Exit.Exit<Exit.Exit<A, E>, E2>): Exit.Exit<A, E | E2> =>
   Exit.isSuccess(exit) ? exit.value : Exit.failCause(exit.cause)
@@ -33,7 +34,7 @@ export const sleepAwake = (millis: number): Effect.Effect<void> =>
   Effect.replicateEffect(Effect.sleep(millis / STEPS), STEPS, { discard: true })
 
 export const noAnswer = (what: string, millis: number): Exit.Exit<never, Error> =>
-  Exit.fail(new TimeoutError(`${what} got no answer within ${formatMillis(millis)}`))
+  Exit.fail(printAsError(new TimeoutError(`${what} got no answer within ${formatMillis(millis)}`)))
 
 /**
  * A timeout that also works on an uninterruptible `effect`, such as the first half of `Effect.acquireRelease`. At the

@@ -23,7 +23,7 @@ export class QueryError extends Data.TaggedError("QueryError")<{
   /** The driver's error. */
   readonly cause?: unknown
 }> {}
-printAsError(QueryError)
+printAsError(QueryError.prototype)
 
 /** Fields in which servers and drivers repeat rows or the statement. They stay readable, but are never printed. */
 const fieldsWithData = ["detail", "hint", "where", "internalQuery", "sql"]

@@ -375,6 +375,8 @@ export class Session<W extends Wire = Wire> implements WireEvents {
   noteError(error: unknown, isLoss = false): void {
     const { current } = this.queue
     if (current?.statement.forwarded) return current.onError?.(error)
+    // The pool's own timeout has caused this error, in which mysql2 repeats the statement with its values.
+    if (current && this.rawIsOverdue) scrub(error, current.statement, this.context.dialect)
     // The caller of a statement that is out of time gets an error while it may still succeed.
     if (current && (isLoss || !this.overdue))
       judgeDriverError(error, current.statement, this, this.beganInTransaction, isLoss)

@@ -48,6 +48,22 @@ describe.each([
     expect(inspect(error).split("\n")[0]).toContain(`WaitQueueFullError: ${error.message}`)
   })
 
+  it("prints a connect's timeout as an error too", async () => {
+    const pool = open({ credentials: () => new Promise(() => {}), connectTimeout: 50, waitTimeout: 20_000 })
+    expect(inspect(await pool.query("SELECT 1").catch((error) => error))).toMatch(/^.*Timeout\w+: The call of/)
+  })
+
+  it("shows no value in the error of a queryTimeout", async () => {
+    const text =
+      name === "Pool"
+        ? "SELECT pg_sleep(20), $1"
+        : "SELECT 1 FROM (SELECT sleep(20), ?) slow, (SELECT 1 UNION SELECT 2) two"
+    const error = await open({ queryTimeout: 200 })
+      .query(text, ["private"])
+      .catch((error) => error)
+    expect([error instanceof Error, inspect(error).includes("private")]).toEqual([true, false])
+  })
+
   it("has stats, diagnose and resize", async () => {
     const pool = open({ maxSize: 1 })
     const line = here(1)
