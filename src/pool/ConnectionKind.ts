@@ -66,7 +66,7 @@ export interface ConnectionKind<C = unknown, A = unknown> {
   readonly awaitsCredentials?: () => boolean
   /** A test is pretending that the server is down. */
   readonly isDown?: (() => boolean) | undefined
-  /** Whether the server has said anything to a connection that is open or opening. */
+  /** Whether the server has said anything to a connection that is open or opening, or has had no time to. */
   readonly isAnswered?: () => boolean
   /** Called when the pool has no connection and no caller, so that caches can be dropped. */
   readonly rest?: () => void

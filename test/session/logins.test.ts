@@ -5,7 +5,7 @@ import { connect, createServer } from "node:net"
 import { describe, expect, it, onTestFinished, vi } from "@effect/vitest"
 import { Effect, Redacted } from "#support/effect"
 import { createPool } from "effect-connection-pool/mysql2"
-import { Pool } from "effect-connection-pool/pg"
+import { createBudget, Pool } from "effect-connection-pool/pg"
 import { mariadb, postgres } from "../support/databases.js"
 import { useServer } from "../support/live.js"
 import { silent, until } from "../support/promisePools.js"
@@ -136,6 +136,22 @@ describe.each(kinds)("on $name", (db) => {
       expect(counts[0]).toBe(logins + 1)
       credentials.mockReturnValue(TWO)
       expect(await waiting).toBe("two")
+    })
+
+    it("may be slow, though another pool wants the same budget", async () => {
+      const budget = createBudget({ maxSize: db.Pool === postgres.Pool ? 1 : 2 })
+      const limits = { url: server.url, budget, connectTimeout: 20_000, waitTimeout: 20_000 }
+      const events = []
+      const credentials = async () => {
+        events.push("asked")
+        await new Promise((resolve) => setTimeout(resolve, 1_500))
+        events.push("answered")
+        return ONE
+      }
+      const slow = ask(open({ ...limits, credentials }), db.whoAmI)
+      await until(() => expect(events).toContain("asked"))
+      await ask(open(limits), "SELECT 1 AS value").then(() => events.push("the other was served"))
+      expect([await slow, events.slice(0, 2)]).toEqual(["one", ["asked", "answered"]])
     })
 
     it("names what is wrong with it, and shows no secret", async () => {

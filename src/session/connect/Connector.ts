@@ -20,6 +20,8 @@ import {
   type Wire
 } from "../Wire.js"
 
+/** Slow `credentials` can make a connect late before it has dialled. The server then gets as long as they took, up to this. */
+const FIRST_ANSWER = 500
 const GOODBYE_TIMEOUT = 1_000
 const EVICTION_TIMEOUT = 3_000
 
@@ -29,7 +31,8 @@ type Opening<W extends Wire> = Effect.Effect<Session<W>, unknown, Scope.Scope>
 export class Connector<W extends Wire> {
   private lastGood: Endpoint | undefined = undefined
   private readonly proxies: ProxyDetector
-  private readonly dialled = new Set<Session>()
+  /** The open or opening sessions, each with the time before which its silence means nothing. */
+  private readonly dialled = new Map<Session, number>()
 
   constructor(
     private readonly context: SessionContext<W>,
@@ -41,9 +44,11 @@ export class Connector<W extends Wire> {
     this.proxies = new ProxyDetector(context.dialect, context.reset !== "never", mayDialTwice)
   }
 
-  /** Whether the server has sent anything to a connection that is open or opening. */
+  /** Whether the server has sent anything to a connection that is open or opening, or has had no time to. */
   get isAnswered(): boolean {
-    return [...this.dialled].some(({ wire, failure }) => !failure && wire.socket.bytesRead > 0)
+    const hasAnswer = ([{ wire, failure }, dueAt]: [Session, number]): boolean =>
+      !failure && (wire.socket.bytesRead > 0 || this.context.now() < dueAt)
+    return this.logins.pendingFetches > 0 || [...this.dialled].some(hasAnswer)
   }
 
   /** A session on a host that has the wanted role. */
@@ -121,7 +126,12 @@ export class Connector<W extends Wire> {
 
   /** The session is in the scope before it connects, so that a connect which is given up leaves no socket. */
   dial(to: Endpoint, onSocket?: (socket: Socket) => void): Opening<W> {
-    return Effect.flatMap(this.logins.for(to), (login) => {
+    const { now } = this.context
+    const fetched = Effect.suspend(() => {
+      const begun = now()
+      return Effect.map(this.logins.for(to), (login) => ({ login, took: now() - begun }))
+    })
+    return Effect.flatMap(fetched, ({ login, took }) => {
       const endpoint = { ...to, login }
       let connected = false
       const make = Effect.try({
@@ -130,7 +140,7 @@ export class Connector<W extends Wire> {
       })
       const connect = async (session: Session): Promise<void> => {
         countBytes(session.wire.socket)
-        this.dialled.add(session)
+        this.dialled.set(session, now() + Math.min(took, FIRST_ANSWER))
         onSocket?.(session.wire.socket)
         await session.wire.connect().catch((error) => {
           this.logins.failed(endpoint, error)
