@@ -43,7 +43,7 @@ export class Share<Owner = unknown> {
   isBusy = false
   /** How many of its connects in a row have hung. */
   hungConnects = 0
-  /** Until then it queues behind all others, and no busy connection is closed for it. */
+  /** Until then it queues behind all others, and no connection is closed for it. */
   demotedUntil = -Infinity
   /** The budget's count of recoveries at its latest hung connect. */
   private recoveriesAtHang = 0
@@ -61,18 +61,20 @@ export class Share<Owner = unknown> {
 
   /**
    * One lost packet can make a connect hang, so the first costs a pool only its turn. From the second, the demotion
-   * grows with each, and with each other pool in that state, so that dead servers take up about one permit between them.
+   * grows with each, and with each other demoted pool, so that dead servers take up about one permit between them.
    */
   connectHung(now: number): void {
-    const { waitingAfterHang } = this.budget
-    const others = waitingAfterHang.size - Number(waitingAfterHang.has(this))
+    const { demoted } = this.budget
+    const others = demoted.size - Number(demoted.has(this))
     const earlier = this.hungConnects++
     if (earlier > 0) this.demotedUntil = now + Math.min(HUNG_CONNECT * (earlier + others), LONGEST_DEMOTION)
     this.recoveriesAtHang = this.budget.recoveries
   }
 
   get isDemoted(): boolean {
-    return this.recoveriesAtHang === this.budget.recoveries && this.member.now() < this.demotedUntil
+    return (
+      this.hungConnects > 1 && this.recoveriesAtHang === this.budget.recoveries && this.member.now() < this.demotedUntil
+    )
   }
 
   connected(slot: Slot<any>): void {
@@ -96,14 +98,12 @@ export class Budget<Owner = unknown> {
   used = 0
   waiting = 0
   readonly holders = new Set<Share<Owner>>()
-  /** The waiting members whose last connect hung. */
-  readonly waitingAfterHang = new Set<Share<Owner>>()
   /** How often a member has connected after a demotion. */
   recoveries = 0
   /** The waiting members, in order of priority: those below their floors, and then a queue for each number of permits held. */
   private readonly queues: Array<Set<Share<Owner>>> = []
   /** These wait behind all of those. */
-  private readonly demoted = new Set<Share<Owner>>()
+  readonly demoted = new Set<Share<Owner>>()
   /** Slots that are closing to free a permit. Each is counted on to serve one waiting member. */
   private readonly closingForOthers = new Set<Slot<any>>()
   /** Such slots that are no longer counted on. */
@@ -188,11 +188,8 @@ export class Budget<Owner = unknown> {
   }
 
   setWaiting(share: Share<Owner>, waits: boolean): void {
-    const isAfterHang = waits && share.hungConnects > 0
-    if (isAfterHang) this.waitingAfterHang.add(share)
-    else this.waitingAfterHang.delete(share)
     const rank = waits && !this.isBelowFloor(share) ? 1 + share.permits : 0
-    const isDemoted = isAfterHang && rank > 0 && share.isDemoted
+    const isDemoted = rank > 0 && share.isDemoted
     const queue = isDemoted ? this.demoted : waits ? (this.queues[rank] ??= new Set()) : undefined
     if (queue === share.queue) return
     this.waiting += Number(waits) - Number(share.queue?.delete(share) ?? false)
@@ -203,7 +200,7 @@ export class Budget<Owner = unknown> {
   /** Pools often share a server or a network, so when one is back, every demotion ends. */
   noteRecovery(): void {
     this.recoveries++
-    for (const share of this.waitingAfterHang) this.setWaiting(share, true)
+    for (const share of this.demoted) this.setWaiting(share, true)
   }
 
   released(slot: Slot<any>): void {
@@ -218,7 +215,7 @@ export class Budget<Owner = unknown> {
 
   /** Whether a slot whose loan has ended must close, though its own pool may have callers for it. */
   claims(share: Share<Owner>, slot: Slot<any>, now: number): boolean {
-    const asker = this.waiterAt(this.closingForOthers.size)
+    const asker = this.nextAsker()
     if (!asker || asker === share || !this.isOwed(asker, share, slot, now)) return false
     this.noteClosing(share, slot)
     return true
@@ -243,7 +240,7 @@ export class Budget<Owner = unknown> {
    * alarm for the end of `LINGER` instead.
    */
   private makeRoom(): Share<Owner> | undefined {
-    const asker = this.waiterAt(this.closingForOthers.size)
+    const asker = this.nextAsker()
     this.mayHaveSpare = false
     if (!asker) return undefined
     let best: { share: Share<Owner>; slot: Slot<any>; keptUntil: number } | undefined
@@ -275,7 +272,7 @@ export class Budget<Owner = unknown> {
    * so that is left alone, unless `asker` has none and the holder's time slice is over.
    */
   private isOwed(asker: Share<Owner>, holder: Share<Owner>, slot: Slot<any>, now: number): boolean {
-    if (holder.permits <= this.floorOf(holder) || asker.queue === this.demoted) return false
+    if (holder.permits <= this.floorOf(holder)) return false
     if (this.isBelowFloor(asker) || holder.permits - asker.permits >= 2) return true
     if (asker.permits > 0) return false
     const login = slot.openedAt - slot.startedAt
@@ -317,6 +314,12 @@ export class Budget<Owner = unknown> {
     if (share.permits > 0) this.holders.add(share)
     else this.holders.delete(share)
     if (share.queue) this.setWaiting(share, true)
+  }
+
+  /** The member for which a connection would be closed next. */
+  private nextAsker(): Share<Owner> | undefined {
+    const asker = this.waiterAt(this.closingForOthers.size)
+    return asker?.queue === this.demoted ? undefined : asker
   }
 
   /** The waiting member that has `ahead` others before it. */

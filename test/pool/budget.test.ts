@@ -197,6 +197,21 @@ describe("on a budget for which some tenant always waits", () => {
     })
   )
 
+  it.scoped("tenants whose connects hang do not keep taking the idle connections of light tenants", () =>
+    Effect.gen(function* () {
+      const { budget, pools, counts } = yield* poolsOn(4, ["a", "b", "c", "d"], { closeTimeout: 0 })
+      for (const pool of pools) yield* load(pool, 1, 0, 300)
+      const dead = yield* Effect.replicateEffect(unanswered(budget), 10)
+      for (const { pool, driver } of dead) {
+        yield* driver.always("connect", TestDriver.hang)
+        yield* load(pool, 1, 100)
+      }
+      yield* pass(15)
+      const open = yield* Effect.replicateEffect(Effect.andThen(advance(100), counts("open")), 200)
+      expect(open.flat().reduce((all, count) => all + count) / open.length).toBeGreaterThan(2.5)
+    })
+  )
+
   it.scoped("a dozen tenants whose connects hang leave most of it to the others", () =>
     Effect.gen(function* () {
       const { healthy } = yield* withDead(12)
