@@ -45,8 +45,6 @@ export class Share<Owner = unknown> {
   hungConnects = 0
   /** Until then it queues behind all others, and no connection is closed for it. */
   demotedUntil = -Infinity
-  /** The budget's count of recoveries at its latest hung connect. */
-  private recoveriesAtHang = 0
   private releasedAt = -Infinity
 
   constructor(
@@ -68,13 +66,10 @@ export class Share<Owner = unknown> {
     const others = demoted.size - Number(demoted.has(this))
     const earlier = this.hungConnects++
     if (earlier > 0) this.demotedUntil = now + Math.min(HUNG_CONNECT * (earlier + others), LONGEST_DEMOTION)
-    this.recoveriesAtHang = this.budget.recoveries
   }
 
   get isDemoted(): boolean {
-    return (
-      this.hungConnects > 1 && this.recoveriesAtHang === this.budget.recoveries && this.member.now() < this.demotedUntil
-    )
+    return this.hungConnects > 1 && this.member.now() < this.demotedUntil
   }
 
   connected(slot: Slot<any>): void {
@@ -98,8 +93,6 @@ export class Budget<Owner = unknown> {
   used = 0
   waiting = 0
   readonly holders = new Set<Share<Owner>>()
-  /** How often a member has connected after a demotion. */
-  recoveries = 0
   /** The waiting members, in order of priority: those below their floors, and then a queue for each number of permits held. */
   private readonly queues: Array<Set<Share<Owner>>> = []
   /** These wait behind all of those. */
@@ -197,10 +190,17 @@ export class Budget<Owner = unknown> {
     this.mayHaveSpare = true
   }
 
-  /** Pools often share a server or a network, so when one is back, every demotion ends. */
+  /**
+   * Pools often share a server or a network, so when a demoted one is back, two more may try. That soon reaches all that
+   * are back, and costs little if the others are still dead.
+   */
   noteRecovery(): void {
-    this.recoveries++
-    for (const share of this.demoted) this.setWaiting(share, true)
+    const [first, second] = this.demoted
+    for (const share of [first, second]) {
+      if (!share) return
+      share.demotedUntil = -Infinity
+      this.setWaiting(share, true)
+    }
   }
 
   released(slot: Slot<any>): void {

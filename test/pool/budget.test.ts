@@ -181,6 +181,17 @@ describe("on a budget for which some tenant always waits", () => {
     })
   )
 
+  it.scoped("one tenant's return does not let the dead ones take it over", () =>
+    Effect.gen(function* () {
+      const { healthy, dead, tallies } = yield* withDead(25)
+      yield* pass(20)
+      yield* dead[0].driver.always("connect", TestDriver.succeed)
+      const failed = sum(healthy, "failed")
+      yield* pass(35)
+      expect([tallies[0].served > 0, sum(healthy, "failed")]).toEqual([true, failed])
+    })
+  )
+
   it.scoped("tenants whose connects hang leave most of it to one busy tenant", () =>
     Effect.gen(function* () {
       const { budget, pools } = yield* poolsOn(10, ["busy"], { closeTimeout: 0 })
