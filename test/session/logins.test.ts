@@ -140,7 +140,7 @@ describe.each(kinds)("on $name", (db) => {
 
     it("may be slow, though another pool wants the same budget", async () => {
       const budget = createBudget({ maxSize: db.Pool === postgres.Pool ? 1 : 2 })
-      const limits = { url: server.url, budget, connectTimeout: 20_000, waitTimeout: 20_000 }
+      const limits = { url: server.url, budget, maxSize: 2, connectTimeout: 20_000, waitTimeout: 20_000 }
       const events = []
       const credentials = async () => {
         events.push("asked")
