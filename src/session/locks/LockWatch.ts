@@ -27,6 +27,8 @@ const ASK_TIMEOUT = 5_000
 /** Short waits come and go, so they are sampled several times, and the middle sample counts. */
 const SAMPLES = 3
 const SAMPLE_INTERVAL = 15
+/** Each time that a row changes hands, its whole queue is woken, and for a moment none of it waits. */
+const SAMPLES_OF_QUEUE = 5
 /** A blocker that has been idle this long is no part of a moving queue. */
 const LASTING = 1_000
 /** A statement that was not blocked is in doubt again once it takes this many times as long, and at least this time. */
@@ -57,6 +59,18 @@ const isSuspect = (session: Session, now: number): boolean => isLong(session, no
 /** The blocked statements of that answer that are still running. */
 const stillBlocked = ({ runs }: Answer): number =>
   [...runs].filter(([{ activity }, { since, isBlocked }]) => isBlocked && activity.runningSince === since).length
+
+/** Samples until most of the suspects are found blocked, and otherwise gives the sample with most. */
+const mostBlocked = (
+  once: Effect.Effect<Answer, unknown>,
+  samples: number,
+  suspects: number
+): Effect.Effect<Answer, unknown> =>
+  Effect.flatMap(once, (first) => {
+    if (samples === 1 || first.unseen || 2 * first.blocked >= suspects) return Effect.succeed(first)
+    const rest = Effect.delay(mostBlocked(once, samples - 1, suspects), SAMPLE_INTERVAL)
+    return Effect.map(rest, (best) => (best.blocked >= first.blocked ? best : first))
+  })
 
 const aged = ({ blocker, links, between }: LockChain, millis: number): LockChain => {
   const idleMillis = blocker.idleMillis === undefined ? undefined : blocker.idleMillis + millis
@@ -141,13 +155,14 @@ export class LockWatch {
   private ask(suspicion: Suspicion, now: number): Effect.Effect<void> {
     const suspects = this.lent().filter((session) => isSuspect(session, now))
     const { peer, identity } = suspects[0]!.server.info
+    const mayQueue = suspects.filter(({ activity }) => activity.mayWaitForLock).length > 1
     const sample = (side: Session): Effect.Effect<Answer, unknown> => {
       const lent = (): Array<Session> =>
         [...new Set([suspects[0]!, ...this.lent()])].filter(
           ({ server: { info } }) => info.identity && addressOf(info.peer) === addressOf(peer)
         )
       const once = awaiting(() => askWhoBlocks(lent(), side))
-      if (suspicion === "long") return once
+      if (suspicion === "long") return mostBlocked(once, mayQueue ? SAMPLES_OF_QUEUE : 1, suspects.length)
       const several = Effect.replicateEffect(Effect.delay(once, SAMPLE_INTERVAL), SAMPLES)
       return Effect.map(several, (all) => all.toSorted((a, b) => a.blocked - b.blocked)[Math.floor(SAMPLES / 2)]!)
     }

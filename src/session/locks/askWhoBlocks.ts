@@ -41,9 +41,10 @@ export const askWhoBlocks = async (lent: ReadonlyArray<Session>, side: Session):
     const own = findOwnSession(first, given.pid)
     if (!own) return { ...given, statement }
     // In a queue for one row, the connection may have gone to another borrower by the time that the answer is here.
+    // If it had none when the question was asked, the server saw a later one.
     const present = own.report()
     const isSameLoan = present !== undefined && present.heldMillis >= now() - askedAt
-    const loan: SitedLoan | undefined = isSameLoan ? present : loansBefore.get(own.session)
+    const loan: SitedLoan | undefined = isSameLoan ? present : (loansBefore.get(own.session) ?? present)
     const { activity, context } = own.session
     const isIdle = isSameLoan && given.idleMillis !== undefined && activity.runningSince === undefined
     return {
