@@ -39,18 +39,20 @@ describe("the examples", () => {
     const service = spawn(process.execPath, ["--import", "tsx", "examples/express.ts"], { env })
     onTestFinished(() => void service.kill("SIGKILL"))
     const [origin] = /http:[^ ]+\d/.exec(String(await once(service.stdout, "data")))
-    const reports = [1, 2, 3].map(async () => (await fetch(`${origin}/report`)).status)
-    expect(await Promise.race(reports)).toBe(503)
-    expect((await fetch(`${origin}/time`)).status).toBe(200)
-    const diagnosis = await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()
-    expect(diagnosis.holders[0]).toMatchObject({
-      site: expect.stringContaining("express.ts"),
-      statement: expect.stringContaining("pg_sleep")
-    })
-    expect([(await fetch(`${origin}/pool`)).status, await Promise.all(reports)]).toEqual([
-      403,
-      expect.arrayContaining([200])
-    ])
+    // The service's callers wait half a second, which on a busy machine can end before its first connects do.
+    const fill = async () => {
+      const reports = [1, 2, 3].map(async () => (await fetch(`${origin}/report`)).status)
+      const first = await Promise.race(reports)
+      const time = (await fetch(`${origin}/time`)).status
+      const diagnosis = await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()
+      expect([first, time, (await Promise.all(reports)).toSorted((a, b) => a - b)]).toEqual([503, 200, [200, 200, 503]])
+      expect(diagnosis.holders[0]).toMatchObject({
+        site: expect.stringContaining("express.ts"),
+        statement: expect.stringContaining("pg_sleep")
+      })
+    }
+    await vi.waitFor(fill, 20_000)
+    expect((await fetch(`${origin}/pool`)).status).toBe(403)
 
     const holders = async () => (await (await fetch(`${origin}/pool/diagnosis?token=token`)).json()).holders
     const client = new AbortController()
