@@ -48,8 +48,11 @@ describe.each([postgres, mariadb])("connecting to $name", (db) => {
 
   it.scopedLive("a refused write retires every connection to the demoted primary, and is not retried", () =>
     Effect.gen(function* () {
-      const pool = yield* db.Pool.make({ url: server.urlAt(server.port, second.port), validateAfter: Infinity })
+      // It is silent at first, or it would get the connects that the first host is slow to answer.
+      const standIn = Object.assign(yield* proxyTo(second), { silent: true })
+      const pool = yield* db.Pool.make({ url: server.urlAt(server.port, standIn.port), validateAfter: Infinity })
       yield* full(pool)
+      standIn.silent = false
       expect(yield* home(pool)).toBe("first")
       yield* demote(server)
       expect((yield* Effect.flip(write(pool))).reason).toBe("rejected")

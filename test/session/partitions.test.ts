@@ -23,16 +23,20 @@ describe.concurrent.each([postgres, mariadb])("partitions and slow links on $nam
   it.scopedLive("when the first host goes silent, its queries fail and the second serves", () =>
     Effect.gen(function* () {
       const [first, second] = [yield* proxyTo(server), yield* proxyTo(server)]
+      // Or it would get the connects that the first is slow to answer, as on a busy machine.
+      second.silent = true
       const pool = yield* Effect.tap(db.Pool.make({ url: server.urlAt(first.port, second.port) }), full)
       const sleep = db.sleep(47)
       const doomed = yield* Effect.replicateEffect(Effect.fork(failure(ask(pool, sleep))), 10)
       yield* eventually(server.sql(db.sessions), (rows) =>
         expect(rows.filter((row) => row.running === sleep)).toHaveLength(10)
       )
+      const { accepted } = second
+      second.silent = false
       yield* partition(first)
       expect((yield* Fiber.joinAll(doomed)).map((error) => error.reason)).toEqual(Array(10).fill("connection-lost"))
       expect(yield* ask(pool, "SELECT 1 AS value")).toBe(1)
-      expect(second.accepted).toBeGreaterThan(0)
+      expect(second.accepted).toBeGreaterThan(accepted)
     })
   )
 
