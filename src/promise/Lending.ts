@@ -1,7 +1,7 @@
 // A borrow from Promise code, from top to bottom. As a rule it starts no fiber.
 import { setImmediate } from "node:timers"
-import { Effect, Exit, Fiber } from "effect"
-import { errorOf } from "#effect"
+import { Effect, Exit } from "effect"
+import { errorOf, interruptSoon } from "#effect"
 import type { ReadOptions } from "../cluster/readOnly.js"
 import type { Tally } from "../diagnostics/Loops.js"
 import { type Site, Unrecorded } from "../diagnostics/site.js"
@@ -214,7 +214,7 @@ class Borrow<W extends Wire> implements Taker<LentConnection<W>>, Borrowed {
     const fiber = background.fork(setUp)
     fiber.addObserver((exit) => this.request.runInAsyncScope(() => process.nextTick(goOn, exit)))
     // A caller's abort leaves the set-up to end for the next one. A probe is aborted only when the pool ends.
-    if (this.request.isInternal) this.stopSetUp = () => void Effect.runFork(Fiber.interrupt(fiber))
+    if (this.request.isInternal) this.stopSetUp = () => interruptSoon(fiber)
   }
 
   /** 4. The borrower gets its client. */
